@@ -1,0 +1,15 @@
+"""Names and numbers that the graphs and the reference must agree on."""
+
+import math
+from typing import Literal
+
+# Corners; top left and size; centre and size.
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+Decay = Literal["linear", "gaussian"]
+
+# R-CNN deltas grow a box by at most 1000 / 16, so that exp cannot overflow.
+DELTA_CLAMP = math.log(1000 / 16)
+# Overlaps are measured within ±this, where no float32 area overflows.
+FARTHEST = 1e18
+# The least area that a union counts, so that empty boxes give 0 and not NaN.
+TINY = 1e-30

@@ -1,0 +1,32 @@
+"""Greedy suppression on the native NonMaxSuppression operator."""
+
+from dataclasses import replace
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.builder import scoped
+from onnxpost.graphs.candidates import Candidates, Rules
+from onnxpost.graphs.overlap import extents
+from onnxpost.graphs.value import Size, Value
+
+
+@scoped
+def hard_nms(found: Candidates, rules: Rules) -> Candidates:
+    """The candidates that no better kept one overlaps by more than the threshold, by id."""
+    options, classes = rules.options, found.num_classes
+    boxes = extents(found.boxes, options.plus_one)
+    if options.agnostic or classes == 1:
+        kept = native_nms(boxes[found.rows], found.scores[None], options.max_det, rules.iou)
+        return found[ops.sort(kept[:, 2])]
+    # The operator keeps classes apart by itself, given a table in which 0 is no candidate.
+    blank = ops.full(found.graph, [boxes.size() * classes], 0)
+    table = ops.put_along(blank, found.ids, found.scores)
+    kept = native_nms(boxes, table.reshape(-1, classes).transpose(), options.max_det, rules.iou)
+    ids = ops.sort(kept[:, 2] * classes + kept[:, 1])
+    return replace(found, ids=ids, scores=ops.take_along(table, ids))
+
+
+def native_nms(boxes: Value, scores: Value, most: Size, iou: Value) -> Value:
+    """Boxes [n, 4] and scores [G, n] -> rows of (0, group, box), at most `most` a group."""
+    graph = boxes.graph
+    limits = graph.pack([most]), iou, graph.constant(0.0)
+    return graph.op("NonMaxSuppression", boxes[None], scores[None], *limits, shape=(None, 3))

@@ -1,0 +1,161 @@
+"""NumPy's vocabulary for Values. Whatever differs between opsets ends here.
+
+Axes are emitted non-negative: some onnxruntime versions misread a negative axis of an empty tensor.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import numpy_helper
+
+from onnxpost.graphs.builder import Graph
+from onnxpost.graphs.value import Operand, Shape, Size, Value
+
+
+def _unary(op_type: str) -> Callable[[Value], Value]:
+    return lambda x: x.graph.op(op_type, x)
+
+
+def _reduction(op_type: str) -> Callable[..., Value]:
+    def reduce(x: Value, axis: int, keepdims: bool = False) -> Value:
+        return x.graph.op_on_axes(op_type, x, [axis % x.rank], keepdims=int(keepdims))
+
+    return reduce
+
+
+exp = _unary("Exp")
+log = _unary("Log")
+sqrt = _unary("Sqrt")
+relu = _unary("Relu")
+sigmoid = _unary("Sigmoid")
+floor = _unary("Floor")
+ceil = _unary("Ceil")
+reduce_sum = _reduction("ReduceSum")
+reduce_prod = _reduction("ReduceProd")
+reduce_max = _reduction("ReduceMax")  # the axis must not be empty
+reduce_min = _reduction("ReduceMin")  # the axis must not be empty
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    if a.dtype.kind != "f" and a.graph.opset < 12:
+        return where(a > b, a, b)
+    return a.graph.op("Max", a, a.like(b))
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    if a.dtype.kind != "f" and a.graph.opset < 12:
+        return where(a < b, a, b)
+    return a.graph.op("Min", a, a.like(b))
+
+
+def clip(x: Value, low: Operand, high: Operand) -> Value:
+    if x.dtype.kind != "f" or x.like(low).rank or x.like(high).rank:
+        return minimum(maximum(x, low), high)
+    return x.graph.op("Clip", x, x.like(low), x.like(high))
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    """Plain numbers take the other side's type, or float32. Neither side may be bool."""
+    graph = condition.graph
+    dtype = next((side.dtype for side in (a, b) if isinstance(side, Value)), np.float32)
+    return graph.op("Where", condition, graph.constant(a, dtype), graph.constant(b, dtype))
+
+
+def softmax(x: Value) -> Value:
+    """Over the last axis, the only one on which all opsets agree."""
+    return x.graph.op("Softmax", x, axis=x.rank - 1)
+
+
+def argmax(x: Value, axis: int, keepdims: bool = False) -> Value:
+    """The first of equal maxima. The axis must not be empty."""
+    return x.graph.op("ArgMax", x, axis=axis % x.rank, keepdims=int(keepdims))
+
+
+def nonzero(x: Value) -> Value:
+    """The ascending positions, in the flattened tensor, of what is true."""
+    if x.rank != 1:
+        x = x.reshape(-1)
+    return x.graph.op("NonZero", x, shape=(1, None)).squeeze(0)
+
+
+def not_empty(x: Value) -> Value:
+    return x.graph.op("Size", x, shape=()).astype(np.bool_)
+
+
+def top_k(x: Value, k: Size, largest: bool = True) -> tuple[Value, Value]:
+    """The best `k` of the last axis, or all if there are fewer, and their positions.
+
+    Equal values come in the order of their positions. `x` must hold no NaN.
+    """
+    k = least(k, x.size(-1))
+    shape = (*x.shape[:-1], k if isinstance(k, int) else None)
+    values, positions = x.graph.op_with_outputs(
+        "TopK", [x, x.graph.pack([k])], [shape, shape], axis=x.rank - 1, largest=int(largest)
+    )
+    return values, positions
+
+
+def sort(x: Value) -> Value:
+    """Ascending along the last axis."""
+    return top_k(x, x.size(-1), largest=False)[0]
+
+
+def least(a: Size, b: Size) -> Size:
+    """The smaller of two lengths."""
+    if isinstance(a, Value):
+        return a if a is b else minimum(a, b)
+    return minimum(b, a) if isinstance(b, Value) else min(a, b)
+
+
+def concat(parts: Sequence[Operand], axis: int = 0) -> Value:
+    first = next(part for part in parts if isinstance(part, Value))
+    if len(parts) == 1:
+        return first
+    return first.graph.op("Concat", *map(first.like, parts), axis=axis % first.rank)
+
+
+def split(x: Value, lengths: Sequence[int], axis: int = -1) -> list[Value]:
+    if len(lengths) == 1:
+        return [x]
+    axis %= x.rank
+    shapes = [(*x.shape[:axis], length, *x.shape[axis + 1 :]) for length in lengths]
+    if x.graph.opset >= 13:
+        return x.graph.op_with_outputs("Split", [x, x.graph.pack(lengths)], shapes, axis=axis)
+    return x.graph.op_with_outputs("Split", [x], shapes, axis=axis, split=lengths)
+
+
+def take_along(x: Value, positions: Value, axis: int = 0) -> Value:
+    return x.graph.op("GatherElements", x, positions, axis=axis % x.rank)
+
+
+def put_along(x: Value, positions: Value, updates: Value, axis: int = 0) -> Value:
+    """A copy of `x` with `updates` at `positions`, which must not repeat."""
+    return x.graph.op("ScatterElements", x, positions, updates, axis=axis % x.rank)
+
+
+def broadcast_to(x: Value, *sizes: Size) -> Value:
+    return x.graph.op("Expand", x, x.graph.pack(sizes), shape=_static(sizes))
+
+
+def full(graph: Graph, sizes: Sequence[Size], fill: float, dtype: DTypeLike = np.float32) -> Value:
+    value = numpy_helper.from_array(np.array([fill], dtype))
+    return graph.op("ConstantOfShape", graph.pack(sizes), value=value, shape=_static(sizes))
+
+
+def arange(graph: Graph, stop: Size) -> Value:
+    """0, 1, ... stop - 1, as int64."""
+    end = stop.squeeze(0) if isinstance(stop, Value) else stop
+    bounds = [graph.constant(bound, np.int64) for bound in (0, end, 1)]
+    return graph.op("Range", *bounds, shape=_static([stop]))
+
+
+def pad_rows(x: Value, rows: int, fill: float = 0) -> Value:
+    """Exactly `rows` rows: those of `x`, then `fill`."""
+    filler = full(x.graph, [rows, *(x.size(axis) for axis in range(1, x.rank))], fill, x.dtype)
+    bounds = [x.graph.pack([bound]) for bound in (0, rows, 0)]
+    return x.graph.op("Slice", concat([x, filler]), *bounds, shape=(rows, *x.shape[1:]))
+
+
+def _static(sizes: Sequence[Size]) -> Shape:
+    return tuple(size if isinstance(size, int) else None for size in sizes)

@@ -1,0 +1,76 @@
+"""Reading a detector's output as a table of anchors, touching as little of it as possible."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.value import Size, Value
+from onnxpost.heads.spec import Axes
+
+
+class Table(Protocol):
+    """A row for each of N anchors in each of B images."""
+
+    @property
+    def batch(self) -> Size: ...
+
+    @property
+    def anchors(self) -> Size: ...
+
+    def upper_bound(self, columns: slice, signed: bool) -> Value:
+        """[B, N]: at least the largest of these columns, or NaN. Unless `signed`, none is < 0."""
+
+    def rows(self, image: Size, anchors: Value) -> Value:
+        """[n, width]: the rows of one image at ascending `anchors`."""
+
+
+class DenseTable:
+    """A table over a tensor that exists whole. It is never transposed or copied."""
+
+    def __init__(self, tensor: Value, axes: Axes, width: int) -> None:
+        self._tensor = tensor.astype(np.float32)
+        self._width = width
+        self._columns_last = axes.endswith("C")
+        self.batch: Size = tensor.size(0) if "B" in axes else 1
+        lengths = [tensor.size(axis) for axis, letter in enumerate(axes) if letter not in "BC"]
+        # Maps may stack several anchors of a cell along the channels.
+        self._stacked = 1 if self._columns_last else (tensor.shape[1] or width) // width
+        self._cells: Size = math.prod(lengths)
+        self.anchors = self._cells * self._stacked
+
+    def upper_bound(self, columns: slice, signed: bool) -> Value:
+        count = columns.stop - columns.start
+        if self._columns_last:
+            table, axis = self._shaped(self.batch, self.anchors, self._width), 2
+        else:
+            table, axis = self._shaped(self.batch * self._stacked, self._width, self._cells), 1
+        if count == 1 and self._columns_last:
+            bound = self._tensor.reshape(-1)[columns.start :: self._width]
+        elif count == 1:
+            bound = table[:, columns]
+        elif signed or (count == self._width and self._columns_last):
+            part = table[:, :, columns] if self._columns_last else table[:, columns]
+            # NaN can hide the maximum; the sum brings it to light.
+            bound = ops.reduce_max(part, axis) + ops.reduce_sum(part, axis) * 0
+        else:
+            # A sum of probabilities is never below their maximum, and MatMul is 5x as fast.
+            mask = np.zeros(self._width, np.float32)
+            mask[columns] = 1
+            bound = abs(table @ mask[:, None] if self._columns_last else mask[None] @ table)
+        return bound.reshape(self.batch, self.anchors)
+
+    def rows(self, image: Size, anchors: Value) -> Value:
+        if self._columns_last:
+            return self._tensor.reshape(-1, self._width)[anchors + image * self.anchors]
+        if self._stacked > 1:
+            anchors = anchors + anchors // self._cells * (self._cells * (self._width - 1))
+        starts = anchors + image * self.anchors * self._width
+        places = starts[:, None] + ops.arange(anchors.graph, self._width) * self._cells
+        return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
+
+    def _shaped(self, *sizes: Size) -> Value:
+        if self._tensor.rank == len(sizes) and self._stacked == 1:
+            return self._tensor
+        return self._tensor.reshape(*sizes)

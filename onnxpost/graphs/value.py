@@ -1,0 +1,202 @@
+"""A tensor in a graph under construction, with NumPy's operators and indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from onnx import helper
+
+if TYPE_CHECKING:
+    from onnxpost.graphs.builder import Graph
+
+Shape: TypeAlias = tuple[int | None, ...]
+Operand: TypeAlias = "Value | float | Sequence[float] | NDArray[Any]"
+# A length: an int where it is known while building, else an int64 tensor of shape [1].
+Size: TypeAlias = "Value | int"
+Index: TypeAlias = "Value | int | slice | list[int] | EllipsisType | None"
+
+_END = np.iinfo(np.int64).max
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor of known type and rank. `shape` has None where a length is found at run time."""
+
+    graph: Graph
+    dtype: np.dtype[Any]
+    shape: Shape
+    label: str
+    scope: str = ""
+    name: str | None = None  # set where the outside world knows the tensor by name
+    known: NDArray[Any] | None = None  # the contents of a constant
+
+    __array_ufunc__ = None  # makes `array * value` come here
+
+    def __repr__(self) -> str:
+        return f"Value({self.name or self.label}: {self.dtype}{list(self.shape)})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth while the graph is built; use Graph.branch or where")
+
+    def __iter__(self) -> Any:
+        raise TypeError("a Value cannot be iterated; use ops.split")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def named(self, label: str) -> Value:
+        """Name the tensor and its node for whoever reads the graph."""
+        self.label = label
+        return self
+
+    def size(self, axis: int = 0) -> Size:
+        """The length of an axis."""
+        if (length := self.shape[axis]) is not None:
+            return length
+        lengths = self.graph.op("Shape", self)
+        return lengths if self.rank == 1 else lengths[[axis % self.rank]]
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        if np.dtype(dtype) == self.dtype:
+            return self
+        return self.graph.op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, *sizes: Size) -> Value:
+        """As in NumPy, but mind that ONNX reads a length of 0 as "keep this axis"."""
+        shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
+        inferred = all(isinstance(size, int) for size in sizes)
+        pack = self.graph.pack(sizes)
+        return self.graph.op("Reshape", self, pack, shape=None if inferred else shape)
+
+    def transpose(self, *axes: int) -> Value:
+        return self.graph.op("Transpose", self, perm=axes or range(self.rank)[::-1])
+
+    def squeeze(self, *axes: int) -> Value:
+        return self.graph.op_on_axes("Squeeze", self, [axis % self.rank for axis in axes])
+
+    def take(self, indices: Operand, axis: int = 0) -> Value:
+        indices = self.graph.constant(indices, np.int64)
+        return self.graph.op("Gather", self, indices, axis=axis % self.rank)
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
+        """Slices, None, an ellipsis, and integer indices, each of which acts on its own axis."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        if Ellipsis in keys:
+            at = keys.index(Ellipsis)
+            consumed = sum(index is not None for index in keys) - 1
+            keys[at : at + 1] = [slice(None)] * (self.rank - consumed)
+        result, axis, new_axes = self, 0, list[int]()
+        for index in keys:
+            if index is None:
+                new_axes.append(axis + len(new_axes))
+            elif isinstance(index, slice):
+                result, axis = result._slice(index, axis), axis + 1
+            elif index is not Ellipsis:
+                taken = result.take(index, axis)
+                result, axis = taken, axis + 1 + taken.rank - result.rank
+        return self.graph.op_on_axes("Unsqueeze", result, new_axes) if new_axes else result
+
+    def _slice(self, span: slice, axis: int) -> Value:
+        if span.step is not None and span.step <= 0:
+            raise ValueError("slices step forwards only")
+        start = 0 if span.start is None else span.start
+        stop = _END if span.stop is None else span.stop
+        if span == slice(None):
+            return self
+        length, whole = None, self.shape[axis]
+        if whole is not None and isinstance(start, int) and isinstance(stop, int):
+            length = len(range(whole)[span])
+            if length == whole:
+                return self
+        bounds = [self.graph.pack([bound]) for bound in (start, stop, axis, span.step or 1)]
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return self.graph.op("Slice", self, *bounds, shape=shape)
+
+    def like(self, other: Operand) -> Value:
+        """`other` as a Value; plain numbers take this tensor's type."""
+        return self.graph.constant(other, self.dtype)
+
+    def _binary(self, op_type: str, other: Operand) -> Value:
+        return self.graph.op(op_type, self, self.like(other))
+
+    def __add__(self, other: Operand) -> Value:
+        return self if _is(other, 0) else self._binary("Add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self if _is(other, 0) else self._binary("Sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self if _is(other, 1) else self._binary("Mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self if _is(other, 1) else self._binary("Div", other)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        """Division of non-negative integers."""
+        return self / other
+
+    def __mod__(self, other: Operand) -> Value:
+        return self._binary("Mod", other)
+
+    def __matmul__(self, other: Operand) -> Value:
+        return self._binary("MatMul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.like(other) / self
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return self.like(other) // self
+
+    def __rmatmul__(self, other: Operand) -> Value:
+        return self.like(other) @ self
+
+    def __neg__(self) -> Value:
+        return self.graph.op("Neg", self)
+
+    def __abs__(self) -> Value:
+        return self.graph.op("Abs", self)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._binary("Greater", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._binary("Less", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._or_equal("Greater", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._or_equal("Less", other)
+
+    def _or_equal(self, op_type: str, other: Operand) -> Value:
+        if self.graph.opset >= 16:  # before that, they have no shape inference
+            return self._binary(f"{op_type}OrEqual", other)
+        return self._binary(op_type, other) | self.equals(other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._binary("Equal", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("And", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary("Or", other)
+
+    def __invert__(self) -> Value:
+        return self.graph.op("Not", self)
+
+
+def _is(operand: Operand, number: int) -> bool:
+    return isinstance(operand, int | float) and operand == number

@@ -1,0 +1,7 @@
+"""The operations of `onnxpost.graphs` in plain NumPy: slow, short, and independent of them."""
+
+from onnxpost.reference.boxes import convert_boxes, decode_boxes, encode_boxes
+from onnxpost.reference.detections import nms, soft_nms
+from onnxpost.reference.overlap import iou
+
+__all__ = ["convert_boxes", "decode_boxes", "encode_boxes", "iou", "nms", "soft_nms"]

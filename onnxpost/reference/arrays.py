@@ -1,0 +1,13 @@
+"""What the reference's files share."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def coordinates(boxes: Array) -> Array:
+    """[..., 4] as float32 [4, ...], ready to unpack."""
+    return np.moveaxis(np.asarray(boxes, np.float32), -1, 0)

@@ -1,0 +1,49 @@
+"""The whole post-processing of a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxpost.conventions import Decay
+from onnxpost.heads import Head
+from onnxpost.options import Options
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.head import decode
+from onnxpost.reference.suppression import select, suppress
+
+# boxes [B, K, 4], scores [B, K], labels [B, K], count [B], and the anchors [B, K] they came from.
+Detections = dict[str, Array]
+
+
+def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
+    """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
+
+    `options` are those of `Options`. Rows past `count` are 0, with label and anchor -1.
+    """
+    rules = Options.parse(options)
+    boxes, scores = np.asarray(boxes, np.float32), np.asarray(scores, np.float32)
+    shape = (len(boxes), rules.max_det)
+    result: Detections = {
+        "boxes": np.zeros((*shape, 4), np.float32),
+        "scores": np.zeros(shape, np.float32),
+        "labels": np.full(shape, -1, np.int32),
+        "count": np.zeros(len(boxes), np.int32),
+        "anchors": np.full(shape, -1, np.int64),
+    }
+    for image, (own_boxes, own_scores) in enumerate(zip(boxes, scores, strict=True)):
+        kept = suppress(own_boxes, select(own_boxes, own_scores, rules), rules)
+        result["count"][image] = count = len(kept.scores)
+        for name, values in {"boxes": own_boxes[kept.anchors], **kept._asdict()}.items():
+            result[name][image, :count] = values
+    return result
+
+
+def soft_nms(boxes: Array, scores: Array, decay: Decay = "gaussian", **options: Any) -> Detections:
+    """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
+    return nms(boxes, scores, nms=f"soft-{decay}", **options)
+
+
+def detect(head: Head, tensors: Sequence[Array], options: Options) -> Detections:
+    """The detections of each image of a batch, from the tensors of a head."""
+    return nms(*decode(head, tensors), **dict(options))
