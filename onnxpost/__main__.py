@@ -1,0 +1,3 @@
+from onnxpost.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The command line: thin shells over the public functions, which load only when one runs."""
+
+import sys
+
+import typer
+
+from onnxpost.cli import attach, demo, inspect, verify
+from onnxpost.cli.output import complain
+from onnxpost.errors import OnnxpostError, VerificationError
+
+app = typer.Typer(
+    help="Splice verified box decoding, NMS and Soft-NMS onto ONNX detectors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, inspect.inspect, attach.attach, verify.verify):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 if all is well, 1 if a check found a difference, and 2 for bad input."""
+    try:
+        app(arguments, prog_name="onnxpost")
+    except VerificationError as error:
+        complain(f"{error}\nNothing was written")
+        sys.exit(1)
+    except OnnxpostError as error:
+        complain(str(error))
+        sys.exit(2)

@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxpost.cli.flags import (
+    AsJson,
+    HeadFlag,
+    OutputsFlag,
+    describe_options,
+    split_list,
+    with_options,
+)
+from onnxpost.cli.output import say, say_fields, say_json
+
+
+@with_options
+def attach(
+    model: Annotated[Path, typer.Argument(help="The exported detector.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The model to write.")],
+    head: HeadFlag = "auto",
+    outputs: OutputsFlag = None,
+    verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Splice decoding and suppression onto a detector.
+
+    Options that you leave out are the head family's own.
+    """
+    from onnxpost.workflows.attach import attach_and_report
+
+    result = attach_and_report(
+        model, output, head=head, outputs=split_list(outputs), verify=verify, **options
+    )
+    recipe = result.recipe
+    if as_json:
+        say_json({"output": output, "recipe": recipe, "verification": result.verification})
+        return
+    say_fields(
+        [
+            ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
+            ("Reads", ", ".join(recipe.outputs)),
+            ("NMS", describe_options(recipe.options)),
+            ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
+        ]
+    )
+    say("Not verified" if result.verification is None else result.verification)
+    say(f"Wrote {output}")

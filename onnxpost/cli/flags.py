@@ -1,0 +1,71 @@
+"""Flags that commands share, and those that are generated from `Options`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+
+from onnxpost.options import Options
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+HeadFlag = Annotated[str, typer.Option(metavar="auto|NAME", help="What the outputs mean.")]
+OutputsFlag = Annotated[
+    str | None,
+    typer.Option(metavar="A,B,...", help="The tensors to read, in the head's order; inner too."),
+]
+_OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
+_LISTS = ("classes", "mean", "std")
+
+
+def split_list(text: str | None) -> list[str] | None:
+    """`a, b` or `[a, b]` as its items."""
+    if text is None:
+        return None
+    return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
+
+
+def with_options(command: Command) -> Command:
+    """Give a command that takes **options a flag for each field of `Options`."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    added = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name)
+        )
+        for name in Options.model_fields
+    ]
+    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return command
+
+
+def describe_options(options: Options) -> str:
+    """The suppression in a line, such as "hard, score 0.25, iou 0.7, ..."."""
+    words = [options.nms, *(f"{name} {value:g}" for name, value in options.thresholds.items())]
+    words.append(f"max-det {options.max_det}")
+    words.append("multi-label" if options.multi_label else "best-class")
+    words.append("agnostic" if options.agnostic else "per-class")
+    if options.classes:
+        words.append(f"classes {','.join(map(str, options.classes))}")
+    if options.top_k:
+        words.append(f"top-k {options.top_k}")
+    switches = [name for name, value in options if value is True and name not in _OPPOSITES]
+    return ", ".join(words + [name.replace("_", "-") for name in switches])
+
+
+def _flag(name: str) -> Any:
+    """Values stay text here: `Options` validates them, with the same messages as in Python."""
+    field = Options.model_fields[name]
+    flag = f"--{name.replace('_', '-')}"
+    if field.annotation is bool:
+        flag += f"/{_OPPOSITES[name]}" if name in _OPPOSITES else ""
+        return Annotated[bool | None, typer.Option(flag, help=field.description)]
+    metavar = "A,B,..." if name in _LISTS else "NUMBER"
+    if get_origin(field.annotation) is Literal:
+        metavar = "|".join(get_args(field.annotation))
+    callback = split_list if name in _LISTS else None
+    option = typer.Option(flag, metavar=metavar, help=field.description, callback=callback)
+    return Annotated[str | None, option]

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import onnxpost
+from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, describe_options, split_list
+from onnxpost.cli.output import say_fields, say_json
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(help="A detector, bare or spliced.")],
+    head: HeadFlag = "auto",
+    outputs: OutputsFlag = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a detector's head, or a spliced model's recipe."""
+    found = onnxpost.inspect(model, head=head, outputs=split_list(outputs))
+    if as_json:
+        say_json(found)
+        return
+    say_fields(
+        [
+            ("Opset", found.opset),
+            ("Inputs", found.inputs),
+            ("Outputs", found.outputs),
+            ("Head", f"{found.head}, {found.num_classes} classes"),
+        ]
+    )
+    if found.recipe is None:
+        say_fields([("Evidence", found.evidence), ("Attach", found.command)])
+    else:
+        reads = ", ".join(found.recipe.outputs)
+        say_fields([("Reads", reads), ("NMS", describe_options(found.recipe.options))])

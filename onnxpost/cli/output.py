@@ -1,0 +1,37 @@
+"""Printing. Text from a model or a file name stays text: no markup, no control characters."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """`text` with whatever a terminal would act on spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object) -> None:
+    print(plain(text))
+
+
+def complain(text: str) -> None:
+    print(plain(f"onnxpost: {text}"), file=sys.stderr)
+
+
+def say_fields(fields: Iterable[tuple[str, object]]) -> None:
+    """Names and values in two columns. A list takes a line for each item."""
+    for name, value in fields:
+        for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+            say(f"{'' if index else name:<12}{item}")
+
+
+def say_json(result: Any, **more: Any) -> None:
+    """A dataclass, a schema or plain data as JSON, with `more` keys before its own."""
+    data = to_jsonable_python(result, inf_nan_mode="null")
+    print(json.dumps(more | data if more else data, indent=2))

@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import onnxpost
+from onnxpost.cli.flags import AsJson
+from onnxpost.cli.output import say, say_json
+
+
+def verify(
+    original: Annotated[Path, typer.Argument(help="The detector as it was exported.")],
+    spliced: Annotated[Path, typer.Argument(help="The model that attach wrote.")],
+    images: Annotated[list[Path] | None, typer.Argument(help="Photos to try as well.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a spliced model against the NumPy reference."""
+    report = onnxpost.verify(original, spliced, images or ())
+    if as_json:
+        say_json(report, ok=report.ok)
+    else:
+        say(report)
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,1 @@
+"""ONNX models as they are: loading, saving, walking and running them."""

@@ -1,0 +1,81 @@
+"""What a model says about itself: where the image goes in, and what its classes are called."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper
+
+from onnxpost.model.structure import declared_shape, metadata_of, required_inputs
+
+_USUAL_SIZE = (640, 640)
+_LONGEST_SIDE = 16_384
+_LONGEST_LITERAL = 2_000_000
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...]
+    channels_last: bool
+    size: tuple[int, int]  # height and width; the usual ones where they are dynamic
+
+    @property
+    def spatial_axes(self) -> tuple[int, int]:
+        return (1, 2) if self.channels_last else (2, 3)
+
+    def feed(self, pixels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """Prepared pixels [H, W, 3] as the input, repeated to fill a fixed batch."""
+        if self.shape[3 if self.channels_last else 1] == 1:
+            pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        image = pixels if self.channels_last else pixels.transpose(2, 0, 1)
+        batch = self.shape[0] if isinstance(self.shape[0], int) else 1
+        return {self.name: np.repeat(image[None], batch, 0).astype(self.dtype, order="C")}
+
+
+def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+
+
+def image_input(model: onnx.ModelProto) -> ImageInput | None:
+    """The first input that is [B, 3 or 1, H, W] or [B, H, W, 3 or 1]."""
+    for value in required_inputs(model.graph):
+        shape = declared_shape(value)
+        if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+            channels_last = shape[1] not in (1, 3)
+            sides = shape[1:3] if channels_last else shape[2:]
+            height, width = (
+                side if isinstance(side, int) else usual
+                for side, usual in zip(sides, _usual_size(model), strict=True)
+            )
+            return ImageInput(value.name, dtype_of(value), shape, channels_last, (height, width))
+    return None
+
+
+def class_names(model: onnx.ModelProto) -> dict[int, str]:
+    """From the metadata key `names`, a dict or a list; empty where there is none."""
+    names = metadata_literal(model, "names")
+    if isinstance(names, list | tuple):
+        names = dict(enumerate(names))
+    if not isinstance(names, dict):
+        return {}
+    return {int(label): str(name) for label, name in names.items() if str(label).isdecimal()}
+
+
+def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
+    """A metadata value written as a Python literal, as Ultralytics does; else None."""
+    try:
+        return ast.literal_eval(metadata_of(model).get(key, "")[:_LONGEST_LITERAL])
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+
+
+def _usual_size(model: onnx.ModelProto) -> tuple[int, int]:
+    match metadata_literal(model, "imgsz"):
+        case [int(height), int(width)] if 0 < min(height, width) <= max(height, width):
+            return min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
+    return _USUAL_SIZE

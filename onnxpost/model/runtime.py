@@ -1,0 +1,61 @@
+"""Running a model in onnxruntime. Nothing else in the package imports it."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.model.save import fits_one_file, save_model
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read as onnxruntime loads
+
+import onnxruntime
+
+Tensors = dict[str, NDArray[Any]]
+_FATAL_ONLY = 4
+
+
+class RuntimeRefusal(OnnxpostError):
+    """onnxruntime could not load or run a model."""
+
+
+class Session:
+    """A loaded model on the CPU. `threads` = 0 leaves their number to onnxruntime."""
+
+    def __init__(self, model: onnx.ModelProto, threads: int = 0) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # Idle threads that spin would take the cores from the next session.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source: bytes | Path = Path(folder, "model.onnx")
+            if fits_one_file(model):
+                source = model.SerializeToString()
+            else:
+                save_model(model, Path(folder, "model.onnx"))
+            try:
+                self._session = onnxruntime.InferenceSession(
+                    source, options, ["CPUExecutionProvider"]
+                )
+            except Exception as error:  # its exceptions share no narrower base
+                raise RuntimeRefusal(
+                    f"onnxruntime {onnxruntime.__version__} cannot load the model: {error}\n"
+                    "Export it with standard operators, at an opset that this onnxruntime knows"
+                ) from None
+        self._inputs = {value.name for value in model.graph.input}
+        self._outputs = [value.name for value in model.graph.output]
+
+    def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Tensors:
+        """The outputs by name. Feeds that the model has no input for are left out."""
+        used = {name: array for name, array in feeds.items() if name in self._inputs}
+        try:
+            return dict(zip(self._outputs, self._session.run(None, used), strict=True))
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in used.items())
+            raise RuntimeRefusal(f"the model does not run on {shapes}: {error}") from None

@@ -1,0 +1,129 @@
+"""Walking and editing graphs, subgraphs included, on the protos themselves so no byte shifts."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import onnx
+from onnx import helper
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    """The version of the standard operators; 0 if the model imports none."""
+    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Every graph inside a node, at any depth."""
+    for attribute in node.attribute:
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield graph
+            for inner in graph.node:
+                yield from subgraphs(inner)
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(inner for node in graph.node for inner in subgraphs(node))]
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of the main graph, of local functions, and of the subgraphs of both."""
+    bodies: list[Body] = [model.graph, *model.functions]
+    for node in (node for body in bodies for node in body.node):
+        yield node
+        for graph in subgraphs(node):
+            yield from graph.node
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for attribute in (attribute for node in all_nodes(model) for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        yield from attribute.g.initializer
+
+
+def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that have no default."""
+    defaults = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in defaults]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str | None, ...]:
+    """Lengths, the names of dynamic axes, and None for those with no name."""
+    dims = value.type.tensor_type.shape.dim
+    return tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or None for dim in dims)
+
+
+def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in graph.node for name in node.output if name}
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The tensors that a node reads, also from inside its subgraphs."""
+    inner = [name for graph in subgraphs(node) for each in graph.node for name in each.input]
+    returned = [value.name for graph in subgraphs(node) for value in graph.output]
+    return [name for name in (*node.input, *inner, *returned) if name]
+
+
+def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
+    """The tensors that `names` depend on, themselves included, looking no further than `stop`."""
+    made_by, pending, seen = producers(graph), list(names), set()
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            if name in made_by and name not in stop:
+                pending += reads(made_by[name])
+    return seen
+
+
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    """Those defined in this graph itself."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {each.name for each in (*graph.input, *graph.initializer, *sparse)} | {*producers(graph)}
+
+
+def all_names(graph: onnx.GraphProto) -> set[str]:
+    """Every name of a tensor or a node, at any depth."""
+    names = set()
+    for each in all_graphs(graph):
+        names |= tensor_names(each) | {item.name for item in (*each.node, *each.value_info)}
+    return names
+
+
+def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
+    """Rename tensors in place, at any depth."""
+    for each in all_graphs(graph):
+        sparse = (tensor.values for tensor in each.sparse_initializer)
+        for item in (*each.input, *each.output, *each.value_info, *each.initializer, *sparse):
+            item.name = new_names.get(item.name, item.name)
+        for names in (names for node in each.node for names in (node.input, node.output)):
+            names[:] = [new_names.get(name, name) for name in names]
+
+
+def extract(
+    model: onnx.ModelProto, outputs: Sequence[str], inputs: Sequence[onnx.ValueInfoProto] = ()
+) -> onnx.ModelProto:
+    """The part of a model that computes `outputs`; `inputs` replace what computed them."""
+    source, cuts = model.graph, {value.name for value in inputs}
+    needed = upstream(source, outputs, cuts) - cuts
+    part = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    graph = part.graph
+    graph.name = source.name
+    graph.node.extend(node for node in source.node if needed.intersection(node.output))
+    graph.input.extend([*inputs, *(value for value in source.input if value.name in needed)])
+    graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in needed)
+    graph.sparse_initializer.extend(t for t in source.sparse_initializer if t.values.name in needed)
+    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    return part

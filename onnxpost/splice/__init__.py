@@ -1,0 +1,1 @@
+"""Work on the host: making it ready, finding its head, and appending our graph."""

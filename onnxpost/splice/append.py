@@ -1,0 +1,53 @@
+"""Appending a built graph to a host, which keeps its nodes, weights, opset and metadata."""
+
+from collections.abc import Iterable
+
+import onnx
+from onnx import helper
+
+from onnxpost.graphs import Graph
+from onnxpost.model.structure import (
+    all_graphs,
+    all_names,
+    copy_of,
+    metadata_of,
+    rename,
+    tensor_names,
+)
+from onnxpost.recipe import RECIPE_KEY, Recipe
+
+_FIRST_IR_WITH_OPTIONAL_INPUTS = 4
+
+
+def make_room(host: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
+    """New names for the host's tensors that are called what our inputs and outputs must be."""
+    taken, renamed = all_names(host), {}
+    tensors = {name for graph in all_graphs(host) for name in tensor_names(graph)}
+    for name in sorted(tensors.intersection(wanted)):
+        renamed[name] = f"raw_{name}"
+        while renamed[name] in taken:
+            renamed[name] += "_"
+    return renamed
+
+
+def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.ModelProto:
+    """A copy of the host, with its tensors `renamed` and the tail's outputs for its own."""
+    model = copy_of(host)
+    graph = model.graph
+    rename(graph, renamed)
+    added = tail.to_graph(taken=all_names(graph))
+    described = {value.name for value in (*graph.input, *graph.value_info)}
+    graph.value_info.extend(value for value in graph.output if value.name not in described)
+    del graph.output[:]
+    graph.input.extend(added.input)
+    graph.initializer.extend(added.initializer)
+    graph.node.extend(added.node)
+    graph.output.extend(added.output)
+    if added.initializer:
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPTIONAL_INPUTS)
+    return model
+
+
+def stamp(model: onnx.ModelProto, host: onnx.ModelProto, recipe: Recipe) -> None:
+    """Give a model the host's metadata and the recipe."""
+    helper.set_model_props(model, metadata_of(host) | {RECIPE_KEY: recipe.model_dump_json()})

@@ -1,0 +1,1 @@
+"""Proving a spliced model against the reference."""

@@ -1,0 +1,94 @@
+"""Arrangements of objects that each expose one kind of fault. A detector finds none in noise."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.options import Options
+from onnxpost.reference.arrays import Array
+
+# Ten times what rounding explains, so that a threshold which is off by more is caught.
+_STEP = 2e-3
+_MOST_OBJECTS = 2000
+
+
+class Objects(NamedTuple):
+    boxes: Array  # [n, 4], corners
+    scores: Array  # [n, C]
+
+
+def trials(options: Options, num_classes: int, size: tuple[int, int]) -> dict[str, Objects]:
+    """Objects by the name of what they test, on a canvas of (height, width)."""
+    stage = _Stage(options, num_classes, size)
+    return {
+        "a crowd": stage.crowd(),
+        "no objects": stage.objects(np.zeros((0, 4)), [], []),
+        "scores around the threshold": stage.around_score(),
+        **dict(stage.around_iou()),
+        "more objects than the cap": stage.overflow(),
+    }
+
+
+class _Stage:
+    def __init__(self, options: Options, num_classes: int, size: tuple[int, int]) -> None:
+        self.options, self.num_classes = options, num_classes
+        self.canvas = np.array(size[::-1], float)
+        self.reported = np.array(options.classes or range(num_classes))
+        self.rng = np.random.default_rng(0)
+
+    def objects(
+        self, boxes: Array, scores: Array | list[float], labels: Array | list[int]
+    ) -> Objects:
+        table = np.zeros((len(boxes), self.num_classes))
+        table[np.arange(len(boxes)), np.asarray(labels, int)] = scores
+        return Objects(boxes, table)
+
+    def passing(self, share: Array) -> Array:
+        """Scores from the threshold (0) to 1 (1)."""
+        return self.options.score + (1 - self.options.score) * share
+
+    def apart(self, count: int) -> Array:
+        """Boxes that do not touch, wider than they are high."""
+        side = int(np.ceil(np.sqrt(count)))
+        cells = np.stack(np.divmod(np.arange(count), side), 1)
+        return np.hstack([cells + 0.1, cells + np.array([0.8, 0.6])]) * np.tile(
+            self.canvas / side, 2
+        )
+
+    def crowd(self, clusters: int = 8, members: int = 10) -> Objects:
+        """Overlapping clusters, with second labels and equal scores."""
+        rng, count = self.rng, clusters * members
+        centres = np.tile(rng.uniform(0.25, 0.75, (clusters, 2)), (members, 1))
+        sizes = np.tile(rng.uniform(0.08, 0.3, (clusters, 2)), (members, 1))
+        centres += sizes * rng.normal(0, 0.12, (count, 2))
+        sizes *= rng.uniform(0.85, 1.15, (count, 2))
+        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(self.canvas, 2)
+        few = np.array([self.reported[0], self.reported[-1], 0, self.num_classes - 1])
+        labels = np.tile(np.resize(few, clusters), members)
+        crowd = self.objects(boxes, self.passing(rng.integers(1, 40, count) / 41), labels)
+        second = self.passing(rng.uniform(0.01, 0.9, count)) * (rng.random(count) < 0.3)
+        seconds = self.objects(boxes, second, rng.choice(few, count))
+        return Objects(boxes, np.maximum(crowd.scores, seconds.scores))
+
+    def around_score(self) -> Objects:
+        threshold = self.options.score
+        step = max(threshold * _STEP, 1e-5)
+        scores = [min(threshold + step, 1), max(threshold - step, 0), threshold / 2]
+        return self.objects(self.apart(3), scores, [self.reported[0]] * 3)
+
+    def around_iou(self) -> Iterator[tuple[str, Objects]]:
+        """Two boxes of one class, small enough that the +1 convention shows."""
+        for name, step in (("above", _STEP), ("below", -_STEP)):
+            overlap = np.clip(self.options.iou + step, 0, 1)
+            first = np.array([0.1, 0.1, 0.16, 0.14]) * np.tile(self.canvas, 2)
+            width = first[2] - first[0] + self.options.plus_one
+            second = first + np.array([1, 0, 1, 0]) * width * (1 - overlap) / (1 + overlap)
+            scores = self.passing(np.array([0.98, 0.95]))
+            pair = self.objects(np.stack([first, second]), scores, [self.reported[-1]] * 2)
+            yield f"an overlap just {name} the IoU threshold", pair
+
+    def overflow(self) -> Objects:
+        count = min(max(self.options.max_det, self.options.top_k or 0) + 20, _MOST_OBJECTS)
+        scores = self.passing(self.rng.permutation(count) / count * 0.9 + 0.05)
+        return self.objects(self.apart(count), scores, np.resize(self.reported, count))

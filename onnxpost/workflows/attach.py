@@ -1,0 +1,71 @@
+"""Splice decoding and suppression onto a detector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from onnxpost.errors import VerificationError
+from onnxpost.files import PathLike, check_destination
+from onnxpost.heads import Head
+from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.save import save_model
+from onnxpost.options import Options
+from onnxpost.recipe import Recipe
+from onnxpost.splice.host import examine
+from onnxpost.splice.tail import build, write_recipe
+from onnxpost.verification.checks import check
+from onnxpost.verification.report import Verification
+
+
+@dataclass(frozen=True)
+class Attachment:
+    model: onnx.ModelProto
+    recipe: Recipe
+    verification: Verification | None
+
+
+def attach(
+    model: ModelSource,
+    output: PathLike | None = None,
+    *,
+    head: str | Head = "auto",
+    outputs: Sequence[str] | None = None,
+    verify: bool = True,
+    **options: Any,
+) -> onnx.ModelProto:
+    """A copy of a detector that returns its detections, also written to `output` if given.
+
+    `outputs` names the tensors to read, in the head's order. `options` are those of `Options`;
+    one that is left out, or None, is the head's own. Raises OnnxpostError for bad input, and
+    VerificationError if the result differs from the reference; nothing is written then.
+    """
+    return attach_and_report(
+        model, output, head=head, outputs=outputs, verify=verify, **options
+    ).model
+
+
+def attach_and_report(
+    model: ModelSource,
+    output: PathLike | None = None,
+    *,
+    head: str | Head = "auto",
+    outputs: Sequence[str] | None = None,
+    verify: bool = True,
+    **options: Any,
+) -> Attachment:
+    """`attach`, with the recipe and the verification beside the model."""
+    choices = {name: value for name, value in options.items() if value is not None}
+    Options.parse(choices)  # a typing error should not wait for the model to load
+    if output is not None:
+        check_destination(output, files_of(model))
+    host = examine(load_model(model), head, [outputs] if isinstance(outputs, str) else outputs)
+    recipe = write_recipe(host, choices)
+    spliced = build(host, recipe)
+    verification = check(host.probe, spliced, recipe) if verify else None
+    if verification is not None and not verification.ok:
+        raise VerificationError(str(verification))
+    if output is not None:
+        save_model(spliced, output)
+    return Attachment(spliced, recipe, verification)

@@ -1,0 +1,31 @@
+"""Prove a spliced model against the NumPy reference."""
+
+from collections.abc import Sequence
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.images import ImageSource
+from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.probe import Probe
+from onnxpost.model.structure import tensor_names
+from onnxpost.recipe import find_recipe, read_recipe
+from onnxpost.verification.checks import check
+from onnxpost.verification.report import Verification
+
+
+def verify(
+    original: ModelSource, spliced: ModelSource, images: Sequence[ImageSource] = ()
+) -> Verification:
+    """Check that `spliced` is `original` followed by what its recipe says.
+
+    It is always tried on planted objects, and also on `images`. The result is true if it passed.
+    """
+    host, model = load_model(original), load_model(spliced)
+    if find_recipe(host) is not None:
+        raise OnnxpostError("the first model is a spliced one: give the original first")
+    recipe = read_recipe(model)
+    if missing := set(recipe.outputs) - tensor_names(host.graph):
+        raise OnnxpostError(
+            f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
+            "attached to"
+        )
+    return check(Probe(host, recipe.outputs), model, recipe, images)
