@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 _PACKAGES = ("graphs", "reference")
 _HOMES = {
     "attach": "workflows.attach",
+    "chain": "workflows.chain",
+    "Detector": "workflows.detector",
+    "diff": "workflows.diff",
+    "evaluate": "workflows.evaluate",
+    "run": "workflows.run",
+    "tune": "workflows.tune",
     "demo": "workflows.demo",
     "inspect": "workflows.inspect",
     "verify": "workflows.verify",

@@ -40,12 +40,16 @@ class Options(Schema):
     top_k: int | None = Field(
         default=None, ge=1, le=MOST_CANDIDATES, description="The most candidates to suppress among."
     )
+    top_k_per: Literal["image", "level", "class"] = Field(
+        default="image", description="What the cap on candidates counts within."
+    )
     plus_one: bool = Field(default=False, description="Inclusive pixels: width = x2 - x1 + 1.")
     layout: Literal["padded"] = Field(default="padded", description="The form of the outputs.")
     tunable: bool = Field(default=False, description="Make the thresholds optional inputs.")
     standalone: bool = Field(
         default=False, description="Write only the post-processing, without the detector."
     )
+    fuse: bool = Field(default=False, description="Rewrite the detector's own tail for CPU speed.")
 
     fit: Literal["letterbox", "corner", "stretch"] = Field(
         default="letterbox", description="Pad an image on both sides, right and below, or not."
@@ -76,3 +80,5 @@ _THRESHOLDS = {
 }
 # The inputs of a tunable model, by option name.
 TUNABLE_INPUTS = {"score": "score_threshold", "iou": "iou_threshold", "sigma": "sigma"}
+# The input, (height, width), of a standalone model whose detector takes any size.
+SIZE_INPUT = "input_size"

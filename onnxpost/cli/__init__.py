@@ -1,10 +1,10 @@
 """The command line: thin shells over the public functions, which load only when one runs."""
 
+import importlib.util
 import sys
 
 import typer
 
-from onnxpost.cli import attach, demo, inspect, verify
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
 
@@ -15,8 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, inspect.inspect, attach.attach, verify.verify):
-    app.command()(command)
+for name in ("demo", "inspect", "attach", "chain", "verify", "run", "diff", "evaluate", "tune"):
+    if importlib.util.find_spec(f"onnxpost.cli.{name}"):
+        command = getattr(importlib.import_module(f"onnxpost.cli.{name}"), name)
+        app.command("eval" if name == "evaluate" else name)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

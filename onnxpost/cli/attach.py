@@ -7,7 +7,7 @@ from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
     OutputsFlag,
-    describe_options,
+    option_fields,
     split_list,
     with_options,
 )
@@ -41,7 +41,7 @@ def attach(
         [
             ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
             ("Reads", ", ".join(recipe.outputs)),
-            ("NMS", describe_options(recipe.options)),
+            *option_fields(recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
         ]
     )

@@ -56,6 +56,14 @@ def describe_options(options: Options) -> str:
     return ", ".join(words + [name.replace("_", "-") for name in switches])
 
 
+def option_fields(options: Options) -> list[tuple[str, object]]:
+    """What a command prints of the options, for `say_fields`."""
+    mean, std = (",".join(f"{value:g}" for value in each) for each in (options.mean, options.std))
+    fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {options.fill}"
+    image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
+    return [("NMS", describe_options(options)), ("Image", image)]
+
+
 def _flag(name: str) -> Any:
     """Values stay text here: `Options` validates them, with the same messages as in Python."""
     field = Options.model_fields[name]

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, describe_options, split_list
+from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, option_fields, split_list
 from onnxpost.cli.output import say_fields, say_json
 
 
@@ -31,4 +31,4 @@ def inspect(
         say_fields([("Evidence", found.evidence), ("Attach", found.command)])
     else:
         reads = ", ".join(found.recipe.outputs)
-        say_fields([("Reads", reads), ("NMS", describe_options(found.recipe.options))])
+        say_fields([("Reads", reads), *option_fields(found.recipe.options)])

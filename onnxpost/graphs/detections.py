@@ -11,7 +11,7 @@ from onnxpost.graphs import hard, ops, soft
 from onnxpost.graphs.batch import for_each_image
 from onnxpost.graphs.builder import scoped
 from onnxpost.graphs.candidates import Candidates, Rules, select
-from onnxpost.graphs.head import decode, gather, screen
+from onnxpost.graphs.head import InputSize, decode, gather, screen
 from onnxpost.graphs.tables import DenseTable, Table
 from onnxpost.graphs.value import Size, Value
 from onnxpost.heads import HEADS, Head
@@ -59,13 +59,13 @@ def dense_tables(head: Head, tensors: Sequence[Value]) -> list[Table]:
     ]
 
 
-def detect(head: Head, tables: Sequence[Table], rules: Rules) -> Detections:
+def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = None) -> Detections:
     """The detections of each image of a batch, from the tables of a head."""
     screened = screen(head, tables, rules.score)
 
     def one_image(image: Size) -> Detections:
         rows = gather(head, tables, screened, image)
-        kept = suppress(select(*decode(head, rows), rules), rules)
+        kept = suppress(select(*decode(head, rows, size), rules), rules)
         return pad(kept, rules.options.max_det, rows.anchors)
 
     return for_each_image(rules.score.graph, tables[0].batch, one_image)

@@ -25,6 +25,9 @@ class Table(Protocol):
     def rows(self, image: Size, anchors: Value) -> Value:
         """[n, width]: the rows of one image at ascending `anchors`."""
 
+    def all_rows(self, image: Size) -> Value:
+        """[N, width]: every row of one image."""
+
 
 class DenseTable:
     """A table over a tensor that exists whole. It is never transposed or copied."""
@@ -69,6 +72,14 @@ class DenseTable:
         starts = anchors + image * self.anchors * self._width
         places = starts[:, None] + ops.arange(anchors.graph, self._width) * self._cells
         return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
+
+    def all_rows(self, image: Size) -> Value:
+        table = self._tensor
+        if not self._columns_last:
+            table = table.reshape(-1, self._width, self._cells).transpose(0, 2, 1)
+        if isinstance(image, int):
+            return table.reshape(self.anchors, self._width)
+        return table.reshape(self.batch, self.anchors, self._width)[image]
 
     def _shaped(self, *sizes: Size) -> Value:
         if self._tensor.rank == len(sizes) and self._stacked == 1:

@@ -1,15 +1,12 @@
 """The whole post-processing of a batch."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxpost.conventions import Decay
-from onnxpost.heads import Head
 from onnxpost.options import Options
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.head import decode
 from onnxpost.reference.suppression import select, suppress
 
 # boxes [B, K, 4], scores [B, K], labels [B, K], count [B], and the anchors [B, K] they came from.
@@ -42,8 +39,3 @@ def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
 def soft_nms(boxes: Array, scores: Array, decay: Decay = "gaussian", **options: Any) -> Detections:
     """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
     return nms(boxes, scores, nms=f"soft-{decay}", **options)
-
-
-def detect(head: Head, tensors: Sequence[Array], options: Options) -> Detections:
-    """The detections of each image of a batch, from the tensors of a head."""
-    return nms(*decode(head, tensors), **dict(options))

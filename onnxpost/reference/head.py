@@ -32,8 +32,29 @@ def read_columns(head: Head, tensors: Sequence[Array]) -> dict[Column, Array]:
 
 
 @np.errstate(all="ignore")
-def decode(head: Head, tensors: Sequence[Array]) -> tuple[Array, Array]:
-    """Corner boxes [B, N, 4] and class scores [B, N, C]."""
+def decode(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> tuple[Array, Array]:
+    """Corner boxes [B, N, 4] and class scores [B, N, C], for an input of (height, width)."""
     columns = read_columns(head, tensors)
     scores = columns["classes"] * columns.get("objectness", 1)
     return convert_boxes(columns["box"], head.box, "xyxy"), scores
+
+
+def decode_extras(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> dict[str, Array]:
+    """Of keypoints [B, N, P, 2 or 3], angles [B, N] and coefficients [B, N, C], the head's."""
+    columns, extras = read_columns(head, tensors), {}
+    if head.keypoints:
+        extras["keypoints"] = columns["keypoints"].reshape(
+            *columns["box"].shape[:2], *head.keypoints
+        )
+    if head.has("angle"):
+        extras["angles"] = columns["angle"][..., 0]
+    if head.has("coefficients"):
+        extras["coefficients"] = columns["coefficients"]
+    return extras
+
+
+def levels_of(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> Array:
+    """The level of the pyramid that each anchor lies on: [N]."""
+    firsts = [level[0] for level in head.by_level(tensors)]
+    counts = [as_table(array, t.axes, head.row_width(t)).shape[1] for t, array in firsts]
+    return np.repeat(np.arange(len(counts)), counts)

@@ -1,21 +1,27 @@
 """Building what a recipe describes, on a host or standing alone."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value
 from onnxpost.graphs.candidates import Rules
-from onnxpost.graphs.detections import dense_tables, detect
-from onnxpost.heads import Tensor
+from onnxpost.graphs.detections import Detections, dense_tables, detect
+from onnxpost.graphs.head import InputSize
+from onnxpost.graphs.tables import Table
+from onnxpost.heads import Head, Tensor
+from onnxpost.model.interface import image_input
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
-from onnxpost.options import TUNABLE_INPUTS, Options
+from onnxpost.options import SIZE_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
 from onnxpost.splice.append import append, make_room, stamp
 from onnxpost.splice.host import Host
 from onnxpost.splice.upgrade import upgrade
 
+TableReader = Callable[[Head, Sequence[Value]], list[Table]]
 OUTPUT_NAMES = ("boxes", "scores", "labels", "count")
 
 
@@ -39,7 +45,8 @@ def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
     return Recipe(head=head, outputs=outputs, options=options, renamed=renamed)
 
 
-def build(host: Host, recipe: Recipe) -> onnx.ModelProto:
+def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.ModelProto:
+    """The finished model. `read` makes the tables of the tensors that the recipe names."""
     options, head = recipe.options, recipe.head
     base = upgrade(host.model)
     graph = Graph(opset_of(base))
@@ -53,13 +60,34 @@ def build(host: Host, recipe: Recipe) -> onnx.ModelProto:
         declare(recipe.spliced_name(name), shape, host.probe.dtype(name))
         for name, shape in shapes.items()
     ]
-    detections = detect(head, dense_tables(head, tensors), declare_rules(graph, options))
+    size = _input_size(graph, host, recipe) if head.needs_size else None
+    detections = detect(head, read(head, tensors), declare_rules(graph, options), size)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
-    for name in OUTPUT_NAMES:
-        graph.output(name, detections[name], (batch, *detections[name].shape[1:]))
+    publish(graph, detections, options, batch)
     model = graph.to_model() if options.standalone else append(base, graph, recipe.renamed)
     stamp(model, host.model, recipe)
     return model
+
+
+def publish(graph: Graph, detections: Detections, options: Options, batch: int | str) -> None:
+    """Declare padded detections as the model's outputs, in the layout that the options name."""
+    for name in OUTPUT_NAMES:
+        graph.output(name, detections[name], (batch, *detections[name].shape[1:]))
+
+
+def _input_size(graph: Graph, host: Host, recipe: Recipe) -> InputSize:
+    if (image := image_input(host.model)) is None:
+        raise OnnxpostError(
+            f"a {recipe.head.name} head is decoded by the size of the image, and this model takes "
+            "none: attach to the whole detector, with --standalone if it is to run apart"
+        )
+    if all(isinstance(image.shape[axis], int) for axis in image.spatial_axes):
+        return image.size
+    if recipe.options.standalone:
+        given = graph.input(SIZE_INPUT, [2], np.int64)
+        return given[:1], given[1:]
+    pixels = graph.existing(recipe.spliced_name(image.name), image.shape, image.dtype)
+    return pixels.size(image.spatial_axes[0]), pixels.size(image.spatial_axes[1])
 
 
 def declare_rules(graph: Graph, options: Options) -> Rules:

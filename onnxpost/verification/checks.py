@@ -13,7 +13,7 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.probe import Probe, Sample, Watcher
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors
 from onnxpost.model.structure import extract, tensor_names
-from onnxpost.options import TUNABLE_INPUTS, Options
+from onnxpost.options import SIZE_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
 from onnxpost.reference.head import decode
 from onnxpost.reference.preprocess import prepare
@@ -78,19 +78,23 @@ class _Checker:
             )
             for name in recipe.outputs
         ]
-        outputs = [value.name for value in self.spliced.graph.output]
-        tail = Session(extract(self.spliced, outputs, cuts), threads=1)
+        names = [value.name for value in self.spliced.graph.output]
+        tail = Session(extract(self.spliced, names, cuts), threads=1)
         for options, overrides in _settings(recipe.options):
             for sample in self.original.samples:
                 like = [sample.tensors[name] for name in recipe.outputs]
                 batch = len(like[0]) if "B" in head.tensors[0].axes else 1
-                named = list(trials(options, head.width("classes"), self._size(sample)).items())
+                size = self._size(sample)
+                named = list(trials(options, head.width("classes"), size).items())
                 for start in range(0, len(named), batch):
                     group = [named[(start + index) % len(named)] for index in range(batch)]
-                    planted = plant(head, like, [objects for _, objects in group])
+                    planted = plant(head, like, [objects for _, objects in group], size)
                     tensors = self._stored(dict(zip(recipe.outputs, planted, strict=True)))
                     with self.case(" / ".join(dict(group))):
-                        self._compare(tail(self._renamed(tensors) | overrides), tensors, options)
+                        outputs = tail(
+                            self._renamed(sample.feeds | tensors) | overrides | _size_feed(size)
+                        )
+                        self._compare(outputs, tensors, size, options)
 
     def check_whole(self, images: Sequence[ImageSource]) -> None:
         """The model as it will be shipped, on noise and on the user's images."""
@@ -100,8 +104,11 @@ class _Checker:
             standalone = self.recipe.options.standalone
             tensors = self._stored(sample.tensors) if standalone else sample.tensors
             with self.case(name):
-                outputs = model(self._renamed(tensors if standalone else sample.feeds))
-                self._compare(outputs, tensors, self.recipe.options, exact=standalone)
+                feeds = self._renamed(tensors if standalone else sample.feeds)
+                outputs = model(feeds | _size_feed(self._size(sample)))
+                self._compare(
+                    outputs, tensors, self._size(sample), self.recipe.options, exact=standalone
+                )
 
         for sample in self.original.samples:
             run("noise", sample)
@@ -119,10 +126,19 @@ class _Checker:
         return Sample(feeds, self.original(feeds))
 
     def _compare(
-        self, outputs: Tensors, tensors: Tensors, options: Options, exact: bool = True
+        self,
+        outputs: Tensors,
+        tensors: Tensors,
+        size: tuple[int, int],
+        options: Options,
+        exact: bool = True,
     ) -> None:
-        boxes, scores = decode(self.recipe.head, [tensors[name] for name in self.recipe.outputs])
-        compare(outputs, boxes, scores, options, self.report, exact)
+        boxes, scores = decode(
+            self.recipe.head, [tensors[name] for name in self.recipe.outputs], size
+        )
+        compare(
+            outputs, boxes, scores, options, self.report, exact and self.recipe.head.exact_scores
+        )
 
     def _size(self, sample: Sample) -> tuple[int, int]:
         if (image := image_input(self.original.model)) is None:
@@ -135,6 +151,10 @@ class _Checker:
 
     def _renamed(self, tensors: Tensors) -> Tensors:
         return {self.recipe.spliced_name(name): array for name, array in tensors.items()}
+
+
+def _size_feed(size: tuple[int, int]) -> Tensors:
+    return {SIZE_INPUT: np.array(size, np.int64)}
 
 
 def _settings(options: Options) -> Iterable[tuple[Options, Tensors]]:

@@ -11,7 +11,9 @@ from onnxpost.reference.head import as_table, read_columns
 from onnxpost.verification.trials import Objects
 
 
-def plant(head: Head, like: Sequence[Array], images: Sequence[Objects]) -> list[Array]:
+def plant(
+    head: Head, like: Sequence[Array], images: Sequence[Objects], size: tuple[int, int]
+) -> list[Array]:
     """Tensors shaped `like` these, in which each image of the batch holds only its objects."""
     columns = {name: np.zeros_like(table) for name, table in read_columns(head, like).items()}
     rng = np.random.default_rng(0)
@@ -22,8 +24,12 @@ def plant(head: Head, like: Sequence[Array], images: Sequence[Objects]) -> list[
         anchors = np.r_[0, total - 1, 1 + rng.permutation(max(total - 2, 0))][:count]
         encoded = _encode(head, Objects(objects.boxes[:count], objects.scores[:count]), rng)
         for name, table in columns.items():
-            table[image, anchors] = encoded[name]
-    return _write_columns(head, columns, like)
+            extra = rng.normal(size=(count, table.shape[2]))
+            table[image, anchors] = encoded.get(name, extra)
+    prototypes = (
+        [rng.standard_normal(like[-1].shape, np.float32)] if "coefficients" in columns else []
+    )
+    return _write_columns(head, columns, like) + prototypes
 
 
 def _encode(head: Head, objects: Objects, rng: np.random.Generator) -> dict[Column, Array]:
