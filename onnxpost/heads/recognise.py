@@ -1,5 +1,6 @@
 """Choosing the head that the evidence fits, and refusing to guess."""
 
+import json
 import math
 from dataclasses import dataclass
 from itertools import permutations
@@ -52,7 +53,9 @@ def recognise(evidence: Evidence, wanted: str | Head = "auto") -> Recognition:
 
 
 def _fit(head: Head, evidence: Evidence, guessing: bool) -> Recognition:
-    if len(evidence.outputs) != len(head.tensors):
+    if head.name == "yolov8":
+        head = _with_extras(head, evidence)
+    if len(evidence.outputs) != len(head.tensors) + head.has("coefficients"):
         raise Misfit(f"it has {len(head.tensors)} outputs")
     orders = [evidence.outputs] if evidence.ordered else permutations(evidence.outputs)
     misfits = []
@@ -64,11 +67,26 @@ def _fit(head: Head, evidence: Evidence, guessing: bool) -> Recognition:
     raise misfits[0]
 
 
+def _with_extras(head: Head, evidence: Evidence) -> Head:
+    """The variant for segmentation, pose or rotated boxes."""
+    prototypes = [output for output in evidence.outputs if len(output.shape) == 4]
+    extra: dict[str, object] = {}
+    if prototypes:
+        column, extra = "coefficients", {"coefficients": prototypes[0].values.shape[1]}
+    elif "kpt_shape" in evidence.metadata:
+        column, extra = "keypoints", {"keypoints": json.loads(evidence.metadata["kpt_shape"])}
+    elif evidence.metadata.get("task") == "obb":
+        column = "angle"
+    else:
+        return head
+    return head.replace(tensors=[{"axes": "BCN", "columns": ["box", "classes", column]}], **extra)
+
+
 def _fit_in_order(
     head: Head, outputs: tuple[Output, ...], evidence: Evidence, guessing: bool
 ) -> Recognition:
     anchors = set()
-    for tensor, output in zip(head.tensors, outputs, strict=True):
+    for tensor, output in zip(head.tensors, outputs, strict=False):
         if len(output.shape) != len(tensor.axes) or not output.shape[tensor.axes.index("C")]:
             raise Misfit(f"{output.name} should be [{', '.join(tensor.axes)}] with C fixed")
         width = output.values.shape[tensor.axes.index("C")]
