@@ -1,6 +1,6 @@
-"""Reading pictures as a viewer shows them."""
+"""Finding pictures, and reading them as a viewer shows them."""
 
-import warnings
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -14,24 +14,49 @@ Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = PathLike | Pixels | Image.Image
 
 
+# Those that Pillow may not read are here too, so that they are reported and not passed over.
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"),
+    *(".jxl", ".jp2", ".tif", ".tiff", ".bmp", ".gif", ".tga", ".ppm", ".pgm", ".pnm"),
+}
+
+
+def find_images(folder: PathLike) -> list[Path]:
+    """The pictures in a folder and in those below it, by name. Hidden ones are left out."""
+    return sorted(
+        path
+        for path in Path(folder).rglob("*")
+        if path.suffix.lower() in _SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and (path.is_file() or not path.exists())  # a broken link is reported when it is read
+    )
+
+
 def read_image(source: ImageSource) -> Pixels:
-    """RGB [H, W, 3], upright, with whatever is transparent on white."""
+    """RGB [H, W, 3], upright. What is transparent in a picture is white.
+
+    An array is grey, RGB or RGBA. Its alpha is ignored: cameras leave that channel at any value.
+    """
     if isinstance(source, np.ndarray):
         return _from_array(source)
-    if isinstance(source, Image.Image):
-        return _from_array(_from_pillow(source))
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(source) as image:
+        if isinstance(source, Image.Image):
+            return _from_array(_from_pillow(source.copy()))
+        with Image.open(source) as image:
             return _from_pillow(image)
     except UnidentifiedImageError:
         problem = "it is empty, damaged or in an unknown format. Save it as JPEG or PNG"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        problem = getattr(error, "strerror", None) or str(error)
+    except Image.DecompressionBombError:
+        problem = f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down"
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        problem = getattr(error, "strerror", None) or f"{error}. Save or download it again"
     raise OnnxpostError(f"cannot read the image {source}: {problem}")
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range, not 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -39,13 +64,12 @@ def _from_pillow(image: Image.Image) -> Pixels:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _from_array(pixels: NDArray[np.generic]) -> Pixels:
+def _from_array(pixels: Pixels) -> Pixels:
     shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
     if pixels.dtype != np.uint8 or not shaped or not pixels.size:
         raise OnnxpostError(
             f"the image is {pixels.dtype} {shape_text(pixels.shape)}: give one RGB image as uint8 "
             "[height, width, 3], with values from 0 to 255"
         )
-    if pixels.shape[2:] == (3,):
-        return np.asarray(pixels, np.uint8)
-    return _from_pillow(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    pixels = np.atleast_3d(pixels)
+    return pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3]

@@ -89,3 +89,13 @@ class Placement:
             )
             target[start[0] : stop[0], start[1] : stop[1]] = np.asarray(part) > 127
         return result
+
+
+def run_lengths(mask: NDArray[np.bool_]) -> dict[str, list[int]]:
+    """A mask [H, W] as COCO's uncompressed RLE: runs of 0 and 1 in turn, column by column."""
+    columns = np.flatnonzero(mask.any(0))
+    first, last = (columns[0], columns[-1]) if len(columns) else (0, 0)
+    pixels = mask[:, first : last + 1].ravel("F")
+    changes = np.flatnonzero(np.diff(pixels, prepend=False, append=False)) + first * len(mask)
+    counts = np.diff(changes[changes < mask.size], prepend=0, append=mask.size)
+    return {"size": list(mask.shape), "counts": counts.tolist()}

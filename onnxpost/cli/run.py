@@ -1,0 +1,72 @@
+import math
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import onnxpost
+from onnxpost.cli.flags import AsJson
+from onnxpost.cli.output import complain, plain, say, say_json
+
+if TYPE_CHECKING:
+    from onnxpost.workflows.run import ImageReport
+
+Threshold = Annotated[str | None, typer.Option(metavar="NUMBER", help="For a --tunable model.")]
+
+
+def run(
+    model: Annotated[Path, typer.Argument(help="A model that attach or chain wrote.")],
+    images: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
+    draw: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save pictures of the detections here.")
+    ] = None,
+    score: Threshold = None,
+    iou: Threshold = None,
+    sigma: Threshold = None,
+    as_json: AsJson = False,
+) -> None:
+    """Detect objects in photos.
+
+    A file that cannot be read is reported and the rest go on; the exit status is then 2.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # about large photos and odd metadata
+        reports = onnxpost.run(
+            model, images, draw=draw, progress=True, score=score, iou=iou, sigma=sigma
+        )
+    if as_json:
+        say_json({"images": reports})
+    else:
+        for report in reports:
+            if report.error is None:
+                _say_table(report)
+    errors = [report.error for report in reports if report.error]
+    for error in errors:
+        complain(error)
+    raise typer.Exit(2 if errors else 0)
+
+
+def _say_table(report: "ImageReport") -> None:
+    count = len(report.detections)
+    found = f"{count or 'no'} detection{'' if count == 1 else 's'}"
+    drawn = f", drawn in {report.drawn}" if report.drawn else ""
+    say(f"{report.image} ({report.width}x{report.height}): {found}{drawn}")
+    if rows := [_cells(detection) for detection in report.detections]:
+        lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for name, *numbers in lines:
+            say("  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
+
+
+def _cells(detection: dict[str, Any]) -> dict[str, str]:
+    name = " ".join(plain(detection["name"] or detection["label"]).split())
+    cells = {"class": name, "score": f"{detection['score']:.3f}"}
+    cells |= {
+        k: f"{v:.1f}" for k, v in zip(("x1", "y1", "x2", "y2"), detection["box"], strict=True)
+    }
+    if "angle" in detection:
+        cells["degrees"] = f"{math.degrees(detection['angle']):.1f}"
+    if "mask" in detection:
+        cells["mask pixels"] = str(sum(detection["mask"]["counts"][1::2]))
+    return cells

@@ -1,0 +1,103 @@
+"""Pictures of detections."""
+
+import colorsys
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from onnxpost.images import ImageSource, read_image
+from onnxpost.results import Floats, Result
+
+Colour = tuple[int, int, int]
+
+_GOLDEN_TURN = 0.381966  # keeps the hues of any few classes far apart
+_MASK_OPACITY = 110
+_LONGEST_NAME = 40
+_LEAST_KEYPOINT_SCORE = 0.5
+# The limbs between COCO's 17 keypoints, as chains: face, arms and shoulders, legs and hips, sides.
+_BODY_KEYPOINTS = 17
+_BODY = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+
+font = lru_cache(ImageFont.load_default)
+
+
+def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = None) -> Image.Image:
+    """A copy of an image with its masks, boxes, keypoints and captions, the best on top."""
+    picture = Image.fromarray(read_image(image))
+    pen, width = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
+    rows = [(row, class_colour(int(found.labels[row]))) for row in reversed(range(len(found)))]
+    outlines = _outlines(found)
+    if found.masks is not None:
+        for row, colour in rows:
+            _tint(picture, found.masks[row], colour)
+    for row, colour in rows:
+        if found.angles is None:
+            pen.rectangle(outlines[row, ::2].ravel().tolist(), outline=colour, width=width)
+        else:
+            pen.line(outlines[row, [0, 1, 2, 3, 0, 1]].ravel().tolist(), colour, width, "curve")
+        if found.keypoints is not None:
+            _draw_keypoints(pen, found.keypoints[row], colour, width)
+    for row, colour in rows:
+        label, outline = int(found.labels[row]), outlines[row]
+        name = " ".join((names or {}).get(label, str(label)).split())[:_LONGEST_NAME]
+        text, top = f"{name} {found.scores[row]:.2f}", outline[outline[:, 1].argmin()]
+        size = _caption_size(text, 5 * width + 6, float(np.ptp(outline[:, 0])))
+        caption(picture, top.tolist(), text, colour, size)
+    return picture
+
+
+def class_colour(label: int) -> Colour:
+    """Dark enough for white text."""
+    red, green, blue = colorsys.hsv_to_rgb((0.61 + label * _GOLDEN_TURN) % 1, 0.95, 1)
+    scale = 255 * min(0.42 / (0.299 * red + 0.587 * green + 0.114 * blue), 0.95)
+    return round(red * scale), round(green * scale), round(blue * scale)
+
+
+def caption(
+    picture: Image.Image, corner: Sequence[float], text: str, colour: Colour | str, size: int
+) -> None:
+    """White text on a coloured tab above a point, moved as far as it must to be in the picture."""
+    pen, margin = ImageDraw.Draw(picture), size / 5
+    width, height = pen.textlength(text, font(size)) + 2 * margin, size + 2 * margin
+    left = max(min(corner[0], picture.width - width), 0)
+    top = max(min(corner[1], picture.height) - height, 0)
+    pen.rectangle((left, top, left + width, top + height), colour)
+    pen.text((left + margin, top + height / 2), text, "white", font(size), "lm")
+
+
+def _caption_size(text: str, usual: int, room: float) -> int:
+    """Smaller on a narrow box, so that captions do not bury a crowd."""
+    fitting = usual * room / font(usual).getlength(text)
+    return round(min(max(fitting, usual * 0.6, 9), usual))
+
+
+def _outlines(found: Result) -> Floats:
+    """The four corners [n, 4, 2] of each box, clockwise from its top left."""
+    centres = (found.boxes[:, None, :2] + found.boxes[:, None, 2:]) / 2
+    halves = abs(found.boxes[:, None, 2:] - found.boxes[:, None, :2]) / 2
+    arms = halves * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32)
+    if found.angles is not None:
+        cos, sin = np.cos(found.angles), np.sin(found.angles)
+        arms = arms @ np.stack([cos, sin, -sin, cos], 1).reshape(-1, 2, 2)
+    return centres + arms
+
+
+def _tint(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
+    stencil = Image.fromarray(mask.view(np.uint8))
+    if window := stencil.getbbox():
+        picture.paste(colour, window, stencil.crop(window).point(lambda on: on and _MASK_OPACITY))
+
+
+def _draw_keypoints(pen: ImageDraw.ImageDraw, points: Floats, colour: Colour, width: int) -> None:
+    seen = np.all(np.c_[np.isfinite(points), points[:, 2:] > _LEAST_KEYPOINT_SCORE], axis=1)
+    for chain in _BODY if len(points) == _BODY_KEYPOINTS else ():
+        for limb in map(list, pairwise(chain)):
+            if seen[limb].all():
+                pen.line(points[limb, :2].ravel().tolist(), "white", width)
+    for x, y in points[seen, :2].tolist():
+        radius = width * (1.5 if len(points) == _BODY_KEYPOINTS else 0.8)
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), colour, "white")

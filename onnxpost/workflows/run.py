@@ -1,0 +1,153 @@
+"""Detect in many images, and draw what was found."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from onnxpost import drawing
+from onnxpost.errors import OnnxpostError
+from onnxpost.files import PathLike, replacing
+from onnxpost.images import ImageSource, find_images, read_image
+from onnxpost.model.load import ModelSource
+from onnxpost.progress import tracked
+from onnxpost.results import Result, run_lengths
+from onnxpost.workflows.detector import Detector
+
+_JPEG_SUFFIXES = (".jpg", ".jpeg")
+
+
+@dataclass(frozen=True)
+class ImageReport:
+    """Plain data, small enough to keep for any number of images.
+
+    A detection has `label`, `name`, `score` and `box`, and where the model gives them
+    `keypoints`, `angle`, and `mask` as COCO's uncompressed RLE.
+    """
+
+    image: str
+    width: int | None = None
+    height: int | None = None
+    detections: Sequence[dict[str, Any]] = ()
+    drawn: Path | None = None
+    error: str | None = None  # why the image could not be read
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: ImageSource
+    title: str
+    name: Path  # below the folder of drawings
+
+
+def run(
+    model: ModelSource,
+    images: ImageSource | Iterable[ImageSource],
+    *,
+    draw: PathLike | None = None,
+    progress: bool = False,
+    **thresholds: Any,
+) -> list[ImageReport]:
+    """Detect in files, folders, arrays or Pillow images, and draw into the folder `draw`.
+
+    `thresholds` are those of `Detector`. An image that cannot be read gets an `error`, and the
+    rest go on.
+    """
+    detector = Detector(model, **thresholds)
+    folder = None if draw is None else Path(draw)
+    jobs = list(_jobs(images, folder))
+    targets = [None] * len(jobs) if folder is None else _targets(jobs, folder)
+    work = list(zip(jobs, targets, strict=True))
+    return [_report(detector, *each) for each in tracked(work, "Detecting", progress)]
+
+
+def _report(detector: Detector, job: _Job, target: Path | None) -> ImageReport:
+    try:
+        pixels = read_image(job.source)
+    except OnnxpostError as error:
+        return ImageReport(job.title, error=str(error))
+    found = detector(pixels)
+    if target is not None:
+        _save(drawing.draw(pixels, found, detector.names), target)
+    height, width = pixels.shape[:2]
+    return ImageReport(job.title, width, height, list(_records(found, detector.names)), target)
+
+
+def _records(found: Result, names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
+    numbers = {
+        "score": found.scores,
+        "box": found.boxes,
+        "keypoints": found.keypoints,
+        "angle": found.angles,
+    }
+    columns = {k: v.astype(float).round(6).tolist() for k, v in numbers.items() if v is not None}
+    if found.masks is not None:
+        columns["mask"] = [run_lengths(mask) for mask in found.masks]
+    for row, label in enumerate(found.labels.tolist()):
+        yield {"label": label, "name": names.get(label)} | {k: v[row] for k, v in columns.items()}
+
+
+def _jobs(images: ImageSource | Iterable[ImageSource], drawings: Path | None) -> Iterator[_Job]:
+    if isinstance(images, str | os.PathLike | Image.Image) or (
+        isinstance(images, np.ndarray) and images.ndim != 4
+    ):
+        images = [images]
+    for index, source in enumerate(images):
+        if not isinstance(source, str | os.PathLike):
+            yield _Job(source, f"image-{index}", Path(f"image-{index}"))
+        elif os.path.isdir(source):  # noqa: PTH112, since Path.is_dir raises on some names
+            yield from _folder_jobs(Path(source), drawings)
+        else:
+            yield _Job(source, os.fspath(source), Path(Path(source).name))
+
+
+def _folder_jobs(folder: Path, drawings: Path | None) -> list[_Job]:
+    paths = find_images(folder)
+    if drawings is not None and folder.resolve() in (inner := drawings.resolve()).parents:
+        earlier = folder / inner.relative_to(folder.resolve())
+        paths = [path for path in paths if earlier not in path.parents]
+    if not paths:
+        raise OnnxpostError(f"there are no images in {folder}: give a folder of JPEG or PNG files")
+    return [_Job(path, str(path), path.relative_to(folder)) for path in paths]
+
+
+def _targets(jobs: Sequence[_Job], folder: Path) -> Sequence[Path | None]:
+    """A file of its own for each drawing, none of which is an input."""
+    inputs = {_identity(job.source) for job in jobs if isinstance(job.source, str | os.PathLike)}
+    targets, uses = [], Counter[str]()
+    for job in jobs:
+        suffix = job.name.suffix if job.name.suffix.lower() in _JPEG_SUFFIXES else ".png"
+        target = first = folder / job.name.parent / f"{job.name.stem}{suffix}"
+        while uses[str(target).casefold()]:  # some disks do not tell cases apart
+            uses[str(first).casefold()] += 1
+            target = first.with_stem(f"{first.stem}-{uses[str(first).casefold()]}")
+        uses[str(target).casefold()] += 1
+        if (identity := _identity(target)) and identity in inputs:
+            raise OnnxpostError(f"{target} is an input and would be drawn over: draw elsewhere")
+        targets.append(target)
+    return targets
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _save(picture: Image.Image, target: Path) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OnnxpostError(
+            f"cannot make the folder {target.parent}: {error.strerror}. Draw elsewhere"
+        ) from None
+    with replacing(target) as stream:
+        kind = "PNG" if target.suffix == ".png" else "JPEG"
+        picture.save(stream, kind, quality=92, subsampling=0, compress_level=1)
