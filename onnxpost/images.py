@@ -1,11 +1,12 @@
 """Finding pictures, and reading them as a viewer shows them."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.files import PathLike
@@ -18,6 +19,15 @@ ImageSource: TypeAlias = PathLike | Pixels | Image.Image
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"),
     *(".jxl", ".jp2", ".tif", ".tiff", ".bmp", ".gif", ".tga", ".ppm", ".pgm", ".pnm"),
+}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
 
 
@@ -41,7 +51,7 @@ def read_image(source: ImageSource) -> Pixels:
         return _from_array(source)
     try:
         if isinstance(source, Image.Image):
-            return _from_array(_from_pillow(source.copy()))
+            return _from_array(_from_pillow(source))
         with Image.open(source) as image:
             return _from_pillow(image)
     except UnidentifiedImageError:
@@ -54,7 +64,10 @@ def read_image(source: ImageSource) -> Pixels:
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # which turns a TIFF upright, and drops its orientation
+    # Not ImageOps.exif_transpose: it writes the metadata back, and fails on any odd tag.
+    with suppress(SyntaxError, KeyError):  # unreadable EXIF, or none that asks for a turn
+        image = image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode == "F":
         raise ValueError("its pixels are floats of unknown range, not 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255

@@ -1,3 +1,4 @@
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ def inspect(
     say_fields(
         [
             ("Opset", found.opset),
+            ("Runtime", _runtime(found.oldest_onnxruntime)),
             ("Inputs", found.inputs),
             ("Outputs", found.outputs),
             ("Head", f"{found.head}, {found.num_classes} classes"),
@@ -32,3 +34,10 @@ def inspect(
     else:
         reads = ", ".join(found.recipe.outputs)
         say_fields([("Reads", reads), *option_fields(found.recipe.options)])
+        say_fields([("Added", textwrap.wrap(", ".join(found.operators), 86))])
+
+
+def _runtime(oldest: str | None) -> str:
+    if oldest is None:
+        return "unknown: it has custom operators, or is newer than the onnxruntimes tried"
+    return f"onnxruntime {oldest} or later"

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from onnxpost.drawing import font
 from onnxpost.files import PathLike, check_destination, replacing
-from onnxpost.model.runtime import Session, Tensors
 from onnxpost.reference import iou
 from onnxpost.reference.arrays import Array
+from onnxpost.results import Result
 from onnxpost.scenes import generate_scene
 from onnxpost.verification.report import Verification
 from onnxpost.workflows.attach import attach_and_report
+from onnxpost.workflows.detector import Detector
 
 _SCENE = 1848
 _IOU = 0.5
@@ -40,42 +42,37 @@ def demo(output: PathLike = "demo.png") -> Demo:
     """Attach, verify and run three ways on a crowded scene, and draw them side by side."""
     check_destination(output)
     scene = generate_scene(_SCENE)
-    feeds = {"images": scene.image.transpose(2, 0, 1)[None].astype("float32") / 255}
     attached = {kind: attach_and_report(bundled_detector(), nms=kind, iou=_IOU) for kind in _TITLES}
-    found = {kind: _first_image(Session(each.model)(feeds)) for kind, each in attached.items()}
+    found = {kind: Detector(each.model)(scene.image) for kind, each in attached.items()}
     with replacing(output) as stream:
         _draw(scene.image, found).save(stream, "PNG")
     return Demo(
         Path(output),
         len(scene.boxes),
-        {kind: len(boxes) for kind, (boxes, _) in found.items()},
+        {kind: len(each) for kind, each in found.items()},
         {kind: each.verification for kind, each in attached.items()},
     )
 
 
-def _first_image(outputs: Tensors) -> tuple[Array, Array]:
-    count = outputs["count"][0]
-    return outputs["boxes"][0, :count], outputs["scores"][0, :count]
-
-
-def _draw(pixels: Array, found: dict[str, tuple[Array, Array]]) -> Image.Image:
+def _draw(pixels: Array, found: dict[str, Result]) -> Image.Image:
     side = len(pixels) * _ZOOM
     picture = Image.new("RGB", ((side + _GAP) * len(found) + _GAP, _HEADER + side + _GAP), "white")
-    for column, (kind, (boxes, scores)) in enumerate(found.items()):
+    for column, (kind, result) in enumerate(found.items()):
+        boxes, scores = result.boxes, result.scores
         panel = Image.fromarray(pixels).resize((side, side), Image.Resampling.LANCZOS)
         pen = ImageDraw.Draw(panel)
-        lost_by_nms = iou(boxes, found["hard"][0]).max(1) < 0.9
+        lost_by_nms = iou(boxes, found["hard"].boxes).max(1) < 0.9
         for box, score, lost in zip(boxes * _ZOOM, scores, lost_by_nms, strict=True):
             if kind == "none":
                 pen.rectangle(box.tolist(), outline=_INK)
                 continue
             colour = _RESCUED if lost else _INK
             pen.rectangle(box.tolist(), outline=colour, width=3)
-            corner, text, font = box[:2] + 4, f"{score:.2f}", ImageFont.load_default(16)
+            corner, text = box[:2] + 4, f"{score:.2f}"
             pen.rectangle([*box[:2], *(corner + np.array([36, 19]))], fill=colour)
-            pen.text(corner.tolist(), text, "white", font)
+            pen.text(corner.tolist(), text, "white", font(16))
         left = _GAP + column * (side + _GAP)
         picture.paste(panel, (left, _HEADER))
         title = f"{_TITLES[kind]}: {len(boxes)} boxes"
-        ImageDraw.Draw(picture).text((left, 10), title, _INK, ImageFont.load_default(22))
+        ImageDraw.Draw(picture).text((left, 10), title, _INK, font(22))
     return picture

@@ -2,15 +2,16 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 
 from onnxpost.errors import shape_text
 from onnxpost.heads import Head
-from onnxpost.model.interface import dtype_of
+from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
+from onnxpost.model.support import added_operators, oldest_onnxruntime
 from onnxpost.options import TUNABLE_INPUTS
 from onnxpost.recipe import Recipe, find_recipe
 from onnxpost.splice.host import examine
@@ -21,17 +22,20 @@ class Inspection:
     opset: int
     inputs: list[str]
     outputs: list[str]
+    oldest_onnxruntime: str | None  # the first release from 1.15 on that loads it, if known
+    names: dict[int, str]  # of the classes, where the metadata has them
     head: str
     num_classes: int
     evidence: Sequence[str] = ()
     command: str | None = None  # the line that attaches to a bare detector
     recipe: Recipe | None = None  # that of a spliced model
+    operators: dict[str, int] = field(default_factory=dict)  # the nodes that onnxpost added
 
 
 def inspect(
     model: ModelSource, *, head: str | Head = "auto", outputs: Sequence[str] | None = None
 ) -> Inspection:
-    """A bare detector's head and the evidence for it, or a spliced model's recipe."""
+    """A bare detector's head and the evidence for it, or a spliced model's recipe and operators."""
     loaded = load_model(model)
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
@@ -39,9 +43,14 @@ def inspect(
         opset_of(loaded),
         _signatures(required_inputs(graph) + tunable),
         _signatures(graph.output),
+        oldest_onnxruntime(loaded),
+        class_names(loaded),
     )
     if recipe is not None:
-        return Inspection(*interface, recipe.head.name, recipe.head.width("classes"), recipe=recipe)
+        own, added = recipe.head, added_operators(loaded)
+        return Inspection(
+            *interface, own.name, own.width("classes"), recipe=recipe, operators=added
+        )
     found = examine(loaded, head, outputs).recognition
     path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
     words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", found.head.name]

@@ -1,0 +1,67 @@
+"""What a model asks of a runtime."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import onnx
+
+from onnxpost.model.structure import all_nodes, opset_of
+
+_OUR_PREFIX = "onnxpost/"
+_STANDARD, _CLASSICAL = ("", "ai.onnx"), "ai.onnx.ml"
+
+
+class _Release(NamedTuple):
+    version: str
+    ir: int
+    opset: int
+    classical_opset: int
+
+
+# The highest versions that each release was seen to load. Those that changed nothing are left out.
+_RELEASES = (
+    _Release("1.15", 9, 19, 3),
+    _Release("1.17", 9, 20, 4),
+    _Release("1.18", 10, 21, 5),
+    _Release("1.20", 10, 21, 5),
+    _Release("1.21", 10, 22, 5),
+    _Release("1.23", 11, 23, 5),
+    _Release("1.24", 13, 25, 5),
+    _Release("1.25", 13, 26, 5),
+    _Release("1.32", 14, 28, 5),
+)
+# CPU kernels that came later than their opset: from which opset on, and the release, if any.
+_LATE_KERNELS = {
+    "QLinearMatMul": (21, "1.20"),
+    "QuantizeLinear": (23, "1.24"),
+    "DeformConv": (19, "1.25"),
+    "LpNormalization": (22, "1.25"),
+    "RoiAlign": (22, None),
+    "MaxRoiPool": (22, None),
+}
+
+
+def added_operators(model: onnx.ModelProto) -> dict[str, int]:
+    """How many nodes of each operator onnxpost wrote, those inside Loop and If included."""
+    ours = (node.op_type for node in all_nodes(model) if node.name.startswith(_OUR_PREFIX))
+    return dict(sorted(Counter(ours).items()))
+
+
+def oldest_onnxruntime(model: onnx.ModelProto) -> str | None:
+    """The first release from 1.15 on that loads a model on the CPU.
+
+    None where that is not known: it has custom operators, or is too new for every release tried.
+    """
+    opset, local = opset_of(model), {(each.domain, each.name) for each in model.functions}
+    operators = {(node.domain, node.op_type) for node in all_nodes(model)} - local
+    if any(domain not in (*_STANDARD, _CLASSICAL) for domain, _ in operators):
+        return None
+    classical = max((o.version for o in model.opset_import if o.domain == _CLASSICAL), default=0)
+    used = {name for _, name in operators}
+    awaited = {v for name, (since, v) in _LATE_KERNELS.items() if name in used and opset >= since}
+    for release in _RELEASES:
+        awaited.discard(release.version)
+        known = model.ir_version <= release.ir and opset <= release.opset
+        if known and classical <= release.classical_opset and not awaited:
+            return release.version
+    return None
