@@ -1,0 +1,1 @@
+"""Measuring detections against labels, and searching the suppression's settings."""

@@ -1,0 +1,69 @@
+"""Labels as users have them: COCO JSON, a folder of YOLO text files, a folder of Pascal VOC XML."""
+
+from pathlib import Path
+
+from onnxpost.accuracy.labels.coco import read_coco
+from onnxpost.accuracy.labels.dataset import Dataset, LabelledImage, LabelledObject
+from onnxpost.accuracy.labels.folders import ImageFolder, visible_files
+from onnxpost.accuracy.labels.voc import read_voc
+from onnxpost.accuracy.labels.yolo import holds_labels, read_yolo
+from onnxpost.errors import OnnxpostError
+from onnxpost.files import PathLike
+
+__all__ = ["Dataset", "LabelledImage", "LabelledObject", "read_labels"]
+
+_FORMATS = "a COCO JSON file, a folder of YOLO .txt files or a folder of Pascal VOC .xml files"
+
+
+def read_labels(
+    images: PathLike,
+    labels: PathLike,
+    *,
+    skip_missing: bool = False,
+    keypoints: tuple[int, int] | None = None,
+) -> Dataset:
+    """The images of a folder with their objects.
+
+    With `skip_missing`, labels whose image is not there are left out instead of refused.
+    `keypoints`, how many and of how many numbers, tells YOLO's keypoints from its polygons.
+    """
+    source = Path(labels)
+    try:
+        dataset = _read(ImageFolder(Path(images), skip_missing), source, keypoints)
+    except OSError as error:
+        raise OnnxpostError(
+            f"cannot read {error.filename or source}: {error.strerror}. Check the path"
+        ) from None
+    if not any(not each.crowd for image in dataset.images for each in image.objects):
+        raise OnnxpostError(
+            f"{source} labels no object in the images of {images}, so there is nothing to "
+            "measure. Check that the two belong together"
+        )
+    return dataset
+
+
+def _read(folder: ImageFolder, source: Path, keypoints: tuple[int, int] | None) -> Dataset:
+    if not source.is_dir():
+        source.stat()
+        if source.suffix.lower() in (".txt", ".xml", ".yaml", ".yml", ".csv", ".zip"):
+            raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
+        return read_coco(source, folder)
+    xml, text, json = (visible_files(source, suffix) for suffix in (".xml", ".txt", ".json"))
+    yolo = next(filter(holds_labels, text), None)
+    if xml and yolo:
+        raise OnnxpostError(
+            f"{source} holds both Pascal VOC labels ({xml[0]}) and YOLO labels ({yolo}): give a "
+            "folder with one kind"
+        )
+    if xml:
+        return read_voc(source, xml, folder)
+    if json and not yolo:
+        if len(json) > 1:
+            raise OnnxpostError(
+                f"{source} holds {len(json)} JSON files: name the one with the COCO labels, such "
+                f"as {json[0]}"
+            )
+        return read_coco(json[0], folder)
+    if not text:
+        raise OnnxpostError(f"{source} holds no labels: give {_FORMATS}")
+    return read_yolo(source, text, folder, keypoints)
