@@ -1,0 +1,91 @@
+"""What `evaluate` and `tune` both start from: the labels, tied to a model's classes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxpost.accuracy.classes import NAME_THEM, ModelClasses, Names, map_classes
+from onnxpost.accuracy.labels import LabelledImage, LabelledObject, read_labels
+from onnxpost.accuracy.matching import Truth, close_pairs
+from onnxpost.errors import OnnxpostError
+from onnxpost.files import PathLike, check_destination
+from onnxpost.recipe import Recipe
+from onnxpost.results import Result
+
+# What published figures use. COCO counts 100 detections of each class in an image.
+FAIR_SCORE = 0.001
+COCO_DETECTIONS = 100
+_FEWEST_WITNESSES = 10
+_CONFIDENT = 0.25
+
+
+class Task:
+    """Also watches the detections for signs that the classes are tied wrongly."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        model_names: Mapping[int, str],
+        images: PathLike,
+        labels: PathLike,
+        names: Names | None = None,
+        skip_missing: bool = False,
+    ) -> None:
+        head = recipe.head
+        if head.has("angle"):
+            raise OnnxpostError(
+                "this model's boxes are rotated, and COCO's AP is for upright ones: measure it "
+                "with its training framework"
+            )
+        self.dataset = read_labels(
+            images, labels, skip_missing=skip_missing, keypoints=head.keypoints
+        )
+        count = head.width("classes")
+        background = {"first": 0, "last": count - 1}.get(getattr(head, "background", ""))
+        model = ModelClasses(count, background, model_names, recipe.options.classes)
+        self.classes = map_classes(model, self.dataset, names)
+        self._sightings = Counter[tuple[int, int]]()  # of the model's label and the class index
+
+    def measured_objects(self) -> Iterator[tuple[LabelledImage, LabelledObject]]:
+        measured = set(self.classes.categories)
+        for image in self.dataset.images:
+            yield from ((image, each) for each in image.objects if each.category in measured)
+
+    def check_destinations(self, paths: Sequence[PathLike | None], models: list[Path]) -> None:
+        """Refuse files to write that would overwrite an input, or one another."""
+        inputs = [*models, self.dataset.source, *(image.path for image in self.dataset.images)]
+        wanted = [path for path in paths if path is not None]
+        for path in wanted:
+            check_destination(path, inputs)
+        if len({Path(path).resolve() for path in wanted}) < len(wanted):
+            raise OnnxpostError(f"{wanted[0]} is named for two files: give each its own name")
+
+    def witness(self, image: LabelledImage, found: Result) -> None:
+        """Count what the best confident detection on each object calls it."""
+        truth = Truth.of(image, self.classes)
+        rows, objects, _ = close_pairs(truth, found.boxes[found.scores > _CONFIDENT], None)
+        for each, first in zip(*np.unique(objects, return_index=True), strict=True):
+            if not truth.crowd[each]:
+                self._sightings[int(found.labels[rows[first]]), int(truth.classes[each])] += 1
+
+    def notes(self) -> list[str]:
+        """What the user should know. Raises if the images refute classes that were assumed."""
+        notes = self.dataset.notes + self.classes.notes
+        total = self._sightings.total()
+        wrong = Counter({k: n for k, n in self._sightings.items() if self._disagree(*k)})
+        if total < _FEWEST_WITNESSES or 2 * wrong.total() <= total:
+            return notes
+        label, index = wrong.most_common(1)[0][0]
+        problem = (
+            f"the model gives {wrong.total()} of the {total} objects that it finds another class "
+            f"than {self.dataset.source} does, most often its class {label} for "
+            f"{self.classes.names[index]!r}"
+        )
+        if self.classes.assumed:
+            raise OnnxpostError(f"{problem}, so their classes are in different orders. {NAME_THEM}")
+        return [*notes, f"Check the class names: {problem}."]
+
+    def _disagree(self, label: int, index: int) -> bool:
+        return bool(self.classes.indices[label] != index)
