@@ -1,17 +1,17 @@
 """From a head's tensors to boxes and scores, for only the anchors that might pass."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from onnxpost.graphs import ops
-from onnxpost.graphs.boxes import convert_boxes
+from onnxpost.graphs import coders, ops
+from onnxpost.graphs.coders import InputSize as InputSize
+from onnxpost.graphs.priors import level_sizes
 from onnxpost.graphs.tables import Table
 from onnxpost.graphs.value import Size, Value
-from onnxpost.heads.spec import Column, Head
+from onnxpost.heads.spec import Column, Head, Tensor
 
-# The height and width of the detector's input; None where the head does not need them.
-InputSize = tuple[Size, Size] | None
 # Room for rounding in a bound: half-precision sums, and sigmoids that dip below 0.
 _RELATIVE_MARGIN = 0.995
 _ABSOLUTE_MARGIN = 2e-5
@@ -31,15 +31,33 @@ class Rows:
 
 def screen(head: Head, tables: Sequence[Table], threshold: Value) -> list[Value]:
     """For each level [B, N]: true for each anchor above the threshold, and for a few more."""
-    column: Column = "objectness" if head.has("objectness") else "classes"
     with threshold.graph.scope("screen"):
-        floor = threshold * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN
+        floor = threshold * threshold if head.square_root else threshold
+        floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN
+        if head.activation != "none":
+            floor = ops.log(ops.relu(floor) / (1 - floor))
         return [
-            ~(table.upper_bound(head.spans(tensor)[column], signed=False) < floor)  # NaN passes
+            ~(_bound(head, tensor, table) < floor)  # NaN passes
             for level in head.by_level(tables)
             for tensor, table in level
-            if column in tensor.columns
+            if head.deciding_column in tensor.columns
         ]
+
+
+def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
+    """At least an anchor's best score or, if scores are still to be activated, its logit."""
+    span, logits = head.spans(tensor)[head.deciding_column], head.activation != "none"
+    if head.deciding_column != "classes":
+        return table.upper_bound(span, signed=logits)
+    reported = slice(span.start + head.foreground.start, span.start + head.foreground.stop)
+    bound = table.upper_bound(reported, signed=logits)
+    if head.activation != "softmax":
+        return bound
+    if head.background == "none":
+        return abs(bound) + math.inf
+    # No class gets more than it would against the background alone. One column's bound is itself.
+    at = span.start if head.background == "first" else span.stop - 1
+    return bound - table.upper_bound(slice(at, at + 1), signed=True)
 
 
 def gather(head: Head, tables: Sequence[Table], screened: Sequence[Value], image: Size) -> Rows:
@@ -57,11 +75,15 @@ def gather(head: Head, tables: Sequence[Table], screened: Sequence[Value], image
     return _join(head, parts, ops.concat(anchors))
 
 
-def gather_all(head: Head, tables: Sequence[Table], image: Size) -> Rows:
-    """Every row of one image."""
-    levels = [[table.all_rows(image) for _, table in level] for level in head.by_level(tables)]
-    count = sum(level[0].size() for level in levels)
-    return _join(head, list(zip(*levels, strict=True)), ops.arange(levels[0][0].graph, count))
+def gather_all(head: Head, tables: Sequence[Table]) -> Rows:
+    """Every row of the batch, image by image."""
+    levels = [[table.all_rows() for _, table in level] for level in head.by_level(tables)]
+    joined = [ops.concat(part, 1) for part in zip(*levels, strict=True)]
+    batch, count = joined[0].size(0), joined[0].size(1)
+    anchors = ops.broadcast_to(ops.arange(joined[0].graph, count), batch, count).reshape(-1)
+    widths = map(head.row_width, head.tensors)
+    parts = [[rows.reshape(-1, width)] for rows, width in zip(joined, widths, strict=True)]
+    return _join(head, parts, anchors)
 
 
 def _join(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
@@ -76,17 +98,15 @@ def _join(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
 def decode(head: Head, rows: Rows, size: InputSize) -> tuple[Value, Value]:
     """Corner boxes [n, 4], before any rotation, and class scores [n, C]."""
     with rows.anchors.graph.scope("decode"):
-        scores = rows.columns["classes"]
-        if head.has("objectness"):
-            scores = scores * rows.columns["objectness"]
-        return convert_boxes(rows.columns["box"], head.box, "xyxy"), scores
+        boxes = coders.boxes(head, rows.columns["box"], rows.anchors, size)
+        return boxes, coders.scores(head, rows.columns)
 
 
 def decode_extras(head: Head, rows: Rows, size: InputSize) -> dict[str, Value]:
     """Of keypoints [n, P, 2 or 3], angles [n] and mask coefficients [n, C], those of this head."""
     extras = {}
     if head.keypoints:
-        extras["keypoints"] = rows.columns["keypoints"].reshape(-1, *head.keypoints)
+        extras["keypoints"] = coders.keypoints(head, rows.columns["keypoints"], rows.anchors, size)
     if head.has("angle"):
         extras["angles"] = rows.columns["angle"].squeeze(1)
     if head.has("coefficients"):
@@ -96,5 +116,8 @@ def decode_extras(head: Head, rows: Rows, size: InputSize) -> dict[str, Value]:
 
 def levels_of(head: Head, tables: Sequence[Table], rows: Rows, size: InputSize) -> list[Value]:
     """For each level of the pyramid, which rows [n] lie on it."""
-    ends = accumulate(level[0][1].anchors for level in head.by_level(tables))
+    counts = [level[0][1].anchors for level in head.by_level(tables)]
+    if head.priors and len(counts) == 1:
+        counts = level_sizes(head.priors, coders.known_size(head, size))
+    ends = accumulate(counts)
     return [(rows.anchors >= start) & (rows.anchors < end) for start, end in pairwise([0, *ends])]

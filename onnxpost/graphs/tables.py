@@ -25,8 +25,8 @@ class Table(Protocol):
     def rows(self, image: Size, anchors: Value) -> Value:
         """[n, width]: the rows of one image at ascending `anchors`."""
 
-    def all_rows(self, image: Size) -> Value:
-        """[N, width]: every row of one image."""
+    def all_rows(self) -> Value:
+        """[B, N, width]: every row."""
 
 
 class DenseTable:
@@ -39,7 +39,7 @@ class DenseTable:
         self.batch: Size = tensor.size(0) if "B" in axes else 1
         lengths = [tensor.size(axis) for axis, letter in enumerate(axes) if letter not in "BC"]
         # Maps may stack several anchors of a cell along the channels.
-        self._stacked = 1 if self._columns_last else (tensor.shape[1] or width) // width
+        self._stacked = (tensor.shape[axes.index("C")] or width) // width
         self._cells: Size = math.prod(lengths)
         self.anchors = self._cells * self._stacked
 
@@ -73,13 +73,12 @@ class DenseTable:
         places = starts[:, None] + ops.arange(anchors.graph, self._width) * self._cells
         return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
 
-    def all_rows(self, image: Size) -> Value:
+    def all_rows(self) -> Value:
         table = self._tensor
         if not self._columns_last:
-            table = table.reshape(-1, self._width, self._cells).transpose(0, 2, 1)
-        if isinstance(image, int):
-            return table.reshape(self.anchors, self._width)
-        return table.reshape(self.batch, self.anchors, self._width)[image]
+            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
+            table = table.transpose(0, 2, 1)
+        return table.reshape(self.batch, self.anchors, self._width)
 
     def _shaped(self, *sizes: Size) -> Value:
         if self._tensor.rank == len(sizes) and self._stacked == 1:

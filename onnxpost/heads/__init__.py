@@ -1,6 +1,7 @@
 """Heads as data, and recognising them."""
 
 from onnxpost.heads.families import HEADS
-from onnxpost.heads.spec import Head, Tensor
+from onnxpost.heads.lookup import HeadSource
+from onnxpost.heads.spec import Head, Priors, Tensor
 
-__all__ = ["HEADS", "Head", "Tensor"]
+__all__ = ["HEADS", "Head", "HeadSource", "Priors", "Tensor"]

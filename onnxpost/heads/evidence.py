@@ -1,19 +1,30 @@
 """What is known of a detector's outputs when its head is to be recognised. Never its file name."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.errors import shape_text
+from onnxpost.heads.spec import Axes
+
+ImageSize = tuple[int, int]  # height and width
 
 
-@dataclass(frozen=True)
+class Misfit(Exception):
+    """Why a head cannot be this model's."""
+
+
+@dataclass(frozen=True, eq=False)
 class Output:
     name: str
     shape: tuple[int | None, ...]  # None where the length follows the input
     values: NDArray[Any]  # from a run on noise
+    shapes_seen: tuple[tuple[int, ...], ...]  # in each run
     computed: bool  # False where it only passes an input on, so that its values say nothing
+    operators: frozenset[str]  # all those that it depends on
 
     def __str__(self) -> str:
         return f"{self.name} {shape_text(self.shape)}"
@@ -23,6 +34,22 @@ class Output:
 class Evidence:
     outputs: tuple[Output, ...]
     ordered: bool  # the user named the outputs, in the head's order
-    metadata: dict[str, str]
-    class_names: dict[int, str]
-    image_size: tuple[int, int] | None  # height and width in that run
+    image_sizes: tuple[ImageSize, ...]  # in each run; empty if the model takes no image
+    # From the metadata, where it has them:
+    task: str | None = None
+    end_to_end: bool = False
+    keypoints: tuple[int, int] | None = None
+    stated_size: ImageSize | None = None
+    named_classes: int | None = None
+    # The number by which the graph turns a place among all scores into a label.
+    modulus: int | None = None
+
+
+def as_table(tensor: NDArray[Any], axes: Axes, width: int) -> NDArray[Any]:
+    """A tensor as [B, N, width]. Maps may stack several anchors of a cell along the channels."""
+    if "B" not in axes:
+        tensor = tensor[None]
+    if not axes.endswith("C"):
+        stacked = tensor.reshape(len(tensor), tensor.shape[1] // width, width, *tensor.shape[2:])
+        tensor = np.moveaxis(stacked, 2, -1)
+    return tensor.reshape(len(tensor), math.prod(tensor.shape[1:]) // width, width)

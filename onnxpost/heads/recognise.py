@@ -1,113 +1,201 @@
 """Choosing the head that the evidence fits, and refusing to guess."""
 
-import json
-import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads.evidence import Evidence, Output
-from onnxpost.heads.families import HEADS
+from onnxpost.heads import clues
+from onnxpost.heads.clues import Clue, Weight
+from onnxpost.heads.evidence import Evidence, Misfit, Output
+from onnxpost.heads.families import RECOGNISABLE
+from onnxpost.heads.fitting import Fit, fits
+from onnxpost.heads.lookup import HeadSource, look_up
 from onnxpost.heads.spec import Head
+
+_MOST_LISTED = 12
+_ASK_FOR_ANCHORS = (
+    "raw YOLO maps do not hold their anchors, and training may have changed them. If they are the "
+    "stock ones, use --head yolov5-stock (also YOLOv7-tiny's) or --head yolov7-stock. Otherwise "
+    "write yours, in pixels, a line for each stride ({strides}), into anchors.toml and use "
+    "--head anchors.toml:\n"
+    'extends = "yolov5-raw"\n'
+    "priors.sizes = [\n{lines}]"
+)
 
 
 @dataclass(frozen=True)
 class Recognition:
-    head: Head  # with its class count
+    head: Head  # with its class count, strides and the like
     outputs: tuple[str, ...]  # in the head's order
     reasons: tuple[str, ...]
+    question: str | None = None  # what only the user can tell, before this head can be used
 
 
-class Misfit(Exception):
-    """Why a head is not this model's."""
+@dataclass(frozen=True)
+class _Reading:
+    """One way to read the outputs, with what speaks for and against it."""
+
+    head: Head
+    outputs: tuple[Output, ...]
+    clues: tuple[Clue, ...]
+
+    @property
+    def worst(self) -> Clue:
+        return max(self.clues, key=lambda clue: clue.weight)
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better. What is merely unsure does not count against a head that is named."""
+        against, hints = (_count(self.clues, weight) for weight in (Weight.AGAINST, Weight.HINT))
+        return against, hints, -len(self.outputs)
 
 
-def recognise(evidence: Evidence, wanted: str | Head = "auto") -> Recognition:
+def recognise(evidence: Evidence, wanted: HeadSource = "auto") -> Recognition:
     """The one head that fits, or the `wanted` one unless the evidence contradicts it."""
-    shapes = ", ".join(map(str, evidence.outputs))
-    fitting = []
-    for head in HEADS.values():
-        try:
-            fitting.append(_fit(head, evidence, guessing=True))
-        except Misfit:
-            continue
-    flags = " or ".join(f"--head {each.head.name}" for each in fitting)
-    if wanted != "auto":
-        if isinstance(wanted, str) and wanted not in HEADS:
-            raise OnnxpostError(f"there is no head {wanted!r}: use auto, {', '.join(HEADS)}")
-        head = HEADS[wanted] if isinstance(wanted, str) else wanted
-        try:
-            return _fit(head, evidence, guessing=False)
-        except Misfit as misfit:
-            advice = f"Use {flags}" if fitting else "Name the tensors to read with --outputs"
-            raise OnnxpostError(f"{shapes} is no {head.name} head: {misfit}. {advice}") from None
-    if len(fitting) > 1:
-        raise OnnxpostError(f"{shapes} fits several heads: choose with {flags}")
-    if fitting:
-        return fitting[0]
-    if all(len(output.shape) <= 2 for output in evidence.outputs):
+    reading = _guess(evidence) if wanted == "auto" else _confirm(look_up(wanted), evidence)
+    reasons = [
+        clue.text if clue.weight == Weight.FOR else f"though {clue.text}" for clue in reading.clues
+    ]
+    names = tuple(output.name for output in reading.outputs)
+    return Recognition(reading.head, names, tuple(dict.fromkeys(reasons)), _question(reading.head))
+
+
+def _guess(evidence: Evidence) -> _Reading:
+    readings, _ = _read(RECOGNISABLE, evidence)
+    best, shapes = _best(_beyond_doubt(readings)), _listed(evidence.outputs)
+    if len({reading.head.name for reading in best}) > 1:
+        raise OnnxpostError(f"{shapes} fits several heads: choose with {_flags(best)}")
+    if len({_meaning(reading) for reading in best}) > 1 and not evidence.ordered:
+        raise OnnxpostError(
+            f"{shapes} fits {best[0].head.name} in more than one way: use {_flags(best)}, with "
+            f"--outputs in this order for each level: {_roles(best[0].head)}"
+        )
+    if best:
+        return best[0]
+    if all(len(output.shape) <= 2 for output in evidence.outputs) and not readings:
         raise OnnxpostError(
             f"{shapes} holds no boxes: this looks like a classifier. Give a detector"
         )
-    raise OnnxpostError(f"no known head fits {shapes}: name one with --head and --outputs")
+    near = {
+        reading.head.name: f"--head {reading.head.name} fits the shapes, but {reading.worst.text}. "
+        for reading in reversed(_best(readings))
+    }
+    raise OnnxpostError(
+        f"no known head fits {shapes} beyond doubt. {''.join(reversed(near.values()))}"
+        "Name one with --head and --outputs, or describe yours in a head file (docs/heads.md)"
+    )
 
 
-def _fit(head: Head, evidence: Evidence, guessing: bool) -> Recognition:
-    if head.name == "yolov8":
-        head = _with_extras(head, evidence)
-    if len(evidence.outputs) != len(head.tensors) + head.has("coefficients"):
-        raise Misfit(f"it has {len(head.tensors)} outputs")
-    orders = [evidence.outputs] if evidence.ordered else permutations(evidence.outputs)
-    misfits = []
-    for outputs in orders:
+def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
+    readings, objection = _read(heads, evidence)
+    chosen = min(readings, key=lambda reading: reading.rank, default=None)
+    if chosen and chosen.worst.weight < Weight.AGAINST:
+        return chosen
+    rivals = _best(_beyond_doubt(_read(RECOGNISABLE, evidence)[0]))
+    # A head of the user's own may well mean what no built-in one does.
+    if chosen and not (rivals and heads[0] in RECOGNISABLE):
+        return chosen
+    advice = f"Use {_flags(rivals)}" if rivals else "Check the head, or name tensors with --outputs"
+    raise OnnxpostError(
+        f"{_listed(evidence.outputs)} is no {heads[0].name} head: "
+        f"{chosen.worst.text if chosen else objection}. {advice}"
+    )
+
+
+def _read(heads: Sequence[Head], evidence: Evidence) -> tuple[list[_Reading], str]:
+    """The possible readings, and the first objection to an impossible one."""
+    readings, contradictions, misfits = [], [], []
+    for head in heads:
         try:
-            return _fit_in_order(head, outputs, evidence, guessing)
+            for fit in fits(head, evidence):
+                reading = _weigh(fit, evidence)
+                if reading.worst.weight == Weight.IMPOSSIBLE:
+                    contradictions.append(reading.worst.text)
+                else:
+                    readings.append(reading)
         except Misfit as misfit:
-            misfits.append(misfit)
-    raise misfits[0]
+            misfits.append(str(misfit))
+    return readings, next(iter(contradictions + misfits), "")
 
 
-def _with_extras(head: Head, evidence: Evidence) -> Head:
-    """The variant for segmentation, pose or rotated boxes."""
-    prototypes = [output for output in evidence.outputs if len(output.shape) == 4]
-    extra: dict[str, object] = {}
-    if prototypes:
-        column, extra = "coefficients", {"coefficients": prototypes[0].values.shape[1]}
-    elif "kpt_shape" in evidence.metadata:
-        column, extra = "keypoints", {"keypoints": json.loads(evidence.metadata["kpt_shape"])}
-    elif evidence.metadata.get("task") == "obb":
-        column = "angle"
-    else:
-        return head
-    return head.replace(tensors=[{"axes": "BCN", "columns": ["box", "classes", column]}], **extra)
+def _weigh(fit: Fit, evidence: Evidence) -> _Reading:
+    head, used, found = fit.head, list[Output](), list[Clue]()
+    for choices in fit.choices:
+        weighed = {
+            choice: [
+                clue
+                for tensor, output in zip(head.tensors, choice, strict=True)
+                for clue in clues.in_values(head, tensor, output)
+            ]
+            for choice in choices
+            if not {*choice} & {*used}
+        }
+        if not weighed:
+            raise Misfit("it has too few outputs for its levels")
+        choice = min(weighed, key=lambda each: sum(8**clue.weight for clue in weighed[each]))
+        used += choice
+        found += weighed[choice]
+    used += fit.prototypes
+    layout = f"{_listed(used)} has its layout: {_roles(head)}, with {head.num_classes} classes"
+    found = [Clue(Weight.FOR, layout), *_in_geometry(fit, evidence), *found]
+    found += clues.in_model(head, used, evidence)
+    return _Reading(head, tuple(used), tuple(dict.fromkeys(found)))
 
 
-def _fit_in_order(
-    head: Head, outputs: tuple[Output, ...], evidence: Evidence, guessing: bool
-) -> Recognition:
-    anchors = set()
-    for tensor, output in zip(head.tensors, outputs, strict=False):
-        if len(output.shape) != len(tensor.axes) or not output.shape[tensor.axes.index("C")]:
-            raise Misfit(f"{output.name} should be [{', '.join(tensor.axes)}] with C fixed")
-        width = output.values.shape[tensor.axes.index("C")]
-        anchors.add(output.values.shape[tensor.axes.index("N")])
-        if "classes" in tensor.columns and head.num_classes is None:
-            others = sum(head.width(column) for column in tensor.columns if column != "classes")
-            head = head.replace(num_classes=max(width - others, 1))
-        if width != head.row_width(tensor):
-            raise Misfit(f"{output.name} should have {head.row_width(tensor)} columns")
-        if output.computed and "classes" in tensor.columns and (guessing or head.name != "boxes"):
-            table = output.values.swapaxes(tensor.axes.index("C"), -1)
-            scores = table[..., head.spans(tensor)["classes"]]
-            if scores.size and (scores.min() < -1e-6 or scores.max() > 1.01):
-                raise Misfit("its scores are not probabilities")
-    if len(anchors) > 1:
-        raise Misfit("the outputs differ in their number of anchors")
-    reasons = [f"{', '.join(map(str, outputs))} has its layout, with {head.num_classes} classes"]
-    if guessing and head.name != "boxes":
-        height, width = evidence.image_size or (640, 640)
-        cells = sum(math.ceil(height / s) * math.ceil(width / s) for s in (8, 16, 32))
-        if anchors != {cells * (3 if head.has("objectness") else 1)}:
-            raise Misfit("the anchors do not fill its grids")
-        reasons.append("the anchors fill grids at strides 8, 16 and 32")
-    return Recognition(head, tuple(output.name for output in outputs), tuple(reasons))
+def _in_geometry(fit: Fit, evidence: Evidence) -> Iterable[Clue]:
+    head = fit.head
+    if fit.off_grid:
+        yield Clue(Weight.AGAINST, "its anchors do not fill the grids of this head")
+    elif head.priors:
+        yield Clue(Weight.FOR, f"the anchors fill grids at strides {_strides(head)}")
+    if fit.assumed_size and fit.assumed_size != evidence.stated_size and head.coded:
+        height, width = fit.assumed_size
+        yield Clue(Weight.UNSURE, f"the model takes no image, so {width}×{height} is assumed")
+
+
+def _question(head: Head) -> str | None:
+    if head.box not in ("yolov3", "yolov5") or head.priors is None or head.priors.sizes:
+        return None
+    lines = [f"  [{', '.join(['[W, H]'] * len(sizes))}],\n" for _, sizes in head.priors.levels]
+    return _ASK_FOR_ANCHORS.format(strides=_strides(head), lines="".join(lines))
+
+
+def _beyond_doubt(readings: Iterable[_Reading]) -> list[_Reading]:
+    return [reading for reading in readings if reading.worst.weight < Weight.UNSURE]
+
+
+def _best(readings: Sequence[_Reading]) -> list[_Reading]:
+    least = min((reading.rank for reading in readings), default=None)
+    return [reading for reading in readings if reading.rank == least]
+
+
+def _meaning(reading: _Reading) -> object:
+    """Equal for readings that give the same detections: factors of a score may change places."""
+    boxes = [
+        output
+        for level in reading.head.by_level(reading.outputs)
+        for tensor, output in level
+        if "box" in tensor.columns
+    ]
+    return reading.head.model_dump_json(), *boxes
+
+
+def _count(found: Iterable[Clue], weight: Weight) -> int:
+    return sum(clue.weight == weight for clue in found)
+
+
+def _flags(readings: Iterable[_Reading]) -> str:
+    return " or ".join(dict.fromkeys(f"--head {reading.head.name}" for reading in readings))
+
+
+def _listed(outputs: Sequence[Output]) -> str:
+    more = f" and {len(outputs) - _MOST_LISTED} more" * (len(outputs) > _MOST_LISTED)
+    return ", ".join(map(str, outputs[:_MOST_LISTED])) + more
+
+
+def _roles(head: Head) -> str:
+    return ", ".join(" + ".join(tensor.columns) for tensor in head.tensors)
+
+
+def _strides(head: Head) -> str:
+    return ", ".join(str(stride) for stride, _ in head.priors.levels) if head.priors else ""

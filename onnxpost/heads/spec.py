@@ -1,17 +1,36 @@
-"""A head as data: what a detector's output tensors mean."""
+"""A head as data: what a detector's output tensors mean.
+
+Recipes store a head whole, so a new field needs a default that changes nothing.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from onnxpost.options import Options
 from onnxpost.schema import Schema
 
 T = TypeVar("T")
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
 # B is the batch and C the columns; the other letters, in their order, count the anchors.
 Axes = Literal["BNC", "BCN", "NC", "BCHW", "BHWC", "BAHWC"]
-Column = Literal["box", "objectness", "classes", "keypoints", "coefficients", "angle"]
+Column = Literal[
+    "box",
+    "classes",
+    "objectness",  # a factor of the score, low wherever there is nothing
+    "centreness",  # a factor that may be high anywhere
+    "score",  # with "label", in place of "classes"
+    "label",
+    "keypoints",
+    "coefficients",
+    "angle",
+    "unused",
+]
+FACTORS: tuple[Column, ...] = ("objectness", "centreness")
+SCORE_COLUMNS: tuple[Column, ...] = ("classes", "score", *FACTORS)
+MOST_LEVELS = 16
 
 
 class Tensor(Schema):
@@ -20,20 +39,116 @@ class Tensor(Schema):
     axes: Axes
     columns: tuple[Column, ...] = Field(min_length=1)
 
+    @property
+    def is_map(self) -> bool:
+        return "H" in self.axes
+
+
+class Priors(Schema):
+    """The boxes that predictions start from: a few in each cell of each level, fine to coarse."""
+
+    # Read from the model where None.
+    strides: tuple[Count, ...] | None = Field(default=None, min_length=1, max_length=MOST_LEVELS)
+    # For each level, a (width, height) for each prior of a cell. None: squares of one stride.
+    sizes: tuple[tuple[tuple[PositiveFloat, PositiveFloat], ...], ...] | None = Field(
+        default=None, min_length=1, max_length=MOST_LEVELS
+    )
+    per_cell: int = Field(default=1, ge=1, le=64)  # where there are no sizes
+    offset: float = 0.0  # a centre lies at (cell + offset) · step
+    # The step is the stride, the image's side over the map's, or that rounded down.
+    step: Literal["stride", "spread", "spread-floor"] = "stride"
+    # A map's side is ceil(size / stride), or what a halving convolution and then pooling leave.
+    sides: Literal["ceil", "pooled"] = "ceil"
+    # Whether a flat tensor runs through the priors of a cell, or through the cells for a prior.
+    order: Literal["cell", "prior"] = "cell"
+    relative: bool = False  # sizes are fractions of the image
+    clamp: bool = False  # no centre or size exceeds the image's side
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sizes and not all(self.sizes):
+            raise ValueError("each level of sizes needs a [width, height]")
+        if self.sizes and self.strides and len(self.sizes) != len(self.strides):
+            raise ValueError(f"sizes has {len(self.sizes)} levels and strides {len(self.strides)}")
+        if self.relative and not self.sizes:
+            raise ValueError("relative needs sizes")
+        return self
+
+    @property
+    def levels(self) -> list[tuple[int, tuple[tuple[float, float], ...]]]:
+        """The stride of each level, and the sizes of the priors in one of its cells."""
+        assert self.strides is not None, "the head is not fitted to a model yet"
+        squares = [((stride, stride),) * self.per_cell for stride in self.strides]
+        return list(zip(self.strides, self.sizes or squares, strict=True))
+
+    def side(self, length: Any, stride: Any) -> Any:
+        """The cells along an image's side: an int, an array or a graph's Value."""
+        return (length + (stride - 1 if self.sides == "ceil" else 1)) // stride
+
 
 class Head(Schema):
-    """`tensors` describes one level. A detector with several gives them level by level.
+    """`tensors` describes one level, or all levels joined. Several levels come one by one.
 
     A head with mask coefficients has one more output, the last: prototypes [B, C, H, W].
     """
 
-    name: str
-    tensors: tuple[Tensor, ...] = Field(min_length=1)
-    box: Literal["xyxy", "cxcywh"] = "xyxy"
-    num_classes: PositiveInt | None = None  # read from the model where None
-    keypoints: tuple[PositiveInt, Literal[2, 3]] | None = None  # how many, and x, y or x, y, score
-    coefficients: PositiveInt = 32
+    name: str = Field(min_length=1, max_length=100)
+    tensors: tuple[Tensor, ...] = Field(min_length=1, max_length=6)
+
+    box: Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5"] = "xyxy"
+    normalised: bool = False  # plain boxes and keypoints are fractions of the image
+    priors: Priors | None = None  # beside plain boxes, they only tell the levels apart
+    weights: tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat] = (1, 1, 1, 1)
+    max_growth: PositiveFloat | None = None  # deltas grow a prior by at most this factor
+    bins: Count | None = 1  # logits for each distance; read from the model where None
+    clip: bool = False  # to the image, before suppression
+    input_size: tuple[Count, Count] | None = None  # height and width, if the model takes no image
+
+    num_classes: Count | None = None  # with any background; read from the model where None
+    activation: Literal["none", "sigmoid", "softmax"] = "none"  # still to be applied to scores
+    background: Literal["none", "first", "last"] = "none"
+    square_root: bool = False  # of the product of class score and objectness or centreness
+
+    keypoints: tuple[Count, Literal[2, 3]] | None = None  # how many, and x, y or x, y, score
+    # Beside coded boxes, a keypoint is the prior's centre + (value · gain + shift) · its size.
+    keypoint_gain: float = 1.0
+    keypoint_shift: float = 0.0
+    coefficients: Count = 32
+
     defaults: dict[str, Any] = Field(default_factory=dict)  # the family's own options
+
+    @field_validator("defaults")
+    @classmethod
+    def _check_defaults(cls, defaults: dict[str, Any]) -> dict[str, Any]:
+        return Options.parse(defaults).model_dump(mode="json", include=set(defaults))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        columns = [c for tensor in self.tensors for c in tensor.columns if c != "unused"]
+        labelled = {"classes", "score", "label"}.intersection(columns)
+        rules = {
+            "tensors: only 'unused' may stand twice in columns": len({*columns}) == len(columns),
+            "tensors: one must have the column 'box'": "box" in columns,
+            "tensors: give the column 'classes', or else 'score' and 'label'": labelled
+            in ({"classes"}, {"score", "label"}),
+            "tensors: give all of them the batch axis, or none": len(
+                {"B" in tensor.axes for tensor in self.tensors}
+            )
+            == 1,
+            f"priors is missing, and box = {self.box!r} needs it": self.priors or not self.coded,
+            "normalised is for plain boxes: leave it out": not (self.normalised and self.coded),
+            "bins needs box = 'distances'": self.bins == 1 or self.box == "distances",
+            "weights and max_growth need box = 'deltas'": self.box == "deltas"
+            or (self.weights, self.max_growth) == ((1, 1, 1, 1), None),
+            "activation = 'softmax' and background need the column 'classes'": "classes" in columns
+            or (self.activation != "softmax" and self.background == "none"),
+            "keypoints needs the column 'keypoints'": not self.keypoints or "keypoints" in columns,
+            "the column 'angle' needs box = 'cxcywh'": "angle" not in columns
+            or self.box == "cxcywh",
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError("; ".join(broken))
+        return self
 
     def width(self, column: Column) -> int:
         if column == "classes":
@@ -41,17 +156,41 @@ class Head(Schema):
             return self.num_classes
         if column == "keypoints":
             return math.prod(self.keypoints or [0])
-        return {"box": 4, "coefficients": self.coefficients}.get(column, 1)
+        return {"box": 4 * (self.bins or 1), "coefficients": self.coefficients}.get(column, 1)
+
+    @property
+    def coded(self) -> bool:
+        """Whether boxes are given relative to priors."""
+        return self.box not in ("xyxy", "xywh", "cxcywh")
 
     @property
     def needs_size(self) -> bool:
-        """Whether decoding depends on the size of the detector's input."""
-        return self.has("coefficients")
+        """Whether decoding must be told the size of the detector's input."""
+        scaled = self.coded or self.normalised or self.clip
+        return self.has("coefficients") or (scaled and self.input_size is None)
 
     @property
     def exact_scores(self) -> bool:
         """Whether every runtime computes the same scores, to the last bit, from these tensors."""
-        return True
+        return self.activation == "none" and not self.square_root
+
+    @property
+    def foreground(self) -> slice:
+        """The classes that can be reported."""
+        last = self.width("classes") - (self.background == "last")
+        return slice(int(self.background == "first"), last)
+
+    @property
+    def deciding_column(self) -> Column:
+        """The column that alone rules out most anchors."""
+        return next(column for column in ("objectness", "score", "classes") if self.has(column))
+
+    @property
+    def prior_by_prior(self) -> bool:
+        """Whether a level's rows go through all its cells for one prior, then for the next."""
+        if (first := self.tensors[0]).is_map:
+            return first.axes != "BHWC"
+        return self.priors is not None and self.priors.order == "prior"
 
     def spans(self, tensor: Tensor) -> dict[Column, slice]:
         """Where each group of columns lies in a row of `tensor`."""

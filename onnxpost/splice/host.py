@@ -6,14 +6,22 @@ from dataclasses import dataclass
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads import Head
+from onnxpost.heads import HeadSource
 from onnxpost.heads.evidence import Evidence, Output
 from onnxpost.heads.recognise import Recognition, recognise
-from onnxpost.model.interface import class_names, image_input
+from onnxpost.heads.spec import SCORE_COLUMNS
+from onnxpost.model.interface import class_names, image_input, metadata_literal
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import all_nodes, metadata_of, producers, required_inputs, upstream
 from onnxpost.recipe import RECIPE_KEY
-from onnxpost.splice.quantised import COARSEST_SCORE_STEP, quantisation_step, readable_outputs
+from onnxpost.splice.quantised import (
+    COARSEST_SCORE_STEP,
+    constant_value,
+    quantisation_step,
+    readable_outputs,
+)
+
+_PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
 
 
 @dataclass(frozen=True)
@@ -25,14 +33,23 @@ class Host:
 
 
 def examine(
-    model: onnx.ModelProto, head: str | Head = "auto", outputs: Sequence[str] | None = None
+    model: onnx.ModelProto,
+    head: HeadSource = "auto",
+    outputs: Sequence[str] | None = None,
+    *,
+    complete: bool = True,
 ) -> Host:
-    """Run a detector and recognise its head. `outputs` are the tensors to read, if not its own."""
+    """Run a detector and recognise its head. `outputs` are the tensors to read, if not its own.
+
+    Unless `complete`, a head that still has a question for the user is returned, not refused.
+    """
     _refuse_finished(model, reading_inside=bool(outputs))
     names = readable_outputs(model.graph, outputs or [value.name for value in model.graph.output])
     probe = Probe(model, names)
     recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
     _refuse_spoilt_scores(model.graph, recognition)
+    if complete and recognition.question:
+        raise OnnxpostError(recognition.question)
     return Host(model, probe, recognition, tuple(outputs or ()))
 
 
@@ -51,10 +68,12 @@ def _refuse_finished(model: onnx.ModelProto, reading_inside: bool) -> None:
 
 
 def _refuse_spoilt_scores(graph: onnx.GraphProto, found: Recognition) -> None:
+    if found.head.activation != "none":  # logits bear coarse steps
+        return
     for level in found.head.by_level(found.outputs):
         for tensor, name in level:
             step = quantisation_step(graph, name)
-            if "classes" in tensor.columns and step > COARSEST_SCORE_STEP:
+            if {*SCORE_COLUMNS} & {*tensor.columns} and step > COARSEST_SCORE_STEP:
                 raise OnnxpostError(
                     f"{name!r} is quantised with one scale of {step:.3g}, which rounds its scores "
                     "away. Leave the last nodes out of the quantisation, or name the tensor "
@@ -65,11 +84,40 @@ def _refuse_spoilt_scores(graph: onnx.GraphProto, found: Recognition) -> None:
 def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
     model, image = probe.model, image_input(probe.model)
     made_by, inputs = producers(model.graph), {value.name for value in required_inputs(model.graph)}
-    outputs = []
-    for name in probe.names:
+    outputs, divisors = [], set()
+    for name in dict.fromkeys(probe.names):
         sources = upstream(model.graph, [name])
-        operators = {made_by[source].op_type for source in sources if source in made_by}
-        computed = not (sources & inputs) or not operators <= {"Identity", "Cast"}
-        outputs.append(Output(name, probe.shape(name), probe.samples[0].tensors[name], computed))
-    size = image.size if image else None
-    return Evidence(tuple(outputs), ordered, metadata_of(model), class_names(model), size)
+        nodes = [made_by[source] for source in sources if source in made_by]
+        operators = frozenset(node.op_type for node in nodes)
+        computed = not (sources & inputs) or not operators <= _PASSING_ON
+        values = [sample.tensors[name] for sample in probe.samples]
+        shapes = tuple(each.shape for each in values)
+        outputs.append(Output(name, probe.shape(name), values[0], shapes, computed, operators))
+        divisors |= {node.input[1] for node in nodes if node.op_type == "Mod"}
+    fed = [sample.feeds[image.name].shape for sample in probe.samples] if image else []
+    first, second = image.spatial_axes if image else (0, 0)
+    keypoints = _pair(model, "kpt_shape")
+    return Evidence(
+        tuple(outputs),
+        ordered,
+        image_sizes=tuple((shape[first], shape[second]) for shape in fed),
+        task=metadata_of(model).get("task"),
+        end_to_end=metadata_literal(model, "end2end") is True,
+        keypoints=keypoints if keypoints and keypoints[1] in (2, 3) else None,
+        stated_size=_pair(model, "imgsz"),
+        named_classes=max(class_names(model), default=-1) + 1 or None,
+        modulus=_modulus(model.graph, divisors),
+    )
+
+
+def _pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
+    match metadata_literal(model, key):
+        case [int(first), int(second)] if min(first, second) > 0:
+            return first, second
+    return None
+
+
+def _modulus(graph: onnx.GraphProto, divisors: set[str]) -> int | None:
+    values = [constant_value(graph, name) for name in divisors]
+    numbers = {int(value.item()) for value in values if value is not None and value.size == 1}
+    return numbers.pop() if len(numbers) == 1 and min(numbers) > 0 else None

@@ -5,14 +5,17 @@ to 0, while the tensor just before it is sound.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from onnxpost.model.structure import producers
 
 # Scores in steps wider than this are of no use.
 COARSEST_SCORE_STEP = 0.05
+_DEEPEST_JOIN = 3
 _RESHAPING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
 
 
@@ -37,13 +40,30 @@ def readable_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> list[str]:
 
 def quantisation_step(graph: onnx.GraphProto, name: str) -> float:
     """The distance between the values that a tensor can take; 0 if it is not quantised."""
-    made_by = producers(graph)
+    return _step(graph, producers(graph), name, _DEEPEST_JOIN)
+
+
+def _step(
+    graph: onnx.GraphProto, made_by: dict[str, onnx.NodeProto], name: str, depth: int
+) -> float:
     while name in made_by and made_by[name].op_type in _RESHAPING:
         name = made_by[name].input[0]
+    if depth and name in made_by and made_by[name].op_type == "Concat":
+        # Scores are the finest part. Where even that is coarse, they were joined to boxes earlier.
+        return min(_step(graph, made_by, part, depth - 1) for part in {*made_by[name].input})
     if name not in made_by or made_by[name].op_type != "DequantizeLinear":
         return 0
-    scale = made_by[name].input[1]
-    stored = [tensor for tensor in graph.initializer if tensor.name == scale]
-    if scale in made_by and made_by[scale].op_type == "Constant":
-        stored = [attribute.t for attribute in made_by[scale].attribute if attribute.HasField("t")]
-    return float(numpy_helper.to_array(stored[0]).min()) if stored else 0
+    scale = constant_value(graph, made_by[name].input[1])
+    return 0 if scale is None else float(scale.min())
+
+
+def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[Any] | None:
+    """The contents of an initializer or of a Constant node."""
+    stored = [tensor for tensor in graph.initializer if tensor.name == name] + [
+        attribute.t
+        for node in graph.node
+        if node.op_type == "Constant" and name in node.output
+        for attribute in node.attribute
+        if attribute.HasField("t")
+    ]
+    return numpy_helper.to_array(stored[0]) if stored else None

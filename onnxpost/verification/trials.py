@@ -26,6 +26,7 @@ def trials(options: Options, num_classes: int, size: tuple[int, int]) -> dict[st
         "no objects": stage.objects(np.zeros((0, 4)), [], []),
         "scores around the threshold": stage.around_score(),
         **dict(stage.around_iou()),
+        "objects across the edges": stage.across_edges(),
         "more objects than the cap": stage.overflow(),
     }
 
@@ -87,6 +88,11 @@ class _Stage:
             scores = self.passing(np.array([0.98, 0.95]))
             pair = self.objects(np.stack([first, second]), scores, [self.reported[-1]] * 2)
             yield f"an overlap just {name} the IoU threshold", pair
+
+    def across_edges(self) -> Objects:
+        boxes = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]])
+        scores = self.passing(np.array([0.7, 0.6]))
+        return self.objects(boxes * np.tile(self.canvas, 2), scores, [self.reported[0]] * 2)
 
     def overflow(self) -> Objects:
         count = min(max(self.options.max_det, self.options.top_k or 0) + 20, _MOST_OBJECTS)

@@ -1,0 +1,246 @@
+"""Every way in which a head's tensors can be laid over a model's outputs, going by shapes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any
+
+from onnxpost.heads.evidence import Evidence, ImageSize, Misfit, Output, as_table
+from onnxpost.heads.spec import Head, Priors, Tensor
+
+# Runs of doubling strides, the commonest first.
+_PYRAMIDS = [
+    tuple(finest << level for level in range(levels))
+    for finest in (8, 4, 16, 32)
+    for levels in (3, 4, 5, 2, 6, 1)
+    if finest << (levels - 1) <= 256
+]
+# What a model that takes no image is tried at: squares, then 4:3.
+_LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (480, 640)]
+_ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
+_COCO_KEYPOINTS = (17, 3)
+_MOST_CHOICES = 64
+
+
+@dataclass(frozen=True)
+class Fit:
+    head: Head  # with nothing left to read from the model
+    # For each level, the ways to choose its outputs, the model's own order first.
+    choices: list[list[tuple[Output, ...]]]
+    prototypes: tuple[Output, ...]
+    off_grid: bool  # the anchors do not fill the grids that this head has
+    assumed_size: ImageSize | None
+
+
+@dataclass(frozen=True)
+class _Level:
+    """What an output must be like. None: anything."""
+
+    per_cell: int = 1
+    anchors: tuple[int, ...] | None = None  # in each run
+    sides: ImageSize | None = None
+
+
+def fits(head: Head, evidence: Evidence) -> list[Fit]:
+    """At least one, or a Misfit."""
+    outputs, prototypes = list(evidence.outputs), tuple[Output, ...]()
+    if head.has("coefficients"):
+        if not (maps := [output for output in outputs if len(output.shape) == 4]):
+            raise Misfit("it has no mask prototypes [B, C, H, W]")
+        prototypes = (max(reversed(maps), key=lambda each: math.prod(each.values.shape[2:])),)
+        outputs.remove(prototypes[0])
+        head = head.model_copy(update={"coefficients": prototypes[0].values.shape[1]})
+    for tensor in head.tensors:
+        if not any(_suits(output, tensor, _Level()) for output in outputs):
+            raise Misfit(f"no output is [{', '.join(tensor.axes)}] with C fixed")
+    if len(outputs) < len(head.tensors):
+        raise Misfit(f"that has at least {len(head.tensors)} outputs")
+
+    found: list[Fit] = []
+    misfits: list[Misfit] = []
+    for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
+        if found and (priors is None or assumed != found[0].assumed_size or assumed):
+            break  # those are last resorts
+        for first in _choices(head, outputs, levels[0]):
+            try:
+                sized = _sized(head, first, levels[0], evidence)
+            except Misfit as misfit:
+                misfits.append(misfit)
+                continue
+            rest = [output for output in outputs if output not in first]
+            choices = [[first], *(_choices(sized, rest, level, True) for level in levels[1:])]
+            if all(choices):
+                sized = sized.replace(priors=priors, input_size=head.input_size or assumed)
+                off_grid = head.priors is not None and priors is None
+                found.append(Fit(sized, choices, prototypes, off_grid, assumed))
+    if found:
+        return found
+    if misfits:
+        raise misfits[0]
+    if head.priors is None or not head.coded:
+        raise Misfit("the outputs differ in their number of anchors")
+    raise Misfit(_expectation(head, head.priors, evidence))
+
+
+def _expectation(head: Head, priors: Priors, evidence: Evidence) -> str:
+    if not (sizes := [head.input_size] if head.input_size else evidence.image_sizes):
+        return "the model takes no image, and no usual size gives these grids (set input_size)"
+    height, width = sizes[0]
+    if priors.strides is None:
+        return f"the outputs fill no pyramid of grids on {width}×{height}"
+    counts = [level.anchors[0] for level in _levels(priors, sizes) if level.anchors]
+    return f"its priors on {width}×{height} number {' + '.join(map(str, counts))} = {sum(counts)}"
+
+
+def _geometries(
+    head: Head, evidence: Evidence, available: int
+) -> Iterator[tuple[Priors | None, list[_Level], ImageSize | None]]:
+    """Priors, what they demand of each level's outputs, and the image size if it is assumed."""
+    stated = head.input_size or evidence.stated_size
+    known = evidence.image_sizes or ((stated,) if stated else ())
+    for priors in _with_strides(head.priors):
+        for sizes in [known] if known else ((size,) for size in _sizes_to_try(priors, evidence)):
+            levels, assumed = _levels(priors, sizes), None if evidence.image_sizes else sizes[0]
+            if len(levels) * len(head.tensors) <= available:
+                yield priors, levels, assumed
+            if len(levels) > 1 and not any(tensor.is_map for tensor in head.tensors):
+                totals = map(sum, zip(*(level.anchors or () for level in levels), strict=True))
+                yield priors, [_Level(anchors=tuple(totals))], assumed
+    if not head.coded:
+        # Without grids, only a user's list of outputs can tell of several levels.
+        count = available // len(head.tensors) if evidence.ordered else 1
+        yield None, [_Level()] * count, None if evidence.image_sizes else stated
+
+
+def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
+    """For a model that takes no image: maps tell the size, and flat tensors narrow it down."""
+    stride = priors.levels[0][0]
+    shapes = [output.values.shape for output in evidence.outputs if output.values.ndim > 3]
+    sides = [shape[at : at + 2] for shape in shapes for at in (2, 1)]
+    return [(rows * stride, columns * stride) for rows, columns in sides] + _LIKELY_SIZES
+
+
+def _with_strides(priors: Priors | None) -> list[Priors]:
+    if priors is None or priors.strides:
+        return [priors] if priors else []
+    pyramids = [each for each in _PYRAMIDS if not priors.sizes or len(each) == len(priors.sizes)]
+    return [priors.model_copy(update={"strides": strides}) for strides in pyramids]
+
+
+def _levels(priors: Priors, sizes: Sequence[ImageSize]) -> list[_Level]:
+    levels = []
+    for stride, shapes in priors.levels:
+        sides = [
+            (priors.side(height, stride), priors.side(width, stride)) for height, width in sizes
+        ]
+        anchors = tuple(rows * columns * len(shapes) for rows, columns in sides)
+        levels.append(_Level(len(shapes), anchors, sides[0]))
+    return levels
+
+
+def _choices(
+    head: Head, outputs: list[Output], level: _Level, sized: bool = False
+) -> list[tuple[Output, ...]]:
+    """The ways to give each of the head's tensors an output of its own."""
+    suiting = []
+    for tensor in head.tensors:
+        own = [output for output in outputs if _suits(output, tensor, level)]
+        if sized or not _open_columns(head, tensor):
+            wanted = head.row_width(tensor)
+            matching = [output for output in own if _width(output, tensor, level) == wanted]
+            own = matching if sized else matching or own  # `_sized` will say what is wrong
+        if not own:
+            return []
+        suiting.append(own)
+    distinct = (
+        choice
+        for choice in islice(product(*suiting), _MOST_CHOICES**2)
+        if len({*choice}) == len(choice)
+        and len(
+            {_anchors(o.values.shape, t, level) for t, o in zip(head.tensors, choice, strict=True)}
+        )
+        == 1
+    )
+    return list(islice(distinct, _MOST_CHOICES))
+
+
+def _suits(output: Output, tensor: Tensor, level: _Level) -> bool:
+    if len(output.shape) != len(tensor.axes) or not output.shape[tensor.axes.index("C")]:
+        return False
+    if level.anchors is None:
+        return True
+    lengths = dict(zip(tensor.axes, output.values.shape, strict=True))
+    if tensor.is_map and (lengths["H"], lengths["W"]) != level.sides:
+        return False
+    return lengths["C"] % _stacked(tensor, level) == 0 and all(
+        _anchors(shape, tensor, level) == count
+        for shape, count in zip(output.shapes_seen, level.anchors, strict=False)
+    )
+
+
+def _stacked(tensor: Tensor, level: _Level) -> int:
+    """How many anchors share the axis C."""
+    return level.per_cell if tensor.axes in ("BCHW", "BHWC") else 1
+
+
+def _anchors(shape: tuple[int, ...], tensor: Tensor, level: _Level) -> int:
+    lengths = (n for letter, n in zip(tensor.axes, shape, strict=False) if letter not in "BC")
+    return math.prod(lengths) * _stacked(tensor, level)
+
+
+def _width(output: Output, tensor: Tensor, level: _Level) -> int:
+    return output.values.shape[tensor.axes.index("C")] // _stacked(tensor, level)
+
+
+def _open_columns(head: Head, tensor: Tensor) -> list[str]:
+    """Those whose width is still to be read from the model."""
+    unknown = {"box": head.bins, "keypoints": head.keypoints, "classes": head.num_classes}
+    return [name for name, value in unknown.items() if value is None and name in tensor.columns]
+
+
+def _sized(head: Head, outputs: Sequence[Output], level: _Level, evidence: Evidence) -> Head:
+    """The head with the numbers of classes, bins and keypoints that these outputs imply."""
+    for tensor, output in zip(head.tensors, outputs, strict=True):
+        width, unknown = _width(output, tensor, level), _open_columns(head, tensor)
+        spare = width - sum(head.width(c) for c in tensor.columns if c not in unknown)
+        read: dict[str, Any] = {}
+        if "box" in unknown:
+            read["bins"] = max(spare // 4, 1)
+        if "keypoints" in unknown:
+            read["keypoints"] = _keypoints(head, tensor, output, spare, evidence)
+            spare -= math.prod(read["keypoints"])
+        if "classes" in unknown:
+            read["num_classes"] = max(spare, 1 + (head.background != "none"))
+        head = head.model_copy(update=read)
+        if width != head.row_width(tensor):
+            least = "at least " if "classes" in unknown else ""
+            columns = head.row_width(tensor) * _stacked(tensor, level)
+            raise Misfit(f"{output.name} should have {least}{columns} columns")
+    if head.num_classes is None:
+        count = evidence.modulus or evidence.named_classes or _ROOM_FOR_LABELS
+        return head.model_copy(update={"num_classes": count})
+    return head
+
+
+def _keypoints(
+    head: Head, tensor: Tensor, output: Output, spare: int, evidence: Evidence
+) -> tuple[int, int]:
+    """Their shape, given `spare` columns that they may share with classes."""
+    if evidence.keypoints:
+        return evidence.keypoints
+    shared = "classes" in _open_columns(head, tensor)
+    if head.coded and not shared:
+        sizes = (3, 2) if head.keypoint_gain == 2 else (2, 3)  # poses have scores, faces none
+        return next(((spare // size, size) for size in sizes if spare % size == 0), (1, 2))
+    if not output.computed or tensor.is_map or spare < 2:
+        return _COCO_KEYPOINTS
+    with suppress(ValueError):  # no rows
+        table = as_table(output.values, tensor.axes, output.values.shape[tensor.axes.index("C")])
+        in_pixels = list(table[..., -spare:].max((0, 1)) > 8)
+        own = in_pixels[in_pixels.index(True) :]
+        for pattern in ([True, True, False], [True, True]):
+            if own == pattern * (len(own) // len(pattern)):
+                return len(own) // len(pattern), len(pattern)
+    raise Misfit(f"{output.name} has no columns of keypoints (set keypoints in a head file)")
