@@ -97,6 +97,7 @@ _ULTRAFACE: Spec = {
         "strides": (8, 16, 32, 64),
         "sizes": _squares((10, 16, 24), (32, 48), (64, 96), (128, 192, 256)),
         "offset": 0.5,
+        "step": "spread",
         "clamp": True,
     },
     "defaults": {"score": 0.7, "iou": 0.3} | _image("stretch", 127, 128),
