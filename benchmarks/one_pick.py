@@ -6,25 +6,20 @@ no score is left above the threshold.
 
 from dataclasses import replace
 
-import numpy as np
-
 from onnxpost.graphs import Value, ops
 from onnxpost.graphs.candidates import Candidates, Rules
-from onnxpost.graphs.overlap import Sides, extents, overlap, sides
+from onnxpost.graphs.rivalry import Rivalry, weights
 
 
 def one_pick_soft_nms(found: Candidates, rules: Rules, stop_early: bool) -> Candidates:
-    boxes = extents(found.boxes, plus_one=False)[found.rows]
-    table = ops.concat([*sides(boxes), found.labels.astype(np.float32)[:, None]], 1).transpose()
-    *others, labels = (row.squeeze(0) for row in ops.split(table, [1] * 6, 0))
+    rivalry = Rivalry(found.boxes[found.rows], found.labels, rules, found.num_classes)
+    columns = [column.squeeze(0) for column in rivalry.as_columns(rivalry.table)]
 
     def trip(_: Value, scores: Value, final: Value) -> list[Value]:
         best = ops.argmax(scores, 0, keepdims=True)
-        *own, label = ops.split(table[:, best].squeeze(1), [1] * 6, 0)
-        overlaps = overlap(Sides(*own), Sides(*others)) * labels.equals(label).astype(np.float32)
+        overlaps = rivalry.overlaps(rivalry.as_rows(rivalry.table[best].squeeze(0)), columns)
         final = ops.put_along(final, best, final[best] + scores[best])
-        scores = scores * ops.exp(overlaps * overlaps / -rules.sigma)
-        scores = ops.put_along(scores, best, scores.like([0]))
+        scores = ops.put_along(scores * weights(overlaps, rules), best, scores.like([0]))
         go_on = ops.reduce_max(scores, 0) > rules.score if stop_early else ops.not_empty(scores)
         return [go_on, scores, final]
 

@@ -13,3 +13,7 @@ DELTA_CLAMP = math.log(1000 / 16)
 FARTHEST = 1e18
 # The least area that a union counts, so that empty boxes give 0 and not NaN.
 TINY = 1e-30
+# The share of red, green and blue in grey, from ITU-R BT.601.
+LUMA = (0.299, 0.587, 0.114)
+# Rotated boxes are measured within ±this, where the fourth power of a side fits float32.
+FARTHEST_ROTATED = 1e8

@@ -163,6 +163,18 @@ class Graph:
         self._bodies[-1].nodes.append(Node("Loop", inputs, finals, {"body": body}))
         return finals
 
+    def scan(self, step: Callable[[Value], Value], over: Value) -> Value:
+        """Stack `step(item)` for one item or more. Unlike a Loop, this writes results in place."""
+        item = self._value("item", over.dtype, over.shape[1:])
+        with self._body([item]) as body:
+            self._return([step(item)])
+        (result,) = body.outputs
+        stack = self._value(result.label, result.dtype, (over.shape[0], *result.shape))
+        self._bodies[-1].nodes.append(
+            Node("Scan", [over], [stack], {"body": body, "num_scan_inputs": 1})
+        )
+        return stack
+
     def branch(
         self,
         condition: Value,

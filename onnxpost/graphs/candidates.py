@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ class Rules:
 class Candidates:
     """A pair is known by its id, row * num_classes + class. Ascending ids settle equal scores."""
 
-    boxes: Value  # [n, 4], a row for each anchor
+    boxes: Value  # [n, 4], a row for each anchor; [n, 5] with the angles of rotated boxes
     ids: Value  # [m]
     scores: Value  # [m]
     num_classes: int
@@ -68,11 +69,14 @@ class Candidates:
 
 
 @scoped
-def select(boxes: Value, scores: Value, rules: Rules) -> Candidates:
-    """The pairs that score above the threshold, by ascending id: boxes [n, 4], scores [n, C]."""
+def select(boxes: Value, scores: Value, rules: Rules, levels: Sequence[Value] = ()) -> Candidates:
+    """The pairs that score above the threshold, by ascending id: boxes [n, 4], scores [n, C].
+
+    `levels` says which rows lie on each level of the pyramid, for a cap that counts by level.
+    """
     graph, options, num_classes = boxes.graph, rules.options, scores.shape[1]
     assert num_classes is not None
-    scores = _nan_unless_finite(boxes, scores)
+    scores = nan_unless_finite(boxes, scores)
     if options.multi_label or num_classes == 1:
         scores = scores.reshape(-1)
         ids = ops.nonzero(scores > rules.score)
@@ -84,14 +88,38 @@ def select(boxes: Value, scores: Value, rules: Rules) -> Candidates:
         ids = rows * num_classes + ops.take_along(ops.argmax(scores, 1), rows)
         found = Candidates(boxes, ids, ops.take_along(best, rows), num_classes)
     if options.classes is not None:
-        wanted = graph.constant(np.isin(np.arange(num_classes), options.classes), np.bool_)
-        found = found.where(wanted.named("classes")[found.labels])
-    if options.top_k is not None:
-        found = found[ops.sort(ops.top_k(found.scores, options.top_k)[1])]
-    return found
+        found = found.where(class_mask(graph, options, num_classes)[found.labels])
+    if options.top_k is None:
+        return found
+    if options.top_k_per == "class":
+        return _best_of_each(found, found.labels, options.top_k)
+    if options.top_k_per == "level" and len(levels) > 1:
+        level = ops.argmax(ops.concat([on[:, None] for on in levels], 1).astype(np.float32), 1)
+        return _best_of_each(found, level[found.rows], options.top_k)
+    return found[ops.sort(ops.top_k(found.scores, options.top_k)[1])]
 
 
-def _nan_unless_finite(boxes: Value, scores: Value) -> Value:
+def class_mask(graph: Graph, options: Options, num_classes: int) -> Value:
+    """[C]: true for the classes that are reported."""
+    wanted = np.isin(np.arange(num_classes), options.classes or ())
+    return graph.constant(wanted, np.bool_).named("classes")
+
+
+def _best_of_each(found: Candidates, groups: Value, most: int) -> Candidates:
+    graph, count = found.graph, found.scores.size()
+
+    def capped() -> list[Value]:
+        order = ops.argsort(found.scores, descending=True)
+        order = order[ops.argsort(groups[order])]
+        # In this order, a candidate is beyond the cap if the one `most` before it is of its group.
+        earlier = ops.concat([ops.full(graph, [most], -1, np.int64), groups[order][:-most]])
+        return [ops.sort(order[ops.nonzero(earlier < groups[order])])]
+
+    (kept,) = graph.branch(graph.pack([count]) > most, capped, lambda: [ops.arange(graph, count)])
+    return found[kept]
+
+
+def nan_unless_finite(boxes: Value, scores: Value) -> Value:
     """Infinity times 0 is NaN, and NaN is above no threshold."""
     zero_or_nan = ops.reduce_sum(boxes - boxes, 1, keepdims=True)
     return (scores + scores * zero_or_nan).named("finite_scores")

@@ -1,29 +1,34 @@
 """The whole post-processing: screen, decode, select, suppress, pad."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxpost.conventions import Decay
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs import hard, ops, soft
+from onnxpost.graphs import hard, matrix, ops, soft
 from onnxpost.graphs.batch import for_each_image
 from onnxpost.graphs.builder import scoped
 from onnxpost.graphs.candidates import Candidates, Rules, select
-from onnxpost.graphs.head import InputSize, decode, gather, screen
+from onnxpost.graphs.head import InputSize, decode, decode_extras, gather, levels_of, screen
+from onnxpost.graphs.rotated import with_angles
+from onnxpost.graphs.static import detect_static
 from onnxpost.graphs.tables import DenseTable, Table
 from onnxpost.graphs.value import Size, Value
-from onnxpost.heads import HEADS, Head
+from onnxpost.heads import HEADS, Head, Tensor
 from onnxpost.options import TUNABLE_INPUTS, Options
 
-# boxes [B, K, 4], scores [B, K], labels [B, K], count [B], and the anchors [B, K] they came from.
+T = TypeVar("T")
+# boxes [B, K, 4], scores [B, K], labels [B, K], count [B], the anchors [B, K] that they came from,
+# and whatever else the head has for each.
 Detections = dict[str, Value]
 
 _SUPPRESSORS: dict[str, Callable[[Candidates, Rules], Candidates]] = {
     "hard": hard.hard_nms,
     "soft-linear": soft.soft_nms,
     "soft-gaussian": soft.soft_nms,
+    "matrix": matrix.matrix_nms,
     "none": lambda found, _: found,
 }
 
@@ -32,6 +37,7 @@ def nms(boxes: Value, scores: Value, **options: Any) -> Detections:
     """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
 
     `options` are those of `Options`; `score`, `iou` and `sigma` may be float32 scalar Values.
+    Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
     Rows past `count` are 0, with label and anchor -1.
     """
     if boxes.rank != 3 or scores.rank != 3 or scores.shape[2] is None:
@@ -41,8 +47,10 @@ def nms(boxes: Value, scores: Value, **options: Any) -> Detections:
     inputs = {
         name: options.pop(name) for name in TUNABLE_INPUTS if isinstance(options.get(name), Value)
     }
-    head = HEADS["boxes"].replace(num_classes=scores.shape[2])
-    rules = Rules.of(boxes.graph, Options.parse(options), **inputs)
+    box_columns = ("box", "angle") if boxes.shape[2] == 5 else ("box",)
+    tensors = [{"axes": "BNC", "columns": columns} for columns in (box_columns, ("classes",))]
+    head = HEADS["boxes"].replace(num_classes=scores.shape[2], tensors=tensors)
+    rules = Rules.of(boxes.graph, Options.choose(options), **inputs)
     return detect(head, dense_tables(head, [boxes, scores]), rules)
 
 
@@ -51,29 +59,51 @@ def soft_nms(boxes: Value, scores: Value, decay: Decay = "gaussian", **options: 
     return nms(boxes, scores, nms=f"soft-{decay}", **options)
 
 
+def matrix_nms(boxes: Value, scores: Value, **options: Any) -> Detections:
+    """`nms` in which all scores decay at once, each by its most telling overlap."""
+    return nms(boxes, scores, nms="matrix", **options)
+
+
+def described(head: Head, outputs: Sequence[T]) -> list[tuple[Tensor, T]]:
+    """Each of a detector's outputs with its description, mask prototypes included."""
+    pairs = [pair for level in head.by_level(outputs) for pair in level]
+    prototypes = Tensor(axes="BCHW", columns=("coefficients",))
+    return pairs + [(prototypes, output) for output in outputs[len(pairs) :]]
+
+
 def dense_tables(head: Head, tensors: Sequence[Value]) -> list[Table]:
+    """A table for each of a detector's outputs."""
     return [
         DenseTable(value, tensor.axes, head.row_width(tensor))
-        for level in head.by_level(tensors)
-        for tensor, value in level
+        for tensor, value in described(head, tensors)
     ]
 
 
 def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = None) -> Detections:
     """The detections of each image of a batch, from the tables of a head."""
+    if rules.options.static:
+        return detect_static(head, tables, rules, size)
     screened = screen(head, tables, rules.score)
 
     def one_image(image: Size) -> Detections:
-        rows = gather(head, tables, screened, image)
-        kept = suppress(select(*decode(head, rows, size), rules), rules)
-        return pad(kept, rules.options.max_det, rows.anchors)
+        rows, most = gather(head, tables, screened, image), rules.options.max_det
+        boxes, scores = decode(head, rows, size)
+        boxes = with_angles(boxes, decode_extras(head, rows, size))
+        levels = levels_of(head, tables, rows, size) if rules.options.top_k_per == "level" else ()
+        kept = suppress(select(boxes, scores, rules, levels), rules)
+        with kept.graph.scope("extras"):
+            extras = decode_extras(head, rows[kept.rows], size)
+            extras = {name: ops.pad_rows(values, most) for name, values in extras.items()}
+        return pad(kept, most, rows.anchors) | extras
 
     return for_each_image(rules.score.graph, tables[0].batch, one_image)
 
 
 def suppress(found: Candidates, rules: Rules) -> Candidates:
     """The detections of one image, best first."""
-    kept = _SUPPRESSORS[rules.options.nms](found, rules)
+    # The native operator knows upright boxes only.
+    rotated_hard = rules.options.nms == "hard" and found.boxes.shape[1] == 5
+    kept = (soft.soft_nms if rotated_hard else _SUPPRESSORS[rules.options.nms])(found, rules)
     with found.graph.scope("rank"):
         return kept.best(rules.options.max_det)
 
@@ -82,7 +112,7 @@ def suppress(found: Candidates, rules: Rules) -> Candidates:
 def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
     """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
     return {
-        "boxes": ops.pad_rows(kept.boxes[kept.rows], rows),
+        "boxes": ops.pad_rows(kept.boxes[kept.rows, :4], rows),
         "scores": ops.pad_rows(kept.scores, rows),
         "labels": ops.pad_rows(kept.labels.astype(np.int32), rows, -1),
         "count": kept.graph.pack([kept.scores.size()]).astype(np.int32).squeeze(0),

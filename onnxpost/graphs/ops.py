@@ -101,6 +101,11 @@ def sort(x: Value) -> Value:
     return top_k(x, x.size(-1), largest=False)[0]
 
 
+def argsort(x: Value, descending: bool = False) -> Value:
+    """Along the last axis; equal values keep their order."""
+    return top_k(x, x.size(-1), largest=descending)[1]
+
+
 def least(a: Size, b: Size) -> Size:
     """The smaller of two lengths."""
     if isinstance(a, Value):
@@ -129,6 +134,16 @@ def take_along(x: Value, positions: Value, axis: int = 0) -> Value:
     return x.graph.op("GatherElements", x, positions, axis=axis % x.rank)
 
 
+def take_rows(x: Value, positions: Value) -> Value:
+    """[B, m, F], [B, p] -> [B, p, F]: each image's own rows."""
+    first_rows = (arange(x.graph, x.size(0)) * x.size(1))[:, None]
+    return x.reshape(-1, x.size(2))[positions + first_rows]
+
+
+def swap_last_axes(x: Value) -> Value:
+    return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
 def put_along(x: Value, positions: Value, updates: Value, axis: int = 0) -> Value:
     """A copy of `x` with `updates` at `positions`, which must not repeat."""
     return x.graph.op("ScatterElements", x, positions, updates, axis=axis % x.rank)
@@ -148,6 +163,22 @@ def arange(graph: Graph, stop: Size) -> Value:
     end = stop.squeeze(0) if isinstance(stop, Value) else stop
     bounds = [graph.constant(bound, np.int64) for bound in (0, end, 1)]
     return graph.op("Range", *bounds, shape=_static([stop]))
+
+
+def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Value:
+    """`fill` around `x`, by so many entries on each axis."""
+    if x.dtype == np.bool_:  # not every runtime pads bool
+        return pad(x.astype(np.uint8), before, after, fill).astype(np.bool_)
+    margins = x.graph.pack([*before, *after])
+    return x.graph.op("Pad", x, margins, x.like(fill), shape=(None,) * x.rank)
+
+
+def resize(planes: Value, height: Size, width: Size) -> Value:
+    """[B, C, h, w] to [B, C, height, width]: bilinear between pixel centres."""
+    graph, sizes = planes.graph, [planes.size(0), planes.size(1), height, width]
+    unused = graph.constant([]) if graph.opset < 13 else None
+    inputs = planes, unused, unused, graph.pack(sizes)
+    return graph.op("Resize", *inputs, mode="linear", shape=_static(sizes))
 
 
 def pad_rows(x: Value, rows: int, fill: float = 0) -> Value:

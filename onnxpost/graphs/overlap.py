@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from onnxpost.conventions import FARTHEST, TINY
 from onnxpost.graphs.builder import scoped
-from onnxpost.graphs.ops import clip, concat, maximum, minimum, relu, split
+from onnxpost.graphs.ops import clip, concat, maximum, minimum, relu, split, swap_last_axes
 from onnxpost.graphs.value import Value
 
 
@@ -24,9 +24,8 @@ def iou(a: Value, b: Value, plus_one: bool = False) -> Value:
 
     A box with x2 <= x1 or y2 <= y1 is empty and gives 0. With `plus_one`, width = x2 - x1 + 1.
     """
-    swap_last = (*range(b.rank - 2), b.rank - 1, b.rank - 2)
-    columns = (side.transpose(*swap_last) for side in sides(extents(b, plus_one)))
-    return overlap(sides(extents(a, plus_one)), Sides(*columns))
+    columns = Sides(*map(swap_last_axes, sides(extents(b, plus_one))))
+    return overlap(sides(extents(a, plus_one)), columns)
 
 
 def extents(boxes: Value, plus_one: bool) -> Value:

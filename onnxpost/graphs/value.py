@@ -55,6 +55,11 @@ class Value:
         self.label = label
         return self
 
+    def shaped(self, *shape: int | None) -> Value:
+        """State lengths that ONNX cannot infer. This emits nothing."""
+        self.shape = shape
+        return self
+
     def size(self, axis: int = 0) -> Size:
         """The length of an axis."""
         if (length := self.shape[axis]) is not None:

@@ -9,10 +9,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
+from onnxpost.conventions import LUMA
 from onnxpost.model.structure import declared_shape, metadata_of, required_inputs
+from onnxpost.options import LONGEST_SIDE
 
 _USUAL_SIZE = (640, 640)
-_LONGEST_SIDE = 16_384
 _LONGEST_LITERAL = 2_000_000
 
 
@@ -28,10 +29,16 @@ class ImageInput:
     def spatial_axes(self) -> tuple[int, int]:
         return (1, 2) if self.channels_last else (2, 3)
 
+    @property
+    def grey(self) -> bool:
+        return self.shape[3 if self.channels_last else 1] == 1
+
     def feed(self, pixels: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Prepared pixels [H, W, 3] as the input, repeated to fill a fixed batch."""
-        if self.shape[3 if self.channels_last else 1] == 1:
-            pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        if self.grey:
+            pixels = pixels @ np.array(LUMA, np.float32)[:, None]
+        if self.dtype.kind != "f":
+            pixels = pixels.round()
         image = pixels if self.channels_last else pixels.transpose(2, 0, 1)
         batch = self.shape[0] if isinstance(self.shape[0], int) else 1
         return {self.name: np.repeat(image[None], batch, 0).astype(self.dtype, order="C")}
@@ -41,8 +48,8 @@ def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
 
 
-def image_input(model: onnx.ModelProto) -> ImageInput | None:
-    """The first input that is [B, 3 or 1, H, W] or [B, H, W, 3 or 1]."""
+def image_input(model: onnx.ModelProto, size: tuple[int, int] | None = None) -> ImageInput | None:
+    """The first input like [B, 3 or 1, H, W] or [B, H, W, 3 or 1]; `size` fills dynamic sides."""
     for value in required_inputs(model.graph):
         shape = declared_shape(value)
         if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
@@ -50,7 +57,7 @@ def image_input(model: onnx.ModelProto) -> ImageInput | None:
             sides = shape[1:3] if channels_last else shape[2:]
             height, width = (
                 side if isinstance(side, int) else usual
-                for side, usual in zip(sides, _usual_size(model), strict=True)
+                for side, usual in zip(sides, size or _usual_size(model), strict=True)
             )
             return ImageInput(value.name, dtype_of(value), shape, channels_last, (height, width))
     return None
@@ -77,5 +84,5 @@ def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
 def _usual_size(model: onnx.ModelProto) -> tuple[int, int]:
     match metadata_literal(model, "imgsz"):
         case [int(height), int(width)] if 0 < min(height, width) <= max(height, width):
-            return min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
+            return min(height, LONGEST_SIDE), min(width, LONGEST_SIDE)
     return _USUAL_SIZE

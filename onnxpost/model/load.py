@@ -29,7 +29,7 @@ def load_model(source: ModelSource) -> onnx.ModelProto:
             raise OnnxpostError("the model's external data is not loaded: pass its path instead")
         return source
     path = Path(source)
-    model = _parse(path)
+    model = parse_model(path)
     try:
         # ONNX itself refuses a location outside this folder.
         external_data_helper.load_external_data_for_model(model, str(path.absolute().parent))
@@ -48,14 +48,15 @@ def files_of(source: ModelSource) -> list[Path]:
     path = Path(source)
     locations = {
         entry.value
-        for tensor in stored_tensors(_parse(path))
+        for tensor in stored_tensors(parse_model(path))
         for entry in tensor.external_data
         if entry.key == "location"
     }
     return [path, *(path.parent / location for location in locations)]
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Path) -> onnx.ModelProto:
+    """A model without its external data."""
     try:
         if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
             raise OnnxpostError(f"{path} is over 2 GB, which no ONNX file is. Use external data")

@@ -16,13 +16,14 @@ Detections = dict[str, Array]
 def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
     """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
 
+    Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
     `options` are those of `Options`. Rows past `count` are 0, with label and anchor -1.
     """
-    rules = Options.parse(options)
+    rules = Options.choose(options)
     boxes, scores = np.asarray(boxes, np.float32), np.asarray(scores, np.float32)
     shape = (len(boxes), rules.max_det)
     result: Detections = {
-        "boxes": np.zeros((*shape, 4), np.float32),
+        "boxes": np.zeros((*shape, boxes.shape[2]), np.float32),
         "scores": np.zeros(shape, np.float32),
         "labels": np.full(shape, -1, np.int32),
         "count": np.zeros(len(boxes), np.int32),
@@ -33,9 +34,16 @@ def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
         result["count"][image] = count = len(kept.scores)
         for name, values in {"boxes": own_boxes[kept.anchors], **kept._asdict()}.items():
             result[name][image, :count] = values
+    if boxes.shape[2] == 5:
+        result["boxes"], result["angles"] = result["boxes"][..., :4], result["boxes"][..., 4]
     return result
 
 
 def soft_nms(boxes: Array, scores: Array, decay: Decay = "gaussian", **options: Any) -> Detections:
     """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
     return nms(boxes, scores, nms=f"soft-{decay}", **options)
+
+
+def matrix_nms(boxes: Array, scores: Array, **options: Any) -> Detections:
+    """`nms` in which all scores decay at once, each by its most telling overlap."""
+    return nms(boxes, scores, nms="matrix", **options)

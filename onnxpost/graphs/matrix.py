@@ -1,0 +1,61 @@
+"""Matrix NMS (Wang et al., 2020): every score decays at once, with no picking.
+
+A box's weight is the least exp(-(IoU² - c²) / sigma) over the better boxes, where c is the largest
+IoU that the better box itself has with one better still.
+"""
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.admission import admit_best_first
+from onnxpost.graphs.builder import scoped
+from onnxpost.graphs.candidates import Candidates, Rules
+from onnxpost.graphs.rivalry import Rivalry, gaussian
+from onnxpost.graphs.value import Value
+
+# The matrix is computed in bands of this many rows, which keeps memory linear.
+_BAND = 64
+
+
+def squared_with_better(overlaps: Value, row_ranks: Value, column_ranks: Value) -> Value:
+    """IoU² [..., p, m] where the column is better than the row, else 0."""
+    return overlaps * overlaps * (column_ranks < row_ranks[:, None]).astype(np.float32)
+
+
+def matrix_weights(squared: Value, compensation: Value, rules: Rules) -> Value:
+    """[..., p], given each column's own c² [..., m]."""
+    return gaussian(ops.relu(ops.reduce_max(squared - compensation[..., None, :], -1)), rules)
+
+
+@scoped
+def matrix_nms(found: Candidates, rules: Rules) -> Candidates:
+    return admit_best_first(found, rules, lambda floor: _decay(found, rules, floor))
+
+
+def _decay(found: Candidates, rules: Rules, floor: Value) -> Value:
+    graph = found.graph
+    order = ops.nonzero(found.scores > floor)
+    order = order[ops.argsort(found.scores[order], descending=True)]
+    # In order of class, a band needs only the columns from its first row's class on.
+    groups = found.labels[order] * (0 if rules.options.agnostic else 1)
+    by_group = ops.argsort(groups)
+    ranked, groups = found[order[by_group]], groups[by_group]
+    rivalry = Rivalry(found.boxes[ranked.rows], ranked.labels, rules, found.num_classes)
+    ranks = ops.arange(graph, order.size())
+
+    def band(trip: Value, compensation: Value, weights: Value) -> list[Value]:
+        start = (trip * _BAND)[None]
+        first = ops.argmax(groups.equals(groups[start]).astype(np.float32), 0, keepdims=True)
+        rows, columns = slice(start, start + _BAND), slice(first, start + _BAND)
+        overlaps = rivalry.overlaps(
+            rivalry.as_rows(rivalry.table[rows]), rivalry.as_columns(rivalry.table[columns])
+        )
+        squared = squared_with_better(overlaps, ranks[rows], ranks[columns])
+        compensation = ops.concat([compensation, ops.reduce_max(squared, 1)])
+        own = matrix_weights(squared, compensation[columns], rules)
+        return [compensation, ops.concat([weights, own])]
+
+    nothing = ranked.scores[:0].shaped(None)
+    _, weights = graph.loop(band, [nothing, nothing], (order.size() + _BAND - 1) // _BAND)
+    decayed = ranked.scores * weights
+    return ops.put_along(found.scores * 0, order[by_group], ops.where(decayed > floor, decayed, 0))

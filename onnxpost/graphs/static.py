@@ -1,0 +1,112 @@
+"""The post-processing in shapes that no data changes, on the whole batch at once.
+
+There are always `top_k` candidates; those that fill the number up score 0.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.builder import scoped
+from onnxpost.graphs.candidates import Rules, class_mask, nan_unless_finite
+from onnxpost.graphs.head import InputSize, decode, decode_extras, gather_all
+from onnxpost.graphs.matrix import matrix_weights, squared_with_better
+from onnxpost.graphs.rivalry import Rivalry, weights
+from onnxpost.graphs.rotated import with_angles
+from onnxpost.graphs.tables import Table
+from onnxpost.graphs.value import Value
+from onnxpost.heads import Head
+
+
+def detect_static(
+    head: Head, tables: Sequence[Table], rules: Rules, size: InputSize
+) -> dict[str, Value]:
+    graph, batch, classes = rules.score.graph, tables[0].batch, head.width("classes")
+    rows = gather_all(head, tables)
+    boxes, scores = decode(head, rows, size)
+    boxes = with_angles(boxes, decode_extras(head, rows, size))
+    anchors = sum(level[0][1].anchors for level in head.by_level(tables))
+    first_rows = (ops.arange(graph, batch) * anchors)[:, None]
+    ids, scores = _select(nan_unless_finite(boxes, scores).reshape(batch, anchors, classes), rules)
+    own_boxes = _where_scored(scores, boxes[ids // classes + first_rows])
+    final = _suppress(Rivalry(own_boxes, ids % classes, rules, classes), scores, rules)
+
+    with graph.scope("pad"):
+        most = rules.options.max_det
+        scores, best = ops.top_k(ops.concat([final, ops.full(graph, [batch, most], 0)], 1), most)
+        scores = scores.shaped(scores.shape[0], most)
+        ids = ops.take_along(ids, ops.minimum(best, ids.size(1) - 1).shaped(*scores.shape), 1)
+        chosen = ids // classes + first_rows
+        detections = {
+            "boxes": _where_scored(scores, boxes[:, :4][chosen]),
+            "scores": scores,
+            "labels": _where_scored(scores, (ids % classes).astype(np.int32), -1),
+            "count": ops.reduce_sum((scores > 0).astype(np.float32), 1).astype(np.int32),
+            "anchors": _where_scored(scores, ids // classes, -1),
+        }
+        for name, extra in decode_extras(head, rows[chosen.reshape(-1)], size).items():
+            rest = (extra.size(axis) for axis in range(1, extra.rank))
+            detections[name] = _where_scored(scores, extra.reshape(batch, most, *rest))
+    return detections
+
+
+def _where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
+    """`values` [B, k, ...] where scores [B, k] are above 0."""
+    return ops.where((scores > 0)[(..., *[None] * (values.rank - 2))], values, fill)
+
+
+@scoped
+def _select(scores: Value, rules: Rules) -> tuple[Value, Value]:
+    """The ids and scores [B, top_k] of the best pairs in scores [B, N, C], by ascending id."""
+    graph, options, (_, _, classes) = scores.graph, rules.options, scores.shape
+    assert classes is not None and options.top_k is not None
+    scores = ops.where(scores > rules.score, scores, 0)
+    wanted = class_mask(graph, options, classes).astype(np.float32) if options.classes else 1
+    if options.multi_label:
+        scores = (scores * wanted).reshape(0, -1)
+        ids = ops.sort(ops.top_k(scores, options.top_k)[1])
+        return ids, ops.take_along(scores, ids, 1)
+    best, labels = ops.reduce_max(scores, 2), ops.argmax(scores, 2)
+    if isinstance(wanted, Value):
+        best = best * wanted[labels]
+    anchors = ops.sort(ops.top_k(best, options.top_k)[1])
+    return anchors * classes + ops.take_along(labels, anchors, 1), ops.take_along(best, anchors, 1)
+
+
+def _suppress(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
+    """Each candidate's final score, or 0."""
+    graph, options = scores.graph, rules.options
+    if options.nms == "none":
+        return scores
+    with graph.scope(options.nms.replace("-", "_")):
+        if options.nms == "matrix":
+            final = scores * _matrix_weights(rivalry, scores, rules)
+        else:
+            trips = min(options.max_det, scores.shape[1] or options.top_k or options.max_det)
+            _, final = graph.loop(_pick_one(rivalry, rules), [scores, scores * 0], trips)
+        return ops.where(final > rules.score, final, 0)
+
+
+def _matrix_weights(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
+    order = ops.argsort(scores, descending=True)
+    ranked = ops.take_rows(rivalry.table, order)
+    overlaps = rivalry.overlaps(rivalry.as_rows(ranked), rivalry.as_columns(ranked))
+    ranks = ops.arange(scores.graph, scores.size(1))
+    squared = squared_with_better(overlaps, ranks, ranks)
+    ranked_weights = matrix_weights(squared, ops.reduce_max(squared, 2), rules)
+    return ops.take_along(ranked_weights, ops.argsort(order), 1)
+
+
+def _pick_one(rivalry: Rivalry, rules: Rules) -> Callable[..., list[Value]]:
+    """The Loop body that moves each image's best score [B, m] into the final ones."""
+    columns = rivalry.as_columns(rivalry.table)
+    places = ops.arange(rivalry.table.graph, rivalry.table.size(1))
+
+    def trip(_: Value, scores: Value, final: Value) -> list[Value]:
+        best = ops.argmax(scores, 1, keepdims=True)
+        picked = scores * places.equals(best).astype(np.float32)
+        overlaps = rivalry.overlaps(rivalry.as_rows(ops.take_rows(rivalry.table, best)), columns)
+        return [(scores - picked) * weights(overlaps, rules).squeeze(1), final + picked]
+
+    return trip

@@ -1,0 +1,30 @@
+"""Masks from prototypes."""
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.preprocess import Placement, sample
+
+
+def mask_logits(
+    coefficients: Array, prototypes: Array, box: Array, placement: Placement
+) -> tuple[Array, tuple[slice, slice]]:
+    """One detection's logits at the frame pixels inside its box, and where those pixels are."""
+    logits, window = np.tensordot(coefficients, prototypes, 1), []
+    for axis, (low, high) in enumerate((box[1::2], box[0::2])):
+        start, stop = np.ceil([low, high]).clip(0, placement.frame[axis]).astype(int)
+        centres = np.arange(start, stop) + 0.5
+        on_canvas = centres * placement.size[axis] / placement.frame[axis] + placement.corner[axis]
+        logits = sample(logits, on_canvas * logits.shape[axis] / placement.canvas[axis], axis)
+        window.append(slice(start, max(start, stop)))
+    return logits, (window[0], window[1])
+
+
+def prototype_mask(
+    coefficients: Array, prototypes: Array, box: Array, placement: Placement
+) -> Array:
+    """Bool [H, W] from coefficients [C], prototypes [C, h, w], and a box in the frame's pixels."""
+    logits, window = mask_logits(coefficients, prototypes, box, placement)
+    mask = np.zeros(placement.frame, bool)
+    mask[window] = logits > 0
+    return mask
