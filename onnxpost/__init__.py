@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from onnxpost.workflows.verify import verify as verify
 
 # Loaded on first use, so that `onnxpost --help` waits for neither NumPy nor ONNX.
-_PACKAGES = ("graphs", "reference")
+_PACKAGES = ("graphs", "reference", "testing")
 _HOMES = {
     "attach": "workflows.attach",
     "chain": "workflows.chain",
     "Detector": "workflows.detector",
     "diff": "workflows.diff",
+    "diff_runs": "workflows.diff_runs",
+    "dump": "workflows.dump",
     "evaluate": "workflows.evaluate",
     "run": "workflows.run",
     "tune": "workflows.tune",

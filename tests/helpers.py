@@ -14,7 +14,7 @@ from onnxpost.recipe import read_recipe
 from onnxpost.reference.preprocess import prepare
 
 SHAPES = Path(__file__).parents[1] / "models" / "shapes.onnx"
-KINDS = ["hard", "soft-linear", "soft-gaussian", "none"]
+KINDS = ["hard", "soft-linear", "soft-gaussian", "matrix", "none"]
 
 
 def session(model):
@@ -101,3 +101,12 @@ def photo_feed(spliced, path):
     """A photo as the input of a spliced model, prepared as its recipe says."""
     image = image_input(spliced)
     return image.feed(prepare(read_image(path), image.size, read_recipe(spliced).options))
+
+
+def constant_host(outputs, shape=(1, 3, 640, 640), dtype=np.float32, opset=17):
+    """A host that takes `image` and always gives these arrays, as out0, out1, ..."""
+    graph = graphs.Graph(opset)
+    graph.input("image", shape, dtype)
+    for index, array in enumerate(outputs):
+        graph.output(f"out{index}", graph.constant(array))
+    return graph.to_model()

@@ -69,3 +69,20 @@ def test_plus_one_deltas(call):
     assert_allclose(deltas, [[0.5, 0, np.log(2), 0]], 1e-6)
     decoded = call("decode_boxes", deltas, [[0, 0, 9, 9]], plus_one=True)
     assert_allclose(decoded, [[0, 0, 19, 9]], atol=1e-5)
+
+
+def test_rotated_iou(call):
+    square, bar = [0, 0, 12, 12, 0], [0, 0, 40, 2, 0.3]
+    others = [[0, 0, 12, 12, 1], [6, 0, 18, 12, 0], [-6, -6, 18, 18, 0], [5, 5, 5, 9, 0]]
+    likeness = np.array([1, np.exp(-36 / 12 / 8), 0.8, 0])
+    assert_allclose(call("rotated_iou", [square], others), [1 - np.sqrt(1 - likeness)], atol=5e-4)
+    assert_allclose(call("rotated_iou", [bar], [[0, 0, 40, 2, 0.3 - np.pi]]), 1, atol=5e-4)
+
+
+def test_rotated_iou_equals_ultralytics(call):
+    torch, metrics = pytest.importorskip("torch"), pytest.importorskip("ultralytics.utils.metrics")
+    corners, angles = crowd(0)[0][0] * floats([1, 1, 1.5, 1]), np.linspace(-2, 2, 60)[:, None]
+    centred = torch.tensor(np.hstack([reference.convert_boxes(corners, "xyxy", "cxcywh"), angles]))
+    rotated = np.hstack([corners, angles])
+    expected = metrics.batch_probiou(centred, centred)
+    assert_allclose(call("rotated_iou", rotated, rotated), expected, atol=1e-3)

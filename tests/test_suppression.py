@@ -11,12 +11,15 @@ A, B = [0, 0, 10, 10], [0, 0, 10, 5]
 FAR = [100, 100, 110, 110]
 
 
-@pytest.fixture(params=["reference", "graph"])
+@pytest.fixture(params=["reference", "graph", "static"])
 def batch_nms(request):
     def run(boxes, scores, **options):
         boxes, scores = floats(boxes), floats(scores)
         if request.param == "reference":
             return reference.nms(boxes, scores, **options)
+        options["static"] = request.param == "static"
+        if options["static"] and not boxes.size:
+            pytest.skip("a static graph needs an anchor to fill its rows from")
         return evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, dynamic=2)
 
     return run
@@ -47,6 +50,19 @@ def test_gaussian(nms):
 def test_linear(nms):
     assert nms([A, B], [0.9, 0.8], nms="soft-linear", iou=0.3) == [(0, 0, 0.9), (1, 0, 0.4)]
     assert nms([A, B], [0.9, 0.8], nms="soft-linear", iou=0.3, score=0.45) == [(0, 0, 0.9)]
+
+
+def test_matrix_allows_for_how_suppressed_the_better_box_is(nms):
+    # IoU: 1/2 of the first with the second, 1/3 with the third, and 2/3 between those two.
+    found = nms([[0, 0, 10, 12], [0, 0, 10, 6], [0, 0, 10, 4]], [0.9, 0.8, 0.7], nms="matrix")
+    assert found == [(0, 0, 0.9), (1, 0, 0.48522), (2, 0, round(0.7 * np.exp(-7 / 18), 5))]
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_rotated_boxes_overlap_as_they_lie(nms, kind):
+    bar, upright = [0, 45, 100, 55], [45, 0, 55, 100]
+    boxes = [[*bar, 0], [*bar, np.pi / 2], [*upright, np.pi / 2], [*bar, np.nan]]
+    assert [row[0] for row in nms(boxes, [0.9, 0.8, 0.7, 0.95], nms=kind)] == [0, 1]
 
 
 def test_a_suppressed_box_suppresses_nothing(nms):

@@ -25,6 +25,8 @@ OPTIONS = st.fixed_dictionaries(
         "plus_one": st.booleans(),
         "classes": st.sampled_from([None, (0,), (0, 2)]),
         "top_k": st.sampled_from([None, 1, 9, 1000]),
+        "top_k_per": st.sampled_from(["image", "class"]),
+        "static": st.booleans(),
     }
 )
 
@@ -57,9 +59,9 @@ def test_graph_equals_reference(kind, options, opset, seed, shape, dynamic):
     options = options | {"nms": kind}
     build = lambda b, s: graphs.nms(b, s, **options)  # noqa: E731
     found = evaluate(build, boxes, scores, opset=opset, dynamic=dynamic)
-    if kind.startswith("soft"):  # decays multiply in another order, which can tip a tie
+    if kind not in ("hard", "none"):  # decays round differently, which can tip a tie
         report = Verification()
-        compare(found, boxes, scores, Options(**options), report, exact=True)
+        compare(found, boxes, scores, Options.choose(options), report, exact=True)
         assert report.ok
     else:
         expected = reference.nms(boxes, scores, **options)
@@ -76,15 +78,28 @@ def test_every_opset(kind, opset):
     assert_same_detections(found, reference.nms(boxes, scores, **options))
 
 
-@pytest.mark.parametrize("decay", ["linear", "gaussian"])
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=12)
+@given(options=OPTIONS, opset=st.sampled_from(OPSETS), seed=st.integers(0, 10**6))
+def test_rotated_graph_equals_reference(kind, options, opset, seed):
+    boxes, scores = crowd(seed, batch=2)
+    boxes = floats(np.dstack([boxes, np.random.default_rng(seed).uniform(-2, 2, (2, 60))]))
+    options = options | {"nms": kind, "iou": options["iou"] or 0.1, "classes": None}
+    found = evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, opset=opset)
+    report = Verification()
+    compare(found, boxes, scores, Options.choose(options), report, exact=True)
+    assert report.ok
+
+
+@pytest.mark.parametrize("kind", ["soft-linear", "soft-gaussian", "matrix"])
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_crowd_that_needs_more_than_its_best_candidates(decay, tied):
+def test_a_crowd_that_needs_more_than_its_best_candidates(kind, tied):
     boxes, scores = crowd(1, anchors=3000, classes=1)
     boxes[0, :2500], scores[0, :2500] = [0, 0, 50, 50], 1 if tied else scores[0, :2500] / 4 + 0.75
     scores[0, 2500:] /= 2
-    options = {"max_det": 20, "iou": 0.3, "score": 0.01}
-    found = evaluate(lambda b, s: graphs.soft_nms(b, s, decay, **options), boxes, scores)
-    assert_same_detections(found, reference.soft_nms(boxes, scores, decay, **options))
+    options = {"nms": kind, "max_det": 20, "iou": 0.3, "score": 0.01}
+    found = evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores)
+    assert_same_detections(found, reference.nms(boxes, scores, **options))
     assert found["anchors"].max() >= 2500
 
 

@@ -43,6 +43,12 @@ def test_a_sound_model_passes(kind):
         ({"nms": "soft-linear"}, {"iou": 0.705}),
         ({"nms": "soft-gaussian"}, {"sigma": 0.505}),
         ({"nms": "soft-gaussian"}, {"nms": "soft-linear"}),
+        ({"nms": "matrix"}, {"sigma": 0.505}),
+        ({"nms": "matrix"}, {"nms": "soft-gaussian"}),
+        ({"static": True}, {"iou": 0.705}),
+        ({"layout": "flat"}, {"score": 0.251}),
+        ({}, {"layout": "efficientnms"}),
+        ({"layout": "ultralytics"}, {"layout": "flat"}),
         ({}, {"nms": "none"}),
         ({}, {"plus_one": True}),
         ({}, {"agnostic": True}),
@@ -145,8 +151,9 @@ def test_a_flip_excuses_nothing_else():
         judge({"iou": 0.49999, "score": 0.35}, {"iou": 0.5})
 
 
-def test_a_near_tie_may_flip_but_an_exact_one_may_not():
+@pytest.mark.parametrize("kind", ["soft-gaussian", "matrix"])
+def test_a_near_tie_may_flip_but_an_exact_one_may_not(kind):
     tied, tipped = floats([[[0.8], [0.8], [0], [0]]]), floats([[[0.8], [0.8000001], [0], [0]]])
-    assert judge({}, {"nms": "soft-gaussian"}, tied, tipped).flips == 1
-    with pytest.raises(Fault, match="row 0 should be"):
-        judge({}, {"nms": "soft-gaussian"}, tied, tipped, exact=True)
+    assert judge({}, {"nms": kind}, tied, tipped).flips == 1
+    with pytest.raises(Fault, match="row 0"):
+        judge({}, {"nms": kind}, tied, tipped, exact=True)

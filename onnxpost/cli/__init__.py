@@ -15,7 +15,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in ("demo", "inspect", "attach", "chain", "verify", "run", "diff", "evaluate", "tune"):
+for name in (
+    "demo",
+    "inspect",
+    "attach",
+    "chain",
+    "verify",
+    "run",
+    "diff",
+    "dump",
+    "evaluate",
+    "tune",
+):
     if importlib.util.find_spec(f"onnxpost.cli.{name}"):
         command = getattr(importlib.import_module(f"onnxpost.cli.{name}"), name)
         app.command("eval" if name == "evaluate" else name)(command)

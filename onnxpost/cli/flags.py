@@ -17,7 +17,7 @@ OutputsFlag = Annotated[
     typer.Option(metavar="A,B,...", help="The tensors to read, in the head's order; inner too."),
 ]
 _OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
-_LISTS = ("classes", "mean", "std")
+_LISTS = ("classes", "size", "mean", "std")
 
 
 def split_list(text: str | None) -> list[str] | None:

@@ -13,8 +13,10 @@ from onnxpost.model.structure import (
     metadata_of,
     rename,
     tensor_names,
+    upstream,
 )
 from onnxpost.recipe import RECIPE_KEY, Recipe
+from onnxpost.splice.outputs import layout_metadata
 
 _FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
@@ -38,11 +40,18 @@ def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.
     added = tail.to_graph(taken=all_names(graph))
     described = {value.name for value in (*graph.input, *graph.value_info)}
     graph.value_info.extend(value for value in graph.output if value.name not in described)
-    del graph.output[:]
-    graph.input.extend(added.input)
+    # An output of ours that has the name of an input of the host feeds it.
+    fed = {value.name for value in added.output} & {value.name for value in graph.input}
+    before = upstream(added, fed)
+    inputs = [value for value in graph.input if value.name not in fed]
+    inputs = [*added.input[: len(fed)], *inputs, *added.input[len(fed) :]]
+    for position, node in enumerate(n for n in added.node if before.intersection(n.output)):
+        graph.node.insert(position, node)
+    graph.node.extend(node for node in added.node if before.isdisjoint(node.output))
+    del graph.input[:], graph.output[:]
+    graph.input.extend(inputs)
     graph.initializer.extend(added.initializer)
-    graph.node.extend(added.node)
-    graph.output.extend(added.output)
+    graph.output.extend(value for value in added.output if value.name not in fed)
     if added.initializer:
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
@@ -50,4 +59,5 @@ def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.
 
 def stamp(model: onnx.ModelProto, host: onnx.ModelProto, recipe: Recipe) -> None:
     """Give a model the host's metadata and the recipe."""
-    helper.set_model_props(model, metadata_of(host) | {RECIPE_KEY: recipe.model_dump_json()})
+    ours = layout_metadata(host, recipe) | {RECIPE_KEY: recipe.model_dump_json()}
+    helper.set_model_props(model, metadata_of(host) | ours)

@@ -9,26 +9,36 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value
 from onnxpost.graphs.candidates import Rules
-from onnxpost.graphs.detections import Detections, dense_tables, detect
+from onnxpost.graphs.detections import dense_tables, described, detect
 from onnxpost.graphs.head import InputSize
+from onnxpost.graphs.masks import prototype_masks
+from onnxpost.graphs.preprocess import Placement, to_frames
 from onnxpost.graphs.tables import Table
 from onnxpost.heads import Head, Tensor
+from onnxpost.layouts import output_names
 from onnxpost.model.interface import image_input
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
-from onnxpost.options import SIZE_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.options import FRAME_INPUT, SIZE_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
 from onnxpost.splice.append import append, make_room, stamp
+from onnxpost.splice.frames import canvas_input, declare_frames
 from onnxpost.splice.host import Host
+from onnxpost.splice.outputs import publish
 from onnxpost.splice.upgrade import upgrade
 
 TableReader = Callable[[Head, Sequence[Value]], list[Table]]
-OUTPUT_NAMES = ("boxes", "scores", "labels", "count")
 
 
 def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
     """The user's `choices` over the head's own defaults."""
     head, outputs = host.recognition.head, host.recognition.outputs
-    options = Options.parse(head.defaults | choices)
+    image = image_input(host.model)
+    # A detector that takes integers normalises them itself.
+    unscaled = {"mean": [0] * 3, "std": [1] * 3} if image and image.dtype.kind != "f" else {}
+    options = Options.choose(choices, head.defaults | unscaled)
+    if options.preprocess or options.size:
+        canvas_input(host.model, options)
+    _refuse_unmappable(head, options)
     if options.classes and max(options.classes) >= head.width("classes"):
         raise OnnxpostError(
             f"there is no class {max(options.classes)}: choose classes from 0 to "
@@ -40,9 +50,20 @@ def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
             f"the detector's last quantisation spoils its output, so a standalone model could not "
             f"read it. Export the detector ending at {', '.join(sorted(inner))}"
         )
-    ours = [*OUTPUT_NAMES, *(TUNABLE_INPUTS.values() if options.tunable else ())]
+    ours = output_names(options) + [FRAME_INPUT] * options.preprocess
+    ours += TUNABLE_INPUTS.values() if options.tunable else ()
     renamed = make_room(host.model.graph, ours)
     return Recipe(head=head, outputs=outputs, options=options, renamed=renamed)
+
+
+def _refuse_unmappable(head: Head, options: Options) -> None:
+    if options.preprocess and head.has("angle") and options.fit == "stretch":
+        raise OnnxpostError("stretching turns rotated boxes into parallelograms: use another --fit")
+    if options.preprocess and head.has("coefficients") and options.layout == "ultralytics":
+        raise OnnxpostError(
+            "the ultralytics layout leaves masks as prototypes, which are not in the frame's "
+            "pixels: drop --preprocess, or choose another layout"
+        )
 
 
 def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.ModelProto:
@@ -51,28 +72,30 @@ def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.
     base = upgrade(host.model)
     graph = Graph(opset_of(base))
     declare = graph.input if options.standalone else graph.existing
-    shapes = {
-        name: _shape(host, name, tensor)
-        for level in head.by_level(recipe.outputs)
-        for tensor, name in level
-    }
+    shapes = {name: _shape(host, name, tensor) for tensor, name in described(head, recipe.outputs)}
     tensors = [
         declare(recipe.spliced_name(name), shape, host.probe.dtype(name))
         for name, shape in shapes.items()
     ]
-    size = _input_size(graph, host, recipe) if head.needs_size else None
+    if options.preprocess:
+        image = canvas_input(host.model, options)
+        pixels, placement = declare_frames(graph, image, options)
+        graph.output(recipe.spliced_name(image.name), pixels)
+        size: InputSize = image.size
+    else:
+        size = _input_size(graph, host, recipe) if head.needs_size else None
     detections = detect(head, read(head, tensors), declare_rules(graph, options), size)
+    if options.preprocess:
+        detections = to_frames(detections, placement)
+    if size and head.has("coefficients"):
+        canvas = placement if options.preprocess else Placement.filling(graph, size)
+        detections["prototypes"] = tensors[-1].astype(np.float32)
+        detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.static)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
     publish(graph, detections, options, batch)
     model = graph.to_model() if options.standalone else append(base, graph, recipe.renamed)
     stamp(model, host.model, recipe)
     return model
-
-
-def publish(graph: Graph, detections: Detections, options: Options, batch: int | str) -> None:
-    """Declare padded detections as the model's outputs, in the layout that the options name."""
-    for name in OUTPUT_NAMES:
-        graph.output(name, detections[name], (batch, *detections[name].shape[1:]))
 
 
 def _input_size(graph: Graph, host: Host, recipe: Recipe) -> InputSize:

@@ -7,7 +7,7 @@ import numpy as np
 from onnxpost.options import Options
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.suppression import Pairs, select, suppress
-from onnxpost.verification.replay import Answer, Fault, replay
+from onnxpost.verification.replay import Answer, Fault, Field, replay
 from onnxpost.verification.report import Verification
 from onnxpost.verification.tolerances import boxes_agree, scores_agree
 
@@ -19,23 +19,28 @@ def compare(
     options: Options,
     report: Verification,
     exact: bool = False,
+    *,
+    levels: Array | None = None,
+    shown: Array | None = None,
 ) -> list[Pairs]:
     """Check padded `outputs` against boxes [B, N, 4] and scores [B, N, C], or raise a Fault.
 
+    Boxes [B, N, 5] are rotated. `levels` [N] has each anchor's level, for a cap that counts by
+    level. `shown` has the boxes as the model reports them, if that is in other coordinates.
     Returns, for each image, the anchors and classes that the model's rows stand for.
     """
     matched = []
-    for image, answer in enumerate(_answers(outputs, len(boxes), options.max_det)):
-        own_boxes, own_scores = boxes[image], scores[image]
-        kept = suppress(own_boxes, select(own_boxes, own_scores, options), options)
-        if not _agree(answer, own_boxes, kept):
+    for image, answer in enumerate(_answers(outputs, boxes.shape, options.max_det)):
+        own = Field(boxes[image], (boxes if shown is None else shown)[image], scores[image], levels)
+        kept = suppress(own.boxes, select(own.boxes, own.scores, options, levels), options)
+        if not _agree(answer, own.shown, kept):
             try:
-                kept = replay(answer, own_boxes, own_scores, options, exact)
+                kept = replay(answer, own, options, exact)
             except Fault as fault:
                 counts = f"the model has {len(answer.scores)}, the reference {len(kept.scores)}"
                 raise Fault(f"{fault} ({counts})") from None
             report.flips += 1
-        box_errors = abs(answer.boxes - own_boxes[kept.anchors])
+        box_errors = abs(answer.boxes - own.shown[kept.anchors])
         report.compared += len(kept.scores)
         report.box_error = float(box_errors.max(initial=report.box_error))
         report.score_error = float(abs(answer.scores - kept.scores).max(initial=report.score_error))
@@ -51,17 +56,23 @@ def _agree(answer: Answer, boxes: Array, kept: Pairs) -> bool:
     )
 
 
-def _answers(outputs: Mapping[str, Array], batch: int, rows: int) -> list[Answer]:
+def _answers(
+    outputs: Mapping[str, Array], anchors_shape: tuple[int, ...], rows: int
+) -> list[Answer]:
     """The detections of each image, once the layout itself is found right."""
+    batch, _, columns = anchors_shape
     layout = {
         "boxes": ("float32", (batch, rows, 4), 0),
         "scores": ("float32", (batch, rows), 0),
         "labels": ("int32", (batch, rows), -1),
         "count": ("int32", (batch,), None),
+        **({"angles": ("float32", (batch, rows), 0)} if columns == 5 else {}),
     }
     for name, (dtype, shape, _) in layout.items():
         if name not in outputs or (outputs[name].dtype.name, outputs[name].shape) != (dtype, shape):
             raise Fault(f"the output {name} should be {dtype} {list(shape)}")
+    if columns == 5:
+        outputs = {**outputs, "boxes": np.dstack([outputs["boxes"], outputs["angles"]])}
     counts = outputs["count"]
     if counts.min() < 0 or counts.max() > rows:
         raise Fault(f"count is {counts}, outside 0 to {rows}")

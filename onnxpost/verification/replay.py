@@ -11,8 +11,15 @@ import numpy as np
 
 from onnxpost.options import Options
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression import Pairs, finite_scores, overlaps_with, weights
-from onnxpost.verification.tolerances import IOU_SLACK, boxes_agree, score_slack
+from onnxpost.reference.suppression import (
+    Pairs,
+    cap_groups,
+    finite_scores,
+    overlaps_with,
+    ranks,
+    weights,
+)
+from onnxpost.verification.tolerances import IOU_SLACK, ROTATED_IOU_SLACK, boxes_agree, score_slack
 
 
 class Fault(Exception):
@@ -27,13 +34,28 @@ class Answer(NamedTuple):
     labels: Array
 
 
-def replay(answer: Answer, boxes: Array, scores: Array, options: Options, exact: bool) -> Pairs:
+class Field(NamedTuple):
+    """What the reference decoded in one image."""
+
+    boxes: Array  # [N, 4 or 5], between which overlaps are measured
+    shown: Array  # the same boxes as the model reports them
+    scores: Array  # [N, C]
+    levels: Array | None  # [N]
+
+
+def replay(answer: Answer, field: Field, options: Options, exact: bool) -> Pairs:
     """The candidates that `answer` stands for, with the nearest scores that the rules allow.
 
-    With `exact`, the model has the very `scores` [N, C] that we have, so only overlaps can flip.
+    With `exact`, the model has the very scores that we have, so only overlaps can flip.
     """
-    found, sure = _candidates(finite_scores(boxes, scores), options, exact)
+    boxes = field.shown
+    found, sure = _candidates(field, options, exact)
     low, high = found.scores.copy(), found.scores.copy()
+    if options.nms == "matrix":
+        worst = answer.scores[-1] if len(answer.scores) == options.max_det else 0
+        contend = found.scores + score_slack(found.scores) >= worst
+        found, sure = found.at(contend), sure[contend]
+        low, high = _matrix_intervals(field.boxes, found, sure, options, exact)
     threshold = np.float32(options.score)
     picks, allowed = [], []
 
@@ -59,9 +81,10 @@ def replay(answer: Answer, boxes: Array, scores: Array, options: Options, exact:
             raise Fault(f"row {row} should be {describe(int((low * better).argmax()))}")
         picks.append(pick)
         allowed.append(nearest[pick])
-        overlaps = overlaps_with(pick, boxes, found, options)
-        low *= weights((overlaps + IOU_SLACK * (overlaps > 0)).clip(0, 1), options)
-        high *= weights((overlaps - IOU_SLACK).clip(0, 1), options)
+        if options.nms != "matrix":
+            least, most = _overlap_interval(pick, field.boxes, found, options)
+            low *= weights(most, options)
+            high *= weights(least, options)
         low[pick] = high[pick] = 0
 
     missed = sure & (low - slack() > threshold)
@@ -70,8 +93,39 @@ def replay(answer: Answer, boxes: Array, scores: Array, options: Options, exact:
     return found.at(np.array(picks, int))._replace(scores=np.array(allowed, np.float32))
 
 
-def _candidates(scores: Array, options: Options, exact: bool) -> tuple[Pairs, Array]:
+def _overlap_interval(
+    pick: int, boxes: Array, found: Pairs, options: Options
+) -> tuple[Array, Array]:
+    overlaps = overlaps_with(pick, boxes, found, options)
+    slack = (ROTATED_IOU_SLACK if boxes.shape[1] == 5 else IOU_SLACK) * (overlaps > 0)
+    return (overlaps - slack).clip(0, 1), (overlaps + slack).clip(0, 1)
+
+
+def _matrix_intervals(
+    boxes: Array, found: Pairs, sure: Array, options: Options, exact: bool
+) -> tuple[Array, Array]:
+    """The least and the most that each score can be after Matrix NMS. Near-ties go either way."""
+    scores, places = found.scores, np.arange(len(sure))
+    slack = 2 * score_slack(scores)
+
+    def squared_with_better(own: int) -> Array:
+        """[2, m]: IoU² with those that are surely better, and with those that may be."""
+        surely = maybe = (scores > scores[own]) | ((scores == scores[own]) & (places < own))
+        if not exact:
+            surely, maybe = scores > scores[own] + slack, scores > scores[own] - slack
+        least, most = _overlap_interval(own, boxes, found, options)
+        return np.stack([least * (surely & sure), most * (maybe & (places != own))]) ** 2
+
+    each = range(len(scores))
+    compensation = np.reshape([squared_with_better(own).max(1) for own in each], (-1, 2)).T
+    penalties = [(squared_with_better(own) - compensation[::-1]).max(1).clip(0) for own in each]
+    high, low = (scores * np.exp(-np.reshape(penalties, (-1, 2)).T / options.sigma)).astype("f")
+    return low, high
+
+
+def _candidates(field: Field, options: Options, exact: bool) -> tuple[Pairs, Array]:
     """The pairs that may be candidates, and which of them surely are."""
+    scores = finite_scores(field.boxes, field.scores)
     slack = np.zeros_like(scores) if exact else score_slack(scores)
     threshold, classes = np.float32(options.score), np.arange(scores.shape[1])
     possible, sure = (scores > 0) & (scores + slack > threshold), scores - slack > threshold
@@ -85,12 +139,16 @@ def _candidates(scores: Array, options: Options, exact: bool) -> tuple[Pairs, Ar
     found, sure, slack = Pairs(anchors, labels, scores[possible]), sure[possible], slack[possible]
     if options.top_k is None or len(sure) <= options.top_k:
         return found, sure
-    order = np.argsort(-found.scores, kind="stable")
-    inside = np.argsort(order) < options.top_k
-    if not exact:
-        sure &= found.scores - 2 * slack > found.scores[order[options.top_k]]
-        last_sure = np.sort(found.scores[sure | inside])[0]
-        inside = found.scores + 2 * slack >= last_sure
+    groups = cap_groups(found, options, field.levels)
+    inside = ranks(found.scores, groups) < options.top_k
+    for group in () if exact else np.unique(groups[~inside]):
+        own = groups == group
+        last_in, first_out = found.scores[own & inside].min(), found.scores[own & ~inside].max()
+        doubtful = np.count_nonzero(own & inside & ~sure)  # each may leave its place to another
+        if doubtful:
+            last_in = np.sort(found.scores[own & ~inside])[-doubtful:][0]
+        sure[own] &= (found.scores - 2 * slack > first_out)[own]
+        inside[own] = (found.scores + 2 * slack >= last_in)[own]
     return found.at(inside), sure[inside]
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from onnxpost.reference.arrays import Array
 
 IOU_SLACK = 1e-4
+ROTATED_IOU_SLACK = 5e-4  # its square root magnifies rounding near 1
 
 
 def score_slack(scores: Array) -> Array:

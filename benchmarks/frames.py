@@ -1,0 +1,97 @@
+"""From a camera frame to detections with yolov8n, against OpenCV around the bare model."""
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+import onnx
+from onnxruntime_extensions.tools import pre_post_processing as steps
+
+import onnxpost
+from benchmarks.harness import in_turns, photos, print_table, runner, zoo
+from onnxpost.images import read_image
+from onnxpost.model.interface import image_input
+from onnxpost.options import Options
+from onnxpost.reference.preprocess import Placement
+from onnxpost.splice.frames import preprocessing_model
+
+CANVAS = (640, 640)
+FRAMES = [(480, 640), (1080, 1920), (375, 500), (720, 1280), (3024, 4032)]
+
+
+class OpenCvApp:
+    """What a careful app does without us: reused buffers, and decoding of survivors only."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.network = runner(model)
+        self.canvas = np.empty((*CANVAS, 3), np.uint8)
+        self.planes = np.empty((3, *CANVAS), np.uint8)
+        self.blob = np.empty((1, 3, *CANVAS), np.float32)
+
+    def prepare(self, frame: np.ndarray) -> Placement:
+        placed = Placement.of(frame.shape[:2], CANVAS, "letterbox")
+        (height, width), (top, left) = placed.size, placed.corner
+        resized = frame if placed.size == placed.frame else cv2.resize(frame, (width, height))
+        margins = top, CANVAS[0] - height - top, left, CANVAS[1] - width - left
+        cv2.copyMakeBorder(resized, *margins, cv2.BORDER_CONSTANT, self.canvas, (114,) * 3)
+        cv2.split(self.canvas, list(self.planes))
+        np.multiply(self.planes, np.float32(1 / 255), out=self.blob[0])
+        return placed
+
+    def __call__(self, frame: np.ndarray) -> object:
+        placed = self.prepare(frame)
+        head = self.network({"images": self.blob})[0][0]
+        rows = head[:, head[4:].max(0) > 0.25].T
+        scores, labels = rows[:, 4:].max(1), rows[:, 4:].argmax(1)
+        rectangles = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]])
+        kept = np.array(cv2.dnn.NMSBoxesBatched(rectangles, scores, labels, 0.25, 0.7), int)[:300]
+        rectangles[:, 2:] += rectangles[:, :2]
+        return placed.boxes_to_frame(rectangles[kept]), scores[kept], labels[kept]
+
+
+def extensions() -> Callable[[np.ndarray], object]:
+    """The steps of its own YOLOv8 recipe, after decoding."""
+    graph = onnxpost.graphs.Graph(18)
+    graph.output("pixels", graph.input("images", [1, 3, *CANVAS]))
+    frame = steps.create_named_value("image", onnx.TensorProto.UINT8, ["height", "width", 3])
+    pipeline = steps.PrePostProcessor([frame], onnx_opset=18)
+    pipeline.add_pre_processing(
+        [
+            steps.Resize(CANVAS, policy="not_larger"),
+            steps.LetterBox(target_shape=CANVAS),
+            steps.ChannelsLastToChannelsFirst(),
+            steps.ImageBytesToFloat(),
+            steps.Unsqueeze([0]),
+        ]
+    )
+    run = runner(pipeline.run(graph.to_model()))
+    return lambda frame: run({"image": frame})
+
+
+def main() -> None:
+    cv2.setNumThreads(1)
+    bare = onnx.load(zoo() / "models" / "yolov8n.onnx")
+    whole = runner(onnxpost.attach(bare, preprocess=True))
+    alone = runner(preprocessing_model(image_input(bare), Options()))
+    app = OpenCvApp(bare)
+    contenders = {
+        "ours": lambda frame: whole({"image": frame[None]}),
+        "app": app,
+        "our preprocessing": lambda frame: alone({"image": frame[None]}),
+        "OpenCV": app.prepare,
+        "extensions": extensions(),
+    }
+    rows = []
+    for height, width in FRAMES:
+        frames = (cv2.resize(read_image(path), (width, height)) for path in photos()[::8])
+        times = in_turns(contenders, frames)
+        ms = {name: np.median(each) for name, each in times.items()}
+        speed = np.median(times["app"] / times["ours"])
+        alone_ms = [ms[name] for name in ("our preprocessing", "OpenCV", "extensions")]
+        rows.append([f"{width}×{height}", ms["ours"], ms["app"], f"{speed:.3f}×", *alone_ms])
+    header = ["Frame", "Ours, ms", "OpenCV + model + NumPy", "Our speed"]
+    print_table([*header, "Our preprocessing", "OpenCV's", "onnxruntime-extensions'"], rows)
+
+
+if __name__ == "__main__":
+    main()
