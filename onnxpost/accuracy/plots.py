@@ -1,5 +1,6 @@
 """Precision against recall, and accuracy against latency."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> N
         for each in commonest[_MOST_NAMED_CLASSES:]:
             axes.plot(recall, each.precision, color="0.88", linewidth=0.6)
         for each in commonest[:_MOST_NAMED_CLASSES]:
-            label = f"{each.AP50:.3f}  {each.name[:_LONGEST_NAME]}"
+            label = f"{each.AP50:.3f}  {''.join(filter(str.isprintable, each.name[:_LONGEST_NAME]))}"
             axes.plot(recall, each.precision, linewidth=1.2, label=label)
         if len(commonest) > 1:
             mean = np.mean([each.precision for each in commonest], 0)
@@ -88,5 +89,6 @@ def _format(path: PathLike) -> str:
 
 
 def _save(figure: Any, path: PathLike) -> None:
-    with replacing(path) as stream:
+    with replacing(path) as stream, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # one for each letter that the font lacks
         figure.savefig(stream, format=_format(path), dpi=110)

@@ -80,18 +80,28 @@ def evaluate(
     task = Task(detector.recipe, detector.names, images, labels, names, skip_missing)
     task.check_destinations([save, plot], files_of(model))
     sigmas = _keypoint_sigmas(task, detector.recipe.head, keypoint_sigmas, notes)
-    masks = _can_measure_masks(task, detector.recipe.head, notes)
-    kept = []
+    unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
+    kept, has_masks = [], False
     for image in tracked(task.dataset.images, "Detecting", progress):
         feeds, placement = detector.prepare(image.path)
         padded = detector.infer(feeds)
-        if not masks and save is None:
-            padded.pop("masks", None)
+        has_masks = "masks" in padded
+        if has_masks and unoutlined and save is None:
+            del padded["masks"]  # which saves resizing them
         found = placement.result(padded)
         task.witness(image, found)
         kept.append(Kept.of(found, task.classes))
     notes += task.notes() + _unfairness(task, used)
-    kinds: dict[Kind, bool] = {"boxes": True, "masks": masks, "keypoints": bool(sigmas)}
+    if has_masks and unoutlined:
+        notes.append(
+            f"Masks are not measured: {task.dataset.source} has no outline for {len(unoutlined)} "
+            f"objects, first in {unoutlined[0]}."
+        )
+    kinds: dict[Kind, bool] = {
+        "boxes": True,
+        "masks": has_masks and not unoutlined,
+        "keypoints": bool(sigmas) and kept[0].keypoints is not None,
+    }
     measured = {kind: measure(task, kept, kind, sigmas) for kind in kinds if kinds[kind]}
     if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
         notes.append(
@@ -144,22 +154,6 @@ def _refuse_changes(
             f"this model is spliced already, so its {changed[0].replace('_', '-')} cannot change: "
             "leave that option out, or give the bare detector"
         )
-
-
-def _can_measure_masks(task: Task, head: Head, notes: list[str]) -> bool:
-    if not head.has("coefficients"):
-        return False
-    bare = [
-        image.path.name
-        for image, each in task.measured_objects()
-        if each.outline is None and not each.crowd
-    ]
-    if bare:
-        notes.append(
-            f"Masks are not measured: {task.dataset.source} has no outline for {len(bare)} "
-            f"objects, first in {bare[0]}."
-        )
-    return not bare
 
 
 def _keypoint_sigmas(

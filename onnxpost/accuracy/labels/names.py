@@ -22,7 +22,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
     try:
         data = yaml.load(file.read_bytes(), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise OnnxpostError(f"{file} is not valid YAML: {error}\nCorrect it") from None
+        raise OnnxpostError(f"correct {file}, which is not valid YAML: {error}") from None
     return data if isinstance(data, dict) else {}
 
 
