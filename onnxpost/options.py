@@ -102,6 +102,10 @@ class Options(Schema):
             return "the flat layout has a row for each detection, so it cannot be --static"
         if self.preprocess and self.standalone:
             return "--preprocess goes before the detector, which --standalone leaves out: drop one"
+        if self.fuse and self.standalone:
+            return "--fuse rewrites the detector, which --standalone leaves out: drop one"
+        if self.fuse and self.static:
+            return "--fuse works on the anchors that pass, whose number --static forbids: drop one"
         if self.pixels != "rgb" and not self.preprocess:
             return (
                 "--pixels describes the frames that --preprocess takes: add it, or use --channels"

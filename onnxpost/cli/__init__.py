@@ -1,6 +1,7 @@
 """The command line: thin shells over the public functions, which load only when one runs."""
 
 import importlib.util
+import io
 import sys
 
 import typer
@@ -34,6 +35,8 @@ for name in (
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 if all is well, 1 if a check found a difference, and 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="onnxpost")
     except VerificationError as error:

@@ -11,7 +11,9 @@ from onnxpost.options import Options
 Command = TypeVar("Command", bound=Callable[..., None])
 
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
-HeadFlag = Annotated[str, typer.Option(metavar="auto|NAME", help="What the outputs mean.")]
+HeadFlag = Annotated[
+    str, typer.Option(metavar="auto|NAME|FILE.toml", help="What the outputs mean.")
+]
 OutputsFlag = Annotated[
     str | None,
     typer.Option(metavar="A,B,...", help="The tensors to read, in the head's order; inner too."),

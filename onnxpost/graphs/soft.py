@@ -15,9 +15,8 @@ from onnxpost.graphs.hard import native_nms
 from onnxpost.graphs.rivalry import Rivalry, gaussian, weights
 from onnxpost.graphs.value import Value
 
-# A trip compares about this many pairs at most, which keeps memory linear and in the cache.
-_PAIRS_PER_TRIP = 24_000
-_FEWEST_PROPOSALS = 4
+# A trip compares only so many boxes with the rest, which keeps memory linear.
+_MOST_PROPOSALS = 20
 
 
 @scoped
@@ -33,11 +32,10 @@ def _settle(found: Candidates, rules: Rules, floor: Value) -> Value:
     rivalry = Rivalry(boxes, found.labels, rules, found.num_classes)
     upright = _spread_classes(boxes[:, :4], found.labels) if rivalry.per_class else boxes[:, :4]
     live = ops.nonzero(found.scores > floor).named("live")
-    most_proposals = _PAIRS_PER_TRIP // (live.size() + 1) + _FEWEST_PROPOSALS
 
     def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
         # Greedy NMS proposes leaders cheaply, the best live box always among them.
-        proposed = native_nms(upright[live], scores[None], most_proposals, reach)
+        proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach)
         leaders, table = proposed[:, 2].named("leaders"), rivalry.table[live]
         overlaps = rivalry.overlaps(rivalry.as_rows(table[leaders]), rivalry.as_columns(table))
         interacts = (overlaps > reach).astype(np.float32).named("interacts")

@@ -52,6 +52,8 @@ def image_input(model: onnx.ModelProto, size: tuple[int, int] | None = None) -> 
     """The first input like [B, 3 or 1, H, W] or [B, H, W, 3 or 1]; `size` fills dynamic sides."""
     for value in required_inputs(model.graph):
         shape = declared_shape(value)
+        if len(shape) == 4 and not any(isinstance(length, int) for length in shape[1:]):
+            shape = (shape[0], 3, *shape[2:])  # Hugging Face exports leave the channels open too
         if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
             channels_last = shape[1] not in (1, 3)
             sides = shape[1:3] if channels_last else shape[2:]

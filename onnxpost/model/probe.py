@@ -104,8 +104,10 @@ def made_up_feeds(model: onnx.ModelProto, batch: int = 1, resized: bool = False)
         free = [(_SHORT_LENGTHS if several else _LENGTHS)[resized]] * len(declared)
         free[:1] = [batch] if declared else []
         if image and value.name == image.name:
-            first, last = image.spatial_axes
+            declared, (first, last) = image.shape, image.spatial_axes
             free[first : last + 1] = _SECOND_IMAGE_SIZE if resized else image.size
+        elif image and len(declared) == 3 and several:  # a mask over the image's pixels
+            free[1:] = _SECOND_IMAGE_SIZE if resized else image.size
         shape = [d if isinstance(d, int) else f for d, f in zip(declared, free, strict=True)]
         if math.prod(shape) > _MOST_INPUT_VALUES:
             raise OnnxpostError(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 
@@ -59,3 +60,11 @@ class Session:
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in used.items())
             raise RuntimeRefusal(f"the model does not run on {shapes}: {error}") from None
+
+
+def same_but_for_rounding(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """Whether two runs of one network agree. onnxruntime may have folded it differently."""
+    if actual.shape != expected.shape:
+        return False
+    scale = np.abs(expected, dtype=float)[np.isfinite(expected)].max(initial=0)
+    return np.allclose(actual, expected, 1e-4, min(1e-5 * scale, 1e-4), equal_nan=True)

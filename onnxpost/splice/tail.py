@@ -83,7 +83,8 @@ def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.
         graph.output(recipe.spliced_name(image.name), pixels)
         size: InputSize = image.size
     else:
-        size = _input_size(graph, host, recipe) if head.needs_size else None
+        by_level = head.priors and options.top_k and options.top_k_per == "level"
+        size = _input_size(graph, host, recipe) if head.needs_size or by_level else None
     detections = detect(head, read(head, tensors), declare_rules(graph, options), size)
     if options.preprocess:
         detections = to_frames(detections, placement)
@@ -100,9 +101,11 @@ def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.
 
 def _input_size(graph: Graph, host: Host, recipe: Recipe) -> InputSize:
     if (image := image_input(host.model)) is None:
+        if recipe.head.input_size:
+            return recipe.head.input_size
         raise OnnxpostError(
             f"a {recipe.head.name} head is decoded by the size of the image, and this model takes "
-            "none: attach to the whole detector, with --standalone if it is to run apart"
+            "none: set input_size in a head file, or attach to the whole detector"
         )
     if all(isinstance(image.shape[axis], int) for axis in image.spatial_axes):
         return image.size

@@ -1,13 +1,12 @@
 """Bringing a host from an old opset to the oldest that we emit, and proving that it survived."""
 
-import numpy as np
 import onnx
 from onnx import helper, inliner, version_converter
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.builder import OLDEST_OPSET
 from onnxpost.model.probe import made_up_feeds
-from onnxpost.model.runtime import Session
+from onnxpost.model.runtime import Session, same_but_for_rounding
 from onnxpost.model.structure import all_graphs, all_names, opset_of, required_inputs
 
 
@@ -28,8 +27,7 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
     feeds = made_up_feeds(model)
     before, after = Session(model)(feeds), Session(converted)(feeds)
     for name, values in before.items():
-        same_shape = values.shape == after[name].shape
-        if not (same_shape and np.allclose(after[name], values, 1e-4, 1e-5, equal_nan=True)):
+        if not same_but_for_rounding(after[name], values):
             raise OnnxpostError(
                 f"converting the model from opset {opset_of(model)} changes its output "
                 f"{name!r}. {advice}"

@@ -11,7 +11,7 @@ from onnx import helper
 
 from onnxpost.images import ImageSource, read_image
 from onnxpost.model.probe import Probe, Watcher
-from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors
+from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
 from onnxpost.model.structure import extract, tensor_names
 from onnxpost.options import TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
@@ -37,7 +37,7 @@ def check(
         if not recipe.options.standalone:
             _check_host(spliced, recipe, noise[0])
         _check_planted(driver, spliced, noise, report)
-        _check_whole(driver, spliced, noise, images, report)
+        check_whole(driver, spliced, noise, images, report)
     return report
 
 
@@ -63,8 +63,7 @@ def _check_host(spliced: onnx.ModelProto, recipe: Recipe, run: Run) -> None:
     """The spliced model holds the same detector as the original."""
     seen = Watcher(spliced, [*map(recipe.spliced_name, recipe.outputs)])(run.feeds)
     for name in recipe.outputs:
-        before, after = run.tensors[name], seen[recipe.spliced_name(name)]
-        if before.shape != after.shape or not np.allclose(after, before, 1e-4, 1e-6, True):
+        if not same_but_for_rounding(seen[recipe.spliced_name(name)], run.tensors[name]):
             raise Fault(f"{name} differs from the original's; is that the right original?")
 
 
@@ -90,10 +89,10 @@ def _check_planted(
                 with case(report, " / ".join(dict(group))):
                     outputs = tail(run.feeds | driver.renamed(tensors) | overrides)
                     tried = recipe.replace(options=options)
-                    _judge(outputs, replace(run, tensors=tensors), tried, report, exact=True)
+                    judge_run(outputs, replace(run, tensors=tensors), tried, report, exact=True)
 
 
-def _check_whole(
+def check_whole(
     driver: Driver,
     spliced: onnx.ModelProto,
     noise: Sequence[Run],
@@ -104,17 +103,19 @@ def _check_whole(
     model, recipe = Session(spliced), driver.recipe
     for run in noise:
         with case(report, "noise"):
-            _judge(model(run.feeds), run, recipe, report, recipe.options.standalone)
+            judge_run(model(run.feeds), run, recipe, report, recipe.options.standalone)
     before = report.compared
     for index, source in enumerate(images):
         with case(
             report, str(source) if isinstance(source, str | os.PathLike) else f"image {index}"
         ):
             run = driver.on_image(read_image(source))
-            _judge(model(run.feeds), run, recipe, report, recipe.options.standalone)
+            judge_run(model(run.feeds), run, recipe, report, recipe.options.standalone)
     report.compared_in_images = report.compared - before
 
 
-def _judge(outputs: Tensors, run: Run, recipe: Recipe, report: Verification, exact: bool) -> None:
+def judge_run(
+    outputs: Tensors, run: Run, recipe: Recipe, report: Verification, exact: bool
+) -> None:
     tensors = [run.tensors[name] for name in recipe.outputs]
     judge(outputs, tensors, recipe, run.size, report, exact=exact, frame=run.frame)

@@ -76,7 +76,7 @@ class Driver:
         return {self.recipe.spliced_name(name): array for name, array in tensors.items()}
 
     def _on(self, sample: Sample) -> Run:
-        size = _CANVAS
+        size = self.recipe.head.input_size or _CANVAS
         if image := image_input(self.original.model):
             height, width = (sample.feeds[image.name].shape[axis] for axis in image.spatial_axes)
             size = height, width
