@@ -1,10 +1,18 @@
-"""Labelled images in each of the three formats, for tests and benchmarks."""
+"""Labelled images in each of the three formats, and pycocotools' figures for them."""
 
 import json
 
 from PIL import Image
 
 from onnxpost.scenes import CLASS_NAMES, generate_scene
+
+_COCO_WORDS = {
+    "boxes": ("bbox", "bbox"),
+    "masks": ("segm", "segmentation"),
+    "keypoints": ("keypoints", "keypoints"),
+}
+_BOX_STATS = "AP AP50 AP75 AP_small AP_medium AP_large AR1 AR10 AR100 AR_small AR_medium AR_large"
+_POINT_STATS = "AP AP50 AP75 AP_medium AP_large AR20 - - AR_medium AR_large"
 
 
 def write_scenes(folder, count, first_seed=0):
@@ -65,6 +73,26 @@ def write_voc(folder, coco):
         file = (folder / image["file_name"]).with_suffix(".xml")
         file.write_text(f"<annotation>{text}</annotation>")
     return folder
+
+
+def pycocotools_stats(labels, saved, kind):
+    """By the names of `Metrics`, for boxes, masks or keypoints."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    iou_type, key = _COCO_WORDS[kind]
+    # With more than this one key, pycocotools would size every detection by its box.
+    wanted = ("image_id", "category_id", "score", key)
+    entries = [{name: each[name] for name in wanted} for each in json.loads(saved.read_text())]
+    truth = COCO(labels)
+    truth.dataset.setdefault("info", {})
+    peer = COCOeval(truth, truth.loadRes(entries), iou_type)
+    peer.evaluate()
+    peer.accumulate()
+    peer.summarize()
+    names = _POINT_STATS if kind == "keypoints" else _BOX_STATS
+    pairs = zip(names.split(), peer.stats.tolist(), strict=True)
+    return {name: None if value < 0 else value for name, value in pairs if name != "-"}
 
 
 def _by_image(coco):

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxpost.accuracy.outcomes import Figures, Objects, Outcomes, Weights
 from onnxpost.errors import OnnxpostError
-from onnxpost.options import NmsKind, Options
+from onnxpost.options import Options
 
 _GRID = {
     "hard": ("iou", (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8)),
@@ -25,7 +26,7 @@ FEWEST_TO_JUDGE = 10
 
 def settings_to_try(default: Options, fixed: Mapping[str, Any], classes: int) -> list[Options]:
     """`default` first, then the grid, but for the options that the user has `fixed`."""
-    kinds = [default.nms] if "nms" in fixed else [k for k in _GRID if k in get_args(NmsKind)]
+    kinds = [default.nms] if "nms" in fixed else list(_GRID)
     settled = "multi_label" in fixed or classes == 1
     settings = [default]
     for multi_label in [default.multi_label] if settled else [False, True]:
@@ -101,10 +102,16 @@ class Split:
             )
         order = rng.permutation(images)
         held = order[np.argsort(~labelled[order], kind="stable")][1::2]
-        draws = np.zeros((1 + _DRAWS, images))
-        draws[0, held] = 1
-        draws[1:, held] = rng.multinomial(len(held), np.full(len(held), 1 / len(held)), _DRAWS)
+        draws = resample(held, images, rng)
         return cls(1 - draws[:1], draws[:1], draws)
+
+
+def resample(part: NDArray[np.int64], images: int, rng: np.random.Generator) -> Weights:
+    """Some of the images once each, then bootstrap samples of those."""
+    draws = np.zeros((1 + _DRAWS, images))
+    draws[0, part] = 1
+    draws[1:, part] = rng.multinomial(len(part), np.full(len(part), 1 / len(part)), _DRAWS)
+    return draws
 
 
 def best_score(outcomes: Outcomes, goal: Goal, floor: float, weights: Weights) -> float | None:
