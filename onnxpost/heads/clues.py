@@ -134,6 +134,7 @@ def _background_wins(logits: Array) -> bool:
 def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator[Clue]:
     """From the metadata, the operators, and the outputs that the head would leave unread."""
     operators = frozenset().union(*(output.operators for output in used))
+    last = frozenset().union(*(output.last_operators for output in used))
     seen = all(output.computed for output in used) and any(output.values.any() for output in used)
     if (head.coded or head.normalised) and not seen:
         yield Clue(UNSURE, "no values show how its boxes are coded")
@@ -141,7 +142,7 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
     yield from _in_unread(head, used, evidence)
     stem = head.name.partition("-")[0]
     if stem in ("yolov8", "yolov10") and not head.coded:
-        turned = evidence.task == "obb" or {"Cos", "Sin"} <= operators
+        turned = evidence.task == "obb" if evidence.task else {"Cos", "Sin"} <= last
         if turned and head.has("angle"):
             yield Clue(FOR, "its boxes are turned by an angle")
         elif turned or head.has("angle"):
@@ -150,8 +151,10 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
             )
         if head.has("keypoints") and not (seen or evidence.keypoints):
             yield Clue(UNSURE, "nothing shows keypoints")
+    if head.coded and head.keypoints and not (evidence.keypoints or head.width("keypoints") % 6):
+        yield Clue(UNSURE, "its keypoints may have 2 columns each or 3")
     if head.has("label"):
-        if "TopK" in operators or evidence.end_to_end:
+        if "TopK" in last or evidence.end_to_end:
             yield Clue(FOR, "it picks its own best rows, each with a score and a label")
         elif used[0].values.shape[1] != _END_TO_END_ROWS:
             yield Clue(UNSURE, "nothing shows that it picks its own best rows")
@@ -189,7 +192,7 @@ def _in_unread(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterat
     for output in evidence.outputs:
         if output in used:
             continue
-        if "ReduceSum" in output.operators and 1 in output.shape[1:]:
+        if "ReduceSum" in output.last_operators and 1 in output.shape[1:]:
             yield Clue(FOR, f"{output.name} only sums the scores, and is not read")
             continue
         yield Clue(HINT if head.coded else FOR, f"{output.name} is not read")
@@ -221,7 +224,7 @@ def _in_lookalikes(
     if name == "yolov6" and seen:
         yield Clue(FOR, "its objectness is always 1")
     if name == "yolox-decoded":
-        weight = FOR if "Exp" in operators else UNSURE
+        weight = FOR if "Exp" in first.last_operators else UNSURE
         yield Clue(weight, f"its sizes {'come' if weight == FOR else 'do not come'} from an Exp")
     if name.startswith("yolov8-cut") and head.bins not in (1, 16):
         yield Clue(UNSURE, f"it has {head.bins} bins a side")

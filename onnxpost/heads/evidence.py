@@ -25,6 +25,7 @@ class Output:
     shapes_seen: tuple[tuple[int, ...], ...]  # in each run
     computed: bool  # False where it only passes an input on, so that its values say nothing
     operators: frozenset[str]  # all those that it depends on
+    last_operators: frozenset[str]  # those after the last layers with weights
 
     def __str__(self) -> str:
         return f"{self.name} {shape_text(self.shape)}"

@@ -120,6 +120,7 @@ _YUNET: Spec = {
     "box": "deltas",
     "priors": {"sides": "pooled"},
     "square_root": True,
+    "keypoints": (5, 2),
     "defaults": {"score": 0.6, "iou": 0.3} | _image("corner", 0, 1, "bgr"),
 }
 
@@ -189,6 +190,7 @@ def _yolov8_cuts(name: str, activation: str) -> list[Spec]:
         *_layouts(base, name, axes, "box classes", bins=16),
         *_layouts(base, name, axes, "box", "classes", "coefficients"),
         *_layouts(base | _RAW_POSE, name, axes, "box", "classes", "keypoints"),
+        *_layouts(base, name, axes, "box", "classes", "keypoints", bins=1),  # YOLO26
     ]
 
 
@@ -200,6 +202,14 @@ def _yolov5_maps(name: str, sizes: Any = None) -> list[Spec]:
         for layout in _layouts(
             base, name, "BCHW BAHWC BHWC", "box objectness classes", activation=activation
         )
+    ]
+
+
+def _scrfd(per_cell: int) -> list[Spec]:
+    base = _SCRFD | {"priors": {"per_cell": per_cell}}
+    return [
+        *_layouts(base, "scrfd", "BNC NC", "classes", "box", "keypoints", keypoints=(5, 2)),
+        *_layouts(base, "scrfd", "BNC NC", "classes", "box"),
     ]
 
 
@@ -233,12 +243,8 @@ _SPECS = [
     *_layouts(
         _RETINAFACE, "retinaface", "BNC", "box", "classes", "keypoints", activation="softmax"
     ),
-    *(
-        layout
-        for per_cell in (2, 1)
-        for tensors in (("classes", "box", "keypoints"), ("classes", "box"))
-        for layout in _layouts(_SCRFD, "scrfd", "BNC NC", *tensors, priors={"per_cell": per_cell})
-    ),
+    *_scrfd(per_cell=2),
+    *_scrfd(per_cell=1),
     *_layouts(_YUNET, "yunet", "BNC", "classes", "objectness", "box", "keypoints"),
     *_layouts(_SSD, "ssd", "BNC", "classes", "box"),
     *_layouts(_SSDLITE, "ssdlite", "BNC", "classes", "box"),

@@ -232,8 +232,7 @@ def _keypoints(
         return evidence.keypoints
     shared = "classes" in _open_columns(head, tensor)
     if head.coded and not shared:
-        sizes = (3, 2) if head.keypoint_gain == 2 else (2, 3)  # poses have scores, faces none
-        return next(((spare // size, size) for size in sizes if spare % size == 0), (1, 2))
+        return (spare // 3, 3) if spare % 3 == 0 else (max(spare // 2, 1), 2)
     if not output.computed or tensor.is_map or spare < 2:
         return _COCO_KEYPOINTS
     with suppress(ValueError):  # no rows

@@ -21,6 +21,7 @@ from onnxpost.splice.quantised import (
     readable_outputs,
 )
 
+_WITH_WEIGHTS = {"Conv", "ConvInteger", "QLinearConv", "MatMul", "MatMulInteger", "Gemm"}
 _PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
 
 
@@ -84,16 +85,25 @@ def _refuse_spoilt_scores(graph: onnx.GraphProto, found: Recognition) -> None:
 def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
     model, image = probe.model, image_input(probe.model)
     made_by, inputs = producers(model.graph), {value.name for value in required_inputs(model.graph)}
+    layers = {name for name, node in made_by.items() if node.op_type in _WITH_WEIGHTS}
     outputs, divisors = [], set()
     for name in dict.fromkeys(probe.names):
         sources = upstream(model.graph, [name])
-        nodes = [made_by[source] for source in sources if source in made_by]
-        operators = frozenset(node.op_type for node in nodes)
-        computed = not (sources & inputs) or not operators <= _PASSING_ON
+        last = [made_by[each] for each in upstream(model.graph, [name], layers) & made_by.keys()]
+        operators = frozenset(made_by[each].op_type for each in sources & made_by.keys())
         values = [sample.tensors[name] for sample in probe.samples]
-        shapes = tuple(each.shape for each in values)
-        outputs.append(Output(name, probe.shape(name), values[0], shapes, computed, operators))
-        divisors |= {node.input[1] for node in nodes if node.op_type == "Mod"}
+        outputs.append(
+            Output(
+                name,
+                probe.shape(name),
+                values[0],
+                shapes_seen=tuple(each.shape for each in values),
+                computed=not (sources & inputs) or not operators <= _PASSING_ON,
+                operators=operators,
+                last_operators=frozenset(node.op_type for node in last),
+            )
+        )
+        divisors |= {node.input[1] for node in last if node.op_type == "Mod"}
     fed = [sample.feeds[image.name].shape for sample in probe.samples] if image else []
     first, second = image.spatial_axes if image else (0, 0)
     keypoints = _pair(model, "kpt_shape")
