@@ -33,9 +33,11 @@ def attach(
     result = attach_and_report(
         model, output, head=head, outputs=split_list(outputs), verify=verify, **options
     )
-    recipe = result.recipe
+    recipe, fusion = result.recipe, result.fusion
+    timing = result.time() if fusion and verify else None
     if as_json:
-        say_json({"output": output, "recipe": recipe, "verification": result.verification})
+        report = {"output": output, "recipe": recipe, "verification": result.verification}
+        say_json(report | ({"fusion": fusion, "timing": timing} if fusion else {}))
         return
     say_fields(
         [
@@ -43,6 +45,9 @@ def attach(
             ("Reads", ", ".join(recipe.outputs)),
             *option_fields(recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
+            ("Fused", [fusion] if fusion else []),
+            ("Left as is", fusion.left if fusion else []),
+            ("Time", [timing] if timing else []),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)

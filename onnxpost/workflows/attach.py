@@ -1,7 +1,7 @@
 """Splice decoding and suppression onto a detector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
@@ -13,10 +13,12 @@ from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.save import save_model
 from onnxpost.options import Options
 from onnxpost.recipe import Recipe
-from onnxpost.splice.host import examine
+from onnxpost.splice.fuse import Fusion, fuse
+from onnxpost.splice.host import Host, examine
 from onnxpost.splice.tail import build, write_recipe
-from onnxpost.verification.checks import check
+from onnxpost.verification.fused import check_any
 from onnxpost.verification.report import Verification
+from onnxpost.verification.timing import Timing, time_fusion
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Attachment:
     model: onnx.ModelProto
     recipe: Recipe
     verification: Verification | None
+    fusion: Fusion | None
+    host: Host = field(repr=False)
+
+    def time(self) -> Timing:
+        """How long the detector takes alone, and with the post-processing unfused and fused."""
+        return time_fusion(self.host.probe, build(self.host, self.recipe), self.model, self.recipe)
 
 
 def attach(
@@ -62,10 +70,10 @@ def attach_and_report(
         check_destination(output, files_of(model))
     host = examine(load_model(model), head, [outputs] if isinstance(outputs, str) else outputs)
     recipe = write_recipe(host, choices)
-    spliced = build(host, recipe)
-    verification = check(host.probe, spliced, recipe) if verify else None
+    spliced, fusion = fuse(host, recipe) if recipe.options.fuse else (build(host, recipe), None)
+    verification = check_any(host.probe, spliced, recipe) if verify else None
     if verification is not None and not verification.ok:
         raise VerificationError(str(verification))
     if output is not None:
         save_model(spliced, output)
-    return Attachment(spliced, recipe, verification)
+    return Attachment(spliced, recipe, verification, fusion, host)

@@ -8,7 +8,7 @@ from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import tensor_names
 from onnxpost.recipe import find_recipe, read_recipe
-from onnxpost.verification.checks import check
+from onnxpost.verification.fused import check_any
 from onnxpost.verification.report import Verification
 
 
@@ -17,7 +17,8 @@ def verify(
 ) -> Verification:
     """Check that `spliced` is `original` followed by what its recipe says.
 
-    It is always tried on planted objects, and also on `images`. The result is true if it passed.
+    It is always tried on objects of our own making, and also on `images`. The result is true if it
+    passed.
     """
     host, model = load_model(original), load_model(spliced)
     if find_recipe(host) is not None:
@@ -28,4 +29,4 @@ def verify(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
-    return check(Probe(host, recipe.outputs), model, recipe, images)
+    return check_any(Probe(host, recipe.outputs), model, recipe, images)

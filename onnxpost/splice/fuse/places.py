@@ -1,0 +1,117 @@
+"""Where terms are evaluated. Columns lie on axis 1, of rows [n, K] or of a map [1, K, h, W]."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxpost.graphs import Value, ops
+from onnxpost.graphs.value import Size
+from onnxpost.splice.fuse.layout import Columns, Grid
+from onnxpost.splice.fuse.maps import Maps
+from onnxpost.splice.fuse.terms import Convolution, Everywhere, Stored, Term, terms_in
+
+_MOST_SLICES = 16
+
+
+class Place(ABC):
+    """Some cells of one grid."""
+
+    def __init__(self, maps: Maps, grid: Grid) -> None:
+        self.maps, self.grid, self.graph = maps, grid, maps.graph
+        self.height, self.width = maps.size(grid, "H"), maps.size(grid, "W")
+        self._values: dict[Term, Value] = {}
+
+    @abstractmethod
+    def look_up(self, term: Stored | Everywhere) -> Value: ...
+
+    @abstractmethod
+    def convolve(self, term: Convolution) -> Value: ...
+
+    def value(self, term: Term) -> Value:
+        if term not in self._values:
+            self._values[term] = term.at(self)
+        return self._values[term]
+
+    def operand(self, operand: NDArray[Any]) -> Value:
+        if operand.dtype == object:
+            return self.read(operand)
+        return self.graph.constant(operand, operand.dtype)
+
+    def read(self, columns: Columns) -> Value:
+        """Flat `columns`, side by side."""
+        runs = [
+            (term, [column.index for _, column in run])
+            for (term, _), run in groupby(
+                enumerate(columns), lambda c: (c[1].term, c[1].index - c[0])
+            )
+        ]
+        if len(runs) <= _MOST_SLICES:
+            return ops.concat([self.value(t)[:, run[0] : run[-1] + 1] for t, run in runs], 1)
+        terms = terms_in(columns)
+        starts = dict(zip(terms, np.cumsum([0, *(term.width for term in terms)]), strict=False))
+        joined = ops.concat([self.value(term) for term in terms], 1)
+        order = [starts[column.term] + column.index for column in columns]
+        # Gather copies one number at a time from a last axis, which is 5x as slow as this.
+        return joined.transpose()[order].transpose() if joined.rank == 2 else joined[:, order]
+
+
+class AllCells(Place):
+    """Every cell of every image, as rows: for the screen."""
+
+    def look_up(self, term: Stored | Everywhere) -> Value:
+        table = self.maps.tables[term]
+        if term.letters in ("", self.grid.only("BHW")):
+            return table
+        sizes = [self.maps.size(self.grid, letter) for letter in "BHW"]
+        return ops.broadcast_to(self.maps.unfolded(term), *sizes, term.width).reshape(
+            -1, term.width
+        )
+
+    def convolve(self, term: Convolution) -> Value:
+        assert not term.reach, "the plan keeps whole what the screen reads through a window"
+        return weigh(self.read(term.channels), term)
+
+
+class Band(Place):
+    """Whole rows of one image, as a map on which the host's own convolutions run."""
+
+    def __init__(self, maps: Maps, grid: Grid, image: Size, rows: slice) -> None:
+        super().__init__(maps, grid)
+        self._image, self._rows = image, rows
+
+    def look_up(self, term: Stored | Everywhere) -> Value:
+        table = self.maps.unfolded(term)
+        if "B" in term.letters:
+            table = table[self._image : self._image + 1]
+        return (table[:, self._rows] if "H" in term.letters else table).transpose(0, 3, 1, 2)
+
+    def operand(self, operand: NDArray[Any]) -> Value:
+        each_channel = operand.ndim and operand.dtype != object
+        return super().operand(operand[:, None, None] if each_channel else operand)
+
+    def convolve(self, term: Convolution) -> Value:
+        weights = self.graph.constant(term.weights).named("weights")
+        bias = self.graph.constant(term.bias).named("bias")
+        window: dict[str, Any] = {
+            "pads": term.pads,
+            "dilations": term.dilations,
+            "group": term.groups,
+        }
+        return self.graph.op("Conv", self.read(term.channels), weights, bias, **window)
+
+
+def weigh(patches: Value, term: Convolution) -> Value:
+    """A convolution of patches [n, taps * channels]; its groups become blocks of one matrix."""
+    outputs, inputs = term.width // term.groups, term.weights.shape[1]
+    matrix = np.zeros((*term.weights.shape[2:], len(term.channels), term.width), np.float32)
+    for group, block in enumerate(np.split(term.weights, term.groups)):
+        matrix[
+            ..., group * inputs : (group + 1) * inputs, group * outputs : (group + 1) * outputs
+        ] = block.transpose(2, 3, 1, 0)
+    weights = patches.like(matrix.reshape(-1, term.width)).named("weights")
+    return patches @ weights + patches.like(term.bias).named("bias")

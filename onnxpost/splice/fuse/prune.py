@@ -1,0 +1,33 @@
+"""Removing from a model what nothing reads any more."""
+
+from collections.abc import Callable, MutableSequence
+from typing import Any
+
+import onnx
+
+from onnxpost.model.structure import copy_of, required_inputs, upstream
+
+_FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+
+
+def freeze(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Make constant the weights that an old export lists as inputs, for a caller to replace."""
+    inputs = {value.name for value in required_inputs(model.graph)}
+    if len(inputs) < len(model.graph.input):
+        model = copy_of(model)
+        _keep(model.graph.input, lambda value: value.name in inputs)
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_WEIGHTS)
+    return model
+
+
+def prune(graph: onnx.GraphProto) -> None:
+    needed = upstream(graph, [value.name for value in (*graph.output, *graph.input)])
+    _keep(graph.node, lambda node: bool(needed.intersection(node.output)))
+    _keep(graph.initializer, lambda tensor: tensor.name in needed)
+    _keep(graph.value_info, lambda value: value.name in needed)
+
+
+def _keep(items: MutableSequence[Any], wanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(items))):
+        if not wanted(items[index]):
+            del items[index]

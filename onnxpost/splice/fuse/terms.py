@@ -1,0 +1,159 @@
+"""What the host computes for one cell, as an expression that can be evaluated at any cells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxpost.graphs import Value, ops
+from onnxpost.splice.fuse.layout import Axis, Columns, Grid
+
+if TYPE_CHECKING:
+    from onnxpost.splice.fuse.places import Place
+
+
+@dataclass(frozen=True)
+class Column:
+    term: Term
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`width` numbers for each cell."""
+
+    name: str  # the host's tensor that they belong to
+    width: int
+
+    @property
+    def columns(self) -> Columns:
+        return np.array([Column(self, index) for index in range(self.width)])
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return ()
+
+    def at(self, place: Place) -> Value:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Term):
+    """Numbers of a tensor that the host goes on computing whole.
+
+    Along `joint` they lie after the stretches in `before`, each a grid, its letters and a count.
+    """
+
+    grid: Grid
+    axes: tuple[Axis, ...]
+    counts: tuple[int, ...]
+    joint: int | None = None
+    before: tuple[tuple[Grid, str, int], ...] = ()
+    is_map: bool = False  # whether the tensor is [B, C, H, W]
+
+    @property
+    def letters(self) -> str:
+        return "".join(axis.letters for axis in self.axes)
+
+    def at(self, place: Place) -> Value:
+        return place.look_up(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Everywhere(Term):
+    """Numbers that the screen needs at every cell, and that the candidates then only look up."""
+
+    source: Columns
+    grid: Grid
+
+    @property
+    def letters(self) -> str:
+        return self.grid.only("BHW")
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.source,)
+
+    def at(self, place: Place) -> Value:
+        return place.look_up(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Term):
+    """An operator on each number. An operand is columns, a constant for each, or one constant."""
+
+    op_type: str
+    attributes: dict[str, Any]
+    operands: tuple[NDArray[Any] | None, ...]
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return [each for each in self.operands if each is not None and each.dtype == object]
+
+    def at(self, place: Place) -> Value:
+        values = (None if each is None else place.operand(each) for each in self.operands)
+        return place.graph.op(self.op_type, *values, **self.attributes)
+
+
+@dataclass(frozen=True, eq=False)
+class Grouped(Term):
+    """Each row of `groups` times a matrix or, where there is none, through a softmax."""
+
+    groups: Columns
+    matrix: NDArray[np.float32] | None = None
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.groups,)
+
+    def at(self, place: Place) -> Value:
+        groups = place.read(self.groups.ravel()).reshape(-1, self.groups.shape[1])
+        result = ops.softmax(groups) if self.matrix is None else groups @ self.matrix
+        return result.reshape(-1, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Term):
+    """One that keeps the size of its map. Beyond the border it reads zeros."""
+
+    channels: Columns
+    weights: NDArray[np.float32]
+    bias: NDArray[np.float32]
+    pads: tuple[int, ...]  # top, left, bottom, right
+    dilations: tuple[int, ...]
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.channels,)
+
+    @property
+    def reach(self) -> int:
+        """How many cells away it looks."""
+        return max(self.pads)
+
+    @property
+    def groups(self) -> int:
+        return len(self.channels) // self.weights.shape[1]
+
+    def at(self, place: Place) -> Value:
+        return place.convolve(self)
+
+
+def terms_in(*arrays: Columns) -> list[Term]:
+    return list(dict.fromkeys(column.term for columns in arrays for column in columns.flat))
+
+
+def terms_under(
+    terms: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False
+) -> list[Term]:
+    """These terms and all that they read, looking no further than where `stop` holds."""
+    found, pending = dict[Term, None](), list(terms)
+    while pending:
+        if (term := pending.pop()) not in found:
+            found[term] = None
+            pending += [] if stop(term) else terms_in(*term.inputs)
+    return list(found)
