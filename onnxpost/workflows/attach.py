@@ -1,14 +1,16 @@
 """Splice decoding and suppression onto a detector."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxpost.errors import VerificationError
 from onnxpost.files import PathLike, check_destination
-from onnxpost.heads import Head
+from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.save import save_model
 from onnxpost.options import Options
@@ -38,7 +40,7 @@ def attach(
     model: ModelSource,
     output: PathLike | None = None,
     *,
-    head: str | Head = "auto",
+    head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     verify: bool = True,
     **options: Any,
@@ -58,7 +60,7 @@ def attach_and_report(
     model: ModelSource,
     output: PathLike | None = None,
     *,
-    head: str | Head = "auto",
+    head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     verify: bool = True,
     **options: Any,
@@ -67,7 +69,8 @@ def attach_and_report(
     choices = {name: value for name, value in options.items() if value is not None}
     Options.parse(choices)  # a typing error should not wait for the model to load
     if output is not None:
-        check_destination(output, files_of(model))
+        head_files = [Path(head)] if isinstance(head, str | os.PathLike) else []
+        check_destination(output, files_of(model) + [path for path in head_files if path.is_file()])
     host = examine(load_model(model), head, [outputs] if isinstance(outputs, str) else outputs)
     recipe = write_recipe(host, choices)
     spliced, fusion = fuse(host, recipe) if recipe.options.fuse else (build(host, recipe), None)
