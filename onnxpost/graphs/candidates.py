@@ -87,8 +87,14 @@ def select(boxes: Value, scores: Value, rules: Rules, levels: Sequence[Value] = 
         rows = ops.nonzero(best > rules.score)
         ids = rows * num_classes + ops.take_along(ops.argmax(scores, 1), rows)
         found = Candidates(boxes, ids, ops.take_along(best, rows), num_classes)
+    return narrow(found, rules, levels)
+
+
+def narrow(found: Candidates, rules: Rules, levels: Sequence[Value] = ()) -> Candidates:
+    """The candidates of the classes that are reported, and no more than the cap."""
+    options = rules.options
     if options.classes is not None:
-        found = found.where(class_mask(graph, options, num_classes)[found.labels])
+        found = found.where(class_mask(found.graph, options, found.num_classes)[found.labels])
     if options.top_k is None:
         return found
     if options.top_k_per == "class":

@@ -109,6 +109,8 @@ def _input_size(graph: Graph, host: Host, recipe: Recipe) -> InputSize:
         )
     if all(isinstance(image.shape[axis], int) for axis in image.spatial_axes):
         return image.size
+    if recipe.options.standalone and recipe.options.size:
+        return recipe.options.size
     if recipe.options.standalone:
         given = graph.input(SIZE_INPUT, [2], np.int64)
         return given[:1], given[1:]

@@ -40,10 +40,11 @@ class Driver:
 
     def on_noise(self) -> list[Run]:
         """At two input shapes, where the model takes more than one."""
-        if not self.recipe.options.preprocess:
+        options = self.recipe.options
+        if not (options.preprocess or (options.standalone and options.size)):
             return [self._on(sample) for sample in self.original.samples]
         # A frame that is enlarged, with an odd gap; one taken pixel for pixel; one shrunk a lot.
-        height, width = canvas_input(self.original.model, self.recipe.options).size
+        height, width = canvas_input(self.original.model, options).size
         rng = np.random.default_rng(0)
         frames = [(height // 4 + 1, width // 2 + 3), (height, width // 2 + 1), (height * 3 + 1, 41)]
         return [self.on_image(rng.integers(0, 256, (*size, 3), np.uint8)) for size in frames]
