@@ -1,19 +1,17 @@
 """One image's detections, and how they get from the detector's input back to that image."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from onnxpost.reference.preprocess import placement
+from onnxpost.reference.masks import mask_logits
+from onnxpost.reference.preprocess import Placement
 
 Floats: TypeAlias = NDArray[np.float32]
-Size: TypeAlias = tuple[int, int]  # height and width
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +29,7 @@ class Result:
         return len(self.scores)
 
     @classmethod
-    def of(cls, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Result:
+    def of(cls, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Self:
         """One image of a batch in the padded layout, as it is."""
         count = padded["count"][index]
         names = cls.__dataclass_fields__.keys() & padded.keys()
@@ -39,50 +37,51 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where an image lies in the detector's input."""
+class Framing:
+    """The way back from a model's outputs to the image that it was given."""
 
-    image: Size
-    resized: Size
-    offset: Size  # top and left
+    placement: Placement
 
-    @classmethod
-    def of(cls, image: Size, canvas: Size, fit: str) -> Placement:
-        return cls(image, *placement(image, canvas, fit))
+    @property
+    def image(self) -> tuple[int, int]:
+        """Its height and width."""
+        return self.placement.frame
 
     def result(self, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Result:
         """One image of a batch in the padded layout, in that image's own pixels."""
-        found = Result.of(padded, index)
-        corners = self._points(found.boxes.reshape(-1, 2, 2))
+        found, place = Result.of(padded, index), self.placement
+        boxes, keypoints, masks = found.boxes, found.keypoints, found.masks
         if found.angles is None:
-            corners = corners.clip(0, np.array(self.image[::-1], np.float32))
-        keypoints = found.keypoints
+            boxes = place.boxes_to_frame(boxes)
+        else:
+            boxes = place.points_to_frame(boxes.reshape(-1, 2)).reshape(-1, 4)
         if keypoints is not None:
-            keypoints = np.concatenate([self._points(keypoints[..., :2]), keypoints[..., 2:]], -1)
-        masks = None if found.masks is None else self._masks(found.masks)
-        return Result(
-            corners.reshape(-1, 4), found.scores, found.labels, keypoints, found.angles, masks
-        )
+            keypoints = place.points_to_frame(keypoints)
+        if masks is not None:
+            masks = self._resized(masks)
+        elif "prototypes" in padded:
+            coefficients, prototypes = padded["coefficients"][index], padded["prototypes"][index]
+            masks = np.zeros((len(found), *self.image), bool)
+            for mask, own, box in zip(masks, coefficients, boxes, strict=False):
+                logits, window = mask_logits(own, prototypes, box, place)
+                mask[window] = logits > 0
+        return Result(boxes, found.scores, found.labels, keypoints, found.angles, masks)
 
-    def _points(self, points: Floats) -> Floats:
-        gain = np.divide(self.image, self.resized)[::-1]
-        return ((points - self.offset[::-1]) * gain).astype(np.float32)
-
-    def _masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def _resized(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Bilinear, and only around each object: most of a large photo's mask is empty."""
-        (top, left), (height, width) = self.offset, self.resized
-        masks = masks[:, top : top + height, left : left + width]
-        if self.resized == self.image:
+        (top, left), size = self.placement.corner, self.placement.size
+        masks = masks[:, top : top + size[0], left : left + size[1]]
+        if size == self.image:
             return masks
         result = np.zeros((len(masks), *self.image), bool)
-        gain = np.divide(self.image, self.resized)
+        gain = np.divide(self.image, size)
         for mask, target in zip(masks, result, strict=True):
             rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
             if not len(rows):
                 continue
             extent = np.array([[rows[0] - 1, columns[0] - 1], [rows[-1] + 2, columns[-1] + 2]])
             start, stop = (extent * gain + [[0], [1]]).astype(int).clip(0, self.image)
-            window = np.minimum([start / gain, stop / gain], self.resized)[:, ::-1]
+            window = np.minimum([start / gain, stop / gain], size)[:, ::-1]
             grey = Image.fromarray(mask.astype(np.uint8) * np.uint8(255))
             part = grey.resize(
                 tuple(stop - start)[::-1], Image.Resampling.BILINEAR, tuple(window.ravel())

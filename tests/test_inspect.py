@@ -1,4 +1,5 @@
 import json
+import shlex
 from collections import Counter
 
 import onnx
@@ -52,3 +53,15 @@ def test_oldest_onnxruntime(ir, opsets, operator, release):
     header = f"<ir_version: {ir}, opset_import: [{opsets}]>"
     model = parser.parse_model(f"{header} g (float[1] x) => (float[1] y) {{ y = {operator}(x) }}")
     assert oldest_onnxruntime(model) == release
+
+
+def test_the_attach_line_keeps_a_head_file(tmp_path):
+    (path := tmp_path / "mine.toml").write_text('extends = "yolov8"')
+    assert shlex.split(onnxpost.inspect(SHAPES, head=path).command)[-1] == str(path)
+
+
+def test_a_head_that_needs_anchors_gets_the_question_in_place_of_a_line(cli, zoo):
+    result = cli("inspect", zoo / "models/yolov5n_raw.onnx")
+    assert result.status == 0
+    assert "--head yolov5-stock" in result.out
+    assert "onnxpost attach" not in result.out

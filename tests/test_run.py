@@ -137,7 +137,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_the_results():
     command = [sys.executable, "-m", "onnxpost", "run", "model.onnx", "photos", "--json"]
     piped = subprocess.check_output(command, stderr=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
-    with open(reader, "rb", buffering=0) as stream, suppress(OSError):
+    with os.fdopen(reader, "rb", buffering=0) as stream, suppress(OSError):
         shown = stream.read(10_000)
     assert b"Detecting" in shown
     assert len(json.loads(piped)["images"]) == 3

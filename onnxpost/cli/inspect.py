@@ -30,7 +30,8 @@ def inspect(
         ]
     )
     if found.recipe is None:
-        say_fields([("Evidence", found.evidence), ("Attach", found.command)])
+        advice = found.question.splitlines() if found.question else found.command
+        say_fields([("Evidence", found.evidence), ("Attach", advice)])
     else:
         reads = ", ".join(found.recipe.outputs)
         say_fields([("Reads", reads), *option_fields(found.recipe.options)])

@@ -5,31 +5,48 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.images import ImageSource, read_image
+from onnxpost.layouts import to_padded
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.options import TUNABLE_INPUTS, Options
+from onnxpost.model.structure import declared_shape
+from onnxpost.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe, find_recipe
-from onnxpost.reference.preprocess import prepare
-from onnxpost.results import Placement, Result
+from onnxpost.reference.preprocess import Placement
+from onnxpost.results import Framing, Result
+from onnxpost.splice.frames import preprocessing_model
 
 
 class Preparer:
     """Makes the input of a detector, bare or spliced, from an image, as `options` say."""
 
-    def __init__(self, model: onnx.ModelProto, options: Options) -> None:
-        if (image := image_input(model)) is None:
+    def __init__(self, model: onnx.ModelProto, options: Options, threads: int = 0) -> None:
+        self._options, self._session = options, None
+        if options.preprocess and find_recipe(model) is not None:
+            (frames,) = (value for value in model.graph.input if value.name == FRAME_INPUT)
+            self._name, batch = FRAME_INPUT, declared_shape(frames)[0]
+        elif (image := image_input(model, options.size)) is not None:
+            self._name, batch, self._canvas = image.name, image.shape[0], image.size
+            self._options = options.replace(pixels="rgb", static=False, preprocess=True)
+            self._session = Session(preprocessing_model(image, self._options), threads)
+        else:
             raise OnnxpostError(
                 "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
                 "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
             )
-        self._input, self._options = image, options
+        self.batch = batch if isinstance(batch, int) else 1  # a fixed one is filled with copies
 
-    def __call__(self, image: ImageSource) -> tuple[Tensors, Placement]:
-        """The feeds, and the placement whose `result` maps padded outputs back."""
-        pixels, canvas = read_image(image), self._input.size
-        feeds = self._input.feed(prepare(pixels, canvas, self._options))
-        return feeds, Placement.of(pixels.shape[:2], canvas, self._options.fit)
+    def __call__(self, image: ImageSource) -> tuple[Tensors, Framing]:
+        """The feeds, and the framing whose `result` maps padded outputs back to the image."""
+        pixels, order = read_image(image), self._options.pixels
+        size = pixels.shape[:2]
+        if order != "rgb":  # a model ignores alpha, so any channel will do for that
+            pixels = pixels.take(["rgb".find(channel) for channel in order], 2)
+        frames = np.ascontiguousarray(np.broadcast_to(pixels, (self.batch, *pixels.shape)))
+        if self._session is None:
+            return {self._name: frames}, Framing(Placement.of(size, size, "stretch"))
+        feeds = {self._name: self._session({FRAME_INPUT: frames})["pixels"]}
+        return feeds, Framing(Placement.of(size, self._canvas, self._options.fit))
 
 
 class Detector:
@@ -50,18 +67,18 @@ class Detector:
         loaded = load_model(model)
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
-        self.prepare = Preparer(loaded, self.recipe.options)
+        self.prepare = Preparer(loaded, self.recipe.options, threads)
         self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
         self._session = Session(loaded, threads)
 
     def __call__(self, image: ImageSource) -> Result:
         """The detections in a file, a Pillow image, or an RGB uint8 array [H, W, 3]."""
-        feeds, placement = self.prepare(image)
-        return placement.result(self.infer(feeds))
+        feeds, framing = self.prepare(image)
+        return framing.result(self.infer(feeds))
 
     def infer(self, feeds: Tensors) -> Tensors:
         """The model's outputs, in the padded layout."""
-        return self._session(feeds | self._thresholds)
+        return to_padded(self._session(feeds | self._thresholds), self.recipe, self.prepare.batch)
 
 
 def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
@@ -74,6 +91,10 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
         raise OnnxpostError(
             "this model is the post-processing alone and takes no image: attach to the detector "
             "without --standalone, and give that model"
+        )
+    if recipe.head.has("angle") and recipe.options.fit == "stretch":
+        raise OnnxpostError(
+            "stretching turns rotated boxes into parallelograms: attach with another --fit"
         )
     return recipe
 

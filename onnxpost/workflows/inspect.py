@@ -1,5 +1,6 @@
 """Say what a model is."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnxpost.errors import shape_text
-from onnxpost.heads import Head
+from onnxpost.heads import Head, HeadSource
 from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
@@ -28,12 +29,13 @@ class Inspection:
     num_classes: int
     evidence: Sequence[str] = ()
     command: str | None = None  # the line that attaches to a bare detector
+    question: str | None = None  # what only the user can tell, before there is such a line
     recipe: Recipe | None = None  # that of a spliced model
     operators: dict[str, int] = field(default_factory=dict)  # the nodes that onnxpost added
 
 
 def inspect(
-    model: ModelSource, *, head: str | Head = "auto", outputs: Sequence[str] | None = None
+    model: ModelSource, *, head: HeadSource = "auto", outputs: Sequence[str] | None = None
 ) -> Inspection:
     """A bare detector's head and the evidence for it, or a spliced model's recipe and operators."""
     loaded = load_model(model)
@@ -51,13 +53,20 @@ def inspect(
         return Inspection(
             *interface, own.name, own.width("classes"), recipe=recipe, operators=added
         )
-    found = examine(loaded, head, outputs).recognition
+    found = examine(loaded, head, outputs, complete=False).recognition
     path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
-    words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", found.head.name]
+    named = found.head.name if head == "auto" or isinstance(head, Head) else os.fspath(head)
+    words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", named]
     if outputs:
         words += ["--outputs", ",".join(outputs)]
+    command = None if found.question else shlex.join(words)
     return Inspection(
-        *interface, found.head.name, found.head.width("classes"), found.reasons, shlex.join(words)
+        *interface,
+        found.head.name,
+        found.head.width("classes"),
+        found.reasons,
+        command,
+        found.question,
     )
 
 

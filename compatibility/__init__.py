@@ -1,0 +1,1 @@
+"""Runs our graphs on other runtimes, and prints which are right. `.ci/runtimes` installs them."""
