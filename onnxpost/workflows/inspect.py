@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnxpost.errors import shape_text
-from onnxpost.heads import Head, HeadSource
+from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
@@ -55,7 +55,7 @@ def inspect(
         )
     found = examine(loaded, head, outputs, complete=False).recognition
     path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
-    named = found.head.name if head == "auto" or isinstance(head, Head) else os.fspath(head)
+    named = str(head) if isinstance(head, str | os.PathLike) and head != "auto" else found.head.name
     words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", named]
     if outputs:
         words += ["--outputs", ",".join(outputs)]
