@@ -1,0 +1,119 @@
+"""The rows of the table. Each stands for several models, and is right only if all are."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+import onnxpost
+from compatibility import hosts
+from compatibility.hosts import Host
+from onnxpost.layouts import to_padded
+from onnxpost.model.runtime import Session, Tensors
+from onnxpost.recipe import read_recipe
+
+_KINDS = ("hard", "soft-linear", "soft-gaussian", "matrix")
+# The lowest that we write, those at which operators changed, and the highest of onnxruntime 1.16.
+_OPSETS = (11, 13, 19)
+
+Variants = dict[str, tuple[Host, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Case:
+    row: str
+    variant: str
+    model: onnx.ModelProto
+    frames: list[Tensors]
+    expected: list[Tensors]
+    static: bool
+
+
+def build_cases(word: str = "") -> list[Case]:
+    """Those of the rows whose title contains `word`."""
+    cases = []
+    for static in (False, True):
+        for title, variants in _rows(static):
+            row = f"`--static`, {title}" if static else title
+            for variant, (host, options) in variants.items() if word in row else ():
+                model = onnxpost.attach(host.model, iou=0.5, static=static, verify=False, **options)
+                frames, expected = host.frames, _proven(host, model)
+                if options.get("tunable"):
+                    frames, expected = _with_thresholds_required(model, frames)
+                cases.append(Case(row, variant, model, frames, expected, static))
+    return cases
+
+
+def _proven(host: Host, model: onnx.ModelProto) -> list[Tensors]:
+    """This onnxruntime's answers, once the model has agreed with the NumPy reference in it."""
+    report = onnxpost.verify(host.model, model, host.photos)
+    assert report.ok, report
+    answers = list(map(Session(model, threads=1), host.frames))
+    counts = [to_padded(answer, read_recipe(model))["count"].sum() for answer in answers]
+    assert [count > 0 for count in counts] == [True, False, True], counts
+    return answers
+
+
+def _with_thresholds_required(
+    model: onnx.ModelProto, frames: list[Tensors]
+) -> tuple[list[Tensors], list[Tensors]]:
+    """The frames with thresholds, and the answers; the model then loses its defaults.
+
+    Only onnxruntime's native builds let a caller set an input that has a default.
+    """
+    given = {
+        "score_threshold": np.array(0.6, np.float32),
+        "iou_threshold": np.array(0.9, np.float32),
+    }
+    frames = [frame | given for frame in frames]
+    expected = list(map(Session(model, threads=1), frames))
+    for default in [each for each in model.graph.initializer if each.name in given]:
+        model.graph.initializer.remove(default)
+    return frames, expected
+
+
+def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
+    for kind in _KINDS:
+        yield f"{kind} NMS", _suppression(kind, static)
+    yield "equal scores", _equal_scores()
+    yield "`--preprocess`", _preprocessing()
+    for extra in ("keypoints", "angles", "masks"):
+        yield extra, _with_extra(extra)
+    layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
+    yield "`--layout`", {layout: (hosts.shapes(), {"layout": layout}) for layout in layouts}
+    yield "`--tunable`, without defaults", {"hard": (hosts.shapes(), {"tunable": True})}
+
+
+def _suppression(kind: str, static: bool) -> Variants:
+    every = {"nms": kind, "multi_label": True}
+    return {
+        "one image": (hosts.shapes(), {"nms": kind}),
+        "a batch": (hosts.shapes(3 if static else None), every | {"classes": [0, 2]}),
+        **{f"opset {opset}": (hosts.planted(opset), every) for opset in _OPSETS},
+    }
+
+
+def _equal_scores() -> Variants:
+    """As a quantised detector gives them: at each cap, and among rivals."""
+    host, variants = hosts.planted(17, 3, ties=True), {}
+    for kind in _KINDS:
+        variants[kind] = host, {"nms": kind, "multi_label": True, "top_k": 51}
+        variants[f"{kind}, capped"] = host, {"nms": kind, "top_k": 30, "max_det": 7}
+    return variants
+
+
+def _preprocessing() -> Variants:
+    rgba = {"preprocess": True, "pixels": "rgba", "fit": "stretch"}
+    return {
+        "rgb": (hosts.shapes_on_frames(), {"preprocess": True}),
+        "rgba": (hosts.shapes_on_frames(4), rgba),
+    }
+
+
+def _with_extra(extra: str) -> Variants:
+    return {
+        "a batch": (hosts.shapes(3, extra), {"max_det": 12, "nms": "soft-gaussian"}),
+        "preprocessed": (hosts.shapes_on_frames(3, extra), {"max_det": 12, "preprocess": True}),
+    }
