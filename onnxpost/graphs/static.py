@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from onnxpost.conventions import FARTHEST
 from onnxpost.graphs import ops
 from onnxpost.graphs.builder import scoped
 from onnxpost.graphs.candidates import Rules, class_mask, nan_unless_finite
@@ -15,7 +16,7 @@ from onnxpost.graphs.matrix import matrix_weights, squared_with_better
 from onnxpost.graphs.rivalry import Rivalry, weights
 from onnxpost.graphs.rotated import with_angles
 from onnxpost.graphs.tables import Table
-from onnxpost.graphs.value import Value
+from onnxpost.graphs.value import Size, Value
 from onnxpost.heads import Head
 
 
@@ -34,7 +35,7 @@ def detect_static(
 
     with graph.scope("pad"):
         most = rules.options.max_det
-        scores, best = ops.top_k(ops.concat([final, ops.full(graph, [batch, most], 0)], 1), most)
+        scores, best = _ranked(ops.concat([final, ops.full(graph, [batch, most], 0)], 1), most)
         scores = scores.shaped(scores.shape[0], most)
         ids = ops.take_along(ids, ops.minimum(best, ids.size(1) - 1).shaped(*scores.shape), 1)
         chosen = ids // classes + first_rows
@@ -65,13 +66,34 @@ def _select(scores: Value, rules: Rules) -> tuple[Value, Value]:
     wanted = class_mask(graph, options, classes).astype(np.float32) if options.classes else 1
     if options.multi_label:
         scores = (scores * wanted).reshape(0, -1)
-        ids = ops.sort(ops.top_k(scores, options.top_k)[1])
+        ids = _best_places(scores, options.top_k)
         return ids, ops.take_along(scores, ids, 1)
     best, labels = ops.reduce_max(scores, 2), ops.argmax(scores, 2)
     if isinstance(wanted, Value):
         best = best * wanted[labels]
-    anchors = ops.sort(ops.top_k(best, options.top_k)[1])
+    anchors = _best_places(best, options.top_k)
     return anchors * classes + ops.take_along(labels, anchors, 1), ops.take_along(best, anchors, 1)
+
+
+def _best_places(scores: Value, k: Size) -> Value:
+    """Where the best `k` of scores [B, n] are, ascending. Of equal ones the first are taken.
+
+    OpenVINO's TopK has its own order for equal values, so it is left none to choose among.
+    """
+    cut = ops.reduce_min(ops.top_k(scores, k)[0], 1, keepdims=True)
+    places = ops.arange(scores.graph, scores.size(1)).astype(np.float32)
+    keys = ops.where(scores > cut, 1, ops.where(scores < cut, -FARTHEST, -places))
+    return ops.sort(ops.top_k(keys, k)[1])
+
+
+def _ranked(scores: Value, k: Size) -> tuple[Value, Value]:
+    """The best `k` of scores [B, n] and their places, equal ones in the order of their places."""
+    graph, length = scores.graph, scores.size(1)
+    values, places = ops.top_k(scores, length)
+    falls = values < ops.concat([values[:, :1], values[:, :-1]], 1)
+    ranks = graph.op("CumSum", falls.astype(np.float32), graph.constant(1, np.int64))
+    _, order = ops.top_k(ranks.astype(np.int64) * length + places, k, largest=False)
+    return ops.take_along(values, order, 1), ops.take_along(places, order, 1)
 
 
 def _suppress(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
@@ -89,7 +111,7 @@ def _suppress(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
 
 
 def _matrix_weights(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
-    order = ops.argsort(scores, descending=True)
+    _, order = _ranked(scores, scores.size(1))
     ranked = ops.take_rows(rivalry.table, order)
     overlaps = rivalry.overlaps(rivalry.as_rows(ranked), rivalry.as_columns(ranked))
     ranks = ops.arange(scores.graph, scores.size(1))
