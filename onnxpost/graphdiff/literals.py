@@ -1,0 +1,195 @@
+"""Constants, attributes and types, each with one spelling however it is stored.
+
+Snapshots hold these spellings, so none may depend on how NumPy or onnx print things.
+"""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from onnxpost.errors import OnnxpostError
+
+_MOST_SPELLED_VALUES = 8
+_HASH_DIGITS = 16
+_SPELLED_TYPES = re.compile(r"bool|string|u?int(8|16|32|64)|float(16|32|64)")
+_TYPE_NAMES = {number: name.lower() for name, number in TensorProto.DataType.items()} | {
+    TensorProto.FLOAT: "float32",
+    TensorProto.DOUBLE: "float64",
+}
+_CONSTANT_TYPES = {
+    "value_float": TensorProto.FLOAT,
+    "value_int": TensorProto.INT64,
+    "value_string": TensorProto.STRING,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    """Equal literals have equal `text`. Those of one `form` differ only in their values."""
+
+    text: str
+    form: str = field(default="", compare=False)
+    values: Callable[[], NDArray[Any]] | None = field(default=None, compare=False)
+    hashed: bool = field(default=False, compare=False)  # too large to spell out
+
+
+GRAPH = Literal("graph")  # a body, whose nodes are compared one by one
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Floats are equal if |after - before| <= atol + rtol * |before|. Integers never bend."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_tolerances(atol=self.atol, rtol=self.rtol)
+
+    def accepts(self, before: Literal, after: Literal) -> bool:
+        if before == after:
+            return True
+        if not (self.atol or self.rtol) or before.form != after.form or "float" not in before.form:
+            return False
+        assert before.values and after.values
+        with np.errstate(all="ignore"):
+            old, new = before.values().astype(float), after.values().astype(float)
+            return bool(np.allclose(new, old, self.rtol, self.atol, equal_nan=True))
+
+
+def check_tolerances(**tolerances: float) -> None:
+    for name, value in tolerances.items():
+        if not 0 <= value < math.inf:
+            raise OnnxpostError(f"{name} is {value}: give a finite tolerance of 0 or more")
+
+
+def digest(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:_HASH_DIGITS]
+
+
+def quote(text: str | bytes) -> str:
+    """In ASCII, on one line."""
+    return json.dumps(text if isinstance(text, str) else text.decode(errors="surrogateescape"))
+
+
+def word(text: str) -> str:
+    """A name, in quotes unless it is plain."""
+    return text if re.fullmatch(r"[A-Za-z_][\w.]*", text, re.ASCII) else quote(text)
+
+
+def tensor_literal(tensor: TensorProto) -> Literal:
+    dtype = _type_name(tensor.data_type)
+    form = dtype + (_listed(map(str, tensor.dims)) if tensor.dims else "")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return Literal(f"{form} external", form)
+
+    def values() -> NDArray[Any]:
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise OnnxpostError(
+                f"the tensor {tensor.name!r} is damaged ({error}). Export the model again"
+            ) from None
+
+    if math.prod(tensor.dims) <= _MOST_SPELLED_VALUES and _SPELLED_TYPES.fullmatch(dtype):
+        items = map(quote, tensor.string_data) if dtype == "string" else map(number, values().flat)
+        text = f"{form} {_listed(items) if tensor.dims else ''.join(items)}"
+        return Literal(text, form, values)
+    if dtype == "string":
+        contents = _listed(map(quote, tensor.string_data)).encode()
+    else:
+        contents = tensor.raw_data or numpy_helper.from_array(values()).raw_data
+    return Literal(f"{form} #{digest(contents)}", form, values, hashed=True)
+
+
+def sparse_literal(sparse: onnx.SparseTensorProto) -> Literal:
+    stored = tensor_literal(sparse.values)
+    where = f"sparse{_listed(map(str, sparse.dims))} at {tensor_literal(sparse.indices).text} of "
+    return replace(stored, text=where + stored.text, form=where + stored.form)
+
+
+def constant_literal(attribute: AttributeProto) -> Literal:
+    """What a Constant node with this attribute gives, as if it were an initializer."""
+    element = _CONSTANT_TYPES.get(attribute.name.removesuffix("s"))
+    if element is None or attribute.ref_attr_name:
+        return attribute_literal(attribute)
+    value = helper.get_attribute_value(attribute)
+    dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
+    return tensor_literal(helper.make_tensor("", element, dims, values))
+
+
+def attribute_literal(attribute: AttributeProto) -> Literal:
+    if attribute.ref_attr_name:
+        return Literal(f"@{word(attribute.ref_attr_name)}")
+    if attribute.type == AttributeProto.UNDEFINED:
+        raise OnnxpostError(f"the attribute {attribute.name!r} has no type. Export the model again")
+    value = helper.get_attribute_value(attribute)
+    if attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+        array = np.array(value, np.float32)
+        text = _listed(map(number, array)) if array.ndim else number(array[()])
+        return Literal(text, f"floats{array.shape}", lambda: array)
+    if isinstance(value, list):
+        return Literal(_listed(_item_literal(item).text for item in value))
+    return _item_literal(value)
+
+
+def _item_literal(item: object) -> Literal:
+    match item:
+        case bytes():
+            return Literal(quote(item))
+        case TensorProto():
+            return tensor_literal(item)
+        case onnx.SparseTensorProto():
+            return sparse_literal(item)
+        case onnx.TypeProto():
+            return Literal(type_text(item))
+        case onnx.GraphProto():
+            return GRAPH
+    return Literal(str(item))
+
+
+def type_text(declared: onnx.TypeProto, axis_names: bool = True) -> str:
+    """Such as float32[batch,84,?]; with no brackets where the rank is unknown."""
+    if (kind := declared.WhichOneof("value")) is None:
+        return "?"
+    inner, name = getattr(declared, kind), kind.removesuffix("_type")
+    if name in ("sequence", "optional"):
+        return f"{name}({type_text(inner.elem_type, axis_names)})"
+    if name == "map":
+        return f"map({_type_name(inner.key_type)},{type_text(inner.value_type, axis_names)})"
+    if name == "opaque":
+        return f"opaque({word(inner.domain)},{word(inner.name)})"
+    lengths = (
+        str(dim.dim_value)
+        if dim.HasField("dim_value")
+        else (word(dim.dim_param) if dim.dim_param and axis_names else "?")
+        for dim in inner.shape.dim
+    )
+    text = _type_name(inner.elem_type) + (_listed(lengths) if inner.HasField("shape") else "")
+    return text if name == "tensor" else f"sparse({text})"
+
+
+def number(value: Any) -> str:
+    """A NumPy scalar, in the fewest digits that give it back."""
+    if not isinstance(value, np.floating):
+        return str(value.item()).lower()
+    return repr(float(np.format_float_scientific(value, unique=True)))
+
+
+def _type_name(element: int) -> str:
+    if element not in _TYPE_NAMES:
+        raise OnnxpostError(f"onnx {onnx.__version__} knows no data type {element}: upgrade onnx")
+    return _TYPE_NAMES[element]
+
+
+def _listed(items: Iterable[str]) -> str:
+    return f"[{','.join(items)}]"

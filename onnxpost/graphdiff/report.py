@@ -1,0 +1,95 @@
+"""What a comparison of two models found, and how it reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Literal
+
+Kind = Literal["added", "removed", "changed", "rewired", "moved"]
+SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": "~", "moved": "~"}
+MOST_LINES = 40
+_MOST_LISTED = 3
+_LONGEST_VALUE = 90
+
+
+@dataclass
+class Change:
+    """One thing that differs, however many nodes it involves."""
+
+    kind: Kind
+    subject: str  # such as "Conv strides", "soft_nms", "output boxes" or "recipe.options.sigma"
+    before: str = ""
+    after: str = ""
+    note: str = ""
+    places: list[str] = field(default_factory=list)  # its nodes, as the newer model names them
+    inside: str = ""  # the Loop, If or function that holds them
+    stage: str | None = None  # the step of onnxpost's that it belongs to
+    in_detector: bool = False
+
+    def __str__(self) -> str:
+        before, after = _shortened(self.before, self.after)
+        values = f"{before} → {after}" if before and after else before or after
+        words = [SIGNS[self.kind], f"{self.subject}:" if values else self.subject, values]
+        if self.note:
+            words.append(f"({self.note})")
+        is_port = self.subject.startswith(("input ", "output ", "function "))
+        if self.places and not is_port and self.subject != self.stage:
+            words.append(f"at {some(self.places)}")
+            words.append(f"in {self.inside}" if self.inside and self.kind != "moved" else "")
+        return " ".join(filter(None, words))
+
+
+@dataclass(frozen=True)
+class Difference:
+    changes: list[Change]
+    nodes: tuple[int, int]  # the operators of each model, at every depth and without Constant
+    detector_unchanged: bool | None = None  # None unless both hold a detector and one is spliced
+
+    @property
+    def equal(self) -> bool:
+        return not self.changes
+
+    def lines(self, most: int | None = MOST_LINES) -> Iterator[str]:
+        if self.equal:
+            yield f"Equal: {counted(self.nodes[0], 'node')}"
+            return
+        total = counted(len(self.changes), "change")
+        if self.detector_unchanged is None:
+            yield total
+        elif self.detector_unchanged:
+            yield f"Detector unchanged; {total} around it"
+        else:
+            inside = sum(change.in_detector for change in self.changes)
+            yield f"Detector changed: {total}, {inside:,} in the detector"
+        yield from capped([str(change) for change in self.changes], most)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def __bool__(self) -> bool:
+        """True if there is a difference."""
+        return not self.equal
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def capped(lines: Sequence[str], most: int | None) -> Iterator[str]:
+    yield from lines[:most]
+    if most is not None and len(lines) > most:
+        yield f"... and {len(lines) - most:,} more"
+
+
+def _shortened(*values: str) -> Iterator[str]:
+    """Long values, such as a list of class names, from just before they part."""
+    long = max(map(len, values)) > _LONGEST_VALUE
+    start = max(len(commonprefix(values)) - _LONGEST_VALUE // 3, 0) if long else 0  # noqa: RUF071
+    for value in values:
+        end = start + _LONGEST_VALUE
+        yield ("..." if start else "") + value[start:end] + ("..." if len(value) > end else "")

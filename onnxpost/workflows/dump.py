@@ -1,0 +1,38 @@
+"""A model as canonical text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+
+from onnxpost.graphdiff.outline import only_post_processing, outlines_of
+from onnxpost.graphdiff.text import Line, lines_of
+from onnxpost.model.load import ModelSource, load_model, parse_model
+
+
+def dump(
+    model: ModelSource,
+    *,
+    post_processing: bool = False,
+    names: bool = False,
+    skip_external: bool = False,
+    ignore: Sequence[str] = (),
+) -> str:
+    """Text that is the same for models that `diff` finds equal, with large weights as hashes.
+
+    `post_processing` leaves the detector out. `names` adds what the model calls each node, as a
+    comment. `skip_external` reads no data file, and so gives no hash for the weights in one.
+    """
+    lines = dump_lines(model, post_processing, ignore, skip_external)
+    return "".join(f"{line.annotated() if names else line.text}\n" for line in lines)
+
+
+def dump_lines(
+    model: ModelSource, post_processing: bool, ignore: Sequence[str], skip_external: bool = False
+) -> list[Line]:
+    if not skip_external:
+        model = load_model(model)
+    elif not isinstance(model, onnx.ModelProto):
+        model = parse_model(Path(model))
+    (outline,) = outlines_of(model, ignore=ignore)
+    return lines_of(only_post_processing(outline) if post_processing else outline)
