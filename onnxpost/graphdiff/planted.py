@@ -1,0 +1,106 @@
+"""Running the post-processing of two models on the same planted objects, without the detectors.
+
+A detector finds little in a made-up picture. Planted objects try each threshold from both sides.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxpost.graphdiff.detections import results_of
+from onnxpost.graphs.builder import PREFIX
+from onnxpost.layouts import to_padded
+from onnxpost.model.interface import image_input
+from onnxpost.model.probe import Watcher, made_up_feeds
+from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.structure import extract, reads, tensor_names
+from onnxpost.options import FRAME_INPUT, SIZE_INPUT
+from onnxpost.recipe import read_recipe
+from onnxpost.reference.arrays import Array
+from onnxpost.results import Result
+from onnxpost.verification.planting import plant
+from onnxpost.verification.trials import Objects, trials
+
+Size = tuple[int, int]
+_CANVAS = (640, 640)  # for a host that takes no image
+
+
+def planted_results(
+    old: onnx.ModelProto, new: onnx.ModelProto
+) -> Iterator[tuple[str, Result, Result]]:
+    """The name of each trial and what each model finds; none if the two cannot be fed alike."""
+    tails = _Tail(old), _Tail(new)
+    leader = min(tails, key=lambda tail: tail.recipe.options.standalone)
+    head = leader.recipe.head
+    if not all(tail.is_cuttable and tail.recipe.head == head for tail in tails):
+        return
+    if leader.recipe.options.standalone and head.needs_size:
+        return
+    size = leader.input_size()
+    like = leader.cut(size)
+    next(tail for tail in tails if tail is not leader).cut(size)
+    batch = len(like[0]) if "B" in head.tensors[0].axes else 1
+    tried: list[Objects] = []
+    for tail in tails:
+        for name, objects in trials(tail.recipe.options, head.width("classes"), size).items():
+            if not any(all(map(np.array_equal, objects, earlier)) for earlier in tried):
+                tried.append(objects)
+                tensors = plant(head, like, [objects] * batch, size)
+                yield name, tails[0].run(tensors, batch, size), tails[1].run(tensors, batch, size)
+
+
+class _Tail:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self.recipe = model, read_recipe(model)
+        self._names = [*map(self.recipe.spliced_name, self.recipe.outputs)]
+        whole = set(self._names) <= tensor_names(model.graph)
+        self.is_cuttable = whole and not (
+            self.recipe.options.fuse or getattr(self.recipe, "chain", None)
+        )
+
+    def input_size(self) -> Size:
+        """That of the detector itself, behind any pre-processing."""
+        model, options = self._model, self.recipe.options
+        if options.preprocess:
+            ours = {n.output[0] for n in model.graph.node if n.name.startswith(f"{PREFIX}/")}
+            theirs = [n for n in model.graph.node if not n.name.startswith(f"{PREFIX}/")]
+            name = next(name for node in theirs for name in reads(node) if name in ours)
+            shape = Watcher(model, [name])(self._blank_feeds(_CANVAS))[name].shape
+            declared = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+            model = onnx.ModelProto(graph=onnx.GraphProto(input=[declared]))
+        image = None if options.standalone else image_input(model, options.size)
+        return image.size if image else self.recipe.head.input_size or _CANVAS
+
+    def cut(self, size: Size) -> list[Array]:
+        """Load what follows the detector. Returns tensors like those that the detector gives."""
+        self._feeds = self._blank_feeds(size)
+        watcher = Watcher(self._model, self._names)
+        seen = watcher(self._feeds)
+        self._dtypes = watcher.dtypes
+        cuts = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+            for name, dtype in self._dtypes.items()
+        ]
+        outputs = [value.name for value in self._model.graph.output]
+        self._session = Session(extract(self._model, outputs, cuts), threads=1)
+        return list(seen.values())
+
+    def run(self, tensors: Sequence[Array], batch: int, size: Size) -> Result:
+        """The first image's detections, clipped as a model with pre-processing clips them."""
+        named = zip(self._names, tensors, strict=True)
+        outputs = self._session(self._feeds | {k: v.astype(self._dtypes[k]) for k, v in named})
+        found = results_of(to_padded(outputs, self.recipe, batch))[0]
+        return replace(found, boxes=found.boxes.clip(0, np.tile(size[::-1], 2)))
+
+    def _blank_feeds(self, size: Size) -> Tensors:
+        feeds, options = made_up_feeds(self._model), self.recipe.options
+        if options.preprocess:
+            batch, *_, channels = feeds[FRAME_INPUT].shape
+            return feeds | {FRAME_INPUT: np.zeros((batch, *size, channels), np.uint8)}
+        if options.standalone:
+            return feeds | {SIZE_INPUT: np.array(size, np.int64)}
+        image = image_input(self._model, size)
+        return feeds | (image.feed(np.zeros((*image.size, 3), np.float32)) if image else {})

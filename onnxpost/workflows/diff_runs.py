@@ -1,0 +1,110 @@
+"""What differs between the detections of two models."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+from PIL import Image
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
+from onnxpost.graphdiff.planted import planted_results
+from onnxpost.graphdiff.report import Change, counted
+from onnxpost.images import ImageSource, find_images, read_image
+from onnxpost.model.interface import image_input
+from onnxpost.model.load import ModelSource, load_model
+from onnxpost.progress import tracked
+from onnxpost.recipe import find_recipe, read_recipe
+from onnxpost.scenes import generate_scene
+from onnxpost.workflows.detector import Detector
+from onnxpost.workflows.diff import diff
+
+_SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
+_IMAGE_OPTIONS = {
+    f"recipe.options.{name}" for name in ("fit", "fill", "channels", "mean", "std", "size")
+}
+
+
+def diff_runs(
+    a: ModelSource,
+    b: ModelSource,
+    images: ImageSource | Iterable[ImageSource] = (),
+    *,
+    pixels: float = PIXELS,
+    score: float = SCORE,
+    progress: bool = False,
+) -> DetectionDifference:
+    """The detections of two spliced models on files, folders or arrays, matched in any order.
+
+    A detection is kept if it stays within `pixels` and `score`. With no images, generated scenes
+    and planted objects take their place. Raises OnnxpostError if nothing could be compared.
+    """
+    found = DetectionDifference(pixels, score)
+    old, new = load_model(a), load_model(b)
+    for which, model in (("first", old), ("second", new)):
+        if find_recipe(model) is None:
+            raise OnnxpostError(
+                f"the {which} model gives no detections yet: run `onnxpost attach` on it first"
+            )
+    if named := list(_named(images)):
+        _add_images(found, old, new, tracked(named, "Comparing", progress))
+    else:
+        _add_made_up(found, old, new)
+    if not (found.kept or found.changes):
+        raise OnnxpostError(
+            "neither model detects anything here, so there is nothing to compare: give photos "
+            "with objects in them, or compare the graphs"
+        )
+    return found
+
+
+def _add_images(
+    found: DetectionDifference,
+    old: onnx.ModelProto,
+    new: onnx.ModelProto,
+    images: Iterable[tuple[str, ImageSource]],
+) -> None:
+    before, after = Detector(old), Detector(new)
+    for name, source in images:
+        image = read_image(source)
+        found.add(name, before(image), after(image))
+
+
+def _add_made_up(found: DetectionDifference, old: onnx.ModelProto, new: onnx.ModelProto) -> None:
+    if all(not read_recipe(m).options.standalone and image_input(m) for m in (old, new)):
+        height, width = _SCENE_SIZE
+        scenes = (generate_scene(seed, width).image[:height] for seed in range(_SCENES))
+        _add_images(found, old, new, ((f"scene {i}", scene) for i, scene in enumerate(scenes)))
+    scenes_run, graphs = found.images, diff(old, new)
+    tried_detectors = bool(found.kept or found.changes)
+    if graphs.detector_unchanged is not False:
+        for name, before, after in planted_results(old, new):
+            found.add(f'the trial "{name}"', before, after)
+    if found.equal and not tried_detectors and any(map(_is_before_head, graphs.changes)):
+        raise OnnxpostError(
+            "these models differ before their post-processing, which only photos with objects in "
+            "them can show: give some"
+        )
+    counts = {"generated scene": scenes_run, "planted trial": found.images - scenes_run}
+    found.source = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+
+def _is_before_head(change: Change) -> bool:
+    return change.in_detector or change.stage == "preprocess" or change.subject in _IMAGE_OPTIONS
+
+
+def _named(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
+    if isinstance(images, str | os.PathLike | Image.Image) or (
+        isinstance(images, np.ndarray) and images.ndim != 4
+    ):
+        images = [images]
+    for index, source in enumerate(images):
+        if not isinstance(source, str | os.PathLike):
+            yield f"image {index}", source
+        elif not os.path.isdir(source):  # noqa: PTH112, since Path.is_dir raises on some names
+            yield os.fspath(source), source
+        elif paths := find_images(source):
+            yield from ((str(path), path) for path in paths)
+        else:
+            raise OnnxpostError(f"there are no images in {source}: give a folder of photos")
