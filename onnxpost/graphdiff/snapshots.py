@@ -1,0 +1,54 @@
+"""Holding a model against its canonical text in a file."""
+
+import re
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.files import replacing
+from onnxpost.graphdiff.text import FIRST_WORDS, FORMAT_VERSION, Line
+
+_CONTEXT = 2
+
+
+def read_snapshot(path: Path) -> list[str] | None:
+    """Its lines, however git or an editor ends them; None if there is no such file."""
+    try:
+        text = path.read_text("utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise OnnxpostError(f"cannot read {path}: {error.strerror}. Check the path") from None
+    lines = [line.rstrip() for line in text.strip().split("\n")]
+    if not (first := re.fullmatch(rf"{FIRST_WORDS} (\d{{1,9}})", lines[0])):
+        raise OnnxpostError(
+            f'{path} does not begin with "{FIRST_WORDS}", so it is no snapshot, or not UTF-8. '
+            "Remove it, or choose another name"
+        )
+    if int(first[1]) > FORMAT_VERSION:
+        raise OnnxpostError(
+            f"{path} has format {first[1]}, and this onnxpost reads up to {FORMAT_VERSION}: "
+            "upgrade onnxpost"
+        )
+    return lines
+
+
+def write_snapshot(path: Path, lines: list[Line]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OnnxpostError(f"cannot make {path.parent}: {error.strerror}") from None
+    with replacing(path) as stream:
+        stream.write("".join(f"{line.text}\n" for line in lines).encode())
+
+
+def line_changes(stored: list[str], lines: list[Line]) -> list[str]:
+    """A unified diff, in which each new line also says what the model calls its node."""
+    texts, shown = [line.text for line in lines], []
+    for group in SequenceMatcher(None, stored, texts).get_grouped_opcodes(_CONTEXT):
+        shown.append(f"@@ line {group[0][1] + 1}")
+        for tag, start, stop, new_start, new_stop in group:
+            shown += [f"{' ' if tag == 'equal' else '-'} {text}" for text in stored[start:stop]]
+            if tag != "equal":
+                shown += [f"+ {line.annotated()}" for line in lines[new_start:new_stop]]
+    return shown

@@ -1,0 +1,65 @@
+"""The `graph_snapshot` fixture. pytest loads this in every run, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from onnxpost.model.load import ModelSource
+
+_FLAG = "--update-graph-snapshots"
+_LONGEST_NAME = 100
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("onnxpost").addoption(
+        _FLAG, action="store_true", help="Write the snapshots that graph_snapshot compares with."
+    )
+
+
+@pytest.fixture
+def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """`graph_snapshot(model, name=None, post_processing=False, ignore=())` fails on any change.
+
+    The text is kept in snapshots/MODULE/ beside the test, under `name` or the test's own.
+    """
+    from onnxpost.testing import assert_matches_snapshot
+
+    folder = request.path.parent / "snapshots" / request.path.stem
+    own_name, unnamed = request.node.nodeid.partition("::")[2], 0
+
+    def check(
+        model: ModelSource,
+        name: str | None = None,
+        *,
+        post_processing: bool = False,
+        ignore: Sequence[str] = (),
+    ) -> None:
+        __tracebackhide__ = True
+        nonlocal unnamed
+        if name is None:
+            unnamed += 1
+            name = own_name if unnamed == 1 else f"{own_name}.{unnamed}"
+        path, update = folder / _file_name(name), request.config.getoption(_FLAG)
+        try:
+            assert_matches_snapshot(
+                model, path, update=update, post_processing=post_processing, ignore=ignore
+            )
+        except AssertionError as error:
+            raise AssertionError(f"{error}\nIf that is meant, run pytest with {_FLAG}") from None
+
+    return check
+
+
+def _file_name(name: str) -> Path:
+    """One that every system takes, and that no other name shares."""
+    safe = re.sub(r"[^\w.\[\]-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
+    if safe != name:
+        safe += f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    return Path(f"{safe}.txt")

@@ -1,0 +1,122 @@
+"""Assertions about graphs and detections, whose failures show the difference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.files import PathLike
+from onnxpost.graphdiff.compare import compare
+from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference, results_of
+from onnxpost.graphdiff.literals import Tolerance
+from onnxpost.graphdiff.outline import outlines_of
+from onnxpost.graphdiff.report import capped
+from onnxpost.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
+from onnxpost.model.load import ModelSource, load_model
+from onnxpost.results import Result
+from onnxpost.workflows.diff import diff
+from onnxpost.workflows.dump import dump_lines
+
+__all__ = [
+    "assert_detections_close",
+    "assert_graphs_equal",
+    "assert_host_unchanged",
+    "assert_matches_snapshot",
+]
+__tracebackhide__ = True  # pytest then points at the caller
+
+Detections: TypeAlias = Result | Sequence[Result] | Mapping[str, NDArray[Any]]
+_PADDED = {"boxes", "scores", "labels", "count"}
+_MOST_SNAPSHOT_LINES = 120
+
+
+def assert_graphs_equal(
+    actual: ModelSource,
+    expected: ModelSource,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    ignore: Sequence[str] = (),
+) -> None:
+    """The models differ in nothing but inner names and node order. Options are those of `diff`."""
+    if difference := diff(expected, actual, atol=atol, rtol=rtol, ignore=ignore):
+        raise AssertionError(f"The graphs differ (expected → actual). {difference}")
+
+
+def assert_host_unchanged(original: ModelSource, spliced: ModelSource) -> None:
+    """`spliced` holds every node and weight of `original`, wired alike and at the same opset."""
+    old, new = outlines_of(load_model(original), load_model(spliced))
+    if old.spliced and not new.spliced:
+        raise OnnxpostError("the first model is a spliced one: give the original first")
+    # The second may have been extended with `onnxpost.graphs`, which stores no recipe.
+    difference = compare(old, replace(new, spliced=True), Tolerance())
+    if not difference.detector_unchanged:
+        inside = [change for change in difference.changes if change.in_detector]
+        report = replace(difference, changes=inside) if inside else "The second model holds none"
+        raise AssertionError(f"The detector is not the original's. {report}")
+
+
+def assert_detections_close(
+    actual: Detections,
+    expected: Detections,
+    *,
+    pixels: float = PIXELS,
+    score: float = SCORE,
+    allow_empty: bool = False,
+) -> None:
+    """The same detections in any order, with boxes within `pixels` and scores within `score`.
+
+    Each side is a `Result`, a list of them, or the outputs by name of a model in the padded layout.
+    Two sides with no detection fail unless `allow_empty`, since they prove nothing.
+    """
+    old, new = _results(expected), _results(actual)
+    if len(old) != len(new):
+        raise AssertionError(f"Expected the detections of {len(old)} images, not of {len(new)}")
+    difference = DetectionDifference(pixels, score)
+    for index, (before, after) in enumerate(zip(old, new, strict=True)):
+        difference.add(f"image {index}" if len(old) > 1 else "", before, after)
+    if difference.changes or difference.unlike:
+        raise AssertionError(f"The detections differ (expected → actual). {difference}")
+    if not (difference.kept or allow_empty):
+        raise AssertionError(
+            "Neither side has a detection. If that is right, pass allow_empty=True"
+        )
+
+
+def assert_matches_snapshot(
+    model: ModelSource,
+    path: PathLike,
+    *,
+    update: bool = False,
+    post_processing: bool = False,
+    ignore: Sequence[str] = (),
+) -> None:
+    """The model's `dump` is the text in `path`. With `update`, make it so instead."""
+    path, lines = Path(path), dump_lines(model, post_processing, ignore)
+    stored = read_snapshot(path)
+    if stored == [line.text for line in lines]:
+        return
+    if update:
+        write_snapshot(path, lines)
+    elif stored is None:
+        raise AssertionError(f"There is no snapshot {path}")
+    else:
+        changes = capped(line_changes(stored, lines), _MOST_SNAPSHOT_LINES)
+        raise AssertionError("\n".join([f"The graph differs from the snapshot {path}", *changes]))
+
+
+def _results(detections: Detections) -> list[Result]:
+    if isinstance(detections, Result):
+        return [detections]
+    if isinstance(detections, Mapping):
+        if detections.keys() >= _PADDED:
+            return results_of(detections)
+    elif isinstance(detections, Sequence) and all(isinstance(each, Result) for each in detections):
+        return list(detections)
+    raise OnnxpostError(
+        "these are no detections: give what a Detector returns, a list of those, or a dict of the "
+        "outputs boxes, scores, labels and count"
+    )

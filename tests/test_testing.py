@@ -1,0 +1,171 @@
+"""The assertions and the fixture, as a user's test suite meets them."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.model.structure import copy_of, opset_of
+from onnxpost.splice.upgrade import upgrade
+from onnxpost.testing import (
+    assert_detections_close,
+    assert_graphs_equal,
+    assert_host_unchanged,
+    assert_matches_snapshot,
+)
+from tests.helpers import SHAPES, boxes_host, crowd, passthrough, session
+from tests.mutations import MUTATIONS, disguised, mutated
+
+
+def attached(host=SHAPES, **options):
+    return onnxpost.attach(host, verify=False, **options)
+
+
+def test_graphs_equal():
+    model = attached(boxes_host())
+    assert_graphs_equal(disguised(model, random.Random(0)), model)
+    with pytest.raises(AssertionError, match=r"iou: 0\.7 → 0\.5"):
+        assert_graphs_equal(attached(boxes_host(), iou=0.5), model)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"preprocess": True}, {"tunable": True, "layout": "ultralytics"}]
+)
+def test_host_unchanged_and_any_change_to_it(options):
+    host, model = onnx.load(SHAPES), attached(**options)
+    assert_host_unchanged(host, model)
+    assert_host_unchanged(disguised(host, random.Random(0)), model)
+    assert onnxpost.diff(attached(), model).detector_unchanged
+    assert onnxpost.diff(model, attached()).detector_unchanged
+    for seed, kind in enumerate(MUTATIONS):
+        other = mutated(host, kind, random.Random(seed))
+        with pytest.raises(AssertionError, match="Detector changed"):
+            assert_host_unchanged(other.model, model)
+
+
+def test_host_unchanged_sees_the_opset_the_input_and_a_missing_detector():
+    host, model = boxes_host(), attached(boxes_host())
+    newer, wider, crossed = copy_of(model), copy_of(model), copy_of(model)
+    newer.opset_import[0].version += 1
+    wider.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    crossed.graph.node[0].input[0] = "in1"
+    for other in (newer, wider, crossed, attached(host, standalone=True)):
+        with pytest.raises(AssertionError):
+            assert_host_unchanged(host, other)
+    with pytest.raises(OnnxpostError, match="original first"):
+        assert_host_unchanged(model, host)
+
+
+def test_hosts_with_our_names_dead_nodes_and_old_weights_are_unchanged():
+    clashing = passthrough([[1, 9, 4], [1, 9, 3]], names=["boxes", "scores"])
+    clashing.graph.node[0].name = "onnxpost/select/identity"
+    assert_host_unchanged(clashing, attached(clashing))
+
+    host = boxes_host(opset=11)
+    host.ir_version = 3
+    host.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.FLOAT, [], [2]))
+    host.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, []))
+    host.graph.node.append(helper.make_node("Mul", ["out1", "w"], ["doubled"], "doubled"))
+    host.graph.output[1].name = "doubled"
+    for tunable in (False, True):
+        assert_host_unchanged(host, attached(host, outputs=["out0", "out1"], tunable=tunable))
+
+
+def test_attaching_leaves_every_zoo_host_unchanged(zoo):
+    paths = sorted((zoo / "models").glob("*.onnx"))
+    assert len(paths) >= 15
+    for index, path in enumerate(paths):
+        host = onnx.load(path)
+        head = "yolov5-stock" if path.stem == "yolov5n_raw" else "auto"
+        model = attached(host, head=head, nms="soft-gaussian", preprocess=index % 2 == 1)
+        if opset_of(host) < 11:
+            with pytest.raises(AssertionError, match="opset: 9 → 11"):
+                assert_host_unchanged(host, model)
+        assert_host_unchanged(upgrade(host), model)
+
+
+def test_fusing_changes_the_host():
+    with pytest.raises(AssertionError, match="Detector changed"):
+        assert_host_unchanged(SHAPES, attached(fuse=True))
+
+
+def test_detections_close():
+    boxes, scores = crowd(0, batch=2)
+    run = session(attached(boxes_host()))
+    expected = run(in0=boxes, in1=scores)
+    assert_detections_close(run(in0=boxes[:, ::-1] + 0.01, in1=scores[:, ::-1]), expected)
+    assert_detections_close(run(in0=boxes + 1, in1=scores), expected, pixels=1.1)
+    with pytest.raises(AssertionError, match=r"moved: class .* \(by 1 px\) in image 0"):
+        assert_detections_close(run(in0=boxes + 1, in1=scores), expected)
+    with pytest.raises(AssertionError, match="2 images, not of 1"):
+        assert_detections_close(run(in0=boxes[:1], in1=scores[:1]), expected)
+    nothing = run(in0=boxes, in1=scores * 0)
+    assert_detections_close(nothing, nothing, allow_empty=True)
+    with pytest.raises(AssertionError, match="allow_empty"):
+        assert_detections_close(nothing, nothing)
+    with pytest.raises(OnnxpostError, match="no detections"):
+        assert_detections_close(np.zeros((3, 6)), expected)
+
+
+def test_a_snapshot_as_git_and_editors_keep_it(tmp_path):
+    model, path = attached(boxes_host()), tmp_path / "model.txt"
+    assert_matches_snapshot(model, path, update=True)
+    text = path.read_text()
+    assert text == onnxpost.dump(model)
+    path.write_bytes(text.rstrip().replace("\n", " \r\n").encode("utf-8-sig"))
+    assert_matches_snapshot(model, path)
+    for contents, message in (("notes", "no snapshot"), (text.replace("t 1", "t 2"), "upgrade")):
+        path.write_text(contents)
+        with pytest.raises(OnnxpostError, match=message):
+            assert_matches_snapshot(model, path, update=True)
+        assert path.read_text() == contents
+
+
+SUITE = """
+import sys
+import pytest
+
+def test_nothing_heavy_is_loaded():
+    assert not {"numpy", "onnx", "pydantic"} & set(sys.modules)
+
+@pytest.mark.parametrize("case", ["a/b", "a:b"])
+def test_graph(graph_snapshot, case):
+    graph_snapshot("model.onnx", post_processing=True)
+    graph_snapshot("model.onnx")
+"""
+
+
+def test_the_fixture(tmp_path):
+    def run(*flags):
+        command = [sys.executable, "-m", "pytest", "-p", "onnxpost.pytest_plugin", *flags]
+        settings = {
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTHONPATH": str(Path(onnxpost.__file__).parents[1]),
+            "PYTHONUTF8": "1",
+        }
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | settings, capture_output=True, encoding="utf-8"
+        ).stdout
+
+    (tmp_path / "test_model.py").write_text(SUITE)
+    onnx.save(attached(boxes_host()), tmp_path / "model.onnx")
+    out = run()
+    assert "2 failed, 1 passed" in out
+    assert "There is no snapshot" in out
+    assert "3 passed" in run("--update-graph-snapshots")
+    assert len(list((tmp_path / "snapshots" / "test_model").iterdir())) == 4
+    onnx.save(attached(boxes_host(), iou=0.5), tmp_path / "model.onnx")
+    out = run()
+    assert "2 failed" in out
+    assert "+ recipe.options.iou = 0.5" in out
+    assert "float32 0.5" in out
+    assert "# onnxpost/hard_nms/" in out
+    assert "run pytest with --update-graph-snapshots" in out
