@@ -13,7 +13,8 @@ from onnxruntime_extensions.tools import pre_post_processing as steps
 import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, print_table, runner, zoo
 from benchmarks.one_pick import one_pick_soft_nms
-from onnxpost.graphs import detections
+from onnxpost.graphs import Graph, detections
+from onnxpost.graphs.candidates import Candidates, Rules
 from onnxpost.model.structure import extract
 from onnxpost.options import Options
 from onnxpost.reference import convert_boxes
@@ -30,17 +31,32 @@ class Photo:
         self.corners = head.copy()
         self.corners[0, :4] = convert_boxes(head[0, :4].T, "cxcywh", "xyxy").T
         self.classes = opencv_inputs(head)
+        rows = self.corners[0].T[head[0, 4:].max(0) > LOW["score"]]
+        ids = np.flatnonzero(rows[:, 4:] > LOW["score"])
+        self.candidates = {"boxes": rows[:, :4].copy(), "ids": ids, "in": rows[:, 4:].ravel()[ids]}
 
 
-def ours(model: str = "yolov8n", **options: object) -> Callable[[Photo], object]:
-    run = runner(onnxpost.attach(zoo() / "models" / f"{model}.onnx", standalone=True, **options))
+def ours(**options: object) -> Callable[[Photo], object]:
+    run = runner(onnxpost.attach(zoo() / "models" / "yolov8n.onnx", standalone=True, **options))
     return lambda photo: run({"output0": photo.head})
 
 
-def one_pick(stop_early: bool) -> Callable[[Photo], object]:
+def step_alone() -> Callable[[Photo], object]:
+    """Suppression and ranking, on candidates that are selected and decoded already."""
+    graph = Graph(18)
+    boxes, ids = graph.input("boxes", ["n", 4]), graph.input("ids", ["m"], np.int64)
+    found = Candidates(boxes, ids, graph.input("in", ["m"]), num_classes=80)
+    kept = detections.suppress(found, Rules.of(graph, Options(**LOW)))
+    graph.output("kept", kept.ids)
+    graph.output("scores", kept.scores)
+    run = runner(graph.to_model())
+    return lambda photo: run(photo.candidates)
+
+
+def one_pick(build: Callable[[], Callable], stop_early: bool) -> Callable[[Photo], object]:
     baseline = {"soft-gaussian": partial(one_pick_soft_nms, stop_early=stop_early)}
     with mock.patch.dict(detections._SUPPRESSORS, baseline):
-        return ours(**LOW)
+        return build()
 
 
 def ultralytics() -> Callable[[Photo], object]:
@@ -52,7 +68,7 @@ def ultralytics() -> Callable[[Photo], object]:
 
 def extensions() -> Callable[[Photo], object]:
     """The steps of its own YOLOv8 recipe, up to and including NMS."""
-    graph = onnxpost.graphs.Graph(18)
+    graph = Graph(18)
     graph.output("head", graph.input("output0", HEAD_SHAPE))
     pipeline = steps.PrePostProcessor(onnx_opset=18)
     pipeline.add_post_processing(
@@ -80,24 +96,33 @@ def opencv(classes: list[tuple[np.ndarray, np.ndarray]]) -> object:
 
 
 def against_peers(heads: list[np.ndarray]) -> None:
-    contenders = {
+    low_tail = partial(ours, **LOW)
+    at_usual = {
         "hard NMS": ours(),
         "Gaussian": ours(nms="soft-gaussian"),
-        "Gaussian at 0.001": ours(**LOW),
         "Ultralytics' tail": ultralytics(),
         "onnxruntime-extensions' NMS": extensions(),
-        "one pick a trip, 300 trips": one_pick(stop_early=False),
-        "one pick a trip, stopping early": one_pick(stop_early=True),
-        "OpenCV, candidates given": lambda photo: opencv(photo.classes),
-        "OpenCV, NumPy selection included": lambda photo: opencv(opencv_inputs(photo.head)),
     }
-    ms = {k: np.median(v) for k, v in in_turns(contenders, map(Photo, heads), repeats=5).items()}
+    alone = {
+        "Gaussian at 0.001, the step": step_alone(),
+        "one pick a trip, 300 trips": one_pick(step_alone, stop_early=False),
+        "one pick a trip, stopping early": one_pick(step_alone, stop_early=True),
+        "OpenCV for each class": lambda photo: opencv(photo.classes),
+    }
+    tails = {
+        "Gaussian at 0.001, the tail": low_tail(),
+        "our selection + 300 trips": one_pick(low_tail, stop_early=False),
+        "our selection + stopping early": one_pick(low_tail, stop_early=True),
+        "NumPy selection + OpenCV": lambda photo: opencv(opencv_inputs(photo.head)),
+    }
+    times = in_turns(at_usual | alone | tails, map(Photo, heads), repeats=5)
+    ms = {name: np.median(each) for name, each in times.items()}
     pairs = [
         ("hard NMS", "Ultralytics' tail"),
         ("hard NMS", "onnxruntime-extensions' NMS"),
         ("Gaussian", "onnxruntime-extensions' NMS"),
         ("Gaussian", "hard NMS"),
-        *(("Gaussian at 0.001", peer) for peer in list(contenders)[5:]),
+        *((own, peer) for own, *peers in (alone, tails) for peer in peers),
     ]
     rows = [(a, ms[a], b, ms[b], f"{ms[b] / ms[a]:.2f}×") for a, b in pairs]
     print_table(["Ours", "ms", "Against", "ms", "Our speed"], rows)

@@ -20,26 +20,30 @@ _MOST_ATTEMPTS = 16
 
 
 def admit_best_first(
-    found: Candidates, rules: Rules, decay: Callable[[Value], Value]
+    found: Candidates, rules: Rules, decay: Callable[[Candidates, Rules], Value]
 ) -> Candidates:
     """The candidates that stay above the threshold, by id; the best `max_det` are sure to be there.
 
-    `decay(floor)` gives each candidate's final score, or 0 if that is not above `floor`.
+    `decay` gives each candidate's final score, or 0 if that is not above the rules' threshold.
     """
     graph, wanted = found.graph, rules.options.max_det
 
-    def attempt(_: Value, admitted: Value, __: Value) -> list[Value]:
-        crowded = found.scores.size() > admitted
-        (floor,) = graph.branch(
-            crowded,
-            lambda: [ops.reduce_min(ops.top_k(found.scores, admitted)[0], 0)],
-            lambda: [rules.score],
-        )
-        final = decay(floor.named("floor"))
-        too_few = ops.nonzero(final).size() < wanted
-        return [crowded & too_few, admitted * _GROWTH, final]
+    def attempt(_: Value, most: Value, *__: Value) -> list[Value]:
+        def best_only() -> list[Value]:
+            floor = ops.reduce_min(ops.top_k(found.scores, most)[0], 0).named("floor")
+            admitted = found.where(found.scores > floor)
+            return [admitted.ids, admitted.scores, floor]
 
-    admitted = graph.pack([max(_ADMITTED_PER_DETECTION * wanted, _FEWEST_ADMITTED)])
-    start = graph.constant(True, np.bool_)
-    _, final = graph.loop(attempt, [admitted, found.scores], _MOST_ATTEMPTS, start)
-    return replace(found, scores=final).where(final)
+        crowded = found.scores.size() > most
+        ids, scores, floor = graph.branch(
+            crowded, best_only, lambda: [found.ids, found.scores, rules.score]
+        )
+        admitted = replace(found, ids=ids, scores=scores)
+        final = decay(admitted, replace(rules, score=floor))
+        kept = replace(admitted, scores=final).where(final)
+        return [crowded & (kept.scores.size() < wanted), most * _GROWTH, kept.ids, kept.scores]
+
+    most = graph.pack([max(_ADMITTED_PER_DETECTION * wanted, _FEWEST_ADMITTED)])
+    carried = [most, found.ids, found.scores]
+    _, ids, scores = graph.loop(attempt, carried, _MOST_ATTEMPTS, graph.constant(True, np.bool_))
+    return replace(found, ids=ids, scores=scores)

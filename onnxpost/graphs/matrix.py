@@ -29,13 +29,12 @@ def matrix_weights(squared: Value, compensation: Value, rules: Rules) -> Value:
 
 @scoped
 def matrix_nms(found: Candidates, rules: Rules) -> Candidates:
-    return admit_best_first(found, rules, lambda floor: _decay(found, rules, floor))
+    return admit_best_first(found, rules, _decay)
 
 
-def _decay(found: Candidates, rules: Rules, floor: Value) -> Value:
+def _decay(found: Candidates, rules: Rules) -> Value:
     graph = found.graph
-    order = ops.nonzero(found.scores > floor)
-    order = order[ops.argsort(found.scores[order], descending=True)]
+    order = ops.argsort(found.scores, descending=True)
     # In order of class, a band needs only the columns from its first row's class on.
     groups = found.labels[order] * (0 if rules.options.agnostic else 1)
     by_group = ops.argsort(groups)
@@ -58,4 +57,5 @@ def _decay(found: Candidates, rules: Rules, floor: Value) -> Value:
     nothing = ranked.scores[:0].shaped(None)
     _, weights = graph.loop(band, [nothing, nothing], (order.size() + _BAND - 1) // _BAND)
     decayed = ranked.scores * weights
-    return ops.put_along(found.scores * 0, order[by_group], ops.where(decayed > floor, decayed, 0))
+    final = ops.where(decayed > rules.score, decayed, 0)
+    return ops.put_along(found.scores, order[by_group], final)

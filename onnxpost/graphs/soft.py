@@ -21,17 +21,17 @@ _MOST_PROPOSALS = 20
 
 @scoped
 def soft_nms(found: Candidates, rules: Rules) -> Candidates:
-    return admit_best_first(found, rules, lambda floor: _settle(found, rules, floor))
+    return admit_best_first(found, rules, _settle)
 
 
-def _settle(found: Candidates, rules: Rules, floor: Value) -> Value:
-    """Each candidate's final score, or 0 if that is not above `floor`."""
+def _settle(found: Candidates, rules: Rules) -> Value:
+    """Each candidate's final score, or 0 if that is not above the threshold."""
     graph, is_gaussian = found.graph, rules.options.nms == "soft-gaussian"
     reach = graph.constant(0.0) if is_gaussian else rules.iou  # boxes interact above this IoU
     boxes = found.boxes[found.rows]
     rivalry = Rivalry(boxes, found.labels, rules, found.num_classes)
     upright = _spread_classes(boxes[:, :4], found.labels) if rivalry.per_class else boxes[:, :4]
-    live = ops.nonzero(found.scores > floor).named("live")
+    live = ops.arange(graph, found.scores.size()).named("live")
 
     def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
         # Greedy NMS proposes leaders cheaply, the best live box always among them.
@@ -51,12 +51,12 @@ def _settle(found: Candidates, rules: Rules, floor: Value) -> Value:
             scores = scores * ops.reduce_prod(weights(overlaps, rules)[ops.nonzero(settled)], 0)
 
         # No score exceeds its final one, so this drops the settled along with the faded.
-        staying = ops.nonzero(scores.named("decayed") > floor + ops.take_along(final, live))
+        staying = ops.nonzero(scores.named("decayed") > rules.score + ops.take_along(final, live))
         live, scores = ops.take_along(live, staying), ops.take_along(scores, staying)
         return [ops.not_empty(live), live, scores, final]
 
     # Every trip settles the best live box, so `max_det` trips settle the best `max_det`.
-    carried = [live, ops.take_along(found.scores, live), found.scores * 0]
+    carried = [live, found.scores, found.scores * 0]
     return graph.loop(trip, carried, rules.options.max_det, ops.not_empty(live))[2]
 
 
