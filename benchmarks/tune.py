@@ -47,7 +47,7 @@ def repeated_photos(folder: Path, count: int) -> tuple[Path, Path]:
 
 
 def peak_megabytes(function: str, images: Path, labels: Path) -> float:
-    getattr(onnxpost, function)(zoo() / "models" / "yolov8n.onnx", images, labels)
+    getattr(onnxpost, function)(zoo() / "models" / "yolox_nano.onnx", images, labels)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
@@ -62,7 +62,9 @@ def memory() -> None:
                 data = repeated_photos(Path(folder), count)
                 peaks.append(fresh.submit(peak_megabytes, function, *data).result())
         rows.append([function, *peaks, 1000 * (peaks[1] - peaks[0]) / (MANY - FEW)])
-    print_table(["peak MB", f"{FEW} images", f"{MANY} images", "kB for each more"], rows)
+    print_table(
+        ["yolox_nano, peak MB", f"{FEW} images", f"{MANY} images", "kB for each more"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import json
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,7 +10,11 @@ from PIL import Image
 
 import onnxpost
 from onnxpost import OnnxpostError
-from tests.helpers import SHAPES
+from onnxpost.accuracy.classes import ClassMap
+from onnxpost.accuracy.labels import LabelledImage, LabelledObject
+from onnxpost.accuracy.metrics import Kept, measure
+from onnxpost.results import Result
+from tests.helpers import SHAPES, floats
 from tests.labelled import pycocotools_stats, write_coco, write_scenes, write_voc, write_yolo
 
 pytest.importorskip("faster_coco_eval")
@@ -127,6 +133,43 @@ def test_the_missing_extra_is_named(data, monkeypatch):
     monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
     with pytest.raises(OnnxpostError, match=r"pip install 'onnxpost\[eval\]'"):
         evaluate(data)
+
+
+def square(**settings):
+    """A task of one labelled square, and a detection of all but its last column."""
+    image = LabelledImage(
+        1, Path("a.png"), (40, 60), [LabelledObject(7, (10, 10, 20, 20), **settings)]
+    )
+    classes = ClassMap([7], ["square"], np.array([0]), False, [])
+    mask = np.zeros((1, 40, 60), bool)
+    mask[:, 10:30, 10:29] = True
+    points = floats([[[10, 10], [32, 30]]])
+    found = Result(floats([[10, 10, 29, 30]]), floats([1]), np.array([0]), points, masks=mask)
+    task = SimpleNamespace(dataset=SimpleNamespace(images=[image]), classes=classes)
+    return task, [Kept.of(found, classes)]
+
+
+def test_masks_and_keypoints_by_hand():
+    wider = [[10, 10, 40, 10, 40, 30, 10, 30]]  # IoU 19 / 30, above three thresholds
+    assert pytest.approx(0.3) == measure(*square(outline=wider), "masks").AR100
+    # One point is exact, and the other is 2 px off: OKS (1 + exp(-4 / 8)) / 2 = 0.803.
+    task = square(keypoints=[10, 10, 2, 30, 30, 2], area=400)
+    assert pytest.approx(0.7) == measure(*task, "keypoints", [0.05, 0.05]).AR20
+
+
+@pytest.mark.parametrize(
+    "outline",
+    [
+        [[0, 0, 1e9, 0, 9, 9]],
+        [[0, 0, 9, 0, 9, 9, 5]],
+        {"size": [60, 40], "counts": [2400]},
+        {"size": [40, 60], "counts": [5, 5]},
+        {"size": [40, 60], "counts": "zzzzzz not run lengths"},
+    ],
+)
+def test_a_damaged_outline_is_named(outline):
+    with pytest.raises(OnnxpostError, match=r"a\.png is damaged"):
+        measure(*square(outline=outline), "masks")
 
 
 def some_photos(zoo, tmp_path, labels, count):

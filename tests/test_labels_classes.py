@@ -64,6 +64,10 @@ def test_without_names_equal_counts_go_in_order_and_say_so(names):
     assert "taken as helmet, head" in map_classes(model(names), dataset).notes[0]
 
 
+def test_digits_are_names_where_both_sides_have_them():
+    assert mapped(model(["0", "1", "2"]), labelled({0: "0", 1: "2"}, "Pascal VOC")) == {0: 0, 2: 1}
+
+
 def test_a_parent_category_of_the_same_name_is_passed_over():
     assert mapped(model(["bee"]), labelled({0: "bee", 1: "bee"}, used=[1])) == {0: 1}
 

@@ -48,16 +48,17 @@ class ClassMap:
 
 def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = None) -> ClassMap:
     """By name where both sides have names. `names` takes the place of the model's own."""
-    notes = []
+    notes, used = [], Counter(each.category for each in dataset.objects())
+    # Digits are the real names of a digit detector's classes.
+    all_named = {dataset.classes[category] for category in used} <= set(model.names.values())
     if names is not None:
         called = _given_names(names, model)
-    elif _are_names(model.names) and _are_names(dataset.classes):
+    elif all_named or (_are_names(model.names) and _are_names(dataset.classes)):
         called = dict(model.names)
     else:
         called, assumption = _assume_names(model, dataset)
         notes.append(f"{assumption}; --names overrides that.")
     assumed = bool(notes)
-    used = Counter(each.category for each in dataset.objects())
     category_of = _categories_by_key(dataset, used)
     numbered = not _are_names(dataset.classes)
     if numbered and dataset.format == "YOLO":  # a class without objects is a class all the same
@@ -169,7 +170,7 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
         )
     lacking = "the model has" if _are_names(classes) else "the labels have"
     raise OnnxpostError(
-        f"cannot tell which of the model's {len(labels)} classes are those of {dataset.source} "
+        f"cannot tell how the model's classes ({len(labels)}) match those of {dataset.source} "
         f"({some(classes.values())}), because {lacking} no class names. {NAME_THEM}"
     )
 

@@ -1,7 +1,9 @@
 """COCO's AP and AR, by faster-coco-eval, and detections in COCO's format."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,6 +22,7 @@ _IOU_TYPES = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 _IOU_50, _IOU_75 = 0, 5  # among the ten thresholds
 # The share of its box that a person fills, which stands in for an area that the labels lack.
 _BODY_SHARE = 0.53
+_FARTHEST_VERTEX = 10  # image sides
 
 
 @dataclass(frozen=True)
@@ -77,77 +80,102 @@ class Kept:
         categories = np.array(classes.categories)[indices[rows]]
         return cls(categories, found.scores[rows], found.boxes[rows], masks, keypoints)
 
-    def entries(self, image_id: int | str) -> Iterator[dict[str, Any]]:
-        """As in COCO's results files."""
-        boxes = self.boxes.astype(np.float64)
-        boxes[:, 2:] -= boxes[:, :2]
-        columns: dict[str, NDArray[Any]]
-        columns = {"category_id": self.categories, "score": self.scores, "bbox": boxes}
-        if self.keypoints is not None:
-            points = np.ones((*self.keypoints.shape[:2], 3))
-            points[..., : self.keypoints.shape[2]] = self.keypoints
-            columns["keypoints"] = points.reshape(-1, 3 * points.shape[1])
-        lists = {key: column.tolist() for key, column in columns.items()}
-        if self.masks is not None:
-            lists["segmentation"] = self.masks
-        for values in zip(*lists.values(), strict=True):
-            yield dict(zip(lists, values, strict=True), image_id=image_id)
+    def entries(self, image_id: int | str, category: int | None = None) -> Iterator[dict[str, Any]]:
+        """As in COCO's results files; of one category, if given."""
+        for row in np.flatnonzero((self.categories == category) | (category is None)):
+            x1, y1, x2, y2 = self.boxes[row].tolist()
+            entry: dict[str, Any] = {
+                "image_id": image_id,
+                "category_id": int(self.categories[row]),
+                "score": float(self.scores[row]),
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+            }
+            if self.keypoints is not None:
+                points = ([*point, 1.0][:3] for point in self.keypoints[row].tolist())
+                entry["keypoints"] = [value for point in points for value in point]
+            if self.masks is not None:
+                entry["segmentation"] = self.masks[row]
+            yield entry
 
 
 def measure(
     task: Task, kept: Sequence[Kept], kind: Kind = "boxes", sigmas: Sequence[float] | None = None
 ) -> Metrics:
-    """The metrics of one `Kept` for each of the task's images. `sigmas` are for keypoints."""
-    library, categories = require("faster_coco_eval"), task.classes.categories
-    images, measured = task.dataset.images, set(categories)
-    labelled = [
-        _annotation(each, image, kind, sigmas) | {"image_id": number}
-        for number, image in enumerate(images)
-        for each in image.objects
-        if each.category in measured
-    ]
-    detected = [_detection(e, kind) for n, each in enumerate(kept) for e in each.entries(n)]
-    sizes = [{"id": n, "height": i.size[0], "width": i.size[1]} for n, i in enumerate(images)]
-    indexed = []
+    """The metrics of one `Kept` for each of the task's images. `sigmas` are for keypoints.
+
+    Classes are measured one at a time, so that only one's detections are ever Python objects.
+    """
+    images = task.dataset.images
+    images_of = defaultdict[int, list[int]](list)
+    for number, (image, found) in enumerate(zip(images, kept, strict=True)):
+        for category in {*found.categories.tolist(), *(each.category for each in image.objects)}:
+            images_of[category].append(number)
+    classes, precisions, recalls = [], [], []
+    for category, name in zip(task.classes.categories, task.classes.names, strict=True):
+        labelled = [
+            _annotation(each, images[n], kind, sigmas) | {"image_id": n}
+            for n in images_of[category]
+            for each in images[n].objects
+            if each.category == category
+        ]
+        if not (count := sum(not each["ignore"] for each in labelled)):
+            continue
+        detected = [
+            _detection(entry, kind)
+            for n in images_of[category]
+            for entry in kept[n].entries(n, category)
+        ]
+        sizes = {n: images[n].size for n in images_of[category]}
+        evaluator = _evaluate_class(sizes, labelled, detected, kind, sigmas)
+        # [IoU, recall, size] and [IoU, size, most detections]; -1 for a size without objects.
+        precisions.append(evaluator.eval["precision"][:, :, 0, :, -1].copy())
+        recalls.append(evaluator.eval["recall"][:, 0].copy())
+        figures = _figures(evaluator.params, precisions[-1][None], recalls[-1][None])
+        classes.append(
+            ClassMetrics(
+                name,
+                count,
+                **{key: figures[key] for key in ("AP", "AP50", "AP75")},
+                AR=figures[f"AR{evaluator.params.maxDets[-1]}"],
+                precision=precisions[-1][_IOU_50, :, 0].tolist(),
+            )
+        )
+    figures = _figures(evaluator.params, np.array(precisions), np.array(recalls)) if classes else {}
+    absent: dict[str, Any] = dict.fromkeys(Metrics.__dataclass_fields__.keys() - {"classes"})
+    return Metrics(**absent | figures, classes=classes)
+
+
+def _evaluate_class(
+    sizes: Mapping[int, tuple[int, int]],
+    labelled: list[dict[str, Any]],
+    detected: list[dict[str, Any]],
+    kind: Kind,
+    sigmas: Sequence[float] | None,
+) -> Any:
+    library, indexed = require("faster_coco_eval"), []
+    images = [{"id": n, "height": height, "width": width} for n, (height, width) in sizes.items()]
     for annotations in (labelled, detected):
         for number, annotation in enumerate(annotations, 1):  # COCO takes the id 0 for no match
-            annotation["id"] = number
-        listed = [{"id": category} for category in categories]
-        contents = {"images": sizes, "annotations": annotations, "categories": listed}
+            annotation.update(id=number, category_id=1)
+        contents = {"images": images, "annotations": annotations, "categories": [{"id": 1}]}
         indexed.append(library.COCO(contents))
     evaluator = library.COCOeval_faster(*indexed, _IOU_TYPES[kind], kpt_oks_sigmas=sigmas)
-    evaluator.params.catIds = categories
     evaluator.evaluate()
     evaluator.accumulate()
-    counts = Counter(each["category_id"] for each in labelled if not each["ignore"])
-    return _summary(evaluator, task.classes.names, [counts[category] for category in categories])
+    return evaluator
 
 
-def _summary(evaluator: Any, names: Sequence[str], counts: Sequence[int]) -> Metrics:
-    # [IoU, recall, class, size] and [IoU, class, size, most detections]; -1 without objects.
-    precision, recall = evaluator.eval["precision"][..., -1], evaluator.eval["recall"]
-    values = dict.fromkeys(Metrics.__dataclass_fields__.keys() - {"classes"})
-    for index, size in enumerate(evaluator.params.areaRngLbl[1:], 1):
-        values[f"AP_{size}"] = _mean(precision[..., index])
-        values[f"AR_{size}"] = _mean(recall[:, :, index, -1])
-    for index, most in enumerate(evaluator.params.maxDets):
-        values[f"AR{most}"] = _mean(recall[:, :, 0, index])
+def _figures(
+    parameters: Any, precision: NDArray[np.float64], recall: NDArray[np.float64]
+) -> dict[str, Any]:
+    """By the names of `Metrics`, from arrays whose first axis is the class."""
     curves = precision[..., 0]
-    values |= {"AP": _mean(curves), "AP50": _mean(curves[_IOU_50]), "AP75": _mean(curves[_IOU_75])}
-    classes = [
-        ClassMetrics(
-            name,
-            count,
-            AP=float(curves[..., index].mean()),
-            AP50=float(curves[_IOU_50, :, index].mean()),
-            AP75=float(curves[_IOU_75, :, index].mean()),
-            AR=float(recall[:, index, 0, -1].mean()),
-            precision=curves[_IOU_50, :, index].tolist(),
-        )
-        for index, (name, count) in enumerate(zip(names, counts, strict=True))
-        if count
-    ]
-    return Metrics(**values, classes=classes)
+    parts = {"AP": curves, "AP50": curves[:, _IOU_50], "AP75": curves[:, _IOU_75]}
+    for index, size in enumerate(parameters.areaRngLbl[1:], 1):
+        parts |= {f"AP_{size}": precision[..., index], f"AR_{size}": recall[:, :, index, -1]}
+    for index, most in enumerate(parameters.maxDets):
+        parts[f"AR{most}"] = recall[:, :, 0, index]
+    return {name: _mean(values) for name, values in parts.items()}
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:
@@ -157,7 +185,7 @@ def _mean(values: NDArray[np.float64]) -> float | None:
 def _annotation(
     each: LabelledObject, image: LabelledImage, kind: Kind, sigmas: Sequence[float] | None
 ) -> dict[str, Any]:
-    entry: dict[str, Any] = {"category_id": each.category, "bbox": list(each.box)}
+    entry: dict[str, Any] = {"bbox": list(each.box)}
     entry["iscrowd"] = entry["ignore"] = int(each.crowd)
     area = each.box[2] * each.box[3]
     if kind == "masks":
@@ -189,15 +217,21 @@ def _outline(each: LabelledObject, image: LabelledImage) -> dict[str, Any]:
     right, bottom = left + width, top + height
     outline = each.outline or [[left, top, right, top, right, bottom, left, bottom]]
     if isinstance(outline, list):
-        return masks.merge(masks.frPyObjects(outline, *image.size))
-    counts = outline["counts"]
-    listed = isinstance(counts, list)
-    if tuple(outline["size"]) != image.size or (listed and sum(counts) != np.prod(image.size)):
-        raise OnnxpostError(
-            f"a mask in the labels of {image.path} does not cover its {image.size[1]}×"
-            f"{image.size[0]} pixels: export the labels again"
-        )
-    return masks.frPyObjects(outline, *image.size) if listed else outline
+        # Drawing a polygon takes time and memory by its length, inside the image or not.
+        reach = _FARTHEST_VERTEX * max(image.size)
+        if all(len(part) % 2 == 0 and max(map(abs, part)) < reach for part in outline):
+            return masks.merge(masks.frPyObjects(outline, *image.size))
+    elif tuple(outline["size"]) == image.size:
+        with suppress(ValueError, RuntimeError):
+            listed = isinstance(outline["counts"], list)
+            if not listed or sum(outline["counts"]) == math.prod(image.size):
+                runs = masks.frPyObjects(outline, *image.size) if listed else outline
+                masks.decode(runs)  # which finds damaged text
+                return runs
+    raise OnnxpostError(
+        f"an outline in the labels of {image.path} is damaged, or not for its {image.size[1]}×"
+        f"{image.size[0]} pixels: export the labels again"
+    )
 
 
 def _encode(mask: NDArray[np.bool_]) -> dict[str, Any]:

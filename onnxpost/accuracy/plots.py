@@ -28,7 +28,7 @@ def check_plot(path: PathLike) -> None:
 
 def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> None:
     """A panel for each of boxes, masks and keypoints, with a line for each class and their mean."""
-    figure = _figure(6 * len(measured))
+    figure = _figure(7.5 * len(measured))
     recall = np.linspace(0, 1, 101)
     panels = figure.subplots(1, len(measured), squeeze=False)[0]
     for axes, (kind, metrics) in zip(panels, measured.items(), strict=True):
@@ -47,7 +47,10 @@ def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> N
         overlap = "OKS" if kind == "keypoints" else "IoU"
         axes.set(title=f"{kind.capitalize()} at {overlap} 0.5", xlim=(0, 1), ylim=(0, 1.02))
         axes.set(xlabel="Recall", ylabel="Precision")
-        for text in axes.legend(title="AP50", loc="lower left", fontsize="small").get_texts():
+        legend = axes.legend(
+            title="AP50", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small"
+        )
+        for text in legend.get_texts():
             text.set_parse_math(False)  # a class name is text, dollar signs too
     _save(figure, path)
 

@@ -1,5 +1,6 @@
 """What `evaluate` and `tune` both start from: the labels, tied to a model's classes."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ FAIR_SCORE = 0.001
 COCO_DETECTIONS = 100
 _FEWEST_WITNESSES = 10
 _CONFIDENT = 0.25
+_NEARLY_ALWAYS = 0.8
 
 
 class Task:
@@ -53,9 +55,14 @@ class Task:
         for image in self.dataset.images:
             yield from ((image, each) for each in image.objects if each.category in measured)
 
-    def check_destinations(self, paths: Sequence[PathLike | None], models: list[Path]) -> None:
-        """Refuse files to write that would overwrite an input, or one another."""
-        inputs = [*models, self.dataset.source, *(image.path for image in self.dataset.images)]
+    def check_destinations(self, paths: Sequence[PathLike | None], sources: list[object]) -> None:
+        """Refuse files to write that would overwrite an input, or one another.
+
+        Any of `sources` may be the path of an input.
+        """
+        inputs = [each for each in sources if isinstance(each, str | os.PathLike)]
+        inputs = [*filter(os.path.isfile, inputs), self.dataset.source]
+        inputs += [image.path for image in self.dataset.images]
         wanted = [path for path in paths if path is not None]
         for path in wanted:
             check_destination(path, inputs)
@@ -73,19 +80,21 @@ class Task:
     def notes(self) -> list[str]:
         """What the user should know. Raises if the images refute classes that were assumed."""
         notes = self.dataset.notes + self.classes.notes
-        total = self._sightings.total()
-        wrong = Counter({k: n for k, n in self._sightings.items() if self._disagree(*k)})
-        if total < _FEWEST_WITNESSES or 2 * wrong.total() <= total:
-            return notes
-        label, index = wrong.most_common(1)[0][0]
-        problem = (
-            f"the model gives {wrong.total()} of the {total} objects that it finds another class "
-            f"than {self.dataset.source} does, most often its class {label} for "
-            f"{self.classes.names[index]!r}"
-        )
-        if self.classes.assumed:
-            raise OnnxpostError(f"{problem}, so their classes are in different orders. {NAME_THEM}")
-        return [*notes, f"Check the class names: {problem}."]
-
-    def _disagree(self, label: int, index: int) -> bool:
-        return bool(self.classes.indices[label] != index)
+        seen, wrong = Counter[int](), Counter[tuple[int, int]]()
+        for (label, index), count in self._sightings.items():
+            seen[index] += count
+            wrong[label, index] += count * bool(self.classes.indices[label] != index)
+        refuted = seen.total() >= _FEWEST_WITNESSES and 2 * wrong.total() > seen.total()
+        for (label, index), count in wrong.most_common():
+            if refuted or count >= max(_FEWEST_WITNESSES, _NEARLY_ALWAYS * seen[index]):
+                problem = (
+                    f"the model gives its class {label} to {count} of the {seen[index]} objects "
+                    f"that it finds and {self.dataset.source} calls {self.classes.names[index]!r}"
+                )
+                if refuted and self.classes.assumed:
+                    raise OnnxpostError(
+                        f"{problem}, and most others disagree too, so their classes are in "
+                        f"different orders. {NAME_THEM}"
+                    )
+                return [*notes, f"Check the class names: {problem}."]
+        return notes

@@ -15,7 +15,7 @@ from onnxpost.accuracy.plots import check_plot, plot_precision_recall
 from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike, replacing
-from onnxpost.heads import Head
+from onnxpost.heads import Head, HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.options import TUNABLE_INPUTS, Options
 from onnxpost.progress import tracked
@@ -23,6 +23,7 @@ from onnxpost.recipe import Recipe, find_recipe
 from onnxpost.workflows.attach import attach
 from onnxpost.workflows.detector import Detector
 
+_MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
 _FAIR_OPTIONS: dict[str, Any] = {
@@ -60,7 +61,7 @@ def evaluate(
     save: PathLike | None = None,
     plot: PathLike | None = None,
     progress: bool = False,
-    head: str | Head = "auto",
+    head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -78,16 +79,16 @@ def evaluate(
     Options.parse(choices)
     detector, used, notes = _detector(load_model(model), head, outputs, choices)
     task = Task(detector.recipe, detector.names, images, labels, names, skip_missing)
-    task.check_destinations([save, plot], files_of(model))
+    task.check_destinations([save, plot], [*files_of(model), head, names])
     sigmas = _keypoint_sigmas(task, detector.recipe.head, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
     kept, has_masks = [], False
     for image in tracked(task.dataset.images, "Detecting", progress):
         feeds, placement = detector.prepare(image.path)
         padded = detector.infer(feeds)
-        has_masks = "masks" in padded
-        if has_masks and unoutlined and save is None:
-            del padded["masks"]  # which saves resizing them
+        has_masks = bool(_MASK_OUTPUTS & padded.keys())
+        if unoutlined and save is None:  # nobody would see them
+            padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
         found = placement.result(padded)
         task.witness(image, found)
         kept.append(Kept.of(found, task.classes))
@@ -124,7 +125,7 @@ def evaluate(
 
 
 def _detector(
-    model: onnx.ModelProto, head: str | Head, outputs: Sequence[str] | None, choices: dict[str, Any]
+    model: onnx.ModelProto, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
 ) -> tuple[Detector, Options, list[str]]:
     """The detector, the options that it runs with, and notes on them."""
     if (recipe := find_recipe(model)) is None:
@@ -144,7 +145,7 @@ def _detector(
 
 
 def _refuse_changes(
-    recipe: Recipe, head: str | Head, outputs: Sequence[str] | None, choices: dict[str, Any]
+    recipe: Recipe, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
 ) -> None:
     wanted = recipe.options.replace(**choices)
     changed = [k for k, v in wanted if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS]

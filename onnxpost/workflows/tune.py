@@ -19,12 +19,13 @@ from onnxpost.accuracy.tails import Tails
 from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike
-from onnxpost.heads import Head
+from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Tensors
 from onnxpost.options import Options
 from onnxpost.progress import tracked
+from onnxpost.recipe import find_recipe
 from onnxpost.splice.host import examine
 from onnxpost.splice.tail import write_recipe
 from onnxpost.workflows.attach import attach
@@ -60,7 +61,7 @@ def tune(
     skip_missing: bool = False,
     plot: PathLike | None = None,
     progress: bool = False,
-    head: str | Head = "auto",
+    head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     **options: Any,
 ) -> Tuning:
@@ -79,13 +80,18 @@ def tune(
     fixed = {name: value for name, value in options.items() if value is not None}
     Options.parse(fixed)
     loaded = load_model(model)
+    if find_recipe(loaded) is not None:
+        raise OnnxpostError(
+            "this model is spliced already, so its suppression is settled: tune the bare detector, "
+            "or measure this one with `onnxpost eval`"
+        )
     host = examine(loaded, head, outputs)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
     write_recipe(host, fair | fixed)  # a choice that cannot be built should not wait for the search
     recipe = write_recipe(host, fair | {k: v for k, v in fixed.items() if k not in _PACKAGING})
     prepare = Preparer(loaded, recipe.options)
     task = Task(recipe, class_names(loaded), images, labels, names, skip_missing)
-    task.check_destinations([output, plot], files_of(model))
+    task.check_destinations([output, plot], [*files_of(model), head, names])
     truths = [Truth.of(image, task.classes) for image in task.dataset.images]
     objects = Objects.of(truths)
     split = Split.of(len(truths), objects, seed)

@@ -47,15 +47,22 @@ class ImageFolder:
         self._skip_missing = skip_missing
         self._missing: list[str] = []
         self._owners: dict[Path, str] = {}
-        self._by_stem = defaultdict[str, list[Path]](list)
+        self._by_ending = defaultdict[tuple[str, ...], list[Path]](list)
         for path in self.paths:
-            self._by_stem[_fold(path.stem)].append(path)
+            parts = _parts(path.relative_to(root))
+            for start in range(len(parts)):
+                self._by_ending[parts[start:]].append(path)
 
     def find(self, name: str) -> list[Path]:
-        """The images with the stem of `name` that share the most folders, then its suffix."""
+        """The images whose paths end most like `name`. A suffix only decides between equals."""
         wanted = PureWindowsPath(name.strip())  # which takes either kind of slash
-        paths = self._by_stem.get(_fold(wanted.stem)) or self._by_stem.get(_fold(wanted.name), [])
-        likeness = [_likeness(wanted, path.relative_to(self.root)) for path in paths]
+        parts = _parts(wanted)
+        endings = [parts[start:] for start in range(len(parts))] + [(_fold(wanted.name),)]
+        paths = next(filter(None, map(self._by_ending.get, endings)), [])
+        likeness = [
+            (-len(path.parts), path.stem == wanted.stem, _fold(path.name) == _fold(wanted.name))
+            for path in paths
+        ]
         best = max(likeness, default=None)
         return [path for path, each in zip(paths, likeness, strict=True) if each == best]
 
@@ -113,9 +120,5 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _likeness(wanted: PurePath, path: PurePath) -> tuple[int, bool, bool, bool]:
-    pairs = zip(wanted.parent.parts[::-1], path.parent.parts[::-1], strict=False)
-    same = [_fold(a) == _fold(b) for a, b in pairs]
-    shared = [*same, False].index(False)
-    whole = shared == len(path.parent.parts)
-    return shared, whole, wanted.stem == path.stem, _fold(wanted.suffix) == _fold(path.suffix)
+def _parts(path: PurePath) -> tuple[str, ...]:
+    return tuple(map(_fold, (*path.parent.parts, path.stem)))

@@ -60,6 +60,8 @@ def read_yolo(
             for path, each in lines.items()
         },
     )
+    if names_file and names_file.parent != source:
+        notes.append(f"The labels' class names are those of {names_file}.")
     numbers = {number: str(number) for number in sorted({line.category for line in every_line})}
     return Dataset(source, "YOLO", images, classes or numbers, notes)
 
