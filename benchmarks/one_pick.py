@@ -13,7 +13,7 @@ from onnxpost.graphs.rivalry import Rivalry, weights
 
 def one_pick_soft_nms(found: Candidates, rules: Rules, stop_early: bool) -> Candidates:
     rivalry = Rivalry(found.boxes[found.rows], found.labels, rules, found.num_classes)
-    columns = [column.squeeze(0) for column in rivalry.as_columns(rivalry.table)]
+    columns = [column.squeeze(0) for column in rivalry.as_columns(rivalry.table.transpose())]
 
     def trip(_: Value, scores: Value, final: Value) -> list[Value]:
         best = ops.argmax(scores, 0, keepdims=True)

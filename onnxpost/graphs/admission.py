@@ -13,7 +13,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.candidates import Candidates, Rules
 from onnxpost.graphs.value import Value
 
-_ADMITTED_PER_DETECTION = 8
+_ADMITTED_PER_DETECTION = 6
 _FEWEST_ADMITTED = 512
 _GROWTH = 4
 _MOST_ATTEMPTS = 16

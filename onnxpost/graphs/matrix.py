@@ -47,7 +47,8 @@ def _decay(found: Candidates, rules: Rules) -> Value:
         first = ops.argmax(groups.equals(groups[start]).astype(np.float32), 0, keepdims=True)
         rows, columns = slice(start, start + _BAND), slice(first, start + _BAND)
         overlaps = rivalry.overlaps(
-            rivalry.as_rows(rivalry.table[rows]), rivalry.as_columns(rivalry.table[columns])
+            rivalry.as_rows(rivalry.table[rows]),
+            rivalry.as_columns(rivalry.table[columns].transpose()),
         )
         squared = squared_with_better(overlaps, ranks[rows], ranks[columns])
         compensation = ops.concat([compensation, ops.reduce_max(squared, 1)])

@@ -24,9 +24,9 @@ class Rivalry:
         """Some of the table, [..., p, F], as F tensors [..., p, 1]."""
         return ops.split(table, [1] * self._width)
 
-    def as_columns(self, table: Value) -> list[Value]:
-        """Some of the table, [..., m, F], as F tensors [..., 1, m]."""
-        return ops.split(ops.swap_last_axes(table), [1] * self._width, -2)
+    def as_columns(self, transposed: Value) -> list[Value]:
+        """Some of the table, transposed to [..., F, m], as F tensors [..., 1, m]."""
+        return ops.split(transposed, [1] * self._width, -2)
 
     def overlaps(self, rows: list[Value], columns: list[Value]) -> Value:
         """[..., p, m]: the IoU, or 0 where classes keep two candidates apart."""

@@ -31,20 +31,23 @@ def _settle(found: Candidates, rules: Rules) -> Value:
     boxes = found.boxes[found.rows]
     rivalry = Rivalry(boxes, found.labels, rules, found.num_classes)
     upright = _spread_classes(boxes[:, :4], found.labels) if rivalry.per_class else boxes[:, :4]
+    traits = rivalry.table.transpose()
     live = ops.arange(graph, found.scores.size()).named("live")
 
     def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
         # Greedy NMS proposes leaders cheaply, the best live box always among them.
         proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach)
-        leaders, table = proposed[:, 2].named("leaders"), rivalry.table[live]
-        overlaps = rivalry.overlaps(rivalry.as_rows(table[leaders]), rivalry.as_columns(table))
+        leaders = proposed[:, 2].named("leaders")
+        own = ops.take_along(live, leaders)
+        others = ops.take_along(traits, ops.broadcast_to(live, traits.size(), live.size()), 1)
+        overlaps = rivalry.overlaps(rivalry.as_rows(rivalry.table[own]), rivalry.as_columns(others))
         interacts = (overlaps > reach).astype(np.float32).named("interacts")
 
         # A leader is settled if it is the first best among itself and its rivals.
         own_scores = ops.take_along(scores, leaders)
         rivals = ops.put_along(interacts * scores, leaders[:, None], own_scores[:, None], 1)
         settled = ops.argmax(rivals, 1).equals(leaders).astype(np.float32).named("settled")
-        final = ops.put_along(final, ops.take_along(live, leaders), own_scores * settled)
+        final = ops.put_along(final, own, own_scores * settled)
         if is_gaussian:
             scores = scores * gaussian(settled @ (overlaps * overlaps), rules)
         else:

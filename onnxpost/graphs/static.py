@@ -113,7 +113,9 @@ def _suppress(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
 def _matrix_weights(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
     _, order = _ranked(scores, scores.size(1))
     ranked = ops.take_rows(rivalry.table, order)
-    overlaps = rivalry.overlaps(rivalry.as_rows(ranked), rivalry.as_columns(ranked))
+    overlaps = rivalry.overlaps(
+        rivalry.as_rows(ranked), rivalry.as_columns(ops.swap_last_axes(ranked))
+    )
     ranks = ops.arange(scores.graph, scores.size(1))
     squared = squared_with_better(overlaps, ranks, ranks)
     ranked_weights = matrix_weights(squared, ops.reduce_max(squared, 2), rules)
@@ -122,7 +124,7 @@ def _matrix_weights(rivalry: Rivalry, scores: Value, rules: Rules) -> Value:
 
 def _pick_one(rivalry: Rivalry, rules: Rules) -> Callable[..., list[Value]]:
     """The Loop body that moves each image's best score [B, m] into the final ones."""
-    columns = rivalry.as_columns(rivalry.table)
+    columns = rivalry.as_columns(ops.swap_last_axes(rivalry.table))
     places = ops.arange(rivalry.table.graph, rivalry.table.size(1))
 
     def trip(_: Value, scores: Value, final: Value) -> list[Value]:
