@@ -1,9 +1,11 @@
 """Untrained detectors whose heads are built as exporters build them, from interchangeable parts."""
 
 import numpy as np
+import pytest
 
 from onnxpost.graphs import Graph, ops
 from onnxpost.model.structure import all_names, rename
+from onnxpost.splice.fuse import costs
 
 CLASSES, BINS, CHANNELS = 3, 4, 6
 STRIDES = (8, 16, 32)
@@ -152,3 +154,11 @@ def prior_head(net):
     start = start * 20 + 40
     corners = ops.concat([start, start + ops.exp(growth * 0.2) * 20], 2)
     return net.finish(boxes=corners, scores=ops.softmax(rows(CLASSES)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def however_small():
+    """These detectors are too small for fusing to pay, unless a node is said to cost nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "NODE", 0)
+        yield

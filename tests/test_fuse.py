@@ -1,6 +1,5 @@
 """A fused model finds what the unfused one finds, and leaves alone what it cannot prove equal."""
 
-import json
 import re
 
 import numpy as np
@@ -21,6 +20,7 @@ from tests.fusable import (
     Net,
     anchor_head,
     distribution_head,
+    however_small,  # noqa: F401
     prior_head,
     tower,
 )
@@ -234,14 +234,3 @@ def test_what_cannot_be_fused_is_refused(cli, tmp_path, flag):
     assert result.status == 2
     assert flag in result.err
     assert not list(tmp_path.iterdir())
-
-
-def test_the_command_says_what_it_fused_and_what_that_gains(cli, tmp_path):
-    arguments = ("attach", SHAPES, "-o", tmp_path / "out.onnx", "--fuse")
-    printed = cli(*arguments).out
-    for words in ("6 of them convolutions", "ms before", "ms after", "Verified"):
-        assert words in printed
-    report = json.loads(cli(*arguments, "--json").out)
-    assert report["fusion"]["convolutions"] == 6
-    assert set(report["timing"]) == {"bare", "unfused", "fused"}
-    assert report["verification"]["compared"] > 100

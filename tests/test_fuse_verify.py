@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost.model.structure import all_graphs, copy_of
 from onnxpost.scenes import generate_scene
 from onnxpost.workflows.attach import attach_and_report
-from tests.fusable import Net, distribution_head
+from tests.fusable import Net, distribution_head, however_small  # noqa: F401
 from tests.helpers import SHAPES
 
 
@@ -63,8 +63,8 @@ def test_one_wrong_constant_fails(pair, graph_name, node_name, change, fault):
 def test_wrong_padding_fails_though_only_the_border_shows_it(pair):
     host, fused = pair
     fused = copy_of(fused)
-    branch = next(graph for graph in all_graphs(fused.graph) if graph.name.endswith("then_branch"))
-    constants = [node.attribute[0].t for node in branch.node if node.op_type == "Constant"]
+    nodes = [node for graph in all_graphs(fused.graph)[1:] for node in graph.node]
+    constants = [node.attribute[0].t for node in nodes if node.op_type == "Constant"]
     beyond = next(tensor for tensor in constants if tensor.dims == [1, 6])
     beyond.CopyFrom(numpy_helper.from_array(np.full((1, 6), 0.01, np.float32)))
     assert "at anchor 0," in onnxpost.verify(host, fused).faults[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -116,6 +116,15 @@ class Spread:
         if self.joint is not None:
             shape[self.joint] = sum(piece.shape[self.joint] for piece in self.pieces)
         return shape
+
+    @property
+    def cut(self) -> Hashable:
+        """Equal for spreads whose cells lie alike, whatever numbers each cell holds."""
+        crossing = [axis for axis in range(self.rank) if self.crosses_cells(axis)]
+        return self.joint, *(
+            (piece.grid, piece.axes, *(piece.columns.shape[axis] for axis in crossing))
+            for piece in self.pieces
+        )
 
     def crosses_cells(self, axis: int) -> bool:
         return axis == self.joint or any(piece.axes[axis].letters for piece in self.pieces)

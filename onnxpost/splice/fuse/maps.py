@@ -28,11 +28,6 @@ class Maps:
         """The product of these lengths of a grid."""
         return math.prod(self._sizes[grid][letter] for letter in letters)
 
-    def unfolded(self, term: Stored | Everywhere) -> Value:
-        """[B, H, W, width], with a length of 1 where the term does not vary."""
-        sizes = [self.size(term.grid, letter) if letter in term.letters else 1 for letter in "BHW"]
-        return self.tables[term].reshape(*sizes, term.width)
-
     def _tensor(self, name: str) -> Value:
         shape = [
             None if len({*each}) > 1 else each[0] for each in self._survey.shapes[name].tolist()

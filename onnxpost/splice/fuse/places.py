@@ -1,4 +1,4 @@
-"""Where terms are evaluated. Columns lie on axis 1, of rows [n, K] or of a map [1, K, h, W]."""
+"""Where terms are evaluated. Columns lie on axis 1, of rows [n, K] or of a map [B, K, H, W]."""
 
 from __future__ import annotations
 
@@ -61,34 +61,43 @@ class Place(ABC):
 
 
 class AllCells(Place):
-    """Every cell of every image, as rows: for the screen."""
+    """Every cell as a row: of one image or, for None, of the batch."""
+
+    def __init__(self, maps: Maps, grid: Grid, image: Size | None = None) -> None:
+        super().__init__(maps, grid)
+        self._map = WholeMap(maps, grid, image)
 
     def look_up(self, term: Stored | Everywhere) -> Value:
-        table = self.maps.tables[term]
-        if term.letters in ("", self.grid.only("BHW")):
-            return table
-        sizes = [self.maps.size(self.grid, letter) for letter in "BHW"]
-        return ops.broadcast_to(self.maps.unfolded(term), *sizes, term.width).reshape(
-            -1, term.width
-        )
+        table = self._map.unfolded(term)
+        own = self.grid.only("BHW" if self._map.image is None else "HW")
+        if term.letters and not set(own) <= set(term.letters):
+            sizes = [self.maps.size(self.grid, each) if each in own else 1 for each in "BHW"]
+            table = ops.broadcast_to(table, *sizes, term.width)
+        return table.reshape(-1, term.width)
 
     def convolve(self, term: Convolution) -> Value:
-        assert not term.reach, "the plan keeps whole what the screen reads through a window"
-        return weigh(self.read(term.channels), term)
+        if not term.reach:
+            return weigh(self.read(term.channels), term)
+        return self._map.value(term).transpose(0, 2, 3, 1).reshape(-1, term.width)
 
 
-class Band(Place):
-    """Whole rows of one image, as a map on which the host's own convolutions run."""
+class WholeMap(Place):
+    """The same cells as a map, on which the host's own convolutions run."""
 
-    def __init__(self, maps: Maps, grid: Grid, image: Size, rows: slice) -> None:
+    def __init__(self, maps: Maps, grid: Grid, image: Size | None) -> None:
         super().__init__(maps, grid)
-        self._image, self._rows = image, rows
+        self.image = image
+
+    def unfolded(self, term: Stored | Everywhere) -> Value:
+        """[B, H, W, width], with a length of 1 where the term does not vary."""
+        sizes = [self.maps.size(self.grid, each) if each in term.letters else 1 for each in "BHW"]
+        table = self.maps.tables[term].reshape(*sizes, term.width)
+        if self.image is None or "B" not in term.letters:
+            return table
+        return table[self.image : self.image + 1]
 
     def look_up(self, term: Stored | Everywhere) -> Value:
-        table = self.maps.unfolded(term)
-        if "B" in term.letters:
-            table = table[self._image : self._image + 1]
-        return (table[:, self._rows] if "H" in term.letters else table).transpose(0, 3, 1, 2)
+        return self.unfolded(term).transpose(0, 3, 1, 2)
 
     def operand(self, operand: NDArray[Any]) -> Value:
         each_channel = operand.ndim and operand.dtype != object

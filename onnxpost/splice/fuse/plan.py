@@ -1,6 +1,6 @@
 """Deciding what the host goes on computing whole, and what waits for the candidates."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,11 +9,19 @@ import onnx
 
 from onnxpost.heads import Head, Tensor
 from onnxpost.model.structure import upstream
-from onnxpost.splice.fuse.layout import Spread
+from onnxpost.splice.fuse.costs import patches_pay
+from onnxpost.splice.fuse.layout import Grid, Spread
 from onnxpost.splice.fuse.monotonic import peel
 from onnxpost.splice.fuse.shapes import redirect_shapes
 from onnxpost.splice.fuse.survey import Survey, UnprovenError, fixed
-from onnxpost.splice.fuse.terms import Convolution, Stored, Term, terms_in, terms_under
+from onnxpost.splice.fuse.terms import (
+    Convolution,
+    Stored,
+    Term,
+    terms_in,
+    terms_under,
+    windows_under,
+)
 from onnxpost.splice.fuse.trace import Trace, trace
 
 
@@ -52,7 +60,11 @@ def plan(model: onnx.ModelProto, survey: Survey, head: Head, outputs: Sequence[s
         left += [
             found.obstacles[name] for name in stored if name in found.obstacles.keys() - needed
         ]
-        roots = [*stored, *(set(outputs) - set(tables)), *_read_twice(tables.values())]
+        roots = [*stored, *(set(outputs) - set(tables))]
+        for grid, windows in _too_cheap(tables.values()).items():
+            roots += [term.name for term in windows]
+            sides = "×".join(str(grid.length(letter)[0]) for letter in "HW")
+            left.append(f"the convolutions on the {sides} map, which cost too little to skip")
         if not (more := upstream(model.graph, roots) & maps - whole):
             return Plan(model, tables, terms, list(dict.fromkeys(unfollowed + left)))
         whole |= more
@@ -118,14 +130,13 @@ def _screened(
     return roots, shared
 
 
-def _read_twice(tables: Iterable[Spread]) -> list[str]:
-    """Convolutions that several branches share: in a crowd, each would compute them again."""
-    readers = Counter[Term]()
+def _too_cheap(tables: Iterable[Spread]) -> dict[Grid, list[Convolution]]:
+    """The convolutions of those levels on which patches would cost more than they save."""
+    windows = defaultdict[Grid, list[Convolution]](list)
     for piece in (piece for table in tables for piece in table.pieces):
-        for last in filter(_looks_around, terms_under(terms_in(piece.columns), _looks_around)):
-            readers.update(term for term in terms_under([last]) if isinstance(term, Convolution))
-    return [term.name for term, count in readers.items() if count > 1]
-
-
-def _looks_around(term: Term) -> bool:
-    return isinstance(term, Convolution) and term.reach > 0
+        windows[piece.grid] += windows_under(terms_in(piece.columns))
+    return {
+        grid: terms
+        for grid, terms in windows.items()
+        if terms and not patches_pay(terms, int(grid.length("HW")[0]))
+    }

@@ -74,7 +74,7 @@ class Site:
             raise UnprovenError("it repeats cells")
         lead = max(whole, key=lambda spread: len(spread.pieces))
         return [
-            own[name] if name in own and _alike(own[name], lead) else self._stored(name, lead)
+            own[name] if name in own and own[name].cut == lead.cut else self._stored(name, lead)
             for name in names
         ]
 
@@ -113,11 +113,3 @@ def _spans(spread: Spread, shape: Lengths) -> bool:
         (own == length).all() or not (spread.crosses_cells(axis) or (length != length[0]).any())
         for axis, (own, length) in enumerate(zip(spread.shape, shape, strict=True))
     )
-
-
-def _alike(a: Spread, b: Spread) -> bool:
-    def cells(spread: Spread) -> list[object]:
-        crossing = [axis for axis in range(spread.rank) if spread.crosses_cells(axis)]
-        return [(p.grid, p.axes, [p.columns.shape[at] for at in crossing]) for p in spread.pieces]
-
-    return a.joint == b.joint and cells(a) == cells(b)

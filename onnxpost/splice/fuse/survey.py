@@ -49,8 +49,17 @@ class Survey:
         return None if name in self.from_inputs else self.settings.get(name)
 
 
-def survey(model: onnx.ModelProto, names: Collection[str], feeds: Sequence[Tensors]) -> Survey:
-    """Run the model on `feeds`, and on one more shape if it takes one, watching `names`."""
+def survey(
+    model: onnx.ModelProto,
+    names: Collection[str],
+    feeds: Sequence[Tensors],
+    size: tuple[int, int] | None,
+) -> Survey:
+    """Watch `names` on `feeds`, and on one more shape if the model takes one.
+
+    The first run, by which costs are judged, is at `size` if that is given.
+    """
+    feeds = [_reshaped(model, feeds[0], (1, *size)), *feeds] if size else feeds
     from_inputs = {value.name for value in required_inputs(model.graph)}
     from_pixels = set(from_inputs)
     for node in model.graph.node:
@@ -66,7 +75,7 @@ def survey(model: onnx.ModelProto, names: Collection[str], feeds: Sequence[Tenso
     runs = [session(each) | weights for each in feeds]
     if len(feeds) > 1:
         with suppress(RuntimeRefusal):
-            runs.append(session(another := _reshaped(model, feeds[0])) | weights)
+            runs.append(session(another := _reshaped(model, feeds[0], _ONE_MORE_SHAPE)) | weights)
             feeds = [*feeds, another]
     _refuse_unvaried(model, feeds)
 
@@ -125,11 +134,11 @@ def _watching(model: onnx.ModelProto, names: list[str], large: set[str]) -> onnx
     return part
 
 
-def _reshaped(model: onnx.ModelProto, feeds: Tensors) -> Tensors:
+def _reshaped(model: onnx.ModelProto, feeds: Tensors, lengths: tuple[int, int, int]) -> Tensors:
     if (image := image_input(model)) is None:
         return feeds
     shape = list(feeds[image.name].shape)
-    for axis, length in zip((0, *image.spatial_axes), _ONE_MORE_SHAPE, strict=True):
+    for axis, length in zip((0, *image.spatial_axes), lengths, strict=True):
         if not isinstance(image.shape[axis], int):
             shape[axis] = length
     return feeds | {image.name: np.resize(feeds[image.name], shape)}

@@ -1,5 +1,6 @@
-"""A head's tensor that is never computed whole: only its bound, and its rows at the candidates."""
+"""A head's tensors that are never computed whole: only a bound, and the rows of the candidates."""
 
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -7,69 +8,83 @@ import numpy as np
 from onnxpost.graphs import Value, ops
 from onnxpost.graphs.value import Size
 from onnxpost.splice.fuse import marks
-from onnxpost.splice.fuse.cells import Cells
 from onnxpost.splice.fuse.layout import Piece, Spread
+from onnxpost.splice.fuse.level import level_rows
 from onnxpost.splice.fuse.maps import Maps
 from onnxpost.splice.fuse.monotonic import peel, reapply
 from onnxpost.splice.fuse.places import AllCells
 
 
-class FusedTable:
-    """A `Table` over a spread [B, N, C]."""
+class Bundle:
+    """Spreads [B, N, C] that are cut alike and read together, by their place among the outputs."""
 
-    def __init__(self, maps: Maps, spread: Spread, level: int, output: int) -> None:
-        self._level, self._output = level, output
-        self._maps, self._pieces, self.graph = maps, spread.pieces, maps.graph
-        counts = [maps.size(p.grid, "HW") * p.columns.shape[1] for p in self._pieces]
+    def __init__(self, maps: Maps, spreads: dict[int, Spread], level: int) -> None:
+        self.maps, self.spreads, self._level = maps, spreads, level
+        self._parts = list(zip(*(spread.pieces for spread in spreads.values()), strict=True))
+        pieces = [part[0] for part in self._parts]
+        counts = [maps.size(piece.grid, "HW") * piece.columns.shape[1] for piece in pieces]
         self._starts: list[Size] = [0, *accumulate(counts)]
-        self.batch = maps.size(self._pieces[0].grid, "B")
-        self.anchors = self._starts[-1]
+        self.batch, self.anchors = maps.size(pieces[0].grid, "B"), self._starts[-1]
+        self._rows: dict[Value, dict[int, Value]] = {}
+
+    def rows(self, image: Size, anchors: Value) -> dict[int, Value]:
+        if anchors not in self._rows:
+            with anchors.graph.scope(marks.SCOPE):
+                self._rows[anchors] = self._compute(image, anchors)
+        return self._rows[anchors]
+
+    def _compute(self, image: Size, anchors: Value) -> dict[int, Value]:
+        graph = anchors.graph
+        anchors = graph.op("Identity", anchors).named(marks.ANCHORS.format(self._level))
+        cuts = [
+            ops.reduce_sum((anchors < start).astype(np.int64), 0, keepdims=True)
+            for start in self._starts[1:-1]
+        ]
+        spans = (slice(*span) for span in pairwise([None, *cuts, None]))
+        parts = [
+            level_rows(self.maps, part, image, anchors[span] - start)
+            for part, span, start in zip(self._parts, spans, self._starts, strict=False)
+        ]
+        return {
+            output: graph.op("Identity", ops.concat(rows)).named(marks.ROWS.format(output))
+            for output, rows in zip(self.spreads, zip(*parts, strict=True), strict=True)
+        }
+
+
+@dataclass(frozen=True)
+class FusedTable:
+    """A `Table` over one spread of a bundle."""
+
+    bundle: Bundle
+    output: int
+
+    @property
+    def batch(self) -> Size:
+        return self.bundle.batch
+
+    @property
+    def anchors(self) -> Size:
+        return self.bundle.anchors
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
-        with self.graph.scope(marks.SCOPE):
-            bounds = [self._bound(piece, columns) for piece in self._pieces]
-            return ops.concat([bound.reshape(self.batch, -1) for bound in bounds], 1)
+        with self.bundle.maps.graph.scope(marks.SCOPE):
+            pieces = self.bundle.spreads[self.output].pieces
+            return ops.concat([self._largest(piece, columns) for piece in pieces], 1)
 
     def rows(self, image: Size, anchors: Value) -> Value:
-        parts = []
-        with self.graph.scope(marks.SCOPE):
-            anchors = self.graph.op("Identity", anchors).named(marks.ANCHORS.format(self._level))
-            for piece, (start, end) in zip(self._pieces, pairwise(self._starts), strict=True):
-                own = anchors
-                if len(self._pieces) > 1:
-                    own = anchors[ops.nonzero((anchors > start - 1) & (anchors < end))] - start
-                parts.append(self._rows(piece, image, own))
-            rows = self.graph.op("Identity", ops.concat(parts))
-            return rows.named(marks.ROWS.format(self._output))
+        return self.bundle.rows(image, anchors)[self.output]
 
     def all_rows(self) -> Value:
         raise NotImplementedError("only --static asks for this, and it is refused with --fuse")
 
-    def _bound(self, piece: Piece, span: slice) -> Value:
+    def _largest(self, piece: Piece, span: slice) -> Value:
         logits, steps = peel(piece.columns[0, :, span])
-        stacked, count = logits.shape
-        best = AllCells(self._maps, piece.grid).read(logits.ravel())
+        (stacked, count), inner = logits.shape, piece.axes[1].inner
+        best = AllCells(self.bundle.maps, piece.grid).read(logits.ravel())
         if count > 1:
             best = best.reshape(-1, count)
             # NaN can hide the maximum; the sum brings it to light.
             best = ops.reduce_max(best, 1) + ops.reduce_sum(best, 1) * 0
-        batch, height, width = (self._maps.size(piece.grid, letter) for letter in "BHW")
-        inner = piece.axes[1].inner
-        best = best.reshape(batch, height, width, stacked // inner, inner).transpose(0, 3, 1, 2, 4)
-        return reapply(steps, best)
-
-    def _rows(self, piece: Piece, image: Size, anchors: Value) -> Value:
-        _, stacked, width = piece.columns.shape
-        if stacked == 1:
-            return Cells(self._maps, piece.grid, image, anchors).read(piece.columns.ravel())
-        # A cell is computed once for all of its anchors.
-        inner, size = piece.axes[1].inner, self._maps.size(piece.grid, "HW")
-        blank = ops.full(self.graph, [size * stacked], 0)
-        marked = ops.put_along(blank, anchors, ops.full(self.graph, [anchors.size()], 1))
-        marked = marked.reshape(-1, size, inner).transpose(0, 2, 1).reshape(stacked, size)
-        cells = ops.nonzero(np.ones((1, stacked)) @ marked > 0)
-        slots = ops.full(self.graph, [size], 0, np.int64)
-        slots = ops.put_along(slots, cells, ops.arange(self.graph, cells.size()))
-        rows = Cells(self._maps, piece.grid, image, cells).read(piece.columns.ravel())
-        within = anchors // (size * inner) * inner + anchors % inner
-        return rows.reshape(-1, width)[slots[anchors // inner % size] * stacked + within]
+        if stacked > inner:
+            best = best.reshape(self.batch, -1, stacked // inner, inner).transpose(0, 2, 1, 3)
+        return reapply(steps, best.reshape(self.batch, -1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -139,6 +139,10 @@ class Convolution(Term):
     def groups(self) -> int:
         return len(self.channels) // self.weights.shape[1]
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == len(self.channels) == self.width
+
     def at(self, place: Place) -> Value:
         return place.convolve(self)
 
@@ -157,3 +161,12 @@ def terms_under(
             found[term] = None
             pending += [] if stop(term) else terms_in(*term.inputs)
     return list(found)
+
+
+def windows_under(terms: Iterable[Term]) -> list[Convolution]:
+    """The last convolutions before these terms that look at neighbouring cells."""
+
+    def is_window(term: Term) -> TypeGuard[Convolution]:
+        return isinstance(term, Convolution) and term.reach > 0
+
+    return list(filter(is_window, terms_under(terms, is_window)))
