@@ -11,6 +11,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads import Head
 from onnxpost.options import Options
 from onnxpost.schema import Schema
+from onnxpost.style import Chain
 
 if TYPE_CHECKING:
     import onnx
@@ -25,6 +26,7 @@ class Recipe(Schema):
     outputs: tuple[str, ...]  # the tensors that the head reads, as the original names them
     options: Options
     renamed: dict[str, str] = Field(default_factory=dict)  # tensors whose names ours took
+    chain: Chain | None = None  # of a two-stage detector, whose original is its backbone
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)
@@ -53,6 +55,6 @@ def read_recipe(model: onnx.ModelProto) -> Recipe:
     """The recipe of a model that must have one."""
     if (recipe := find_recipe(model)) is None:
         raise OnnxpostError(
-            "this model has no onnxpost recipe: give one that `onnxpost attach` wrote"
+            "this model has no onnxpost recipe: give one that `onnxpost attach` or `chain` wrote"
         )
     return recipe

@@ -1,0 +1,119 @@
+"""From the maps of a region proposal network to the regions worth a second look."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphs import ops
+from onnxpost.graphs.anchors import anchors_at, check_levels
+from onnxpost.graphs.batch import for_each_image
+from onnxpost.graphs.boxes import decode_boxes
+from onnxpost.graphs.builder import scoped
+from onnxpost.graphs.hard import native_nms
+from onnxpost.graphs.value import Size, Value
+from onnxpost.style import STYLES, ProposalStyle, Style
+
+
+def rpn_proposals(
+    objectness: Sequence[Value],
+    deltas: Sequence[Value],
+    strides: Sequence[float],
+    size: tuple[Size, Size],
+    style: Style = STYLES["torchvision"],
+) -> dict[str, Value]:
+    """`boxes` [B, P, 4], best first and 0 past `count` [B], in an input of (height, width).
+
+    Each level has logits [B, A or 2A, h, w] and deltas [B, 4A, h, w]. Its best `top_k` anchors
+    are decoded, clipped and suppressed among themselves; the best P of all levels remain.
+    """
+    graph = objectness[0].graph
+    check_levels(len(objectness), strides, style.anchors)
+    most = style.proposals.count
+
+    def one_image(image: Size) -> dict[str, Value]:
+        levels = [
+            _propose(logits, moves, image, level, stride, size, style)
+            for level, (logits, moves, stride) in enumerate(
+                zip(objectness, deltas, strides, strict=True)
+            )
+        ]
+        boxes, logits = (ops.concat(parts) for parts in zip(*levels, strict=True))
+        best = ops.top_k(logits, most)[1]
+        count = graph.pack([best.size()]).astype(np.int32).squeeze(0)
+        return {"boxes": ops.pad_rows(boxes[best], most), "count": count}
+
+    with graph.scope("proposals"):
+        return for_each_image(graph, objectness[0].size(0), one_image)
+
+
+@scoped
+def _propose(
+    objectness: Value,
+    deltas: Value,
+    image: Size,
+    level: int,
+    stride: float,
+    size: tuple[Size, Size],
+    style: Style,
+) -> tuple[Value, Value]:
+    """The boxes [n, 4] and logits [n] that one level keeps, best first."""
+    graph, rules = deltas.graph, style.proposals
+    shapes = len(style.anchors.sizes[level]) * len(style.anchors.ratios)
+    if deltas.shape[1] != 4 * shapes or objectness.shape[1] not in (shapes, 2 * shapes):
+        raise OnnxpostError(f"{objectness} and {deltas} are not for {shapes} anchors a cell")
+    cells = deltas.size(2) * deltas.size(3)
+    logits = _foreground(objectness[image].astype(np.float32), shapes, rules)
+    logits = logits.reshape(shapes, -1).transpose().reshape(-1)
+    logits = ops.where(abs(logits) < math.inf, logits, -math.inf)  # NaN would upset TopK
+    logits, chosen = ops.top_k(logits, rules.top_k)
+
+    channels = (chosen % shapes + image * shapes)[:, None] * 4 + np.arange(4)
+    places = channels * cells + (chosen // shapes)[:, None]
+    moves = ops.take_along(deltas.reshape(-1), places.reshape(-1)).reshape(-1, 4)
+    anchors = anchors_at(chosen, deltas, level, stride, size, style.anchors)
+    boxes, usable = refine(anchors, moves.astype(np.float32), rules.weights, size, rules.min_side)
+    floor = math.log(rules.score / (1 - rules.score)) if rules.score else -math.inf
+    ranks = ops.nonzero(usable & (logits > floor))
+
+    # Logits may be negative, so the operator is given their order.
+    order = (rules.top_k - ranks).astype(np.float32)
+    kept = ranks[
+        native_nms(boxes[ranks], order[None], rules.count, graph.constant(rules.iou))[:, 2]
+    ]
+    return boxes[kept], ops.take_along(logits, kept)
+
+
+def _foreground(logits: Value, shapes: int, rules: ProposalStyle) -> Value:
+    """[A or 2A, h, w] -> [A, h, w]. A softmax of two is the sigmoid of their difference."""
+    if logits.shape[0] == shapes:
+        return logits
+    if rules.background is None:
+        raise OnnxpostError(
+            "the objectness has two channels for each anchor, and shape cannot tell their order: "
+            "in a style's [proposals], set background to first-half, second-half, even or odd"
+        )
+    halves = rules.background.endswith("half")
+    first, second = (logits[:shapes], logits[shapes:]) if halves else (logits[::2], logits[1::2])
+    return second - first if rules.background in ("first-half", "even") else first - second
+
+
+@scoped
+def refine(
+    boxes: Value, deltas: Value, weights: Sequence[float], size: tuple[Size, Size], min_side: float
+) -> tuple[Value, Value]:
+    """Boxes [n, 4] moved by deltas and clipped, and which [n] are finite and large enough."""
+    moved = decode_boxes(deltas, boxes, weights)
+    limits = boxes.graph.pack([size[1], size[0]] * 2).astype(np.float32)
+    clipped = ops.minimum(ops.relu(moved), limits)
+    # Clamping and clipping would hide an infinity; adding 0 times it gives NaN.
+    return clipped, has_sides(clipped + (moved + deltas) * 0, min_side)
+
+
+def has_sides(boxes: Value, least: float = 0) -> Value:
+    """For boxes [..., 4], whether both sides are finite, above 0 and at least `least`."""
+    start, end = ops.split(boxes, [2, 2])
+    sides = end - start
+    enough = (sides >= least if least else sides > 0) & (sides < math.inf)
+    return enough[..., 0] & enough[..., 1]

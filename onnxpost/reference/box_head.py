@@ -1,0 +1,61 @@
+"""From the box head's answers about regions to detections."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxpost.options import Options
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.detections import Detections, nms
+from onnxpost.reference.proposals import has_sides, refine
+from onnxpost.style import STYLES, BoxStyle, Style
+
+
+def box_detections(
+    regions: Array,
+    logits: Array,
+    deltas: Array,
+    size: tuple[int, int],
+    style: Style = STYLES["torchvision"],
+    images: Array | None = None,
+    batch: int = 1,
+    **options: Any,
+) -> Detections:
+    """Padded detections from regions [R, 4], logits [R, K] and deltas [R, 4 a class, or 4]."""
+    rules, results = style.options(options), []
+    for image in range(batch):
+        own = np.flatnonzero(np.equal(np.zeros(len(regions)) if images is None else images, image))
+        boxes, scores, rows = pairs(
+            regions[own], logits[own], deltas[own], size, style.boxes, rules
+        )
+        found = nms(boxes[None], scores[None], **dict(rules))
+        results.append(found | {"anchors": np.append(own[rows], -1)[found["anchors"]]})
+    return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+
+
+@np.errstate(all="ignore")
+def pairs(
+    regions: Array,
+    logits: Array,
+    deltas: Array,
+    size: tuple[int, int],
+    style: BoxStyle,
+    options: Options,
+) -> tuple[Array, Array, Array]:
+    """A row for each (region, class) that is near the score threshold or above it.
+
+    Returns boxes [n, 4], scores [n, K] that are 0 for the other classes, and the regions [n].
+    """
+    classes = logits.shape[1]
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    scores = powers / powers.sum(1, keepdims=True)
+    foreground = np.arange(classes) != (0 if style.background == "first" else classes - 1)
+    wanted = foreground & np.isfinite(logits).all(1, keepdims=True)
+    if not options.multi_label:
+        wanted &= np.arange(classes) == np.where(foreground, logits, -np.inf).argmax(1)[:, None]
+    rows, labels = np.nonzero(wanted & (scores > options.score * 0.99))
+    moves = deltas.reshape(len(deltas), deltas.shape[1] // 4, 4)
+    boxes = refine(regions[rows], moves[rows, labels * (moves.shape[1] > 1)], style.weights, size)
+    table = np.zeros((len(rows), classes), np.float32)
+    table[np.arange(len(rows)), labels] = scores[rows, labels] * has_sides(boxes, style.min_side)
+    return boxes, table, rows
