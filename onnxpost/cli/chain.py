@@ -1,0 +1,60 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxpost.cli.flags import AsJson, option_fields, split_list, with_options
+from onnxpost.cli.output import say, say_fields, say_json
+
+
+@with_options
+def chain(
+    backbone: Annotated[Path, typer.Argument(help="Image to feature maps, and the RPN's maps.")],
+    box_head: Annotated[Path, typer.Argument(help="Pooled regions to logits and deltas.")],
+    mask_head: Annotated[Path | None, typer.Argument(help="Pooled regions to mask logits.")] = None,
+    *,
+    style: Annotated[
+        str,
+        typer.Option(metavar="torchvision|detectron2|FILE", help="The detector's conventions."),
+    ],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The model to write.")],
+    outputs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B,...",
+            help="The backbone's tensors, level by level: feature map, objectness, deltas.",
+        ),
+    ] = None,
+    verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Join the exported networks of a Fast, Faster or Mask R-CNN into one model.
+
+    Options that you leave out are the style's own.
+    """
+    from onnxpost.workflows.chain import chain_and_report
+
+    result = chain_and_report(
+        [path for path in (backbone, box_head, mask_head) if path],
+        style=style,
+        output=output,
+        outputs=split_list(outputs),
+        verify=verify,
+        **options,
+    )
+    recipe = result.recipe
+    if as_json:
+        say_json({"output": output, "recipe": recipe, "verification": result.verification})
+        return
+    assert recipe.chain is not None
+    say_fields(
+        [
+            ("Style", f"{recipe.head.name}, {recipe.head.width('classes') - 1} classes"),
+            *recipe.chain.summary(),
+            *option_fields(recipe.options),
+            ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
+        ]
+    )
+    say("Not verified" if result.verification is None else result.verification)
+    say(f"Wrote {output}")

@@ -1,0 +1,1 @@
+"""Joining the exported networks of a two-stage detector into one model."""

@@ -1,0 +1,173 @@
+"""A network that is run on pooled regions: the box head or the mask head."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, inliner
+
+from onnxpost.errors import OnnxpostError, shape_text
+from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.emit import Node
+from onnxpost.model.interface import dtype_of
+from onnxpost.model.runtime import RuntimeRefusal, Session
+from onnxpost.model.structure import (
+    all_graphs,
+    all_names,
+    copy_of,
+    declared_shape,
+    producers,
+    rename,
+    required_inputs,
+)
+from onnxpost.splice.upgrade import upgrade
+
+_TRIAL_REGIONS = 3
+
+
+class Part:
+    """A head at the chain's opset, that gives logits and takes any number of regions if it can."""
+
+    def __init__(self, role: str, model: onnx.ModelProto, opset: int) -> None:
+        inputs = required_inputs(model.graph)
+        shapes = [declared_shape(value) for value in inputs]
+        match shapes:
+            case [(rows, int(channels), int(height), int(width))]:
+                self.rows = rows if isinstance(rows, int) else None
+                self.channels, self.bins = channels, (height, width)
+            case _:
+                raise OnnxpostError(
+                    f"the {role} takes {' and '.join(map(shape_text, shapes))}, and should take "
+                    "one input [R, C, h, w] with C, h and w fixed. Give the parts in the order "
+                    "backbone, box head, mask head"
+                )
+        self.role, self.input, self.dtype = role, inputs[0].name, dtype_of(inputs[0])
+        self._use(upgrade(_giving_logits(model), opset))
+        trial = np.random.default_rng(0).random((_TRIAL_REGIONS, channels, height, width))
+        self.samples = self(trial)
+        if self.rows is not None:
+            self._try_any_rows(trial)
+
+    @property
+    def takes(self) -> str:
+        return shape_text(["R", self.channels, *self.bins])
+
+    @property
+    def gives(self) -> str:
+        return " and ".join(shape_text(["R", *sample.shape[1:]]) for sample in self.samples)
+
+    def __call__(self, regions: NDArray[Any]) -> list[NDArray[Any]]:
+        """The outputs, in order, for any number of regions from one up."""
+        rows, runs = self.rows or len(regions), []
+        for start in range(0, len(regions), rows):
+            chunk = regions[(start + np.arange(rows)) % len(regions)]
+            runs.append(self._session({self.input: chunk.astype(self.dtype)}).values())
+            if wrong := [each.shape for each in runs[-1] if each.shape[:1] != (rows,)]:
+                raise RuntimeRefusal(
+                    f"the {self.role} gives {shape_text(wrong[0])} for {shape_text(chunk.shape)}: "
+                    "export it with a row for each region"
+                )
+        return [np.concatenate(parts)[: len(regions)] for parts in zip(*runs, strict=True)]
+
+    def _use(self, model: onnx.ModelProto) -> None:
+        self.model, self._session = model, Session(model)
+
+    def _try_any_rows(self, trial: NDArray[Any]) -> None:
+        """Most exports of a fixed number of regions only say so, and then need no Loop."""
+        fixed, free = (self.model, self._session, self.rows), copy_of(self.model)
+        del free.graph.value_info[:]
+        required_inputs(free.graph)[0].type.tensor_type.shape.dim[0].dim_param = "regions"
+        for value in free.graph.output:
+            value.type.tensor_type.ClearField("shape")
+        with suppress(RuntimeRefusal):
+            self.rows = None
+            self._use(free)
+            if all(
+                a.shape == b[:count].shape and np.allclose(a, b[:count], 1e-2, 1e-4)
+                for count in (1, _TRIAL_REGIONS)
+                for a, b in zip(self(trial[:count]), self.samples, strict=True)
+            ):
+                return
+        self.model, self._session, self.rows = fixed
+
+
+def _giving_logits(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without local functions, read before a last Softmax or Sigmoid: we apply our own."""
+    model = inliner.inline_local_functions(model) if model.functions else copy_of(model)
+    made_by = producers(model.graph)
+    for value in model.graph.output:
+        name = value.name
+        while name in made_by and made_by[name].op_type in ("Identity", "Cast"):
+            name = made_by[name].input[0]
+        if (node := made_by.get(name)) and node.op_type in ("Softmax", "Sigmoid"):
+            node.op_type = "Identity"
+            del node.attribute[:]
+    return model
+
+
+class ChainGraph(Graph):
+    """A Graph in which parts can be called. Their nodes and weights are copied in unchanged."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        self._parts: dict[str, Part] = {}
+
+    def call(self, part: Part, regions: Value) -> list[Value]:
+        """The part's outputs as float32, for one region or more."""
+        with self.scope(part.role.replace(" ", "_")):
+            regions, rows = regions.astype(part.dtype), part.rows
+            if rows is None:
+                return self._placeholder(part, regions)
+            count = self.pack([regions.size()])
+
+            def trip(chunk: Value) -> list[Value]:
+                places = (ops.arange(self, rows) + chunk * rows) % count
+                return self._placeholder(part, regions[places])
+
+            return [
+                stack.reshape(-1, *sample.shape[1:])[:count]
+                for stack, sample in zip(
+                    self.loop(trip, [], (count + rows - 1) // rows), part.samples, strict=True
+                )
+            ]
+
+    def _placeholder(self, part: Part, regions: Value) -> list[Value]:
+        self._parts[part.role] = part
+        outputs = [self._value("output", s.dtype, (None, *s.shape[1:])) for s in part.samples]
+        self._bodies[-1].nodes.append(Node(part.role, [regions], outputs, {}))
+        return [output.astype(np.float32) for output in outputs]
+
+    def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
+        graph = super().to_graph(taken)
+        for body in all_graphs(graph):
+            for index in reversed(range(len(body.node))):
+                if part := self._parts.get(body.node[index].op_type):
+                    call = body.node.pop(index)
+                    inner = _prefixed(part.model, f"{call.output[0]}/")
+                    graph.initializer.extend(inner.initializer)
+                    for offset, node in enumerate(_wired(inner, call.input, call.output)):
+                        body.node.insert(index + offset, node)
+        return graph
+
+
+def _prefixed(model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
+    graph = copy_of(model).graph
+    rename(graph, {name: prefix + name for name in all_names(graph) if name})
+    for index, node in enumerate(node for each in all_graphs(graph) for node in each.node):
+        node.name = f"{prefix}{index}_{node.name or node.op_type}"
+    return graph
+
+
+def _wired(
+    graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]
+) -> list[onnx.NodeProto]:
+    def link(source: str, target: str) -> onnx.NodeProto:
+        return helper.make_node("Identity", [source], [target], f"{target}/link")
+
+    entry = link(inputs[0], required_inputs(graph)[0].name)
+    return [entry, *graph.node, *map(link, (value.name for value in graph.output), outputs)]
