@@ -9,25 +9,38 @@ from onnxpost.errors import VerificationError as VerificationError
 if TYPE_CHECKING:
     from onnxpost import graphs as graphs
     from onnxpost import reference as reference
+    from onnxpost import testing as testing
+    from onnxpost.options import Options as Options
+    from onnxpost.results import Result as Result
     from onnxpost.workflows.attach import attach as attach
+    from onnxpost.workflows.chain import chain as chain
     from onnxpost.workflows.demo import demo as demo
+    from onnxpost.workflows.detector import Detector as Detector
+    from onnxpost.workflows.diff import diff as diff
+    from onnxpost.workflows.diff_runs import diff_runs as diff_runs
+    from onnxpost.workflows.dump import dump as dump
+    from onnxpost.workflows.evaluate import evaluate as evaluate
     from onnxpost.workflows.inspect import inspect as inspect
+    from onnxpost.workflows.run import run as run
+    from onnxpost.workflows.tune import tune as tune
     from onnxpost.workflows.verify import verify as verify
 
 # Loaded on first use, so that `onnxpost --help` waits for neither NumPy nor ONNX.
 _PACKAGES = ("graphs", "reference", "testing")
 _HOMES = {
+    "Detector": "workflows.detector",
+    "Options": "options",
+    "Result": "results",
     "attach": "workflows.attach",
     "chain": "workflows.chain",
-    "Detector": "workflows.detector",
+    "demo": "workflows.demo",
     "diff": "workflows.diff",
     "diff_runs": "workflows.diff_runs",
     "dump": "workflows.dump",
     "evaluate": "workflows.evaluate",
+    "inspect": "workflows.inspect",
     "run": "workflows.run",
     "tune": "workflows.tune",
-    "demo": "workflows.demo",
-    "inspect": "workflows.inspect",
     "verify": "workflows.verify",
 }
 __all__ = ["OnnxpostError", "VerificationError"]

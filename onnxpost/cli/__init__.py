@@ -1,11 +1,11 @@
 """The command line: thin shells over the public functions, which load only when one runs."""
 
-import importlib.util
 import io
 import sys
 
 import typer
 
+from onnxpost.cli import attach, chain, demo, diff, dump, evaluate, inspect, run, tune, verify
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
 
@@ -16,21 +16,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in (
-    "demo",
-    "inspect",
-    "attach",
-    "chain",
-    "verify",
-    "run",
-    "diff",
-    "dump",
-    "evaluate",
-    "tune",
-):
-    if importlib.util.find_spec(f"onnxpost.cli.{name}"):
-        command = getattr(importlib.import_module(f"onnxpost.cli.{name}"), name)
-        app.command("eval" if name == "evaluate" else name)(command)
+app.command()(demo.demo)
+app.command()(inspect.inspect)
+app.command()(attach.attach)
+app.command()(chain.chain)
+app.command()(verify.verify)
+app.command()(run.run)
+app.command()(diff.diff)
+app.command()(dump.dump)
+app.command("eval")(evaluate.evaluate)
+app.command()(tune.tune)
 
 
 def main(arguments: list[str] | None = None) -> None:
