@@ -24,6 +24,20 @@ def model_of(nodes, inputs=("x",), outputs=("y",), constants=(), functions=()):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8, functions=functions)
 
 
+def chain(operators):
+    names = ["x", *(f"t{index}" for index in range(len(operators) - 1)), "y"]
+    steps = zip(operators, names, names[1:], strict=False)
+    return model_of([helper.make_node(op, [source], [target]) for op, source, target in steps])
+
+
+def fan(operators, joined=True):
+    """Branches of two nodes each, which only their place in a Sum tells apart, if anything."""
+    nodes = [helper.make_node("Relu", ["x"], [f"r{i}"]) for i in range(len(operators))]
+    nodes += [helper.make_node(op, [f"r{i}"], [f"t{i}"]) for i, op in enumerate(operators)]
+    ends = [f"t{i}" for i in range(len(operators))] if joined else ["x"]
+    return model_of([*nodes, helper.make_node("Sum", ends, ["y"])])
+
+
 def random_model(rng, size=30):
     """Few operators, so that twins abound; with dead nodes, nested bodies and a function."""
     numbers = itertools.count()

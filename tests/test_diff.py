@@ -282,3 +282,13 @@ def test_long_reports_are_cut_unless_all_is_asked(cli, tmp_path):
 def test_a_standalone_model_has_no_detector_to_judge():
     alone = onnxpost.attach(boxes_host(), standalone=True, verify=False)
     assert onnxpost.diff(boxes_host(), alone).detector_unchanged is None
+
+
+def test_text_that_is_not_utf_8():
+    stored = edited().SerializeToString()
+    for plain in (b"monday", b"date", b"left", b"alpha"):
+        stored = stored.replace(plain, b"\xe9" + plain[1:])
+    model = onnx.load_model_from_string(stored)
+    assert onnxpost.diff(model, model).equal
+    assert len(onnxpost.diff(edited(), model).changes) == 4
+    assert onnxpost.dump(model, names=True).isascii()

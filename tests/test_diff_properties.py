@@ -5,12 +5,11 @@ import random
 import sys
 
 import pytest
-from onnx import helper
 
 import onnxpost
 from onnxpost.model.structure import all_nodes
 from tests.helpers import SHAPES
-from tests.mutations import MUTATIONS, disguised, model_of, mutated, random_model
+from tests.mutations import MUTATIONS, chain, disguised, fan, mutated, random_model
 
 
 @pytest.fixture(scope="module")
@@ -82,20 +81,6 @@ def test_a_small_change_changes_few_lines(spliced, kind, most):
         sizes.append(sum(line[0] == "+" for line in difflib.unified_diff(before, after)) - 1)
     assert min(sizes) >= 1
     assert sorted(sizes)[-2] <= most
-
-
-def chain(operators):
-    names = ["x", *(f"t{index}" for index in range(len(operators) - 1)), "y"]
-    steps = zip(operators, names, names[1:], strict=False)
-    return model_of([helper.make_node(op, [source], [target]) for op, source, target in steps])
-
-
-def fan(operators, joined=True):
-    """Branches of two nodes each, which only their place in a Sum tells apart, if anything."""
-    nodes = [helper.make_node("Relu", ["x"], [f"r{i}"]) for i in range(len(operators))]
-    nodes += [helper.make_node(op, [f"r{i}"], [f"t{i}"]) for i, op in enumerate(operators)]
-    ends = [f"t{i}" for i in range(len(operators))] if joined else ["x"]
-    return model_of([*nodes, helper.make_node("Sum", ends, ["y"])])
 
 
 def test_a_chain_of_50_000_nodes():

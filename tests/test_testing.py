@@ -22,7 +22,7 @@ from onnxpost.testing import (
     assert_matches_snapshot,
 )
 from tests.helpers import SHAPES, boxes_host, crowd, passthrough, session
-from tests.mutations import MUTATIONS, disguised, mutated
+from tests.mutations import MUTATIONS, chain, disguised, mutated
 
 
 def attached(host=SHAPES, **options):
@@ -169,3 +169,12 @@ def test_the_fixture(tmp_path):
     assert "float32 0.5" in out
     assert "# onnxpost/hard_nms/" in out
     assert "run pytest with --update-graph-snapshots" in out
+
+
+def test_a_snapshot_shows_one_new_node_among_equal_ones(tmp_path):
+    half, path = ["Relu"] * 300, tmp_path / "chain.txt"
+    assert_matches_snapshot(chain(half + half), path, update=True)
+    with pytest.raises(AssertionError) as failure:
+        assert_matches_snapshot(chain([*half, "Neg", *half]), path)
+    context = ["  Relu(^)"] * 2
+    assert str(failure.value).splitlines()[2:] == [*context, "+ Neg(^)  # t300", *context]

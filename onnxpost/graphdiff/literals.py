@@ -21,6 +21,7 @@ from onnxpost.errors import OnnxpostError
 _MOST_SPELLED_VALUES = 8
 _HASH_DIGITS = 16
 _SPELLED_TYPES = re.compile(r"bool|string|u?int(8|16|32|64)|float(16|32|64)")
+_PLAIN = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 _TYPE_NAMES = {number: name.lower() for name, number in TensorProto.DataType.items()} | {
     TensorProto.FLOAT: "float32",
     TensorProto.DOUBLE: "float64",
@@ -81,9 +82,9 @@ def quote(text: str | bytes) -> str:
     return json.dumps(text if isinstance(text, str) else text.decode(errors="surrogateescape"))
 
 
-def word(text: str) -> str:
-    """A name, in quotes unless it is plain."""
-    return text if re.fullmatch(r"[A-Za-z_][\w.]*", text, re.ASCII) else quote(text)
+def word(text: str | bytes) -> str:
+    """A name, in quotes unless it is plain. Protobuf gives bytes for one that is not UTF-8."""
+    return text if isinstance(text, str) and _PLAIN.fullmatch(text) else quote(text)
 
 
 def tensor_literal(tensor: TensorProto) -> Literal:

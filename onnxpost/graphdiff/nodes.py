@@ -96,6 +96,7 @@ class Reader:
             self._read_function(function)
 
     def _add(self, node: Node) -> Node:
+        node.name = str(node.name)  # bytes, if it is not UTF-8
         self.nodes.append(node)
         return node
 

@@ -14,6 +14,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphdiff.literals import Literal, quote, word
 from onnxpost.graphdiff.nodes import INPUT, OUTPUT, Node, Reader, Wire, fixed_weights, opsets
 from onnxpost.graphdiff.order import arrange
+from onnxpost.model.structure import metadata_of
 from onnxpost.recipe import RECIPE_KEY
 
 _DESCRIPTIONS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
@@ -62,7 +63,7 @@ def _outline(model: onnx.ModelProto, fixed: set[str], ignore: Sequence[str]) -> 
     }
     reader = Reader(model, fixed)
     ports = [node for node in reader.nodes if node.role in (INPUT, OUTPUT)]
-    spliced = any(entry.key == RECIPE_KEY for entry in model.metadata_props)
+    spliced = RECIPE_KEY in metadata_of(model)
     return Outline(fields, arrange(reader.nodes), ports, reader.constants, spliced)
 
 
@@ -105,7 +106,7 @@ def _fields(model: onnx.ModelProto) -> Iterator[tuple[str, str]]:
     for name in _DESCRIPTIONS:
         if value := getattr(model, name):
             yield name, str(value) if isinstance(value, int) else quote(value)
-    for key, text in sorted((entry.key, entry.value) for entry in model.metadata_props):
+    for key, text in sorted(metadata_of(model).items(), key=lambda entry: word(entry[0])):
         if key == RECIPE_KEY and (recipe := _as_table(text)):
             kept = {k: v for k, v in recipe.items() if k not in _TENSOR_NAMES_IN_RECIPE}
             yield from _flatten("recipe", kept)

@@ -45,10 +45,21 @@ def write_snapshot(path: Path, lines: list[Line]) -> None:
 def line_changes(stored: list[str], lines: list[Line]) -> list[str]:
     """A unified diff, in which each new line also says what the model calls its node."""
     texts, shown = [line.text for line in lines], []
-    for group in SequenceMatcher(None, stored, texts).get_grouped_opcodes(_CONTEXT):
-        shown.append(f"@@ line {group[0][1] + 1}")
+    # difflib is slow and inexact among many equal lines, so spare it what both begin and end with.
+    head = _shared(stored, texts)
+    tail = _shared(stored[head:][::-1], texts[head:][::-1])
+    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
+    stored, lines = stored[head : len(stored) - tail], lines[head : len(lines) - tail]
+    matcher = SequenceMatcher(None, stored, [line.text for line in lines])
+    for group in matcher.get_grouped_opcodes(_CONTEXT):
+        shown.append(f"@@ line {head + group[0][1] + 1}")
         for tag, start, stop, new_start, new_stop in group:
             shown += [f"{' ' if tag == 'equal' else '-'} {text}" for text in stored[start:stop]]
             if tag != "equal":
                 shown += [f"+ {line.annotated()}" for line in lines[new_start:new_stop]]
     return shown
+
+
+def _shared(a: list[str], b: list[str]) -> int:
+    parting = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(parting, min(len(a), len(b)))
