@@ -63,7 +63,9 @@ def main() -> None:
     ):
         changes, seconds = zip(*(measure(*pair(size)) for size in SIZES), strict=True)
         growth.append((name, max(changes), *seconds, seconds[-1] / seconds[-2]))
-    print_table(["graph", "changes", *(f"{size:,} nodes, s" for size in SIZES), "last step"], growth)
+    print_table(
+        ["graph", "changes", *(f"{size:,} nodes, s" for size in SIZES), "last step"], growth
+    )
 
 
 if __name__ == "__main__":

@@ -72,6 +72,15 @@ def edited(*replacements):
         (("2] z", "2] w", "z =", "w ="), "~ output w name: z → w"),
         (("[N, 4] x", "[1, 4] x"), "~ input x type: float32[N,4] → float32[1,4]"),
         (("{1, 2, 3, 4})", "{1, 2, 3, 5})"), "~ input bias default: [1.0,2.0,3.0,4.0] → [1.0,"),
+        (
+            (
+                ", float[4] bias = {1, 2, 3, 4}",
+                "",
+                "<float h",
+                "<float[4] bias = {1, 2, 3, 4}, float h",
+            ),
+            "- weights_as_inputs: bias",
+        ),
         (("2] z)", "2] z, float[N, 4] a)"), "+ output a: float32[N,4]"),
         (
             ("float[N, 4] y, float[N, 2] z", "float[N, 2] z, float[N, 4] y"),

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxpost.graphdiff.edits import Edit, Edits, Operand
 from onnxpost.graphdiff.literals import Literal
-from onnxpost.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, Node, Wire
+from onnxpost.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
 from onnxpost.graphdiff.report import Change, Kind, counted, some
 
 
@@ -140,7 +140,8 @@ def _groups(nodes: Sequence[Node]) -> list[list[Node]]:
     groups: dict[Hashable, list[Node]] = {}
     for node in nodes:
         groups.setdefault(node.stage or leader(node), []).append(node)
-    return list(groups.values())
+    positions = {node: (node.role == OUTPUT, index) for index, node in enumerate(nodes)}
+    return sorted(groups.values(), key=lambda group: positions[group[-1]])
 
 
 def _group_change(kind: Kind, group: list[Node]) -> Change:
@@ -152,7 +153,9 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
     if not first.is_operator:
         contents = ", ".join(value.text for key, value in first.traits.items() if key != "key")
     elif len(operators) == 1:
-        change.subject = _call(first)
+        change.subject, contents = (
+            (first.stage, _call(first)) if first.stage else (_call(first), "")
+        )
     else:
         commonest = Counter(node.op for node in operators).most_common()
         size = counted(len(operators), "node")

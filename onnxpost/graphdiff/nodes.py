@@ -190,9 +190,10 @@ def _connect(node: Node, names: list[str], scope: Scope) -> None:
 
 
 def fixed_weights(model: onnx.ModelProto) -> set[str]:
-    """Before IR 4 every weight had to be listed as an input, and none could be fed."""
+    """Those that cannot be fed. Before IR 4 none could, though all were listed as inputs."""
     if model.ir_version >= _FIRST_IR_WITH_OPTIONAL_INPUTS:
-        return set()
+        inputs = {value.name for value in model.graph.input}
+        return {tensor.name for tensor in model.graph.initializer} - inputs
     return {tensor.name for graph in all_graphs(model.graph) for tensor in graph.initializer}
 
 

@@ -49,7 +49,7 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def outlines_of(*models: onnx.ModelProto, ignore: Sequence[str] = ()) -> list[Outline]:
     """`ignore` holds patterns of fields to leave out, such as "metadata.date" or "producer_*"."""
-    # If only one model is of IR 3, that is one change, and not one for each weight.
+    # That weights can be fed in only one of the models is one change, and not one for each.
     fixed = set[str]().union(*map(fixed_weights, models))
     return [_outline(model, fixed, ignore) for model in models]
 
@@ -58,7 +58,7 @@ def _outline(model: onnx.ModelProto, fixed: set[str], ignore: Sequence[str]) -> 
     patterns = [ignore] if isinstance(ignore, str) else ignore
     fields = {
         key: text
-        for key, text in _fields(model)
+        for key, text in _fields(model, fixed)
         if not any(fnmatchcase(key, p) or fnmatchcase(key, f"metadata.{p}") for p in patterns)
     }
     reader = Reader(model, fixed)
@@ -100,9 +100,12 @@ def _port(role: str, name: str) -> Node:
     return Node(role, role, name, {"key": Literal(name)})
 
 
-def _fields(model: onnx.ModelProto) -> Iterator[tuple[str, str]]:
+def _fields(model: onnx.ModelProto, fixed: set[str]) -> Iterator[tuple[str, str]]:
     yield "ir_version", str(model.ir_version)
     yield from sorted(opsets(model).items())
+    stored = {tensor.name for tensor in model.graph.initializer}
+    if fed := (stored & fixed) - fixed_weights(model):
+        yield "weights_as_inputs", ", ".join(sorted(map(word, fed)))
     for name in _DESCRIPTIONS:
         if value := getattr(model, name):
             yield name, str(value) if isinstance(value, int) else quote(value)

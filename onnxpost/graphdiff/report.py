@@ -33,7 +33,7 @@ class Change:
         if self.note:
             words.append(f"({self.note})")
         is_port = self.subject.startswith(("input ", "output ", "function "))
-        if self.places and not is_port and self.subject != self.stage:
+        if self.places and not is_port and (self.subject != self.stage or len(self.places) == 1):
             words.append(f"at {some(self.places)}")
             words.append(f"in {self.inside}" if self.inside and self.kind != "moved" else "")
         return " ".join(filter(None, words))
