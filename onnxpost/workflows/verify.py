@@ -8,6 +8,7 @@ from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import tensor_names
 from onnxpost.recipe import find_recipe, read_recipe
+from onnxpost.verification.chain import check_chain
 from onnxpost.verification.fused import check_any
 from onnxpost.verification.report import Verification
 
@@ -29,4 +30,5 @@ def verify(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
-    return check_any(Probe(host, recipe.outputs), model, recipe, images)
+    check = check_chain if recipe.chain else check_any
+    return check(Probe(host, recipe.outputs), model, recipe, images)
