@@ -42,7 +42,15 @@ class ByHand:
             self.priors, self.ends = np.concatenate(levels), np.cumsum([*map(len, levels)])
         self.bins, self.weights = np.arange(head.bins, dtype=np.float32), np.float32(head.weights)
 
-    def __call__(self, tensors: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    def __call__(self, tensors: list[np.ndarray]) -> tuple[int, list[np.ndarray]]:
+        """The count, and boxes, scores, labels and any keypoints, padded to max-det rows."""
+        found, padded = self._detections(tensors), []
+        for values in found:
+            padded.append(np.zeros((self.options.max_det, *values.shape[1:]), values.dtype))
+            padded[-1][: len(values)] = values
+        return len(found[0]), padded
+
+    def _detections(self, tensors: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         anchors, columns = self._survivors(tensors)
         if not len(anchors):
             return (anchors,)

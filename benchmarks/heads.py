@@ -1,10 +1,12 @@
 """Each head's tail against NumPy + OpenCV doing the same job, on the tensors of real photos.
 
+Each model gets the first photos in which it finds something.
 Arguments, if any, choose the rows whose names contain them.
 """
 
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import cv2
@@ -13,7 +15,7 @@ import onnx
 
 import onnxpost
 from benchmarks.by_hand import ByHand
-from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
+from benchmarks.harness import in_turns, photo_feeds, print_table, runner, zoo
 from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.model.interface import image_input
@@ -48,7 +50,7 @@ TRAINED = {
     "SCRFD": ("scrfd_500m", {}),
     "YuNet": ("yunet_dynamic", {}),
 }
-# Heads with no trained model in the zoo get what yolov8n sees in the photos, in their own coding.
+# Heads with no trained model in the zoo get what yolov8n sees in the in their own coding.
 # Name: the head, its input's side, its classes, and its rows where it has no priors.
 PLANTED = {
     "YOLOv10*": ("yolov10", 640, 80, 300),
@@ -74,9 +76,13 @@ def trained(name: str, told: dict, count: int = PHOTOS) -> Case:
     model = onnx.load(zoo() / "models" / f"{name}.onnx")
     host = examine(model, **told)
     options = Options.parse(host.recognition.head.defaults)
-    paths = photos()[:: len(photos()) // count][:count]
-    inputs = [host.probe(feeds) for feeds in photo_feeds(model, options, paths)]
-    return Case(model, told, image_input(model).size, inputs)
+    head, names, size = host.recognition.head, host.recognition.outputs, image_input(model).size
+
+    def shows_something(tensors: Tensors) -> bool:
+        return decode(head, [tensors[name] for name in names], size)[1].max() > THRESHOLDS[0]
+
+    inputs = filter(shows_something, map(host.probe, photo_feeds(model, options)))
+    return Case(model, told, size, list(islice(inputs, count)))
 
 
 def planted(name: str, side: int, classes: int, rows: int | None, seen: list[Objects]) -> Case:
@@ -124,7 +130,7 @@ def measure(case: Case, score: float) -> list[object]:
     # The same job: both must find the same number, give or take a tie.
     ours, theirs = (
         sum(run(feeds)[3][0] for feeds, _ in inputs),
-        sum(len(by_hand(tensors)[0]) for _, tensors in inputs),
+        sum(by_hand(tensors)[0] for _, tensors in inputs),
     )
     assert ours > 0 and abs(ours - theirs) <= 0.01 * ours, (recipe.head.name, ours, theirs)
     contenders = {"ours": lambda item: run(item[0]), "theirs": lambda item: by_hand(item[1])}

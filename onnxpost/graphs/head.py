@@ -31,17 +31,23 @@ class Rows:
 
 def screen(head: Head, tables: Sequence[Table], threshold: Value) -> list[Value]:
     """For each level [B, N]: true for each anchor above the threshold, and for a few more."""
+    reported = head.foreground.stop - head.foreground.start
+    single = head.activation != "softmax" and (head.deciding_column != "classes" or reported == 1)
     with threshold.graph.scope("screen"):
         floor = threshold * threshold if head.square_root else threshold
-        floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN
+        # Under a root the absolute margin would let all pass, and a sigmoid is computed exactly.
+        exact = head.square_root and (head.activation == "sigmoid" or single)
+        floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN * (not exact)
         if head.activation != "none":
             floor = ops.log(ops.relu(floor) / (1 - floor))
-        return [
-            ~(_bound(head, tensor, table) < floor)  # NaN passes
+        bounds = [
+            _bound(head, tensor, table)
             for level in head.by_level(tables)
             for tensor, table in level
             if head.deciding_column in tensor.columns
         ]
+        # Among several columns a NaN must pass, since it hides the others.
+        return [bound > floor if single else ~(bound < floor) for bound in bounds]
 
 
 def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
@@ -55,7 +61,7 @@ def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
         return bound
     if head.background == "none":
         return abs(bound) + math.inf
-    # No class gets more than it would against the background alone. One column's bound is itself.
+    # No class gets more than it would against the background alone.
     at = span.start if head.background == "first" else span.stop - 1
     return bound - table.upper_bound(slice(at, at + 1), signed=True)
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from onnxpost.conventions import TINY
 from onnxpost.graphs import ops
 from onnxpost.graphs.value import Size, Value
 from onnxpost.heads.spec import Axes
@@ -20,7 +21,10 @@ class Table(Protocol):
     def anchors(self) -> Size: ...
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
-        """[B, N]: at least the largest of these columns, or NaN. Unless `signed`, none is < 0."""
+        """[B, N]: at least the largest of these columns, or NaN. Unless `signed`, none is < 0.
+
+        The bound of a single column is that column itself.
+        """
 
     def rows(self, image: Size, anchors: Value) -> Value:
         """[n, width]: the rows of one image at ascending `anchors`."""
@@ -46,25 +50,32 @@ class DenseTable:
     def upper_bound(self, columns: slice, signed: bool) -> Value:
         count = columns.stop - columns.start
         if self._columns_last:
-            table, axis = self._shaped(self.batch, self.anchors, self._width), 2
+            table = self._shaped(self.batch, self.anchors, self._width)
         else:
-            table, axis = self._shaped(self.batch * self._stacked, self._width, self._cells), 1
+            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
         if count == 1 and self._columns_last:
-            bound = self._tensor.reshape(-1)[columns.start :: self._width]
-        elif count == 1:
+            return self._tensor.reshape(self.batch, -1)[:, columns.start :: self._width]
+        mask = np.zeros(self._width, np.float32)
+        mask[columns] = 1
+        if count == 1:
             bound = table[:, columns]
-        elif signed or (count == self._width and self._columns_last):
-            part = table[:, :, columns] if self._columns_last else table[:, columns]
+        elif self._columns_last and (signed or count == self._width):
             # NaN can hide the maximum; the sum brings it to light.
-            bound = ops.reduce_max(part, axis) + ops.reduce_sum(part, axis) * 0
+            part = table[:, :, columns]
+            bound = ops.reduce_max(part, 2) + ops.reduce_sum(part, 2) * 0
+        elif signed:
+            # No logit exceeds the log of the sum of exps, which is 7x as fast as that maximum.
+            bound = ops.log(mask[None] @ ops.exp(table) + TINY)
         else:
             # A sum of probabilities is never below their maximum, and MatMul is 5x as fast.
-            mask = np.zeros(self._width, np.float32)
-            mask[columns] = 1
             bound = abs(table @ mask[:, None] if self._columns_last else mask[None] @ table)
         return bound.reshape(self.batch, self.anchors)
 
     def rows(self, image: Size, anchors: Value) -> Value:
+        if self._columns_last and self._tensor.rank == 3 and isinstance(image, Value):
+            # The tables of a level share these places, and need no lengths.
+            places = anchors[:, None] * [0, 1] + image * [1, 0]
+            return image.graph.op("GatherND", self._tensor, places, shape=(None, self._width))
         if self._columns_last:
             return self._tensor.reshape(-1, self._width)[anchors + image * self.anchors]
         if self._stacked > 1:
