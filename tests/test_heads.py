@@ -110,12 +110,11 @@ def test_boxes_worked_out_by_hand(name, anchor, codes, box):
     np.testing.assert_allclose(in_graph(head, [table], size)["boxes"][anchor], box, atol=1e-4)
 
 
-@pytest.mark.parametrize("head", [*HEADS.values(), YOLOV3], ids=label)
+@pytest.mark.parametrize(
+    "head", [*(h for h in HEADS.values() if h.name != "yolov5-raw"), YOLOV3], ids=label
+)
 def test_planted_objects_come_back(head):
     head, size = fitted(head, classes=4), (320, 448)
-    head = (
-        head.replace(priors=head.priors) if head.name != "yolov5-raw" else fitted("yolov5-stock", 4)
-    )
     crowd = trials(Options(classes=(1, 2)), 4, size)["a crowd"]
     scores = np.zeros_like(crowd.scores)
     scores[:, 1] = np.linspace(0.9, 0.3, len(scores))
@@ -144,8 +143,11 @@ def test_verify_catches_a_wrong_prior_or_threshold(name, fault):
 def test_grids_follow_the_batch_and_the_size(name):
     head = fitted(name)
     host = network(head, ("height", "width"), batch="batch", shuffled=False)
-    options = {"score": 0.0005, "max_det": 20, "top_k": 10**6, "nms": "none", "multi_label": False}
-    bare, spliced = session(host), session(onnxpost.attach(host, head=head, **options))
+    options = {"score": 0.00001, "max_det": 20, "top_k": 10**6, "nms": "none", "multi_label": False}
+    bare, spliced = (
+        session(host),
+        session(onnxpost.attach(host, head=head, verify=False, **options)),
+    )
     for batch, *size in [(1, 96, 96), (3, 320, 192), (2, 75, 131)]:
         image = floats(np.random.default_rng(0).normal(size=(batch, 3, *size)))
         expected = reference.nms(*decode(head, list(bare(image=image).values()), size), **options)

@@ -3,10 +3,12 @@
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxpost
 from onnxpost.recipe import read_recipe
+from onnxpost.reference.priors import prior_levels
 from onnxpost.splice.host import examine
 from tests.helpers import floats, passthrough, photo_feed, session
 
@@ -42,7 +44,12 @@ def test_torchvision(name, builder, size, monkeypatch):
     for initialiser in ("kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "normal_"):
         # Only the shapes of the features matter, and drawing weights takes seconds.
         monkeypatch.setattr(torch.nn.init, initialiser, lambda tensor, *_, **__: tensor)
-    torch.set_flush_denormal(True)
+
+    def shape_only(conv, x, weight, _):
+        one = torch.conv2d(x[:, :1], weight[:1, :1], None, conv.stride, conv.padding, conv.dilation)
+        return torch.zeros(len(x), len(weight), *one.shape[2:])
+
+    monkeypatch.setattr(torch.nn.Conv2d, "_conv_forward", shape_only)
     model = getattr(torchvision.models.detection, builder)(weights_backbone=None, num_classes=5)
     rng, tensors = torch.Generator().manual_seed(0), {}
 
@@ -57,7 +64,6 @@ def test_torchvision(name, builder, size, monkeypatch):
     model.transform.min_size, model.transform.max_size = (size[0],), size[1]
     with torch.no_grad():
         (theirs,) = model.eval()([torch.zeros(3, *size)])
-    torch.set_flush_denormal(False)
     keys = [key for key in ("cls_logits", "bbox_regression", "bbox_ctrness") if key in tensors]
     found = run([tensors[key] for key in keys], {"extends": name, "input_size": size})
     assert_equal(found, theirs["boxes"], theirs["scores"], theirs["labels"], least=100)
@@ -103,6 +109,7 @@ def exported_head(tmp_path, kind, end2end, **settings):
     torch.manual_seed(0)
     head = getattr(modules, kind)(nc=7, end2end=end2end, ch=(16, 16, 16), **settings)
     head.stride, head.export, head.format = torch.tensor([8.0, 16, 32]), True, "onnx"
+    head.end2end = end2end
     head.bias_init()
 
     class Detector(torch.nn.Module):
@@ -172,10 +179,6 @@ def test_opencv_yunet(zoo):
 
 
 def test_yunets_grids_at_sizes_that_its_pooling_rounds_down(zoo):
-    import onnx
-
-    from onnxpost.reference.priors import prior_levels
-
     host = examine(onnx.load(zoo / "models" / "yunet_dynamic.onnx"))
     for size in [(322, 319), (96, 165)]:
         tensors = host.probe({"input": np.zeros((1, 3, *size), np.float32)})

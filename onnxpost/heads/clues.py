@@ -53,7 +53,7 @@ def in_values(head: Head, tensor: Tensor, output: Output) -> Iterator[Clue]:
             yield Clue(IMPOSSIBLE, "its labels are not whole numbers")
         elif column == "coefficients" and len(values) > _MANY and _are_probabilities(values):
             yield Clue(AGAINST, "its mask coefficients look like scores")
-    if head.name == "yolov6" and not (table[:, 4] == 1).all():
+    if head.kind == "yolov6" and not (table[:, 4] == 1).all():
         yield Clue(IMPOSSIBLE, "its objectness is not always 1")
 
 
@@ -75,7 +75,7 @@ def _in_boxes(head: Head, boxes: Array) -> Iterator[Clue]:
     elif head.box != "xyxy" and corners > 0.97 and len(boxes) > _MANY and head.priors:
         yield Clue(AGAINST, "its boxes are corners")
     elif small != head.normalised:
-        weight = UNSURE if head.name == "boxes" else AGAINST
+        weight = UNSURE if head.kind == "boxes" else AGAINST
         yield Clue(weight, f"its boxes are {'not ' * int(small)}in pixels")
     else:
         form = {"xyxy": "corners", "xywh": "a corner and a size"}.get(head.box, "centres and sizes")
@@ -91,7 +91,7 @@ def _in_codes(head: Head, codes: Array) -> Iterator[Clue]:
         yield Clue(UNSURE, "no delta is negative")
     elif head.box == "distances" and head.bins == 1 and (codes < -0.1).mean() > 0.2:
         yield Clue(AGAINST, "its distances are negative")
-    elif head.box == "distances" and head.bins != 1 and _are_probabilities(codes):
+    elif head.box == "distances" and head.bins != 1 and _are_probabilities(codes[:, 4:]):
         yield Clue(AGAINST, "its bins are not logits")
     elif head.box.startswith("yolo") and abs(codes[:, :2]).mean() > 2:
         yield Clue(AGAINST, "its centres are far from their cells")
@@ -113,7 +113,7 @@ def _in_scores(head: Head, column: Column, scores: Array) -> Iterator[Clue]:
         return
     if not probabilities:
         # `boxes` takes scores as they are.
-        weight = UNSURE if head.name == "boxes" else IMPOSSIBLE
+        weight = UNSURE if head.kind == "boxes" else IMPOSSIBLE
         yield Clue(weight, "its scores are not probabilities")
         return
     shares = column == "classes" and scores.shape[1] > 1 and abs(scores.sum(1) - 1).max() < 0.02
@@ -140,7 +140,7 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
         yield Clue(UNSURE, "no values show how its boxes are coded")
     yield from _in_metadata(head, evidence)
     yield from _in_unread(head, used, evidence)
-    stem = head.name.partition("-")[0]
+    stem = head.kind.partition("-")[0]
     if stem in ("yolov8", "yolov10") and not head.coded:
         turned = evidence.task == "obb" if evidence.task else {"Cos", "Sin"} <= last
         if turned and head.has("angle"):
@@ -158,7 +158,7 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
             yield Clue(FOR, "it picks its own best rows, each with a score and a label")
         elif used[0].values.shape[1] != _END_TO_END_ROWS:
             yield Clue(UNSURE, "nothing shows that it picks its own best rows")
-    if stem in ("detr", "rtdetr") and "Softmax" not in operators:
+    if stem in ("detr", "rtdetr") and not {"Softmax", "MatMul"} <= operators:
         yield Clue(UNSURE, "it has no attention")
     elif stem in ("detr", "rtdetr") and len(head.tensors) == 2 and seen:
         yield from _in_transformer(head, used[0].values[0], operators)
@@ -213,7 +213,7 @@ def _in_lookalikes(
     head: Head, first: Output, operators: frozenset[str], seen: bool
 ) -> Iterator[Clue]:
     """Heads that share a layout with a commoner one need a sign of their own."""
-    name, axes = head.name, head.tensors[0].axes
+    name, axes = head.kind, head.tensors[0].axes
     if name in ("yolov8", "yolov8-corners") and axes == "BNC" and "Softmax" not in operators:
         few = first.values.shape[1] < 1000
         yield Clue(IMPOSSIBLE if few else UNSURE, "nothing shows that it is transposed")

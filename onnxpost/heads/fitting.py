@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, product
 from typing import Any
 
@@ -12,11 +13,13 @@ from onnxpost.heads.spec import Head, Priors, Tensor
 
 # Runs of doubling strides, the commonest first.
 _PYRAMIDS = [
-    tuple(finest << level for level in range(levels))
-    for finest in (8, 4, 16, 32)
-    for levels in (3, 4, 5, 2, 6, 1)
-    if finest << (levels - 1) <= 256
+    *(tuple(finest << level for level in range(n)) for finest in (8, 4, 16) for n in (3, 4, 5)),
+    (4, 8, 16, 32, 64, 128),
+    (16, 32),
+    (8, 16),
 ]
+# By their number alone, the anchors of one level would fit too much.
+_LONE_MAPS: list[tuple[int, ...]] = [(stride,) for stride in (8, 4, 16, 32)]
 # What a model that takes no image is tried at: squares, then 4:3.
 _LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (480, 640)]
 _ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
@@ -61,7 +64,7 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
     found: list[Fit] = []
     misfits: list[Misfit] = []
     for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
-        if found and (priors is None or assumed != found[0].assumed_size or assumed):
+        if found and (priors is None or (assumed and assumed != found[0].assumed_size)):
             break  # those are last resorts
         for first in _choices(head, outputs, levels[0]):
             try:
@@ -85,7 +88,7 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
 
 
 def _expectation(head: Head, priors: Priors, evidence: Evidence) -> str:
-    if not (sizes := [head.input_size] if head.input_size else evidence.image_sizes):
+    if not (sizes := (head.input_size,) if head.input_size else evidence.image_sizes):
         return "the model takes no image, and no usual size gives these grids (set input_size)"
     height, width = sizes[0]
     if priors.strides is None:
@@ -99,37 +102,48 @@ def _geometries(
 ) -> Iterator[tuple[Priors | None, list[_Level], ImageSize | None]]:
     """Priors, what they demand of each level's outputs, and the image size if it is assumed."""
     stated = head.input_size or evidence.stated_size
-    known = evidence.image_sizes or ((stated,) if stated else ())
-    for priors in _with_strides(head.priors):
+    fed = () if head.input_size else evidence.image_sizes
+    known = fed or ((stated,) if stated else ())
+    maps = any(tensor.is_map for tensor in head.tensors)
+    for priors in _with_strides(head.priors, _PYRAMIDS + _LONE_MAPS * maps):
         for sizes in [known] if known else ((size,) for size in _sizes_to_try(priors, evidence)):
-            levels, assumed = _levels(priors, sizes), None if evidence.image_sizes else sizes[0]
+            levels, assumed = _levels(priors, sizes), None if fed else sizes[0]
             if len(levels) * len(head.tensors) <= available:
                 yield priors, levels, assumed
-            if len(levels) > 1 and not any(tensor.is_map for tensor in head.tensors):
+            if len(levels) > 1 and not maps:
                 totals = map(sum, zip(*(level.anchors or () for level in levels), strict=True))
                 yield priors, [_Level(anchors=tuple(totals))], assumed
     if not head.coded:
         # Without grids, only a user's list of outputs can tell of several levels.
         count = available // len(head.tensors) if evidence.ordered else 1
-        yield None, [_Level()] * count, None if evidence.image_sizes else stated
+        yield None, [_Level()] * count, None if fed else stated
 
 
 def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
     """For a model that takes no image: maps tell the size, and flat tensors narrow it down."""
-    stride = priors.levels[0][0]
-    shapes = [output.values.shape for output in evidence.outputs if output.values.ndim > 3]
-    sides = [shape[at : at + 2] for shape in shapes for at in (2, 1)]
-    return [(rows * stride, columns * stride) for rows, columns in sides] + _LIKELY_SIZES
+    strides = [stride for stride, _ in priors.levels]
+    shapes = [output.values.shape for output in evidence.outputs]
+    sides = [shape[at : at + 2] for shape in shapes if len(shape) > 3 for at in (2, 1)]
+    sizes = [(rows * strides[0], columns * strides[0]) for rows, columns in sides]
+    if strides[0] != 8 and not priors.sizes:
+        return sizes
+    lengths, smallest = {n for shape in shapes for n in shape}, 32 if len(strides) == 3 else 256
+    for size in _LIKELY_SIZES:
+        counts = [level.anchors[0] for level in _levels(priors, (size,)) if level.anchors]
+        if size[1] >= smallest and lengths & {counts[0], sum(counts)}:
+            sizes.append(size)
+    return sizes
 
 
-def _with_strides(priors: Priors | None) -> list[Priors]:
+def _with_strides(priors: Priors | None, pyramids: list[tuple[int, ...]]) -> list[Priors]:
     if priors is None or priors.strides:
         return [priors] if priors else []
-    pyramids = [each for each in _PYRAMIDS if not priors.sizes or len(each) == len(priors.sizes)]
-    return [priors.model_copy(update={"strides": strides}) for strides in pyramids]
+    possible = [each for each in pyramids if not priors.sizes or len(each) == len(priors.sizes)]
+    return [priors.model_copy(update={"strides": strides}) for strides in possible]
 
 
-def _levels(priors: Priors, sizes: Sequence[ImageSize]) -> list[_Level]:
+@lru_cache(4096)
+def _levels(priors: Priors, sizes: tuple[ImageSize, ...]) -> list[_Level]:
     levels = []
     for stride, shapes in priors.levels:
         sides = [

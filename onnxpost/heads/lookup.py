@@ -51,17 +51,18 @@ def _from_keys(keys: dict[str, Any], source: str) -> list[Head]:
             f"{source}: version is {version!r}, and this onnxpost reads version {FILE_VERSION}. "
             "Correct it, or upgrade onnxpost"
         )
-    if "extends" not in keys:
+    if (name := keys.pop("extends", None)) is None:
         return [Head.parse(keys, source)]
-    name = keys.pop("extends")
     if not isinstance(name, str) or not (bases := family(name)):
         raise OnnxpostError(f"{source}: extends is {name!r} but should be one of {_NAMES}")
-    if isinstance(priors := keys.get("priors"), Mapping) and "sizes" in priors:
+    if "priors" in keys:
         bases = [base for base in bases if base.coded] or bases  # plain boxes would ignore them
     heads, errors = [], []
     for base in bases:
         try:
-            heads.append(Head.parse(_merged(base.model_dump(), keys), source))
+            heads.append(
+                Head.parse(_merged(base.model_dump() | {"extends": base.name}, keys), source)
+            )
         except OnnxpostError as error:  # a key may suit only some of the layouts
             errors.append(error)
     if not heads:

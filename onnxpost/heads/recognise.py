@@ -93,13 +93,17 @@ def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
         return chosen
     rivals = _best(_beyond_doubt(_read(RECOGNISABLE, evidence)[0]))
     # A head of the user's own may well mean what no built-in one does.
-    if chosen and not (rivals and heads[0] in RECOGNISABLE):
+    if chosen and not (rivals and _coding(heads[0]) in map(_coding, RECOGNISABLE)):
         return chosen
     advice = f"Use {_flags(rivals)}" if rivals else "Check the head, or name tensors with --outputs"
     raise OnnxpostError(
         f"{_listed(evidence.outputs)} is no {heads[0].name} head: "
         f"{chosen.worst.text if chosen else objection}. {advice}"
     )
+
+
+def _coding(head: Head) -> object:
+    return head.model_dump(exclude={"name", "extends", "defaults", "input_size", "num_classes"})
 
 
 def _read(heads: Sequence[Head], evidence: Evidence) -> tuple[list[_Reading], str]:
@@ -148,9 +152,12 @@ def _in_geometry(fit: Fit, evidence: Evidence) -> Iterable[Clue]:
         yield Clue(Weight.AGAINST, "its anchors do not fill the grids of this head")
     elif head.priors:
         yield Clue(Weight.FOR, f"the anchors fill grids at strides {_strides(head)}")
-    if fit.assumed_size and fit.assumed_size != evidence.stated_size and head.coded:
+    if fit.assumed_size and fit.assumed_size != evidence.stated_size:
         height, width = fit.assumed_size
-        yield Clue(Weight.UNSURE, f"the model takes no image, so {width}×{height} is assumed")
+        # A few anchors with very many classes are rather another head's table, transposed.
+        lopsided = head.width("classes") > max(height * width // 12, 80)
+        if head.coded or lopsided:
+            yield Clue(Weight.UNSURE, f"the model takes no image, so {width}×{height} is assumed")
 
 
 def _question(head: Head) -> str | None:

@@ -64,6 +64,16 @@ class Priors(Schema):
     relative: bool = False  # sizes are fractions of the image
     clamp: bool = False  # no centre or size exceeds the image's side
 
+    @field_validator("sizes", mode="before")
+    @classmethod
+    def _refuse_flat_lists(cls, sizes: Any) -> Any:
+        match sizes:
+            case [int() | float(), *_] | [[int() | float(), *_], *_]:
+                raise ValueError(
+                    "give each level a list of [width, height], as [[10, 13], [16, 30]]"
+                )
+        return sizes
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.sizes and not all(self.sizes):
@@ -94,6 +104,7 @@ class Head(Schema):
 
     name: str = Field(min_length=1, max_length=100)
     tensors: tuple[Tensor, ...] = Field(min_length=1, max_length=6)
+    extends: str | None = None  # the built-in head that this one was made from
 
     box: Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5"] = "xyxy"
     normalised: bool = False  # plain boxes and keypoints are fractions of the image
@@ -157,6 +168,11 @@ class Head(Schema):
         if column == "keypoints":
             return math.prod(self.keypoints or [0])
         return {"box": 4 * (self.bins or 1), "coefficients": self.coefficients}.get(column, 1)
+
+    @property
+    def kind(self) -> str:
+        """The name by which clues to this head are known."""
+        return self.extends or self.name
 
     @property
     def coded(self) -> bool:

@@ -45,9 +45,13 @@ def examine(
     Unless `complete`, a head that still has a question for the user is returned, not refused.
     """
     _refuse_finished(model, reading_inside=bool(outputs))
-    names = readable_outputs(model.graph, outputs or [value.name for value in model.graph.output])
-    probe = Probe(model, names)
+    asked = outputs or [value.name for value in model.graph.output]
+    probe = Probe(model, names := readable_outputs(model.graph, asked))
     recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
+    plain = readable_outputs(model.graph, asked, logits=True)
+    if recognition.head.activation != "none" and plain != names:
+        probe = Probe(model, plain)
+        recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
     _refuse_spoilt_scores(model.graph, recognition)
     if complete and recognition.question:
         raise OnnxpostError(recognition.question)
@@ -104,6 +108,8 @@ def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
             )
         )
         divisors |= {node.input[1] for node in last if node.op_type == "Mod"}
+    if not any(output.computed for output in outputs):
+        image = None  # maps with 1 or 3 channels only look like one
     fed = [sample.feeds[image.name].shape for sample in probe.samples] if image else []
     first, second = image.spatial_axes if image else (0, 0)
     keypoints = _pair(model, "kpt_shape")

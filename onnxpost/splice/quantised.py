@@ -19,8 +19,13 @@ _DEEPEST_JOIN = 3
 _RESHAPING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
 
 
-def readable_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> list[str]:
-    """`names`, each replaced by the tensor before its last quantisation where that spoils it."""
+def readable_outputs(
+    graph: onnx.GraphProto, names: Sequence[str], logits: bool = False
+) -> list[str]:
+    """`names`, each replaced by the tensor before its last quantisation where that spoils it.
+
+    Coarse steps do not spoil `logits`.
+    """
     made_by = producers(graph)
 
     def source(name: str, op_type: str) -> str | None:
@@ -31,7 +36,7 @@ def readable_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> list[str]:
     readable = []
     for name in names:
         before = source(name, "QuantizeLinear")  # an integer output
-        if quantisation_step(graph, name) > COARSEST_SCORE_STEP:
+        if not logits and quantisation_step(graph, name) > COARSEST_SCORE_STEP:
             joined = source(source(name, "DequantizeLinear") or "", "QuantizeLinear")
             before = joined if joined and source(joined, "Concat") else before
         readable.append(before or name)

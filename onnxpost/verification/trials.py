@@ -79,10 +79,11 @@ class _Stage:
         return self.objects(self.apart(3), scores, [self.reported[0]] * 3)
 
     def around_iou(self) -> Iterator[tuple[str, Objects]]:
-        """Two boxes of one class, small enough that the +1 convention shows."""
+        """Two boxes of one class, small enough to show the +1 convention, yet around some cells."""
         for name, step in (("above", _STEP), ("below", -_STEP)):
             overlap = np.clip(self.options.iou + step, 0, 1)
-            first = np.array([0.1, 0.1, 0.16, 0.14]) * np.tile(self.canvas, 2)
+            corner = self.canvas / 10
+            first = np.r_[corner, corner + np.minimum(self.canvas / 2, (38, 26))]
             width = first[2] - first[0] + self.options.plus_one
             second = first + np.array([1, 0, 1, 0]) * width * (1 - overlap) / (1 + overlap)
             scores = self.passing(np.array([0.98, 0.95]))
