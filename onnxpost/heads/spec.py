@@ -154,8 +154,6 @@ class Head(Schema):
             "activation = 'softmax' and background need the column 'classes'": "classes" in columns
             or (self.activation != "softmax" and self.background == "none"),
             "keypoints needs the column 'keypoints'": not self.keypoints or "keypoints" in columns,
-            "the column 'angle' needs box = 'cxcywh'": "angle" not in columns
-            or self.box == "cxcywh",
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ValueError("; ".join(broken))
