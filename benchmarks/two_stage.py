@@ -1,7 +1,7 @@
 """Everything outside the networks of Faster and Mask R-CNN, against torchvision. Needs torch.
 
 On both sides the networks are replaced by the same recorded answers, so that only the steps
-between them are timed: 800×1088, 256 channels, 1,000 proposals, 91 classes, 100 detections.
+between them are timed: 256 channels, 91 classes, 100 detections.
 """
 
 import io
@@ -23,6 +23,7 @@ from benchmarks.harness import in_turns, print_table, runner
 from onnxpost.graphs import Graph
 from onnxpost.graphs.paste import paste_masks
 from onnxpost.graphs.roi import roi_align
+from onnxpost.style import STYLES
 
 SIZE, CHANNELS, CLASSES, STRIDES = (800, 1088), 256, 91, (4, 8, 16, 32, 64)
 rng = np.random.default_rng(0)
@@ -53,13 +54,16 @@ class Given(nn.Module):
 class Between(nn.Module):
     """torchvision's Mask R-CNN from the backbone's maps on."""
 
-    def __init__(self, box_head: nn.Module, mask_head: nn.Module | None = None) -> None:
+    def __init__(
+        self, proposals: int, box_head: nn.Module, mask_head: nn.Module | None = None
+    ) -> None:
         super().__init__()
         backbone = Given()
         backbone.out_channels = CHANNELS
         self.model = MaskRCNN(
             backbone,
             rpn_head=Given(),
+            rpn_post_nms_top_n_test=proposals,
             box_head=nn.Identity(),
             box_predictor=box_head,
             mask_head=nn.Identity(),
@@ -100,24 +104,24 @@ def peer(module: nn.Module, example: dict[str, np.ndarray]) -> Callable:
     return lambda feeds: run({value.name: feeds[value.name] for value in model.graph.input})
 
 
-def backbone_answers() -> dict[str, np.ndarray]:
+def backbone_answers(size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Objectness is shifted so that the proposals come from all levels."""
-    sides = [[-(-side // stride) for side in SIZE] for stride in STRIDES]
+    sides = [[-(-side // stride) for side in size] for stride in STRIDES]
     levels = [noise(1, 3, *side) + 0.4 * level for level, side in enumerate(sides)]
     # Even steps keep float32 sigmoids apart: torchvision would order equal ones otherwise, and
     # the recorded answers go by a region's place.
     ranked = np.sort(np.concatenate(levels, None))
     objectness = [np.float32((ranked.searchsorted(each) - len(ranked)) * 1e-4) for each in levels]
     return {
-        "images": noise(1, 3, *SIZE),
+        "images": noise(1, 3, *size),
         **{f"features{i}": noise(1, CHANNELS, *side) for i, side in enumerate(sides[:4])},
         **{f"objectness{i}": each for i, each in enumerate(objectness)},
         **{f"deltas{i}": noise(1, 12, *side) * 0.2 for i, side in enumerate(sides)},
     }
 
 
-def between_the_networks() -> None:
-    feeds, graph, rows = backbone_answers(), Graph(), []
+def between_the_networks(size: tuple[int, int], proposals: int) -> list:
+    feeds, graph, rows = backbone_answers(size), Graph(), []
     for name, array in feeds.items():
         given = graph.input(name, array.shape)
         if name != "images":
@@ -129,14 +133,17 @@ def between_the_networks() -> None:
         exported(head, {"x": noise(2, CHANNELS, side, side)}, dynamic_axes={"x": {0: "regions"}})
         for head, side in zip(heads, (7, 14), strict=True)
     ]
+    style = STYLES["torchvision"]
+    style = style.replace(proposals=style.proposals.replace(count=proposals))
     for name, count in (("Faster R-CNN", 1), ("Mask R-CNN", 2)):
-        model = onnxpost.chain(graph.to_model(), *parts[:count], style="torchvision", verify=False)
-        ours, theirs = runner(model), peer(Between(*heads[:count]), feeds)
+        model = onnxpost.chain(graph.to_model(), *parts[:count], style=style, verify=False)
+        ours, theirs = runner(model), peer(Between(proposals, *heads[:count]), feeds)
         (boxes, _, labels, found, *_), (their_boxes, their_labels, *_) = ours(feeds), theirs(feeds)
         assert found[0] == 100 and (labels[0] == their_labels).all()
         np.testing.assert_allclose(boxes[0], their_boxes, atol=1e-2)
-        rows.append([name, *race(ours, theirs, [feeds] * 5, repeats=1)])
-    print_table(["Outside the networks", "onnxpost, ms", "torchvision's export, ms", "Ratio"], rows)
+        case = f"{name}, {size[0]}×{size[1]}, {proposals} proposals"
+        rows.append([case, *race(ours, theirs, [feeds] * 5, repeats=1)])
+    return rows
 
 
 def race(ours: Callable, theirs: Callable, inputs: Sequence, repeats: int = 3) -> list[float]:
@@ -205,4 +212,7 @@ if __name__ == "__main__":
         ["RoIAlign", "matmul, ms", "native, ms", "Ratio"],
         [pooling(*case) for case in ((256, 1000), (256, 100), (128, 1000), (64, 1000), (32, 1000))],
     )
-    between_the_networks()
+    print_table(
+        ["Outside the networks", "onnxpost, ms", "torchvision's export, ms", "Ratio"],
+        between_the_networks(SIZE, 1000) + between_the_networks((320, 320), 150),
+    )

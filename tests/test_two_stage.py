@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnxruntime.quantization import quantize_dynamic
 
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError
@@ -134,7 +135,7 @@ def test_one_map_with_roi_pool_two_channel_objectness_and_one_box_for_all():
 
 
 def test_a_map_beyond_the_pyramid_is_left_to_the_rpn():
-    found = read_recipe(chain(backbone(maps=5), verify=False)).chain
+    found = read_recipe(chain(backbone(maps=5))).chain
     assert (found.feature_strides, found.rpn_strides) == ((4, 8, 16, 32), (4, 8, 16, 32, 64))
 
 
@@ -226,6 +227,24 @@ def test_verification_catches_a_fault_in_any_stage(changes, stage, monkeypatch, 
     with pytest.raises(VerificationError, match=stage):
         chain(backbone(), box_head(), mask_head(), output=tmp_path / "out.onnx", max_det=100)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_dynamically_quantised_head(tmp_path):
+    head = box_head()
+    for node in [node for node in head.graph.node if node.op_type == "Constant"]:
+        head.graph.initializer.append(node.attribute[0].t)
+        head.graph.initializer[-1].name = node.output[0]
+        head.graph.node.remove(node)
+    quantize_dynamic(head, tmp_path / "head.onnx")
+    model = chain(backbone(), tmp_path / "head.onnx")
+    assert "MatMulInteger" in {node.op_type for node in all_nodes(model)}
+
+
+def test_every_pair_of_a_thousand_classes_is_a_candidate():
+    """A table of pairs by classes would take 3 GB an image."""
+    style = small(proposals={"top_k": 1000, "count": 500})
+    model = chain(backbone(), box_head(widths=(1204, 4816)), style=style, score=0)
+    assert session(model)(image=IMAGES[:1])["count"] == 20
 
 
 def test_networks_that_find_nothing_are_still_verified():

@@ -53,7 +53,7 @@ def pairs(
     wanted = foreground & np.isfinite(logits).all(1, keepdims=True)
     if not options.multi_label:
         wanted &= np.arange(classes) == np.where(foreground, logits, -np.inf).argmax(1)[:, None]
-    rows, labels = np.nonzero(wanted & (scores > options.score * 0.99))
+    rows, labels = np.nonzero(wanted & (scores > options.score * 0.999))
     moves = deltas.reshape(len(deltas), deltas.shape[1] // 4, 4)
     boxes = refine(regions[rows], moves[rows, labels * (moves.shape[1] > 1)], style.weights, size)
     table = np.zeros((len(rows), classes), np.float32)

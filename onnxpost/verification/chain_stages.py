@@ -100,9 +100,10 @@ class Judge:
         for image in range(len(proposed)):
             own = np.flatnonzero(images == image)
             answers = self.seen[Stage.LOGITS][own], self.seen[Stage.DELTAS][own]
-            boxes, scores, _ = pairs(
-                regions[own], *answers, self.run.size, self.style.boxes, options
-            )
+            # Scores only fall, so pairs below a full answer's last have no part in it.
+            last = float(found["scores"][image, -1])
+            near = options.replace(score=last) if options.score < last < 1 else options
+            boxes, scores, _ = pairs(regions[own], *answers, self.run.size, self.style.boxes, near)
             shown = self.placement.boxes_to_frame(boxes[None]) if self.run.frame else None
             outputs = {name: values[image : image + 1] for name, values in found.items()}
             compare(outputs, boxes[None], scores[None], options, self.report, shown=shown)
