@@ -1,13 +1,17 @@
 """Heads in TOML files and in Python."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import onnxpost
 from onnxpost import OnnxpostError
-from onnxpost.heads import HEADS, Head
+from onnxpost.heads import HEADS, Head, Priors
 from onnxpost.heads.lookup import look_up
 from onnxpost.recipe import read_recipe
-from tests.helpers import floats, passthrough, session
+from onnxpost.scenes import generate_scene
+from tests.helpers import SHAPES, assert_same_detections, floats, passthrough, session
 from tests.networks import fitted, network
 
 OWN = """
@@ -45,6 +49,26 @@ def test_the_refusal_of_raw_yolov5_holds_the_file_to_write(tmp_path, axes):
     own = read_recipe(onnxpost.attach(host, head=tmp_path / "anchors.toml")).head
     assert own.priors.levels == [(stride, ((20, 30),) * 3) for stride in (8, 16, 32)]
     assert (own.name, own.num_classes, own.defaults["iou"]) == ("anchors", 2, 0.45)
+
+
+MANUAL = Path(__file__).parents[1] / "docs" / "heads.md"
+
+
+def test_the_manuals_example_equals_the_detectors_own_decoding(tmp_path):
+    text = MANUAL.read_text("utf-8")
+    (tmp_path / "shapes.toml").write_text(text.split("<<'END'")[1].split("END")[0])
+    outputs = re.findall(r"/[\w./]+_output_0", text)
+    own = onnxpost.attach(SHAPES, head=tmp_path / "shapes.toml", outputs=outputs)
+    images = floats([generate_scene(0).image]).transpose(0, 3, 1, 2) / 255
+    usual = session(onnxpost.attach(SHAPES, iou=0.6))(images=images)
+    assert_same_detections(session(own)(images=images), usual, atol=1e-3)
+
+
+def test_the_manual_has_every_key_and_family():
+    text = MANUAL.read_text("utf-8")
+    keys = [*Head.model_fields, *(f"priors.{key}" for key in Priors.model_fields)]
+    for word in keys + [name.partition("-")[0] for name in HEADS]:
+        assert f"`{word}" in text
 
 
 def test_a_dict_extends_a_head_key_by_key():
