@@ -1,5 +1,6 @@
 """The rows of the table. Each stands for several models, and is right only if all are."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,13 @@ from onnxpost.recipe import read_recipe
 _KINDS = ("hard", "soft-linear", "soft-gaussian", "matrix")
 # The lowest that we write, those at which operators changed, and the highest of onnxruntime 1.16.
 _OPSETS = (11, 13, 19)
+# Small real detectors that decode from grids, from bins, from priors and from distances.
+_REAL = {
+    "yolox_nano": "bus.jpg",
+    "nanodet_m": "bus.jpg",
+    "ultraface_raw": "faces.jpg",
+    "scrfd_500m": "faces.jpg",
+}
 
 Variants = dict[str, tuple[Host, dict[str, Any]]]
 
@@ -52,7 +60,7 @@ def _proven(host: Host, model: onnx.ModelProto) -> list[Tensors]:
     assert report.ok, report
     answers = list(map(Session(model, threads=1), host.frames))
     counts = [to_padded(answer, read_recipe(model))["count"].sum() for answer in answers]
-    assert [count > 0 for count in counts] == [True, False, True], counts
+    assert [index for index, count in enumerate(counts) if not count] == [1], counts
     return answers
 
 
@@ -81,8 +89,13 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
     yield "`--preprocess`", _preprocessing()
     for extra in ("keypoints", "angles", "masks"):
         yield extra, _with_extra(extra)
+    if not static:
+        yield "`--fuse`", _fused()
     layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
     yield "`--layout`", {layout: (hosts.shapes(), {"layout": layout}) for layout in layouts}
+    if os.environ.get("ONNXPOST_ZOO"):
+        real = {name: hosts.real(name, photo) for name, photo in _REAL.items()}
+        yield "other heads", {name: (host, {"preprocess": True}) for name, host in real.items()}
     yield "`--tunable`, without defaults", {"hard": (hosts.shapes(), {"tunable": True})}
 
 
@@ -109,6 +122,16 @@ def _preprocessing() -> Variants:
     return {
         "rgb": (hosts.shapes_on_frames(), {"preprocess": True}),
         "rgba": (hosts.shapes_on_frames(4), rgba),
+    }
+
+
+def _fused() -> Variants:
+    return {
+        "a batch": (hosts.shapes(None), {"fuse": True}),
+        "preprocessed": (
+            hosts.shapes_on_frames(),
+            {"fuse": True, "preprocess": True, "nms": "matrix"},
+        ),
     }
 
 

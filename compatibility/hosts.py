@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from benchmarks.harness import zoo
 from onnxpost.graphs import Graph, ops
+from onnxpost.images import read_image
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import metadata_of, opset_of
 from onnxpost.options import Options
@@ -75,11 +77,24 @@ def shapes(batch: int | None = 1, extra: str | None = None) -> Host:
 
 
 def shapes_on_frames(channels: int = 3, extra: str | None = None) -> Host:
-    """Frames of three sizes: one that is only padded, one that grows, and one that shrinks."""
+    """Frames that are only padded, that grow, and that shrink: each takes its own path."""
     crowded, empty, other = photos()
-    sized = [crowded[:121], empty[:50, :50], other.repeat(2, 0).repeat(2, 1)[:, :251]]
+    sized = [
+        crowded[:121],
+        empty[:50, :50],
+        other[:131, :140],
+        other.repeat(4, 0).repeat(4, 1)[:, :501],
+    ]
     pixels = [np.dstack([photo, photo[..., :1]])[None, ..., :channels] for photo in sized]
     return Host(shapes_model(1, extra), [{"image": each} for each in pixels], sized)
+
+
+def real(name: str, photo: str) -> Host:
+    """A detector of the zoo on a photo and on a blank frame, for --preprocess."""
+    pixels = read_image(zoo() / "images" / photo)
+    frames = [pixels, np.full_like(pixels, 114)]
+    model = onnx.load(zoo() / "models" / f"{name}.onnx")
+    return Host(model, [{"image": frame[None]} for frame in frames], frames)
 
 
 def planted(opset: int, batch: int = 1, ties: bool = False) -> Host:

@@ -1,6 +1,7 @@
 """Pictures of detections."""
 
 import colorsys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -28,7 +29,7 @@ font = lru_cache(ImageFont.load_default)
 def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = None) -> Image.Image:
     """A copy of an image with its masks, boxes, keypoints and captions, the best on top."""
     picture = Image.fromarray(read_image(image))
-    pen, width = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
+    pen, width = ImageDraw.Draw(picture), max(picture.size) // 450 + 1
     rows = [(row, class_colour(int(found.labels[row]))) for row in reversed(range(len(found)))]
     outlines = _outlines(found)
     if found.masks is not None:
@@ -43,11 +44,18 @@ def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = No
             _draw_keypoints(pen, found.keypoints[row], colour, width)
     for row, colour in rows:
         label, outline = int(found.labels[row]), outlines[row]
-        name = " ".join((names or {}).get(label, str(label)).split())[:_LONGEST_NAME]
+        name = printable_name((names or {}).get(label, "")) or f"#{label}"
         text, top = f"{name} {found.scores[row]:.2f}", outline[outline[:, 1].argmin()]
-        size = _caption_size(text, 5 * width + 6, float(np.ptp(outline[:, 0])))
+        size = _caption_size(text, 5 * width + 5, float(np.ptp(outline[:, 0])))
         caption(picture, top.tolist(), text, colour, size)
     return picture
+
+
+def printable_name(name: str) -> str:
+    """A name without its accents, or "" in other scripts: Pillow's own font has only ASCII."""
+    letters = unicodedata.normalize("NFKD", " ".join(name.split())[:_LONGEST_NAME])
+    bare = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    return bare if bare.isascii() and bare.isprintable() else ""
 
 
 def class_colour(label: int) -> Colour:

@@ -1,8 +1,10 @@
 """Finding pictures, and reading them as a viewer shows them."""
 
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,39 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+class NamedImage(NamedTuple):
+    title: str  # for reports
+    source: ImageSource
+    name: Path  # below the folder that it was found in
+
+
+def named_images(
+    images: ImageSource | Iterable[ImageSource], skip: Path | None = None
+) -> Iterator[NamedImage]:
+    """One image or many, with folders opened. `skip` is left out where it lies inside one."""
+    if isinstance(images, str | os.PathLike | Image.Image) or (
+        isinstance(images, np.ndarray) and images.ndim != 4
+    ):
+        images = [images]
+    for index, source in enumerate(images):
+        if not isinstance(source, str | os.PathLike):
+            yield NamedImage(f"image-{index}", source, Path(f"image-{index}"))
+        elif os.path.isdir(source):  # noqa: PTH112, since Path.is_dir raises on some names
+            yield from _in_folder(Path(source), skip)
+        else:
+            yield NamedImage(os.fspath(source), source, Path(Path(source).name))
+
+
+def _in_folder(folder: Path, skip: Path | None) -> list[NamedImage]:
+    paths = find_images(folder)
+    if skip is not None and folder.resolve() in skip.resolve().parents:
+        skipped = folder / skip.resolve().relative_to(folder.resolve())
+        paths = [path for path in paths if skipped not in path.parents]
+    if not paths:
+        raise OnnxpostError(f"there are no images in {folder}: give a folder of JPEG or PNG files")
+    return [NamedImage(str(path), path, path.relative_to(folder)) for path in paths]
 
 
 def find_images(folder: PathLike) -> list[Path]:

@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 import onnxpost
-from onnxpost.drawing import class_colour, draw
+from onnxpost.drawing import class_colour, draw, printable_name
 from onnxpost.images import read_image
 from onnxpost.results import Result, run_lengths
 from onnxpost.scenes import CLASS_NAMES, generate_scene
@@ -166,6 +166,11 @@ def test_boxes_masks_and_seen_keypoints_are_drawn():
     assert picture[70, 100].any()
     assert not picture[70, 120].any()
     assert picture[50:59, 50:70].all(2).any(), "the caption"
+
+
+def test_captions_hold_only_letters_that_the_font_has():
+    names = ["traffic\nlight", "camión", "猫", "\x1b[2J"]
+    assert list(map(printable_name, names)) == ["traffic light", "camion", "", ""]
 
 
 def test_a_positive_angle_turns_a_box_clockwise():

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from onnxpost import drawing
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike, replacing
-from onnxpost.images import ImageSource, find_images, read_image
+from onnxpost.images import ImageSource, NamedImage, named_images, read_image
 from onnxpost.model.load import ModelSource
 from onnxpost.progress import tracked
 from onnxpost.results import Result, run_lengths
@@ -38,13 +37,6 @@ class ImageReport:
     error: str | None = None  # why the image could not be read
 
 
-@dataclass(frozen=True)
-class _Job:
-    source: ImageSource
-    title: str
-    name: Path  # below the folder of drawings
-
-
 def run(
     model: ModelSource,
     images: ImageSource | Iterable[ImageSource],
@@ -60,13 +52,13 @@ def run(
     """
     detector = Detector(model, **thresholds)
     folder = None if draw is None else Path(draw)
-    jobs = list(_jobs(images, folder))
+    jobs = list(named_images(images, skip=folder))
     targets = [None] * len(jobs) if folder is None else _targets(jobs, folder)
     work = list(zip(jobs, targets, strict=True))
     return [_report(detector, *each) for each in tracked(work, "Detecting", progress)]
 
 
-def _report(detector: Detector, job: _Job, target: Path | None) -> ImageReport:
+def _report(detector: Detector, job: NamedImage, target: Path | None) -> ImageReport:
     try:
         pixels = read_image(job.source)
     except OnnxpostError as error:
@@ -92,31 +84,7 @@ def _records(found: Result, names: Mapping[int, str]) -> Iterator[dict[str, Any]
         yield {"label": label, "name": names.get(label)} | {k: v[row] for k, v in columns.items()}
 
 
-def _jobs(images: ImageSource | Iterable[ImageSource], drawings: Path | None) -> Iterator[_Job]:
-    if isinstance(images, str | os.PathLike | Image.Image) or (
-        isinstance(images, np.ndarray) and images.ndim != 4
-    ):
-        images = [images]
-    for index, source in enumerate(images):
-        if not isinstance(source, str | os.PathLike):
-            yield _Job(source, f"image-{index}", Path(f"image-{index}"))
-        elif os.path.isdir(source):  # noqa: PTH112, since Path.is_dir raises on some names
-            yield from _folder_jobs(Path(source), drawings)
-        else:
-            yield _Job(source, os.fspath(source), Path(Path(source).name))
-
-
-def _folder_jobs(folder: Path, drawings: Path | None) -> list[_Job]:
-    paths = find_images(folder)
-    if drawings is not None and folder.resolve() in (inner := drawings.resolve()).parents:
-        earlier = folder / inner.relative_to(folder.resolve())
-        paths = [path for path in paths if earlier not in path.parents]
-    if not paths:
-        raise OnnxpostError(f"there are no images in {folder}: give a folder of JPEG or PNG files")
-    return [_Job(path, str(path), path.relative_to(folder)) for path in paths]
-
-
-def _targets(jobs: Sequence[_Job], folder: Path) -> Sequence[Path | None]:
+def _targets(jobs: Sequence[NamedImage], folder: Path) -> Sequence[Path | None]:
     """A file of its own for each drawing, none of which is an input."""
     inputs = {_identity(job.source) for job in jobs if isinstance(job.source, str | os.PathLike)}
     targets, uses = [], Counter[str]()
