@@ -23,6 +23,8 @@ from onnxpost.testing import (
 )
 from tests.helpers import SHAPES, boxes_host, crowd, passthrough, session
 from tests.mutations import MUTATIONS, chain, disguised, mutated
+from tests.parts import backbone, box_head
+from tests.test_two_stage import chain as chain_of
 
 
 def attached(host=SHAPES, **options):
@@ -92,9 +94,17 @@ def test_attaching_leaves_every_zoo_host_unchanged(zoo):
         assert_host_unchanged(upgrade(host), model)
 
 
-def test_fusing_changes_the_host():
+def test_fusing_changes_the_host(zoo):
+    host = zoo / "models" / "yolov8n.onnx"
     with pytest.raises(AssertionError, match="Detector changed"):
-        assert_host_unchanged(SHAPES, attached(fuse=True))
+        assert_host_unchanged(host, attached(host, fuse=True))
+
+
+def test_a_chain_keeps_its_backbone_and_its_heads_are_the_detector():
+    old, new = (chain_of(backbone(), box_head(last=last)) for last in (None, "Neg"))
+    assert_host_unchanged(backbone(), old)
+    assert onnxpost.diff(old, new).detector_unchanged is False
+    assert onnxpost.diff_runs(old, new).changes
 
 
 def test_detections_close():

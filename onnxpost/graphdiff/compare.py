@@ -23,8 +23,12 @@ def compare(old: Outline, new: Outline, tolerance: Tolerance) -> Difference:
     retired = [port for port in old.ports if bare and port.role == OUTPUT]
     edits = fewest_edits(_without(old.nodes, retired), new.nodes, tolerance)
     edits = replace(edits, removed=edits.removed + retired)
-    judged = bare or (old.spliced and _has_ours(old) and _has_ours(new))
-    judged &= all(any(n.is_operator and not n.stage for n in side.nodes) for side in (old, new))
+    if bare:  # a detector that was built with `onnxpost.graphs` has names like ours
+        judged = _has_detector(new) or _has_ours(old)
+    else:
+        judged = all(
+            each.spliced and _has_ours(each) and _has_detector(each) for each in (old, new)
+        )
     changes = [
         *_field_changes(old, new, judged),
         *node_changes(edits, touched_nodes(edits, bare) if judged else set()),
@@ -39,6 +43,10 @@ def compare(old: Outline, new: Outline, tolerance: Tolerance) -> Difference:
 
 def _has_ours(outline: Outline) -> bool:
     return any(node.stage for node in outline.nodes)
+
+
+def _has_detector(outline: Outline) -> bool:
+    return any(node.is_operator and not node.stage for node in outline.nodes)
 
 
 def _without(nodes: list[Node], outputs: list[Node]) -> list[Node]:

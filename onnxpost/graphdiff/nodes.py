@@ -6,6 +6,7 @@ initializer or a Constant, which body holds it, or whether its readers share one
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ OPERATOR, INPUT, OUTPUT = "operator", "input", "output"
 PARAMETER, RESULT, FUNCTION = "parameter", "result", "function"
 ABSENT = Literal("none")
 _FIRST_IR_WITH_OPTIONAL_INPUTS = 4
+_CHAINED = re.compile(r"/\d+_")  # `chain` numbers the nodes of a head within a stage of ours
 
 
 class Wire(NamedTuple):
@@ -73,7 +75,7 @@ class Node:
         prefix, *path = self.name.split("/")
         if self.role in (PARAMETER, RESULT):
             return self.owner.stage if self.owner else None
-        if self.role != OPERATOR or prefix != PREFIX or not path:
+        if self.role != OPERATOR or prefix != PREFIX or not path or _CHAINED.search(self.name):
             return None
         return path[0] if len(path) > 1 else "other"
 

@@ -57,9 +57,7 @@ class _Tail:
         self._model, self.recipe = model, read_recipe(model)
         self._names = [*map(self.recipe.spliced_name, self.recipe.outputs)]
         whole = set(self._names) <= tensor_names(model.graph)
-        self.is_cuttable = whole and not (
-            self.recipe.options.fuse or getattr(self.recipe, "chain", None)
-        )
+        self.is_cuttable = whole and not (self.recipe.options.fuse or self.recipe.chain)
 
     def input_size(self) -> Size:
         """That of the detector itself, behind any pre-processing."""
