@@ -40,3 +40,6 @@ def main(arguments: list[str] | None = None) -> None:
     except OnnxpostError as error:
         complain(str(error))
         sys.exit(2)
+    except MemoryError:
+        complain("there is not enough memory: use a smaller batch, image size or --max-det")
+        sys.exit(2)

@@ -74,6 +74,7 @@ def parse_model(path: Path) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise OnnxpostError(
-            f"{path} is truncated, damaged or not an ONNX model. Export or download it again"
+            f"{path} is truncated, damaged, not an ONNX model, or has graphs nested over 30 deep. "
+            "Export or download it again"
         )
     return model

@@ -1,0 +1,62 @@
+"""The examples in the README and in docs/ run as they are written, and their links lead somewhere."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from onnxpost.scenes import generate_scene
+from tests.helpers import SHAPES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"(<!-- not run: .*-->\n)?```(python|sh)\n((?s:.*?))```")
+
+
+def examples(page):
+    return [
+        (kind, code) for skip, kind, code in EXAMPLE.findall(page.read_text("utf-8")) if not skip
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="the examples are written for a POSIX shell")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path):
+    shutil.copy(SHAPES, tmp_path / "yolov8n.onnx")
+    for folder in ("models", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=lambda *_: ["node_modules"])
+    (tmp_path / "photos").mkdir()
+    for seed, name in enumerate(["photo.jpg", "photos/a.jpg", "photos/b.jpg"]):
+        Image.fromarray(generate_scene(seed).image).save(tmp_path / name)
+    # One interpreter runs the whole page, so that later examples see the names of earlier ones.
+    script = f"""
+import json, subprocess
+names = {{"__name__": "__main__"}}
+for kind, code in json.loads({json.dumps(examples(page))!r}):
+    if kind == "python":
+        exec(code, names)
+    else:
+        subprocess.run(["bash", "-ec", code], check=True)
+"""
+    path = os.pathsep.join([os.fspath(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links(page):
+    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
