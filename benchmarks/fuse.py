@@ -1,6 +1,7 @@
 """Whole models, fused and not, as a share of the bare detector's time.
 
     python -m benchmarks.fuse time yolov8n --threads 2     # at scores 0.25 and 0.001
+    python -m benchmarks.fuse floor yolov8n                # what the scores alone cost
     python -m benchmarks.fuse crowd                        # with every anchor a candidate
     python -m benchmarks.fuse agree yolov8n                # detections on every photo
 
@@ -9,7 +10,7 @@ Without names it takes every model of the zoo.
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,54 +19,71 @@ import onnx
 
 import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
+from onnxpost.model.structure import extract
 from onnxpost.recipe import read_recipe
 from onnxpost.splice.fuse.prune import freeze
 
 SCORES = (0.25, 0.001)
+HEADS = {"yolov5n_raw": "yolov5-stock"}  # raw maps do not hold their anchors
 Row = Sequence[object]
 
 
-def spliced(model: onnx.ModelProto, score: float) -> dict[str, onnx.ModelProto]:
-    attach = partial(onnxpost.attach, model, score=score, verify=False)
+@cache
+def bare(name: str) -> onnx.ModelProto:
+    """Fusing makes weights constant, which speeds up an old export by itself: not our gain."""
+    return freeze(onnx.load(zoo() / "models" / f"{name}.onnx"))
+
+
+def spliced(name: str, score: float) -> dict[str, onnx.ModelProto]:
+    head = HEADS.get(name, "auto")
+    attach = partial(onnxpost.attach, bare(name), head=head, score=score, verify=False)
     return {f"unfused {score}": attach(), f"fused {score}": attach(fuse=True)}
 
 
-def timed(models: dict[str, onnx.ModelProto], paths: list[Path], threads: int, repeats: int) -> Any:
+def timed(models: dict[str, onnx.ModelProto], paths: list[Path], threads: int) -> Any:
     last = [*models.values()][-1]
     feeds = photo_feeds(last, read_recipe(last).options, paths)
-    return in_turns({name: runner(each, threads) for name, each in models.items()}, feeds, repeats)
+    return in_turns({name: runner(each, threads) for name, each in models.items()}, feeds, 1)
 
 
-def time(model: onnx.ModelProto, paths: list[Path], threads: int) -> Iterator[Row]:
-    for score in SCORES:
-        times = timed({"bare": model} | spliced(model, score), paths, threads, 1)
-        bare, unfused, fused = times.values()
-        shares = unfused / bare, fused / bare, fused / unfused
-        yield score, *(float(np.median(each)) for each in (bare, *shares))
+def time(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
+    usual, low = (spliced(name, score) for score in SCORES)
+    del low[f"unfused {SCORES[1]}"]
+    alone, *others = timed({"bare": bare(name)} | usual | low, paths, threads).values()
+    yield float(np.median(alone)), *(float(np.median(each / alone)) for each in others)
 
 
-def crowd(model: onnx.ModelProto, paths: list[Path], threads: int) -> Iterator[Row]:
+def floor(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
+    """The fused model cut off at the threshold: what it must compute to know its candidates."""
+    _, fused = spliced(name, SCORES[0]).values()
+    screens = [n.output[0] for n in fused.graph.node if n.name.startswith("onnxpost/screen/not")]
+    models = {"bare": bare(name), "floor": extract(fused, screens), "fused": fused}
+    alone, *others = timed(models, paths, threads).values()
+    yield [float(np.median(each / alone)) for each in others]
+
+
+def crowd(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     """At score 0 every anchor passes the screen."""
-    unfused, fused = timed(spliced(model, 0), paths, threads, 1).values()
+    unfused, fused = timed(spliced(name, 0), paths, threads).values()
     yield float(np.median(unfused)), float(np.median(fused / unfused))
 
 
-def agree(model: onnx.ModelProto, paths: list[Path], threads: int) -> Iterator[Row]:
+def agree(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     """A photo on which the two differ counts as a flip only if `verify` finds no fault in it."""
     for score in SCORES:
-        unfused, fused = spliced(model, score).values()
-        names = [value.name for value in fused.graph.output]
+        unfused, fused = spliced(name, score).values()
+        outputs = [value.name for value in fused.graph.output]
         runs = [runner(each, threads) for each in (unfused, fused)]
         detections, error, differing = 0, 0.0, []
         feeds = photo_feeds(fused, read_recipe(fused).options, paths)
         for path, feed in zip(paths, feeds, strict=True):
-            before, after = (dict(zip(names, run(feed), strict=True)) for run in runs)
+            before, after = (dict(zip(outputs, run(feed), strict=True)) for run in runs)
             detections += int(before["count"].sum())
-            if all(same(before[name], after[name]) for name in names):
+            if all(same(before[each], after[each]) for each in outputs):
                 error = max(error, float(abs(before["boxes"] - after["boxes"]).max()))
             else:
                 differing.append(path)
-        faults = onnxpost.verify(model, fused, differing).faults if differing else []
+        faults = onnxpost.verify(bare(name), fused, differing).faults if differing else []
         yield score, detections, error, len(differing), len(faults)
 
 
@@ -76,7 +94,8 @@ def same(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 TABLES: dict[str, tuple[Callable[..., Iterator[Row]], list[str]]] = {
-    "time": (time, ["Score", "Bare, ms", "Unfused / bare", "Fused / bare", "Fused / unfused"]),
+    "time": (time, ["Bare, ms", "Unfused, 0.25", "Fused, 0.25", "Fused, 0.001"]),
+    "floor": (floor, ["Scores alone", "Fused, 0.25"]),
     "crowd": (crowd, ["Unfused, ms", "Fused / unfused"]),
     "agree": (agree, ["Score", "Detections", "Largest error, px", "Photos that differ", "Faults"]),
 }
@@ -92,12 +111,7 @@ def main() -> None:
     measure, header = TABLES[arguments.table]
     folder, paths, rows = zoo() / "models", photos()[: arguments.photos], []
     for name in arguments.models or sorted(path.stem for path in folder.glob("*.onnx")):
-        # Fusing makes weights constant, which speeds up an old export by itself: not our gain.
-        model = freeze(onnx.load(folder / f"{name}.onnx"))
-        try:
-            rows += [(name, *row) for row in measure(model, paths, arguments.threads)]
-        except onnxpost.OnnxpostError as error:
-            print(f"{name}: {error}")
+        rows += [(name, *row) for row in measure(name, paths, arguments.threads)]
     print_table(["Model", *header], rows)
 
 

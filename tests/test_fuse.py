@@ -110,9 +110,18 @@ def shrunk(net, x):
     return net.conv(net.conv(net.conv(x, 5, pads=[2] * 4), 5, pads=[0] * 4), 5)
 
 
+def endless(net, x):
+    x = tower(net, x)
+    for _ in range(250):
+        x = -x
+    return x
+
+
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
+        ({"branch": endless}, "Neg .*chain"),
+        ({"after": lambda sides: ops.concat([sides, sides[:, 4:]], 1)}, "Slice .*empty"),
         ({"branch": squeeze_and_excite}, "GlobalAveragePool .*no rule"),
         ({"branch": pooled}, "MaxPool .*no rule"),
         ({"branch": mirrored}, "Gather .*across cells"),
@@ -121,7 +130,7 @@ def shrunk(net, x):
         ({"after": lambda sides: sides.astype(np.float16).astype(np.float32)}, "Cast .*float32"),
     ],
 )
-def test_what_mixes_cells_is_left_and_named(parts, reason):
+def test_what_is_not_proven_is_left_and_named(parts, reason):
     result = fused_like_unfused(distribution_head(Net(), **parts))
     assert any(re.match(reason, line) for line in result.fusion.left), result.fusion.left
     assert result.fusion.nodes > 0
@@ -142,6 +151,18 @@ def test_a_falling_function_of_the_logits_is_not_screened_as_a_rising_one():
     boxes = ops.concat([net.conv(x, 4).reshape(1, 4, -1) for x in net.maps], 2)
     host = net.finish(output0=ops.concat([abs(boxes) * 30, ops.sigmoid(logits * -2)], 1))
     assert fused_like_unfused(host, score=0.7).fusion.convolutions == 3
+
+
+def test_a_head_inside_a_local_function():
+    host = distribution_head(Net())
+    nodes, opsets = list(host.graph.node), list(host.opset_import)
+    host.functions.append(
+        helper.make_function("own", "Net", ["images"], ["output0"], nodes, opsets)
+    )
+    host.opset_import.append(helper.make_opsetid("own", 1))
+    del host.graph.node[:]
+    host.graph.node.append(helper.make_node("Net", ["images"], ["output0"], "net", domain="own"))
+    assert convolutions(fused_like_unfused(host).model) == DENSE_CONVOLUTIONS
 
 
 def test_a_host_without_feature_maps_is_spliced_as_it_is():

@@ -27,7 +27,7 @@ class Timing:
     def __str__(self) -> str:
         return (
             f"{self.unfused:.2f} ms before, {self.fused:.2f} ms after: "
-            f"{self.fused / self.bare:.2f} of the bare detector's {self.bare:.2f} ms"
+            f"{self.fused / self.bare:.2f} of the bare detector's {self.bare:.2f} ms, on one thread"
         )
 
 

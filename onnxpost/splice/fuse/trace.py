@@ -13,6 +13,9 @@ from onnxpost.splice.fuse.site import Site
 from onnxpost.splice.fuse.survey import Survey, UnprovenError, fixed
 from onnxpost.splice.fuse.terms import Stored
 
+# Terms are evaluated by recursion.
+_MOST_NODES_IN_A_ROW = 80
+
 
 @dataclass
 class Trace:
@@ -43,7 +46,7 @@ def trace(
 
     `screened` names convolutions, and those of their channels that are needed at every cell.
     """
-    found, opset = Trace(), opset_of(model)
+    found, opset, depths = Trace(), opset_of(model), dict[str, int]()
     wanted = within_reach(model.graph, outputs, whole) & survey.from_pixels
 
     def keep(name: str) -> None:
@@ -56,9 +59,13 @@ def trace(
         if not any(name in whole for name in node.output):
             # The first obstacle on a path is the cause of those after it.
             reasons = [found.obstacles[name] for name in node.input if name in found.obstacles]
+            depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
             try:
+                if depth > _MOST_NODES_IN_A_ROW:
+                    raise UnprovenError(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
                 results = _apply(Site(node, opset, survey, found.spreads, screened))
                 found.spreads.update(zip(node.output, results, strict=True))
+                depths.update(dict.fromkeys(node.output, depth))
             except UnprovenError as error:
                 reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
             found.obstacles.update({name: reasons[0] for name in node.output if reasons})
@@ -76,6 +83,8 @@ def _apply(site: Site) -> list[Spread]:
         raise UnprovenError("there is no rule for this operator")
     if any(name not in site.survey.shapes for name in (*site.node.input, site.name) if name):
         raise UnprovenError("the rank of a tensor changes with the input")
+    if not all(site.shape(output).all() for output in range(len(site.node.output))):
+        raise UnprovenError("it gives an empty tensor")
     if site.survey.dtypes[site.name] != np.float32:
         raise UnprovenError("it does not compute in float32")
     return RULES[site.node.op_type](site)
