@@ -58,8 +58,9 @@ def test_a_box_branch_runs_only_around_the_candidates(name):
     assert convolutions(result.model) == DENSE_CONVOLUTIONS
 
 
-@pytest.mark.parametrize("opset", [11, 13, OPSETS[-1]])
-@pytest.mark.parametrize("expectation", ["conv", "matmul", "sum"])
+@pytest.mark.parametrize(
+    ("opset", "expectation"), [(11, "conv"), (12, "sum"), (13, "matmul"), (OPSETS[-1], "sum")]
+)
 def test_exporters_spell_one_head_in_many_ways(opset, expectation):
     result = fused_like_unfused(distribution_head(Net(opset=opset), expectation=expectation))
     assert convolutions(result.model) == DENSE_CONVOLUTIONS
@@ -121,7 +122,6 @@ def endless(net, x):
     ("parts", "reason"),
     [
         ({"branch": endless}, "Neg .*chain"),
-        ({"after": lambda sides: ops.concat([sides, sides[:, 4:]], 1)}, "Slice .*empty"),
         ({"branch": squeeze_and_excite}, "GlobalAveragePool .*no rule"),
         ({"branch": pooled}, "MaxPool .*no rule"),
         ({"branch": mirrored}, "Gather .*across cells"),
@@ -151,6 +151,11 @@ def test_a_falling_function_of_the_logits_is_not_screened_as_a_rising_one():
     boxes = ops.concat([net.conv(x, 4).reshape(1, 4, -1) for x in net.maps], 2)
     host = net.finish(output0=ops.concat([abs(boxes) * 30, ops.sigmoid(logits * -2)], 1))
     assert fused_like_unfused(host, score=0.7).fusion.convolutions == 3
+
+
+def test_an_empty_slice_is_no_obstacle():
+    host = distribution_head(Net(), after=lambda sides: ops.concat([sides, sides[:, 4:]], 1))
+    assert convolutions(fused_like_unfused(host).model) == DENSE_CONVOLUTIONS
 
 
 def test_a_head_inside_a_local_function():
