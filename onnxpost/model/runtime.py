@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.save import fits_one_file, save_model
+from onnxpost.model.save import fits_one_file, write_weights
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read as onnxruntime loads
 
@@ -34,12 +35,7 @@ class Session:
         options.intra_op_num_threads = threads
         # Idle threads that spin would take the cores from the next session.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            source: bytes | Path = Path(folder, "model.onnx")
-            if fits_one_file(model):
-                source = model.SerializeToString()
-            else:
-                save_model(model, Path(folder, "model.onnx"))
+        with _loadable(model) as source:
             try:
                 self._session = onnxruntime.InferenceSession(
                     source, options, ["CPUExecutionProvider"]
@@ -60,6 +56,24 @@ class Session:
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in used.items())
             raise RuntimeRefusal(f"the model does not run on {shapes}: {error}") from None
+
+
+@contextmanager
+def _loadable(model: onnx.ModelProto) -> Iterator[bytes | Path]:
+    if fits_one_file(model):
+        yield model.SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        try:
+            with path.with_name("weights").open("wb") as stream:
+                path.write_bytes(write_weights(model, stream, "weights").SerializeToString())
+        except OSError as error:
+            raise OnnxpostError(
+                f"cannot write a temporary copy of the model in {path.parents[1]}: "
+                f"{error.strerror}. Free some space, or set TMPDIR"
+            ) from None
+        yield path
 
 
 def same_but_for_rounding(actual: NDArray[Any], expected: NDArray[Any]) -> bool:

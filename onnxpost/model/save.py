@@ -1,10 +1,12 @@
 """Saving a model atomically: as one file, or beside its weights where it exceeds 2 GB."""
 
 import hashlib
+import math
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
-from onnx import external_data_helper
+from onnx import external_data_helper, helper
 
 from onnxpost.files import PathLike, replacing
 from onnxpost.model.structure import copy_of, stored_tensors
@@ -16,28 +18,36 @@ _PAGE = 4096
 
 
 def fits_one_file(model: onnx.ModelProto) -> bool:
-    return sum(len(tensor.raw_data) for tensor in stored_tensors(model)) < MOST_INLINE_BYTES
+    return sum(map(_size, stored_tensors(model))) < MOST_INLINE_BYTES
 
 
 def save_model(model: onnx.ModelProto, path: PathLike) -> None:
     if not fits_one_file(model):
-        model = _without_weights(model, Path(path).resolve())
+        # The weights get a name of their own, so that an older model at `path` keeps its file.
+        digest, target = hashlib.sha256(), Path(path).resolve()
+        for tensor in stored_tensors(model):
+            digest.update(tensor.raw_data)
+        name = f"{target.name}.{digest.hexdigest()[:8]}.data"
+        with replacing(target.with_name(name)) as stream:
+            model = write_weights(model, stream, name)
     with replacing(path) as stream:
         stream.write(model.SerializeToString(deterministic=True))
 
 
-def _without_weights(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """Write the weights under a name of their own, so an older model at `path` keeps its file."""
+def write_weights(model: onnx.ModelProto, stream: BinaryIO, location: str) -> onnx.ModelProto:
+    """A copy of the model that finds its large tensors in `stream`, a file called `location`."""
     model = copy_of(model)
-    large = [t for t in stored_tensors(model) if len(t.raw_data) >= _LEAST_EXTERNAL_BYTES]
-    digest = hashlib.sha256()
-    for tensor in large:
-        digest.update(tensor.raw_data)
-    data_path = path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data")
-    with replacing(data_path) as stream:
-        for tensor in large:
+    for tensor in stored_tensors(model):
+        if _size(tensor) >= _LEAST_EXTERNAL_BYTES:
             offset = stream.seek(-stream.tell() % _PAGE, 1)
             length = stream.write(tensor.raw_data)
-            external_data_helper.set_external_data(tensor, data_path.name, offset, length)
+            external_data_helper.set_external_data(tensor, location, offset, length)
             tensor.ClearField("raw_data")
-    return model
+    return copy_of(model)  # protobuf frees cleared fields only with their whole message
+
+
+def _size(tensor: onnx.TensorProto) -> int:
+    """At least the bytes of its raw data, which Python could not measure without copying them."""
+    if not tensor.HasField("raw_data"):
+        return 0
+    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize

@@ -34,7 +34,7 @@ def check(
             raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
         driver = Driver(original, spliced, recipe)
         noise = driver.on_noise()
-        if not recipe.options.standalone:
+        if not (recipe.options.standalone or _begins_with(spliced, original.model)):
             _check_host(spliced, recipe, noise[0])
         _check_planted(driver, spliced, noise, report)
         check_whole(driver, spliced, noise, images, report)
@@ -57,6 +57,14 @@ def settings(options: Options) -> Iterable[tuple[Options, Tensors]]:
         others = {name: 0.3 if value > 0.45 else 0.6 for name, value in options.thresholds.items()}
         feeds = {TUNABLE_INPUTS[name]: np.array(others[name], np.float32) for name in others}
         yield options.replace(**others), feeds
+
+
+def _begins_with(spliced: onnx.ModelProto, host: onnx.ModelProto) -> bool:
+    """Whether the host is there to the byte, which spares loading a large model once more."""
+    fields = ("node", "initializer", "sparse_initializer")
+    parts = [(getattr(spliced.graph, name), getattr(host.graph, name)) for name in fields]
+    parts += [(spliced.functions, host.functions), (spliced.opset_import, host.opset_import)]
+    return all(whole[: len(start)] == start[:] for whole, start in parts)
 
 
 def _check_host(spliced: onnx.ModelProto, recipe: Recipe, run: Run) -> None:
