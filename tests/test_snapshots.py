@@ -15,8 +15,6 @@ from tests.helpers import SHAPES, boxes_host
 from tests.mutations import disguised
 from tests.test_diff import adding, edited
 
-pytest_plugins = ["onnxpost.pytest_plugin"]  # for a checkout that is not installed
-
 
 @pytest.mark.parametrize(
     ("name", "options"),

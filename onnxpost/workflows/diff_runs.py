@@ -1,17 +1,14 @@
 """What differs between the detections of two models."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-import numpy as np
 import onnx
-from PIL import Image
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.planted import planted_results
 from onnxpost.graphdiff.report import Change, counted
-from onnxpost.images import ImageSource, find_images, read_image
+from onnxpost.images import ImageSource, named_images, read_image
 from onnxpost.model.interface import image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.progress import tracked
@@ -47,7 +44,7 @@ def diff_runs(
             raise OnnxpostError(
                 f"the {which} model gives no detections yet: run `onnxpost attach` on it first"
             )
-    if named := list(_named(images)):
+    if named := [(each.title, each.source) for each in named_images(images)]:
         _add_images(found, old, new, tracked(named, "Comparing", progress))
     else:
         _add_made_up(found, old, new)
@@ -92,19 +89,3 @@ def _add_made_up(found: DetectionDifference, old: onnx.ModelProto, new: onnx.Mod
 
 def _is_before_head(change: Change) -> bool:
     return change.in_detector or change.stage == "preprocess" or change.subject in _IMAGE_OPTIONS
-
-
-def _named(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
-    if isinstance(images, str | os.PathLike | Image.Image) or (
-        isinstance(images, np.ndarray) and images.ndim != 4
-    ):
-        images = [images]
-    for index, source in enumerate(images):
-        if not isinstance(source, str | os.PathLike):
-            yield f"image {index}", source
-        elif not os.path.isdir(source):  # noqa: PTH112, since Path.is_dir raises on some names
-            yield os.fspath(source), source
-        elif paths := find_images(source):
-            yield from ((str(path), path) for path in paths)
-        else:
-            raise OnnxpostError(f"there are no images in {source}: give a folder of photos")
