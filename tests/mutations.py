@@ -161,7 +161,7 @@ def mutated(model, kind, rng):
     model = copy_of(model)
     sites = [(b, i) for b in bodies(model) for i, n in enumerate(b.node) if n.op_type != "Constant"]
     for body, index in rng.sample(sites, len(sites)):
-        if place := _mutate(body, index, kind, rng):
+        if (place := _mutate(body, index, kind, rng)) is not None:
             return Mutant(model, place)
     return None
 
