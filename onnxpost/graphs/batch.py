@@ -14,7 +14,9 @@ def for_each_image(
     `image` is the int 0 where the batch is one image, else an int64 scalar.
     """
     if isinstance(batch, int) and batch == 1:
-        return {name: value[None] for name, value in compute(0).items()}
+        results = compute(0)
+        with graph.scope("batch"):
+            return {name: value[None] for name, value in results.items()}
     names: list[str] = []
 
     def trip(image: Value) -> list[Value]:
@@ -23,4 +25,6 @@ def for_each_image(
         return list(results.values())
 
     stacks = graph.loop(trip, [], batch)
+    for stack in stacks:  # afterwards, so that the nodes inside keep the names of their stages
+        stack.scope += "/batch"
     return dict(zip(names, stacks, strict=True))

@@ -91,10 +91,11 @@ def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = 
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         levels = levels_of(head, tables, rows, size) if rules.options.top_k_per == "level" else ()
         kept = suppress(select(boxes, scores, rules, levels), rules)
+        padded = pad(kept, most, rows.anchors)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
             extras = {name: ops.pad_rows(values, most) for name, values in extras.items()}
-        return pad(kept, most, rows.anchors) | extras
+        return padded | extras
 
     return for_each_image(rules.score.graph, tables[0].batch, one_image)
 

@@ -112,6 +112,8 @@ def prepare(frames: Value, placement: Placement, options: Options, grey: bool = 
         off_pixel = ops.reduce_max(ops.concat([rows.share, columns.share]), 0) > 0
         large = graph.pack([y.frame]) * x.frame > _LARGE_FRAME * y.length * x.length
         (pixels,) = graph.branch(off_pixel, lambda: graph.branch(large, blend, resize), pick)
+        # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
+        pixels = pixels.reshape(frames.size(0), 3, *placement.canvas)
     if any(options.mean):
         pixels = pixels - np.reshape(options.mean, (3, 1, 1))
     if set(options.std) != {1}:
