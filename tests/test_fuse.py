@@ -145,6 +145,14 @@ def test_a_square_map_that_is_transposed_is_not_mistaken_for_itself():
     fused_like_unfused(distribution_head(Net(shape), crossed), [shape])
 
 
+def test_a_slice_that_cuts_cells_only_from_a_larger_input():
+    def cropped(net, x):
+        return net.conv(tower(net, x)[:, :, -100:], 5)
+
+    result = attach_and_report(distribution_head(Net(DYNAMIC), cropped), head="yolov8", fuse=True)
+    assert re.match("Slice .*larger input", result.fusion.left[0])
+
+
 def test_a_falling_function_of_the_logits_is_not_screened_as_a_rising_one():
     net = Net()
     logits = ops.concat([net.conv(x, 3).reshape(1, 3, -1) for x in net.maps], 2)

@@ -2,8 +2,8 @@
 
 `survey` measures the host's tensors. `trace` follows the cells of its last feature maps through the
 `rules`, which gives each number that the head reads as one of the `terms`. `plan` decides what
-stays whole. A fused `table` then evaluates the terms at the candidates, and `prune` removes the
-nodes that this leaves unread.
+stays whole, by their `costs`. A fused `table` then evaluates the terms at the candidates, `level`
+by level, and `prune` removes the nodes that this leaves unread.
 """
 
 from collections import defaultdict

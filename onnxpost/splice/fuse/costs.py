@@ -1,7 +1,7 @@
 """Whether waiting for the candidates pays. Costs are nanoseconds on one core in onnxruntime."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -33,12 +33,12 @@ def crowded_share(terms: Iterable[Term]) -> float:
     """The share of a level's cells from which it is cheaper to compute these terms at all."""
     visited: dict[tuple[Term, int], None] = {}
     pending = [(term, 0) for term in terms]
-    by_reach, dense = Counter[int](), dict[Term, float]()
+    by_reach, dense = defaultdict[int, float](float), dict[Term, float]()
     while pending:
         term, reach = entry = pending.pop()
         if entry not in visited:
             visited[entry] = None
-            by_reach[reach] += _by_patches(term)  # type: ignore[assignment]
+            by_reach[reach] += _by_patches(term)
             dense[term] = _dense(term)
             further = reach + term.reach if isinstance(term, Convolution) else reach
             pending += [] if _is_whole(term) else [(t, further) for t in terms_in(*term.inputs)]

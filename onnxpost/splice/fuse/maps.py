@@ -43,12 +43,10 @@ class Maps:
     def _rearranged(self, term: Stored) -> Value:
         tensor = self._tensor(term.name)
         if term.joint is not None:
-            tensor = tensor.reshape(
-                *[1] * (len(term.axes) - tensor.rank), *map(tensor.size, range(tensor.rank))
-            )
+            joint = term.joint - (len(term.axes) - tensor.rank)  # it may have been broadcast
             start = sum(self.size(grid, letters) * count for grid, letters, count in term.before)
             length = self.size(term.grid, term.axes[term.joint].letters) * term.counts[term.joint]
-            tensor = tensor[(*[slice(None)] * term.joint, slice(start, start + length))]
+            tensor = tensor[(*[slice(None)] * joint, slice(start, start + length))]
         factors: list[str | int] = []
         for axis, count in zip(term.axes, term.counts, strict=True):
             factors += [f for f in (count // axis.inner, *axis.letters, axis.inner) if f != 1]

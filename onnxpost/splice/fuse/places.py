@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -44,12 +43,11 @@ class Place(ABC):
 
     def read(self, columns: Columns) -> Value:
         """Flat `columns`, side by side."""
-        runs = [
-            (term, [column.index for _, column in run])
-            for (term, _), run in groupby(
-                enumerate(columns), lambda c: (c[1].term, c[1].index - c[0])
-            )
-        ]
+        runs: list[tuple[Term, list[int]]] = []
+        for column in columns:
+            if not runs or (runs[-1][0], runs[-1][1][-1] + 1) != (column.term, column.index):
+                runs.append((column.term, []))
+            runs[-1][1].append(column.index)
         if len(runs) <= _MOST_SLICES:
             return ops.concat([self.value(t)[:, run[0] : run[-1] + 1] for t, run in runs], 1)
         terms = terms_in(columns)
@@ -106,12 +104,10 @@ class WholeMap(Place):
     def convolve(self, term: Convolution) -> Value:
         weights = self.graph.constant(term.weights).named("weights")
         bias = self.graph.constant(term.bias).named("bias")
-        window: dict[str, Any] = {
-            "pads": term.pads,
-            "dilations": term.dilations,
-            "group": term.groups,
-        }
-        return self.graph.op("Conv", self.read(term.channels), weights, bias, **window)
+        inputs = self.read(term.channels), weights, bias
+        return self.graph.op(
+            "Conv", *inputs, pads=term.pads, dilations=term.dilations, group=term.groups
+        )
 
 
 def weigh(patches: Value, term: Convolution) -> Value:
@@ -119,8 +115,7 @@ def weigh(patches: Value, term: Convolution) -> Value:
     outputs, inputs = term.width // term.groups, term.weights.shape[1]
     matrix = np.zeros((*term.weights.shape[2:], len(term.channels), term.width), np.float32)
     for group, block in enumerate(np.split(term.weights, term.groups)):
-        matrix[
-            ..., group * inputs : (group + 1) * inputs, group * outputs : (group + 1) * outputs
-        ] = block.transpose(2, 3, 1, 0)
+        rows, columns = (slice(group * n, (group + 1) * n) for n in (inputs, outputs))
+        matrix[..., rows, columns] = block.transpose(2, 3, 1, 0)
     weights = patches.like(matrix.reshape(-1, term.width)).named("weights")
     return patches @ weights + patches.like(term.bias).named("bias")

@@ -39,27 +39,23 @@ def plan(model: onnx.ModelProto, survey: Survey, head: Head, outputs: Sequence[s
     maps = {name for node in convolutions for name in (node.input[0], node.output[0])}
 
     # First, just far enough to find the convolutions that the screen reads.
-    wide = {
-        node.output[0]
-        for node in convolutions
-        if node.input[1] in survey.shapes and (survey.shapes[node.input[1]][2:] > 1).any()
-    }
+    kernels = {node.output[0]: survey.shapes.get(node.input[1]) for node in convolutions}
+    wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
     tables, _ = _tables(trace(model, survey, tensors, wide, {}), head, tensors)
     roots, shared = _screened(head, tensors, tables)
     roots += [node.input[0] for node in convolutions if node.output[0] in shared]
     needed = upstream(model.graph, [*roots, *(set(outputs) - set(tensors))])
     model = redirect_shapes(model, survey, needed)
 
-    # Whatever stays whole spares the candidates the nodes above it, which may stop other rules.
+    # Where a rule stops, all above stays whole, and other branches can start from there too.
     whole, left = needed & maps, list[str]()
     while True:
         found = trace(model, survey, tensors, whole, shared)
         tables, unfollowed = _tables(found, head, tensors)
         terms = terms_under(terms_in(*(p.columns for t in tables.values() for p in t.pieces)))
         stored = [term.name for term in terms if isinstance(term, Stored)]
-        left += [
-            found.obstacles[name] for name in stored if name in found.obstacles.keys() - needed
-        ]
+        stopped = found.obstacles.keys() - needed
+        left += [found.obstacles[name] for name in stored if name in stopped]
         roots = [*stored, *(set(outputs) - set(tables))]
         for grid, windows in _too_cheap(tables.values()).items():
             roots += [term.name for term in windows]
@@ -99,9 +95,8 @@ def _as_table(spread: Spread, tensor: Tensor, width: int) -> Spread:
         usual = [piece.grid.only("B"), piece.grid.only("HW"), ""]
         if [axis.letters for axis in piece.axes] != usual or len(piece.columns) > 1:
             raise UnprovenError("its anchors are not the cells of a map, row by row")
-        if not any(
-            isinstance(t, Stored) and t.is_map for t in terms_under(terms_in(piece.columns))
-        ):
+        sources = terms_under(terms_in(piece.columns))
+        if not any(isinstance(term, Stored) and term.is_map for term in sources):
             raise UnprovenError("it comes from no feature map")
     if spread.joint not in (None, 1):
         raise UnprovenError("its parts are not levels")

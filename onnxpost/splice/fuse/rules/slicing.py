@@ -19,7 +19,7 @@ def slice_(site: Site) -> list[Spread]:
         if (site.shape()[axis] != spread.shape[axis]).any():
             length = fixed(spread.shape[spread.within_cells(axis)])
             spread = _take(spread, axis, range(length)[start:end:step])
-        elif spread.crosses_cells(axis % spread.rank) and end < 2**31 - 1:
+        elif spread.crosses_cells(axis % spread.rank) and (start or step > 1 or end < 2**31 - 1):
             raise UnprovenError("it could cut cells from a larger input")
     return [spread]
 
