@@ -49,15 +49,15 @@ def anchors_at(
     size: tuple[Size, Size],
     style: AnchorStyle,
 ) -> Value:
-    """[n, 4]: only these anchors of one level, whose map is `grid`."""
+    """[..., 4]: only these anchors of one level, whose map is `grid`."""
     graph, shapes = indices.graph, _shapes(style.sizes[level], style)
     cells, columns = indices // len(shapes), grid.size(3)
-    places = ops.concat([(cells % columns)[:, None], (cells // columns)[:, None]], 1)
+    places = ops.concat([(cells % columns)[..., None], (cells // columns)[..., None]], -1)
     step = graph.constant(stride)
     if style.step == "quotient":
         step = (graph.pack(size[::-1]) // graph.pack([columns, grid.size(2)])).astype(np.float32)
     centres = (places.astype(np.float32) + style.offset) * step
-    return ops.concat([centres, centres], 1) + graph.constant(shapes)[indices % len(shapes)]
+    return ops.concat([centres, centres], -1) + graph.constant(shapes)[indices % len(shapes)]
 
 
 def _shapes(sizes: Sequence[float], style: AnchorStyle) -> np.ndarray:

@@ -33,69 +33,71 @@ def rpn_proposals(
     most = style.proposals.count
 
     def one_image(image: Size) -> dict[str, Value]:
-        levels = [
-            _propose(logits, moves, image, level, stride, size, style)
-            for level, (logits, moves, stride) in enumerate(
-                zip(objectness, deltas, strides, strict=True)
-            )
-        ]
-        boxes, logits = (ops.concat(parts) for parts in zip(*levels, strict=True))
+        kept = [_suppress(*(each[image] for each in level), style.proposals) for level in levels]
+        boxes, logits = (ops.concat(parts) for parts in zip(*kept, strict=True))
         best = ops.top_k(logits, most)[1]
         count = graph.pack([best.size()]).astype(np.int32).squeeze(0)
         return {"boxes": ops.pad_rows(boxes[best], most), "count": count}
 
     with graph.scope("proposals"):
+        # Outside the Loop: onnxruntime 1.20 aborts if only a Loop reads two Convs.
+        levels = [
+            _best_anchors(objectness[level], deltas[level], level, stride, size, style)
+            for level, stride in enumerate(strides)
+        ]
         return for_each_image(graph, objectness[0].size(0), one_image)
 
 
 @scoped
-def _propose(
+def _best_anchors(
     objectness: Value,
     deltas: Value,
-    image: Size,
     level: int,
     stride: float,
     size: tuple[Size, Size],
     style: Style,
-) -> tuple[Value, Value]:
-    """The boxes [n, 4] and logits [n] that one level keeps, best first."""
-    graph, rules = deltas.graph, style.proposals
-    shapes = len(style.anchors.sizes[level]) * len(style.anchors.ratios)
+) -> tuple[Value, Value, Value]:
+    """One level's `top_k`, best first: boxes [B, k, 4], logits [B, k], and which of them pass."""
+    rules, shapes = style.proposals, len(style.anchors.sizes[level]) * len(style.anchors.ratios)
     if deltas.shape[1] != 4 * shapes or objectness.shape[1] not in (shapes, 2 * shapes):
         raise OnnxpostError(f"{objectness} and {deltas} are not for {shapes} anchors a cell")
-    cells = deltas.size(2) * deltas.size(3)
-    logits = _foreground(objectness[image].astype(np.float32), shapes, rules)
-    logits = logits.reshape(shapes, -1).transpose().reshape(-1)
+    logits = _foreground(objectness.astype(np.float32), shapes, rules)
+    logits = logits.reshape(0, shapes, -1).transpose(0, 2, 1).reshape(0, -1)
     logits = ops.where(abs(logits) < math.inf, logits, -math.inf)  # NaN would upset TopK
     logits, chosen = ops.top_k(logits, rules.top_k)
 
-    channels = (chosen % shapes + image * shapes)[:, None] * 4 + np.arange(4)
-    places = channels * cells + (chosen // shapes)[:, None]
-    moves = ops.take_along(deltas.reshape(-1), places.reshape(-1)).reshape(-1, 4)
+    channels = (chosen % shapes)[..., None] * 4 + np.arange(4)
+    places = channels * (deltas.size(2) * deltas.size(3)) + (chosen // shapes)[..., None]
+    moves = ops.take_along(deltas.reshape(0, -1), places.reshape(0, -1), 1).reshape(0, -1, 4)
     anchors = anchors_at(chosen, deltas, level, stride, size, style.anchors)
     boxes, usable = refine(anchors, moves.astype(np.float32), rules.weights, size, rules.min_side)
     floor = math.log(rules.score / (1 - rules.score)) if rules.score else -math.inf
-    ranks = ops.nonzero(usable & (logits > floor))
+    return boxes, logits, usable & (logits > floor)
 
-    # Logits may be negative, so the operator is given their order.
-    order = (rules.top_k - ranks).astype(np.float32)
-    kept = ranks[
-        native_nms(boxes[ranks], order[None], rules.count, graph.constant(rules.iou))[:, 2]
-    ]
-    return boxes[kept], ops.take_along(logits, kept)
+
+@scoped
+def _suppress(
+    boxes: Value, logits: Value, passing: Value, rules: ProposalStyle
+) -> tuple[Value, Value]:
+    """The boxes [n, 4] and logits [n] that one level of one image keeps."""
+    ranks = ops.nonzero(passing)
+    order = (rules.top_k - ranks).astype(np.float32)  # scores above 0, which logits need not be
+    kept = native_nms(boxes[ranks], order[None], rules.count, boxes.graph.constant(rules.iou))
+    return boxes[ranks[kept[:, 2]]], logits[ranks[kept[:, 2]]]
 
 
 def _foreground(logits: Value, shapes: int, rules: ProposalStyle) -> Value:
-    """[A or 2A, h, w] -> [A, h, w]. A softmax of two is the sigmoid of their difference."""
-    if logits.shape[0] == shapes:
+    """[B, A or 2A, h, w] -> [B, A, h, w]. A softmax of two is the sigmoid of their difference."""
+    if logits.shape[1] == shapes:
         return logits
     if rules.background is None:
         raise OnnxpostError(
             "the objectness has two channels for each anchor, and shape cannot tell their order: "
             "in a style's [proposals], set background to first-half, second-half, even or odd"
         )
-    halves = rules.background.endswith("half")
-    first, second = (logits[:shapes], logits[shapes:]) if halves else (logits[::2], logits[1::2])
+    first, second = logits[:, ::2], logits[:, 1::2]
+    if rules.background.endswith("half"):
+        first, second = ops.split(logits, [shapes, shapes], 1)
     return second - first if rules.background in ("first-half", "even") else first - second
 
 
@@ -103,7 +105,7 @@ def _foreground(logits: Value, shapes: int, rules: ProposalStyle) -> Value:
 def refine(
     boxes: Value, deltas: Value, weights: Sequence[float], size: tuple[Size, Size], min_side: float
 ) -> tuple[Value, Value]:
-    """Boxes [n, 4] moved by deltas and clipped, and which [n] are finite and large enough."""
+    """Boxes [..., 4] moved by deltas and clipped, and which are finite and large enough."""
     moved = decode_boxes(deltas, boxes, weights)
     limits = boxes.graph.pack([size[1], size[0]] * 2).astype(np.float32)
     clipped = ops.minimum(ops.relu(moved), limits)
