@@ -172,6 +172,16 @@ def test_a_bad_value_in_any_column_disturbs_no_other_anchor(name, bad):
     np.testing.assert_allclose(found["scores"], expected["scores"], atol=1e-5)
 
 
+@pytest.mark.parametrize("batch", [1, "batch"])
+@pytest.mark.parametrize("anchors", [12_096, 12_007])  # in blocks of 64, and a prime
+def test_no_survivor_is_lost_among_many_anchors(anchors, batch):
+    run = session(onnxpost.attach(passthrough([[batch, anchors, 6]]), head="yolov5", nms="none"))
+    table, planted = np.zeros((1, anchors, 6), np.float32), [0, 63, 64, 65, 7000, anchors - 1]
+    assert run(in0=table)["count"] == 0
+    table[0, planted, 0], table[0, planted, 4:] = planted, 1
+    assert run(in0=table)["boxes"][0, :7, 0].tolist() == [*planted, 0]
+
+
 @pytest.mark.parametrize("shift", [-200, 0, 200])
 @pytest.mark.parametrize("axes", ["BNC", "BCN"])
 @pytest.mark.parametrize("background", ["none", "first", "last"])

@@ -144,6 +144,8 @@ def test_a_host_without_an_image_has_its_size_assumed_only_under_a_name():
     assert "416×416 is assumed" in " ".join(found(host, "yolox").reasons)
     with pytest.raises(OnnxpostError, match="--head yolox fits the shapes"):
         found(host)
+    with pytest.raises(OnnxpostError, match="set input_size"):
+        found(passthrough([[1, "N", 85]]), "yolox")
     table = np.zeros((1, 3549, 85), np.float32)
     table[0, -1, 4:6] = 1
     boxes = session(onnxpost.attach(host, head="yolox"))(in0=table)["boxes"]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from onnxpost.graphs import coders, ops
 from onnxpost.graphs.coders import InputSize as InputSize
 from onnxpost.graphs.priors import level_sizes
@@ -15,6 +17,7 @@ from onnxpost.heads.spec import Column, Head, Tensor
 # Room for rounding in a bound: half-precision sums, and sigmoids that dip below 0.
 _RELATIVE_MARGIN = 0.995
 _ABSOLUTE_MARGIN = 2e-5
+_LONG_MASK = 12_000
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,24 @@ def gather(head: Head, tables: Sequence[Table], screened: Sequence[Value], image
     parts: list[list[Value]] = [[] for _ in head.tensors]
     for level, passed in zip(head.by_level(tables), screened, strict=True):
         with passed.graph.scope("gather"):
-            local = ops.nonzero(passed if isinstance(image, int) else passed[image])
+            local = _positions(passed if isinstance(image, int) else passed[image])
             anchors.append(local + first_anchor)
             for part, (_, table) in zip(parts, level, strict=True):
                 part.append(table.rows(image, local))
             first_anchor = first_anchor + table.anchors
     return _join(head, parts, ops.concat(anchors))
+
+
+def _positions(passed: Value) -> Value:
+    """`nonzero` of a sparse mask. NonZero is slow, so a long mask is first searched in blocks."""
+    length = passed.shape[-1] or 0
+    block = next((n for n in range(64, 15, -1) if length % n == 0), None)
+    if length < _LONG_MASK or block is None:
+        return ops.nonzero(passed)
+    blocks = passed.reshape(-1, block).astype(np.float32)
+    occupied = ops.nonzero(ops.reduce_sum(blocks, 1))
+    places = ops.arange(passed.graph, length).reshape(-1, block)[occupied].reshape(-1)
+    return ops.take_along(places, ops.nonzero(blocks[occupied]))
 
 
 def gather_all(head: Head, tables: Sequence[Table]) -> Rows:

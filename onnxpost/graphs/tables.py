@@ -54,7 +54,7 @@ class DenseTable:
         else:
             table = self._shaped(self.batch * self._stacked, self._width, self._cells)
         if count == 1 and self._columns_last:
-            return self._tensor.reshape(self.batch, -1)[:, columns.start :: self._width]
+            return self._column(columns.start)
         mask = np.zeros(self._width, np.float32)
         mask[columns] = 1
         if count == 1:
@@ -90,6 +90,14 @@ class DenseTable:
             table = self._shaped(self.batch * self._stacked, self._width, self._cells)
             table = table.transpose(0, 2, 1)
         return table.reshape(self.batch, self.anchors, self._width)
+
+    def _column(self, index: int) -> Value:
+        """[B, N]: one column, where columns come last."""
+        flat = self._tensor.reshape(self.batch, -1)
+        if self._width == 1 or isinstance(self.anchors, Value) or self.batch != 1:
+            return flat[:, index :: self._width]
+        places = ops.arange(flat.graph, self.anchors)[None] * self._width + index
+        return ops.take_along(flat, places.astype(np.int32), 1)  # faster than a Slice with a step
 
     def _shaped(self, *sizes: Size) -> Value:
         if self._tensor.rank == len(sizes) and self._stacked == 1:

@@ -121,6 +121,8 @@ def _geometries(
 
 def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
     """For a model that takes no image: maps tell the size, and flat tensors narrow it down."""
+    if any(None in output.shape[len(output.shape) > 2 :] for output in evidence.outputs):
+        return []  # the grids would vary, and nothing would say how
     strides = [stride for stride, _ in priors.levels]
     shapes = [output.values.shape for output in evidence.outputs]
     sides = [shape[at : at + 2] for shape in shapes if len(shape) > 3 for at in (2, 1)]

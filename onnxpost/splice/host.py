@@ -22,6 +22,7 @@ from onnxpost.splice.quantised import (
 )
 
 _WITH_WEIGHTS = {"Conv", "ConvInteger", "QLinearConv", "MatMul", "MatMulInteger", "Gemm"}
+_LARGEST = 65_536  # of the numbers in metadata that are believed
 _PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
 
 
@@ -112,6 +113,7 @@ def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
         image = None  # maps with 1 or 3 channels only look like one
     fed = [sample.feeds[image.name].shape for sample in probe.samples] if image else []
     first, second = image.spatial_axes if image else (0, 0)
+    named = max(class_names(model), default=-1) + 1
     keypoints = _pair(model, "kpt_shape")
     return Evidence(
         tuple(outputs),
@@ -121,14 +123,14 @@ def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
         end_to_end=metadata_literal(model, "end2end") is True,
         keypoints=keypoints if keypoints and keypoints[1] in (2, 3) else None,
         stated_size=_pair(model, "imgsz"),
-        named_classes=max(class_names(model), default=-1) + 1 or None,
+        named_classes=named if 0 < named <= _LARGEST else None,
         modulus=_modulus(model.graph, divisors),
     )
 
 
 def _pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
     match metadata_literal(model, key):
-        case [int(first), int(second)] if min(first, second) > 0:
+        case [int(first), int(second)] if 0 < min(first, second) <= max(first, second) <= _LARGEST:
             return first, second
     return None
 
