@@ -152,6 +152,17 @@ def test_a_host_without_an_image_has_its_size_assumed_only_under_a_name():
     assert boxes[0, 0].tolist() == [368, 368, 400, 400]
 
 
+def test_logits_are_not_read_as_another_variant_to_suit_a_name():
+    table = np.random.default_rng(0).normal(size=(1, 84, 8400))
+    with pytest.raises(OnnxpostError, match="not probabilities"):
+        found(constant_host(table), "yolov8")
+
+
+def test_too_many_outputs():
+    with pytest.raises(OnnxpostError, match="limit of 100"):
+        found(passthrough([[1, 9, 4]] * 101))
+
+
 def test_two_heads_that_fit_are_both_named():
     host = network(fitted("picodet", strides=(8, 16, 32, 64, 128)), (128, 256))
     with pytest.raises(OnnxpostError, match="--head picodet or --head nanodet"):

@@ -102,7 +102,7 @@ def _in_codes(head: Head, codes: Array) -> Iterator[Clue]:
 def _in_scores(head: Head, column: Column, scores: Array) -> Iterator[Clue]:
     probabilities, deciding = _are_probabilities(scores), column == head.deciding_column
     if head.activation != "none":
-        if probabilities:
+        if probabilities and -scores.min() < 0.01 * scores.max():  # not merely logits near 0
             yield Clue(AGAINST, "its scores are probabilities already")
         elif head.activation == "sigmoid" and deciding and scores.mean(0).max() > -1:
             yield Clue(HINT if head.normalised else AGAINST, "it would find objects all over noise")
@@ -186,9 +186,7 @@ def _in_unread(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterat
         shape = output.values.shape
         return len(shape), *(n for each, n in zip(axes, shape, strict=False) if each in letters)
 
-    def resembles(output: Output, letters: str) -> bool:
-        return any(lengths(output, letters) == lengths(each, letters) for each in used)
-
+    widths, grids = ({lengths(each, letters) for each in used} for letters in ("C", "NAHW"))
     for output in evidence.outputs:
         if output in used:
             continue
@@ -196,9 +194,9 @@ def _in_unread(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterat
             yield Clue(FOR, f"{output.name} only sums the scores, and is not read")
             continue
         yield Clue(HINT if head.coded else FOR, f"{output.name} is not read")
-        if head.coded and resembles(output, "C"):
+        if head.coded and lengths(output, "C") in widths:
             yield Clue(AGAINST, f"{output.name} looks like another level")
-        elif resembles(output, "NAHW"):
+        elif lengths(output, "NAHW") in grids:
             yield Clue(UNSURE, f"it does not explain {output.name}")
 
 

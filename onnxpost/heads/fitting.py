@@ -24,7 +24,8 @@ _LONE_MAPS: list[tuple[int, ...]] = [(stride,) for stride in (8, 4, 16, 32)]
 _LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (480, 640)]
 _ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
 _COCO_KEYPOINTS = (17, 3)
-_MOST_CHOICES = 64
+_MOST_CHOICES = 24  # among outputs of equal shapes
+_MOST_TRIES = 512
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
     found: list[Fit] = []
     misfits: list[Misfit] = []
     for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
+        if len(found) >= _MOST_CHOICES:
+            break
         if found and (priors is None or (assumed and assumed != found[0].assumed_size)):
             break  # those are last resorts
         for first in _choices(head, outputs, levels[0]):
@@ -126,7 +129,7 @@ def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
     strides = [stride for stride, _ in priors.levels]
     shapes = [output.values.shape for output in evidence.outputs]
     sides = [shape[at : at + 2] for shape in shapes if len(shape) > 3 for at in (2, 1)]
-    sizes = [(rows * strides[0], columns * strides[0]) for rows, columns in sides]
+    sizes = [(rows * strides[0], columns * strides[0]) for rows, columns in dict.fromkeys(sides)]
     if strides[0] != 8 and not priors.sizes:
         return sizes
     lengths, smallest = {n for shape in shapes for n in shape}, 32 if len(strides) == 3 else 256
@@ -172,7 +175,7 @@ def _choices(
         suiting.append(own)
     distinct = (
         choice
-        for choice in islice(product(*suiting), _MOST_CHOICES**2)
+        for choice in islice(product(*suiting), _MOST_TRIES)
         if len({*choice}) == len(choice)
         and len(
             {_anchors(o.values.shape, t, level) for t, o in zip(head.tensors, choice, strict=True)}

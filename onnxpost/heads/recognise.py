@@ -61,7 +61,7 @@ def recognise(evidence: Evidence, wanted: HeadSource = "auto") -> Recognition:
 
 
 def _guess(evidence: Evidence) -> _Reading:
-    readings, _ = _read(RECOGNISABLE, evidence)
+    readings = _possible(_read(RECOGNISABLE, evidence)[0])
     best, shapes = _best(_beyond_doubt(readings)), _listed(evidence.outputs)
     if len({reading.head.name for reading in best}) > 1:
         raise OnnxpostError(f"{shapes} fits several heads: choose with {_flags(best)}")
@@ -87,8 +87,10 @@ def _guess(evidence: Evidence) -> _Reading:
 
 
 def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
-    readings, objection = _read(heads, evidence)
-    chosen = min(readings, key=lambda reading: reading.rank, default=None)
+    readings, misfit = _read(heads, evidence)
+    readings = _without_far_fetched(readings, heads[0].kind)
+    objection = readings[0].worst.text if readings else misfit
+    chosen = min(_possible(readings), key=lambda reading: reading.rank, default=None)
     if chosen and chosen.worst.weight < Weight.AGAINST:
         return chosen
     rivals = _best(_beyond_doubt(_read(RECOGNISABLE, evidence)[0]))
@@ -102,24 +104,32 @@ def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
     )
 
 
+def _without_far_fetched(readings: list[_Reading], usual: str) -> list[_Reading]:
+    """A name falls back on no variant that has doubts of its own: that would be a guess."""
+    own = [reading for reading in readings if reading.head.kind == usual]
+    shared = {clue for reading in own for clue in reading.clues}
+
+    def far_fetched(reading: _Reading) -> bool:
+        against = {clue for clue in reading.clues if clue.weight == Weight.AGAINST}
+        unsure = _count(reading.clues, Weight.UNSURE)
+        return bool(against and (unsure or (own and against - shared)))
+
+    return [reading for reading in readings if reading in own or not far_fetched(reading)]
+
+
 def _coding(head: Head) -> object:
     return head.model_dump(exclude={"name", "extends", "defaults", "input_size", "num_classes"})
 
 
 def _read(heads: Sequence[Head], evidence: Evidence) -> tuple[list[_Reading], str]:
-    """The possible readings, and the first objection to an impossible one."""
-    readings, contradictions, misfits = [], [], []
+    """The readings that the shapes allow, and the first reason why a head has none."""
+    readings, misfits = list[_Reading](), []
     for head in heads:
         try:
-            for fit in fits(head, evidence):
-                reading = _weigh(fit, evidence)
-                if reading.worst.weight == Weight.IMPOSSIBLE:
-                    contradictions.append(reading.worst.text)
-                else:
-                    readings.append(reading)
+            readings += [_weigh(fit, evidence) for fit in fits(head, evidence)]
         except Misfit as misfit:
             misfits.append(str(misfit))
-    return readings, next(iter(contradictions + misfits), "")
+    return readings, next(iter(misfits), "the evidence is against each of its layouts")
 
 
 def _weigh(fit: Fit, evidence: Evidence) -> _Reading:
@@ -165,6 +175,10 @@ def _question(head: Head) -> str | None:
         return None
     lines = [f"  [{', '.join(['[W, H]'] * len(sizes))}],\n" for _, sizes in head.priors.levels]
     return _ASK_FOR_ANCHORS.format(strides=_strides(head), lines="".join(lines))
+
+
+def _possible(readings: Iterable[_Reading]) -> list[_Reading]:
+    return [reading for reading in readings if reading.worst.weight < Weight.IMPOSSIBLE]
 
 
 def _beyond_doubt(readings: Iterable[_Reading]) -> list[_Reading]:

@@ -22,6 +22,7 @@ from onnxpost.splice.quantised import (
 )
 
 _WITH_WEIGHTS = {"Conv", "ConvInteger", "QLinearConv", "MatMul", "MatMulInteger", "Gemm"}
+MOST_OUTPUTS = 100
 _LARGEST = 65_536  # of the numbers in metadata that are believed
 _PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
 
@@ -47,6 +48,11 @@ def examine(
     """
     _refuse_finished(model, reading_inside=bool(outputs))
     asked = outputs or [value.name for value in model.graph.output]
+    if len(asked) > MOST_OUTPUTS:
+        raise OnnxpostError(
+            f"{len(asked):,} outputs are over the limit of {MOST_OUTPUTS}: name those of the head "
+            "with --outputs"
+        )
     probe = Probe(model, names := readable_outputs(model.graph, asked))
     recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
     plain = readable_outputs(model.graph, asked, logits=True)
