@@ -73,13 +73,15 @@ def close_pairs(
     Against a crowd, the overlap is a share of the detection alone.
     """
     parts = []
+    left, top, right, bottom = truth.boxes.T.astype(np.float32, order="C")
     step = _PAIRS_AT_ONCE // max(len(truth.boxes), 1) + 1
     for start in range(0, max(len(boxes), 1), step):
         part = slice(start, start + step)
-        alike = np.ones((len(boxes[part]), len(truth.boxes)), np.bool_)
+        x1, y1, x2, y2 = boxes[part].T[..., None]
+        touch = (x1 <= right) & (y1 <= bottom) & (x2 >= left) & (y2 >= top)
         if classes is not None:
-            alike = classes[part, None] == truth.classes
-        found, objects = np.nonzero(alike)
+            touch &= classes[part, None] == truth.classes
+        found, objects = np.divmod(np.flatnonzero(touch), len(truth.boxes))
         a, b = boxes[part].astype(np.float64).T[:, found], truth.boxes.T[:, objects]
         shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
         own, other = (a[2:] - a[:2]).prod(0), (b[2:] - b[:2]).prod(0)
