@@ -164,6 +164,7 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     ("settings", "words"),
     [
         ({"goal": "map"}, "no goal 'map'"),
+        ({"score": 0.999999, "nms": "hard"}, "no setting finds any labelled object"),
         ({"precision": 90}, "should be a fraction"),
         ({"precision": 0.9, "recall": 0.9}, "only one of"),
         ({"recall": 1, "nms": "hard", "iou": 0.01}, "no setting reaches recall 1"),

@@ -16,7 +16,7 @@ _RECORD = np.dtype(
 )
 _BITS = (1 << np.arange(len(IOU_THRESHOLDS))).astype(np.uint16)
 _RECALLS = np.linspace(0, 1, 101)
-_VALUES_AT_ONCE = 2_000_000
+_VALUES_AT_ONCE = 250_000
 
 Weights = NDArray[np.float64]  # [draws, images]: how often each image counts in each draw
 Figures = NDArray[np.float64]

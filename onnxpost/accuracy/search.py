@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.accuracy.outcomes import Figures, Objects, Outcomes, Weights
+from onnxpost.accuracy.task import CHECK_PREPARATION
 from onnxpost.errors import OnnxpostError
 from onnxpost.options import Options
 
@@ -178,6 +179,8 @@ def choose(
             f"no setting reaches {goal.constraint} {goal.required:g} at any score above "
             f"{settings[0].score:g}: ask for less, or use --goal f1"
         )
+    if merits[chosen] == 0:
+        raise OnnxpostError(f"no setting finds any labelled object. {CHECK_PREPARATION}")
 
     def resampled(index: int) -> dict[str, Figures]:
         return figures_of(outcomes(index), goal, trials[index].options.score, split.draws)

@@ -18,6 +18,9 @@ from onnxpost.results import Result
 # What published figures use. COCO counts 100 detections of each class in an image.
 FAIR_SCORE = 0.001
 COCO_DETECTIONS = 100
+CHECK_PREPARATION = (
+    "Check the labels, and that --channels, --mean, --std and --fit prepare images as in training"
+)
 _FEWEST_WITNESSES = 10
 _CONFIDENT = 0.25
 _NEARLY_ALWAYS = 0.8

@@ -12,7 +12,7 @@ from onnxpost.accuracy.classes import Names
 from onnxpost.accuracy.extra import require
 from onnxpost.accuracy.metrics import Kept, Kind, Metrics, measure
 from onnxpost.accuracy.plots import check_plot, plot_precision_recall
-from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
+from onnxpost.accuracy.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike, replacing
 from onnxpost.heads import Head, HeadSource
@@ -105,10 +105,7 @@ def evaluate(
     }
     measured = {kind: measure(task, kept, kind, sigmas) for kind in kinds if kinds[kind]}
     if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
-        notes.append(
-            "The model finds next to nothing. Check the labels, and that --channels, --mean, --std "
-            "and --fit prepare images as in its training."
-        )
+        notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")
     if save is not None:
         _save(save, task, kept)
     if plot is not None:
