@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,8 @@ from onnxpost import OnnxpostError
 from onnxpost.accuracy.classes import ClassMap
 from onnxpost.accuracy.labels import LabelledImage, LabelledObject
 from onnxpost.accuracy.metrics import Kept, measure
-from onnxpost.results import Result
+from onnxpost.results import Result, run_lengths
+from onnxpost.scenes import generate_scene
 from tests.helpers import SHAPES, floats
 from tests.labelled import pycocotools_stats, write_coco, write_scenes, write_voc, write_yolo
 
@@ -92,6 +94,28 @@ def test_the_images_refute_a_wrong_order_of_classes(data, tmp_path):
         evaluate(data, nameless, shuffled)
     assert evaluate(data, nameless, shuffled, names="circle,square,triangle").AP > 0.5
     assert "Check the class names" in evaluate(data, names="square,triangle,circle").notes[0]
+
+
+def test_a_chained_model_has_a_background_and_masks(data, tmp_path):
+    parts = SHAPES.with_name("shapes_rcnn")
+    model = onnxpost.chain(
+        *(parts / f"{part}.onnx" for part in ("backbone", "box_head", "mask_head")),
+        style=parts / "style.toml",
+        verify=False,
+    )
+    stored = {entry.key: entry.value for entry in model.metadata_props if entry.key != "names"}
+    onnx.helper.set_model_props(model, stored)
+    result = evaluate(data, model)
+    assert result.AP > 0.4 and result.masks is None
+    assert "taken as circle, square, triangle" in result.notes[0]
+    assert "Masks are not measured" in result.notes[-1]
+
+    coco = copy.deepcopy(data[1])
+    masks = (mask for seed in range(12) for mask in generate_scene(seed).masks)
+    for annotation, mask in zip(coco["annotations"], masks, strict=True):
+        annotation["segmentation"] = run_lengths(mask)
+    labels, saved = write_coco(tmp_path / "labels.json", coco), tmp_path / "found.json"
+    assert_as_pycocotools(evaluate(data, model, labels, save=saved), labels, saved, "masks")
 
 
 def test_only_the_reported_classes_are_measured(data):

@@ -48,7 +48,8 @@ class Task:
             images, labels, skip_missing=skip_missing, keypoints=head.keypoints
         )
         count = head.width("classes")
-        background = {"first": 0, "last": count - 1}.get(head.background)
+        place = recipe.chain.style.boxes.background if recipe.chain else head.background
+        background = {"first": 0, "last": count - 1}.get(place)
         model = ModelClasses(count, background, model_names, recipe.options.classes)
         self.classes = map_classes(model, self.dataset, names)
         self._sightings = Counter[tuple[int, int]]()  # of the model's label and the class index

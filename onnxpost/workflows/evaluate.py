@@ -185,8 +185,7 @@ def _unfairness(task: Task, options: Options) -> list[str]:
     if options.score > _HIGHEST_FAIR_SCORE:
         notes.append(
             f"The score threshold {options.score:g} is too high for a fair AP: it cuts off the "
-            f"precision-recall curve. Attach with --score {FAIR_SCORE} or --tunable, or give the "
-            "bare detector."
+            f"precision-recall curve. Build the model with --score {FAIR_SCORE} or --tunable."
         )
     if options.max_det < COCO_DETECTIONS:
         notes.append(f"Max-det {options.max_det} is below the {COCO_DETECTIONS} of published APs.")
