@@ -46,7 +46,10 @@ def build_cases(word: str = "") -> list[Case]:
         for title, variants in _rows(static):
             row = f"`--static`, {title}" if static else title
             for variant, (host, options) in variants.items() if word in row else ():
-                model = onnxpost.attach(host.model, iou=0.5, static=static, verify=False, **options)
+                join = onnxpost.chain if host.heads else onnxpost.attach
+                model = join(
+                    host.model, *host.heads, iou=0.5, static=static, verify=False, **options
+                )
                 frames, expected = host.frames, _proven(host, model)
                 if options.get("tunable"):
                     frames, expected = _with_thresholds_required(model, frames)
@@ -91,6 +94,7 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
         yield extra, _with_extra(extra)
     if not static:
         yield "`--fuse`", _fused()
+        yield "`chain`", _chained()
     layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
     yield "`--layout`", {layout: (hosts.shapes(), {"layout": layout}) for layout in layouts}
     if os.environ.get("ONNXPOST_ZOO"):
@@ -132,6 +136,14 @@ def _fused() -> Variants:
             hosts.shapes_on_frames(),
             {"fuse": True, "preprocess": True, "nms": "matrix"},
         ),
+    }
+
+
+def _chained() -> Variants:
+    few = {"score": 0.3, "max_det": 10}
+    return {
+        "torchvision": (hosts.two_stage(11, 5), few | {"style": "torchvision"}),
+        "detectron2": (hosts.two_stage(17, 4), few | {"style": "detectron2", "nms": "soft-linear"}),
     }
 
 

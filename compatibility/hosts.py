@@ -17,6 +17,7 @@ from onnxpost.scenes import generate_scene
 from onnxpost.splice.append import append
 from onnxpost.verification.trials import trials
 from onnxpost.workflows.demo import bundled_detector
+from tests import parts
 
 SIDE, _ANCHORS, _CLASSES = 160, 525, 3
 
@@ -25,6 +26,7 @@ class Host(NamedTuple):
     model: onnx.ModelProto
     frames: list[Tensors]
     photos: Sequence[np.ndarray] = ()  # the frames, as `verify` takes them
+    heads: Sequence[onnx.ModelProto] = ()  # where the model is a backbone to chain them to
 
 
 def photos() -> list[np.ndarray]:
@@ -95,6 +97,14 @@ def real(name: str, photo: str) -> Host:
     frames = [pixels, np.full_like(pixels, 114)]
     model = onnx.load(zoo() / "models" / f"{name}.onnx")
     return Host(model, [{"image": frame[None]} for frame in frames], frames)
+
+
+def two_stage(opset: int, boxes: int) -> Host:
+    """Untrained networks of a Mask R-CNN, which find much in noise and nothing in zeros."""
+    noise = np.random.default_rng(0).normal(size=(3, 3, 64, 96)).astype(np.float32)
+    frames = [{"image": each} for each in _batches([noise[0], 0 * noise[1], noise[2]], 2)]
+    heads = parts.box_head(opset, widths=(5, 4 * boxes)), parts.mask_head(opset, classes=boxes)
+    return Host(parts.backbone(opset), frames, heads=heads)
 
 
 def planted(opset: int, batch: int = 1, ties: bool = False) -> Host:

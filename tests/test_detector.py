@@ -11,6 +11,7 @@ from onnxpost.reference import iou
 from onnxpost.reference.preprocess import prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.workflows.detector import Preparer
+from tests import parts
 from tests.helpers import SHAPES, boxes_host, constant_host, floats
 
 SCENE = generate_scene(3)
@@ -114,6 +115,19 @@ def test_models_that_cannot_answer_for_an_image_are_refused():
         detector(boxes_host(), head="boxes")
     with pytest.raises(OnnxpostError, match="another --fit"):
         detector(shapes_model(1, "angles"), fit="stretch")
+
+
+def test_a_chain_runs_unless_it_needs_proposals():
+    networks = parts.backbone(), parts.box_head(), parts.mask_head()
+    options = {"style": "torchvision", "size": (64, 96), "max_det": 5, "verify": False}
+    found, expected = (
+        Detector(onnxpost.chain(*networks, preprocess=each, **options))(PHOTO)
+        for each in (False, True)
+    )
+    assert_same(found, expected)
+    assert found.masks.shape == expected.masks.shape == (5, *PHOTO.shape[:2])
+    with pytest.raises(OnnxpostError, match="takes proposals"):
+        Detector(onnxpost.chain(parts.backbone(rpn=()), parts.box_head(), **options))
 
 
 def test_a_real_photo_agrees_with_letterboxing_in_opencv(zoo):

@@ -9,6 +9,7 @@ from onnx import parser
 import onnxpost
 from onnxpost.model.structure import all_nodes
 from onnxpost.model.support import oldest_onnxruntime
+from tests import parts
 from tests.helpers import SHAPES
 
 
@@ -65,3 +66,12 @@ def test_a_head_that_needs_anchors_gets_the_question_in_place_of_a_line(cli, zoo
     assert result.status == 0
     assert "--head yolov5-stock" in result.out
     assert "onnxpost attach" not in result.out
+
+
+def test_a_chain_shows_its_stages_and_only_our_operators(cli, tmp_path):
+    networks, path = (parts.backbone(), parts.box_head(), parts.mask_head()), tmp_path / "a.onnx"
+    onnxpost.chain(*networks, style="torchvision", output=path, size=(64, 96), verify=False)
+    text = cli("inspect", path).out
+    assert "Proposals" in text
+    assert "RoiAlign" in text.partition("Added")[2]
+    assert "ConvTranspose" not in text

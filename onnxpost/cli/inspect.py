@@ -34,7 +34,8 @@ def inspect(
         say_fields([("Evidence", found.evidence), ("Attach", advice)])
     else:
         reads = ", ".join(found.recipe.outputs)
-        say_fields([("Reads", reads), *option_fields(found.recipe.options)])
+        stages = found.recipe.chain.summary() if found.recipe.chain else []
+        say_fields([("Reads", reads), *stages, *option_fields(found.recipe.options)])
         say_fields([("Added", textwrap.wrap(", ".join(found.operators), 86))])
 
 

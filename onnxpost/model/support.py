@@ -1,5 +1,6 @@
 """What a model asks of a runtime."""
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import onnx
 
 from onnxpost.model.structure import all_nodes, opset_of
 
-_OUR_PREFIX = "onnxpost/"
+# Not the nodes of a box or mask head, which `chain` numbers and brings in under this prefix too.
+_OURS = re.compile(r"onnxpost/(?!.*_head/.*/\d+_)")
 _STANDARD, _CLASSICAL = ("", "ai.onnx"), "ai.onnx.ml"
 
 
@@ -43,7 +45,7 @@ _LATE_KERNELS = {
 
 def added_operators(model: onnx.ModelProto) -> dict[str, int]:
     """How many nodes of each operator onnxpost wrote, those inside Loop and If included."""
-    ours = (node.op_type for node in all_nodes(model) if node.name.startswith(_OUR_PREFIX))
+    ours = (node.op_type for node in all_nodes(model) if _OURS.match(node.name))
     return dict(sorted(Counter(ours).items()))
 
 

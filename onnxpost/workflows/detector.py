@@ -9,7 +9,7 @@ from onnxpost.layouts import to_padded
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import declared_shape
+from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe, find_recipe
 from onnxpost.reference.preprocess import Placement
@@ -33,6 +33,12 @@ class Preparer:
             raise OnnxpostError(
                 "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
                 "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
+            )
+        given = {self._name, *TUNABLE_INPUTS.values()}
+        if others := [each.name for each in required_inputs(model.graph) if each.name not in given]:
+            raise OnnxpostError(
+                f"beside an image this model takes {', '.join(others)}, which only you can give: "
+                "feed it yourself with onnxruntime"
             )
         self.batch = batch if isinstance(batch, int) else 1  # a fixed one is filled with copies
 
@@ -113,4 +119,5 @@ def _threshold_feeds(options: Options, **thresholds: float | None) -> Tensors:
                 f"this model's {name} is fixed at {options.thresholds[name]:g}: attach again with "
                 f"--{name} {checked[name]:g}, or with --tunable to choose it for each run"
             )
-    return {TUNABLE_INPUTS[name]: np.array(checked[name], np.float32) for name in given}
+    feeds = {TUNABLE_INPUTS[name]: np.array(value, np.float32) for name, value in checked.items()}
+    return feeds if options.tunable else {}
