@@ -4,6 +4,7 @@ On both sides the networks are replaced by the same recorded answers, so that on
 between them are timed: 256 channels, 91 classes, 100 detections.
 """
 
+import ctypes
 import io
 import re
 import warnings
@@ -160,11 +161,12 @@ def boxes_of(count: int, sides: tuple[float, float], size: tuple[int, int]) -> n
 
 
 def peak_growth(run: Callable[[], object]) -> int:
-    """By how many bytes the resident memory peaks above its present size. Linux only."""
+    """By how many bytes the resident memory peaks above its present size. Linux with glibc only."""
 
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or freed pages, still resident, would hide the growth
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()
     run()

@@ -33,7 +33,10 @@ def rpn_proposals(
     most = style.proposals.count
 
     def one_image(image: Size) -> dict[str, Value]:
-        kept = [_suppress(*(each[image] for each in level), style.proposals) for level in levels]
+        kept = [
+            _suppress(boxes[image], logits[image], passing[image], style.proposals)
+            for boxes, logits, passing in levels
+        ]
         boxes, logits = (ops.concat(parts) for parts in zip(*kept, strict=True))
         best = ops.top_k(logits, most)[1]
         count = graph.pack([best.size()]).astype(np.int32).squeeze(0)
