@@ -28,7 +28,7 @@ from onnxpost.splice.host import examine
 from onnxpost.verification.planting import plant
 from onnxpost.verification.trials import Objects
 
-PHOTOS = 12
+PHOTOS = 10
 THRESHOLDS = (0.25, 0.001)
 V8_CONVOLUTIONS = [
     f"/model.22/cv{branch}.{level}/cv{branch}.{level}.2/Conv_output_0"
@@ -134,7 +134,8 @@ def measure(case: Case, score: float) -> list[object]:
     )
     assert ours > 0 and abs(ours - theirs) <= 0.01 * ours, (recipe.head.name, ours, theirs)
     contenders = {"ours": lambda item: run(item[0]), "theirs": lambda item: by_hand(item[1])}
-    ms = {name: np.median(each) for name, each in in_turns(contenders, inputs, repeats=7).items()}
+    repeats = 7 if score == THRESHOLDS[0] else 3
+    ms = {name: np.median(each) for name, each in in_turns(contenders, inputs, repeats).items()}
     return [ms["ours"], ms["theirs"], f"{ms['theirs'] / ms['ours']:.2f}×"]
 
 

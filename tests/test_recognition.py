@@ -118,6 +118,7 @@ def test_end_to_end_rows_are_no_raw_head(claimed):
         ("yolox", [[1, 3549, 85]], "yolox", 80),
         ("ultraface", [[1, 4420, 2], [1, 4420, 4]], "ultraface", 2),
         ("boxes", [[1, 4420, 2], [1, 4420, 4]], "boxes", 2),
+        ("picodet", [[1, n * n, c] for c in (80, 32) for n in (40, 20, 10, 5)], "picodet", 80),
         ("boxes", [[1, 9, 4], [1, 9, 4]], "boxes", 4),
         ("boxes", [[1, 4, 4], [1, 4, 4]], "boxes", 4),
         ("boxes", [[1, 50, 4], [1, 3, 50]], "boxes", 3),
@@ -156,6 +157,11 @@ def test_logits_are_not_read_as_another_variant_to_suit_a_name():
     table = np.random.default_rng(0).normal(size=(1, 84, 8400))
     with pytest.raises(OnnxpostError, match="not probabilities"):
         found(constant_host(table), "yolov8")
+
+
+def test_no_level_is_left_out():
+    with pytest.raises(OnnxpostError, match="looks like another level"):
+        found(network(fitted("scrfd", 1)), {"extends": "scrfd", "priors": {"strides": [8, 16]}})
 
 
 def test_too_many_outputs():

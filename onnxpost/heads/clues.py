@@ -195,7 +195,7 @@ def _in_unread(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterat
             continue
         yield Clue(HINT if head.coded else FOR, f"{output.name} is not read")
         if head.coded and lengths(output, "C") in widths:
-            yield Clue(AGAINST, f"{output.name} looks like another level")
+            yield Clue(IMPOSSIBLE, f"{output.name} looks like another level")
         elif lengths(output, "NAHW") in grids:
             yield Clue(UNSURE, f"it does not explain {output.name}")
 

@@ -67,8 +67,9 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
     for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
         if len(found) >= _MOST_CHOICES:
             break
-        if found and (priors is None or (assumed and assumed != found[0].assumed_size)):
-            break  # those are last resorts
+        whole = found and len(found[-1].choices) * len(head.tensors) == len(outputs)
+        if (found and priors is None) or (whole and assumed and assumed != found[-1].assumed_size):
+            break  # no grids, or a less likely size, are last resorts
         for first in _choices(head, outputs, levels[0]):
             try:
                 sized = _sized(head, first, levels[0], evidence)
