@@ -90,7 +90,10 @@ def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = 
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         levels = levels_of(head, tables, rows, size) if rules.options.top_k_per == "level" else ()
-        kept = suppress(select(boxes, scores, rules, levels), rules)
+        if _is_one_plain_class(head, rules.options):
+            kept = hard.one_class_nms(boxes, scores, head.foreground.start, rules)
+        else:
+            kept = suppress(select(boxes, scores, rules, levels), rules)
         padded = pad(kept, most, rows.anchors)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
@@ -98,6 +101,12 @@ def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = 
         return padded | extras
 
     return for_each_image(rules.score.graph, tables[0].batch, one_image)
+
+
+def _is_one_plain_class(head: Head, options: Options) -> bool:
+    """As in detectors of faces and poses, whose tails are so short that each node counts."""
+    one = head.foreground.stop - head.foreground.start == 1 and not head.has("angle")
+    return one and options.nms == "hard" and options.classes is None and options.top_k is None
 
 
 def suppress(found: Candidates, rules: Rules) -> Candidates:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.builder import scoped
-from onnxpost.graphs.candidates import Candidates, Rules
+from onnxpost.graphs.candidates import Candidates, Rules, nan_unless_finite
 from onnxpost.graphs.overlap import extents
-from onnxpost.graphs.value import Size, Value
+from onnxpost.graphs.value import Operand, Size, Value
 
 
 @scoped
@@ -25,8 +25,19 @@ def hard_nms(found: Candidates, rules: Rules) -> Candidates:
     return replace(found, ids=ids, scores=ops.take_along(table, ids))
 
 
-def native_nms(boxes: Value, scores: Value, most: Size, iou: Value) -> Value:
+@scoped
+def one_class_nms(boxes: Value, scores: Value, label: int, rules: Rules) -> Candidates:
+    """Where only `label` has scores [n, C], the operator itself selects, ranks and caps."""
+    options, classes = rules.options, scores.shape[1]
+    assert classes is not None
+    own = nan_unless_finite(boxes, scores[:, label : label + 1]).reshape(-1)
+    corners = extents(boxes, options.plus_one)
+    rows = native_nms(corners, own[None], options.max_det, rules.iou, rules.score)[:, 2]
+    return Candidates(boxes, rows * classes + label, ops.take_along(own, rows), classes)
+
+
+def native_nms(boxes: Value, scores: Value, most: Size, iou: Value, floor: Operand = 0.0) -> Value:
     """Boxes [n, 4] and scores [G, n] -> rows of (0, group, box), at most `most` a group."""
     graph = boxes.graph
-    limits = graph.pack([most]), iou, graph.constant(0.0)
+    limits = graph.pack([most]), iou, graph.constant(floor)
     return graph.op("NonMaxSuppression", boxes[None], scores[None], *limits, shape=(None, 3))

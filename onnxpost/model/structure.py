@@ -61,7 +61,10 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str | None, ...]:
     """Lengths, the names of dynamic axes, and None for those with no name."""
     dims = value.type.tensor_type.shape.dim
-    return tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or None for dim in dims)
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in dims
+    )
 
 
 def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:

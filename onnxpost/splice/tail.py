@@ -139,7 +139,7 @@ def _shape(host: Host, name: str, tensor: Tensor) -> tuple[int | str, ...]:
     for letter, length in zip(tensor.axes, host.probe.shape(name), strict=True):
         if letter == "B" and (batches or length is None):
             shape.append(next(filter(None, batches), "batch"))
-        elif length is None or (resizable and letter in "NHW"):
+        elif not length or (resizable and letter in "NHW"):
             shape.append(f"{name}_{letter.lower()}")
         else:
             shape.append(length)
