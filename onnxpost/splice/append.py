@@ -11,6 +11,8 @@ from onnxpost.model.structure import (
     all_names,
     copy_of,
     metadata_of,
+    producers,
+    reads,
     rename,
     tensor_names,
     upstream,
@@ -38,6 +40,7 @@ def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.
     graph = model.graph
     rename(graph, renamed)
     added = tail.to_graph(taken=all_names(graph))
+    _shield(graph, added)
     described = {value.name for value in (*graph.input, *graph.value_info)}
     graph.value_info.extend(value for value in graph.output if value.name not in described)
     # An output of ours that has the name of an input of the host feeds it.
@@ -55,6 +58,22 @@ def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.
     if added.initializer:
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
+
+
+def _shield(host: onnx.GraphProto, added: onnx.GraphProto) -> None:
+    """Put a Reshape, which costs nothing, between the host's tensors and bodies that read them.
+
+    onnxruntime 1.18 to 1.22 crash on loading a Conv whose only reader is inside a Loop or an If.
+    """
+    inner = {name for node in added.node for name in reads(node) if name not in node.input}
+    taken = all_names(host) | all_names(added)
+    for name in sorted(inner.intersection(producers(host))):
+        same = f"onnxpost/read/{name}"
+        while {same, f"{same}/shape"} & taken:
+            same += "_"
+        rename(added, {name: same})
+        added.node.insert(0, helper.make_node("Shape", [name], [f"{same}/shape"], f"{same}/shape"))
+        added.node.insert(1, helper.make_node("Reshape", [name, f"{same}/shape"], [same], same))
 
 
 def stamp(model: onnx.ModelProto, host: onnx.ModelProto, recipe: Recipe) -> None:
