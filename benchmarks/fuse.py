@@ -2,6 +2,7 @@
 
     python -m benchmarks.fuse time yolov8n --threads 2     # at scores 0.25 and 0.001
     python -m benchmarks.fuse floor yolov8n                # what the scores alone cost
+    python -m benchmarks.fuse exported picodet_s           # with its weights left as inputs
     python -m benchmarks.fuse crowd                        # with every anchor a candidate
     python -m benchmarks.fuse agree yolov8n                # detections on every photo
 
@@ -62,6 +63,14 @@ def floor(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     yield [float(np.median(each / alone)) for each in others]
 
 
+def exported(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
+    """Against the file as it is, for an export that lists its weights as inputs."""
+    _, fused = spliced(name, SCORES[0]).values()
+    models = {"bare": onnx.load(zoo() / "models" / f"{name}.onnx"), "fused": fused}
+    alone, after = timed(models, paths, threads).values()
+    yield float(np.median(alone)), float(np.median(after / alone))
+
+
 def crowd(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     """At score 0 every anchor passes the screen."""
     unfused, fused = timed(spliced(name, 0), paths, threads).values()
@@ -96,6 +105,7 @@ def same(before: np.ndarray, after: np.ndarray) -> bool:
 TABLES: dict[str, tuple[Callable[..., Iterator[Row]], list[str]]] = {
     "time": (time, ["Bare, ms", "Unfused, 0.25", "Fused, 0.25", "Fused, 0.001"]),
     "floor": (floor, ["Scores alone", "Fused, 0.25"]),
+    "exported": (exported, ["Bare as exported, ms", "Fused, 0.25"]),
     "crowd": (crowd, ["Unfused, ms", "Fused / unfused"]),
     "agree": (agree, ["Score", "Detections", "Largest error, px", "Photos that differ", "Faults"]),
 }
