@@ -1,17 +1,22 @@
 """From a camera frame to detections with yolov8n, against OpenCV around the bare model."""
 
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 
 import cv2
 import numpy as np
 import onnx
 from onnxruntime_extensions.tools import pre_post_processing as steps
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 import onnxpost
 from benchmarks.harness import in_turns, photos, print_table, runner, zoo
 from onnxpost.images import read_image
 from onnxpost.model.interface import image_input
 from onnxpost.options import Options
+from onnxpost.reference import convert_boxes
 from onnxpost.reference.preprocess import Placement
 from onnxpost.splice.frames import preprocessing_model
 
@@ -68,9 +73,38 @@ def extensions() -> Callable[[np.ndarray], object]:
     return lambda frame: run({"image": frame})
 
 
-def main() -> None:
-    cv2.setNumThreads(1)
-    bare = onnx.load(zoo() / "models" / "yolov8n.onnx")
+def accuracy(bare: onnx.ModelProto) -> None:
+    """Box AP with the letterbox in the graph, and with OpenCV's outside it."""
+    fair = {"score": 0.001, "multi_label": True, "max_det": 100}
+    inside, outside = (runner(onnxpost.attach(bare, preprocess=p, **fair)) for p in (True, False))
+    app = OpenCvApp(bare)
+
+    def with_opencv(frame: np.ndarray) -> list[np.ndarray]:
+        placed = app.prepare(frame)
+        boxes, *rest = outside({"images": app.blob})
+        return [placed.boxes_to_frame(boxes), *rest]
+
+    ways = {"`--preprocess`": lambda frame: inside({"image": frame[None]}), "OpenCV": with_opencv}
+    rows = []
+    with redirect_stdout(None):
+        labels = COCO(zoo() / "coco" / "instances.json")
+        categories = sorted(labels.cats)
+        for name, detect in ways.items():
+            found = []
+            for path in photos():
+                boxes, scores, classes, count = (each[0] for each in detect(read_image(path)))
+                rectangles = convert_boxes(boxes[:count], "xyxy", "xywh")
+                for box, score, label in zip(rectangles, scores, classes, strict=False):
+                    found.append([int(path.stem), *box, score, categories[label]])
+            scoring = COCOeval(labels, labels.loadRes(np.array(found)), "bbox")
+            scoring.evaluate()
+            scoring.accumulate()
+            scoring.summarize()
+            rows.append([name, f"{scoring.stats[0]:.4f}"])
+    print_table(["Letterbox", "AP"], rows)
+
+
+def speed(bare: onnx.ModelProto) -> None:
     whole = runner(onnxpost.attach(bare, preprocess=True))
     alone = runner(preprocessing_model(image_input(bare), Options()))
     app = OpenCvApp(bare)
@@ -86,12 +120,14 @@ def main() -> None:
         frames = (cv2.resize(read_image(path), (width, height)) for path in photos()[::8])
         times = in_turns(contenders, frames)
         ms = {name: np.median(each) for name, each in times.items()}
-        speed = np.median(times["app"] / times["ours"])
+        ratio = np.median(times["app"] / times["ours"])
         alone_ms = [ms[name] for name in ("our preprocessing", "OpenCV", "extensions")]
-        rows.append([f"{width}×{height}", ms["ours"], ms["app"], f"{speed:.3f}×", *alone_ms])
+        rows.append([f"{width}×{height}", ms["ours"], ms["app"], f"{ratio:.3f}×", *alone_ms])
     header = ["Frame", "Ours, ms", "OpenCV + model + NumPy", "Our speed"]
     print_table([*header, "Our preprocessing", "OpenCV's", "onnxruntime-extensions'"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    cv2.setNumThreads(1)
+    for part in sys.argv[1:] or ("speed", "accuracy"):
+        {"speed": speed, "accuracy": accuracy}[part](onnx.load(zoo() / "models" / "yolov8n.onnx"))

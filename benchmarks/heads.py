@@ -50,7 +50,7 @@ TRAINED = {
     "SCRFD": ("scrfd_500m", {}),
     "YuNet": ("yunet_dynamic", {}),
 }
-# Heads with no trained model in the zoo get what yolov8n sees in the in their own coding.
+# Heads with no trained model in the zoo get what yolov8n sees in the photos, in their own coding.
 # Name: the head, its input's side, its classes, and its rows where it has no priors.
 PLANTED = {
     "YOLOv10*": ("yolov10", 640, 80, 300),

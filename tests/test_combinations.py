@@ -1,4 +1,4 @@
-"""Every pair of choices together: each model agrees with the reference, or is refused with a reason.
+"""Every pair of choices: each model agrees with the reference, or is refused with a reason.
 
 The heads here are one of each kind that the graphs treat differently. With ONNXPOST_ALL_HEADS set,
 every built-in head takes part.

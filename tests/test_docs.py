@@ -1,4 +1,4 @@
-"""The examples in the README and in docs/ run as they are written, and their links lead somewhere."""
+"""The examples in the README and in docs/ run as written, and their links lead somewhere."""
 
 import json
 import os

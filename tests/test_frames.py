@@ -28,19 +28,21 @@ def noise(*shape):
 
 @settings(max_examples=60)
 @given(
-    frame=st.tuples(st.integers(1, 200), st.integers(1, 200)) | st.just((144, 192)),
+    frame=st.tuples(st.integers(1, 200), st.integers(1, 200))
+    | st.sampled_from([(144, 192), (48, 30)]),
+    scaling=st.sampled_from([{}, {"mean": (1, 20, 100), "std": (2, 1, 3)}]),
     fit=st.sampled_from(["letterbox", "corner", "stretch"]),
     pixels=st.sampled_from(["rgb", "bgr", "rgba"]),
     channels=st.sampled_from(["rgb", "bgr"]),
     static=st.booleans(),
 )
-def test_preparation_equals_the_reference(frame, **choices):
-    options = Options(preprocess=True, fill=7, mean=(1, 20, 100), std=(2, 1, 3), **choices)
+def test_preparation_equals_the_reference(frame, scaling, **choices):
+    options = Options(preprocess=True, fill=7, **scaling, **choices)
     rgba = noise(2, *frame, 4)
     frames = rgba[..., ["rgba".index(colour) for colour in options.pixels]]
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
     expected = [prepare(each[..., :3], IMAGE.size, options) for each in rgba]
-    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=0.01)
+    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=0.01 / min(options.std))
 
 
 def test_resizing_is_opencvs_to_a_grey_level():

@@ -17,7 +17,7 @@ from onnxpost.heads.spec import Column, Head, Tensor
 # Room for rounding in a bound: half-precision sums, and sigmoids that dip below 0.
 _RELATIVE_MARGIN = 0.995
 _ABSOLUTE_MARGIN = 2e-5
-_LONG_MASK = 12_000
+_LONG_MASK = 8_000
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def gather(head: Head, tables: Sequence[Table], screened: Sequence[Value], image
             for part, (_, table) in zip(parts, level, strict=True):
                 part.append(table.rows(image, local))
             first_anchor = first_anchor + table.anchors
-    return _join(head, parts, ops.concat(anchors))
+    with screened[0].graph.scope("gather"):
+        return _join(head, parts, ops.concat(anchors))
 
 
 def _positions(passed: Value) -> Value:

@@ -86,12 +86,20 @@ def prepare(frames: Value, placement: Placement, options: Options, grey: bool = 
         after = [
             room - s.start - s.length for room, s in zip(placement.canvas, (y, x), strict=True)
         ]
-        padded = ops.pad(planes, before, [0, 0, *after], options.fill)
-        sides = (side if isinstance(side, int) else None for side in placement.canvas)
-        return [padded.astype(np.float32).shaped(frames.shape[0], 3, *sides)]
+        return [_normalise(ops.pad(planes, before, [0, 0, *after], options.fill), options)]
+
+    def planes() -> Value:
+        whole = frames.transpose(0, 3, 1, 2)
+        return whole if options.pixels == options.channels else whole[:, order]
+
+    def keep() -> list[Value]:
+        return on_canvas(planes())
 
     def pick() -> list[Value]:
         return on_canvas(_pick(frames, rows.first, columns.first, order))
+
+    def resize() -> list[Value]:
+        return on_canvas(ops.resize(planes().astype(np.float32), y.length, x.length))
 
     def blend() -> list[Value]:
         def across(ys: Value) -> Value:
@@ -100,27 +108,34 @@ def prepare(frames: Value, placement: Placement, options: Options, grey: bool = 
 
         return on_canvas(_between(across(rows.first), across(rows.second), rows.share[:, None]))
 
-    def resize() -> list[Value]:
-        planes = frames.transpose(0, 3, 1, 2)[:, order].astype(np.float32)
-        return on_canvas(ops.resize(planes, y.length, x.length))
-
-    # Three ways to the same bilinear result. At 1:1, 3:1 and other odd ratios every sample falls
+    # Four ways to the same bilinear result. At 1:1, 3:1 and other odd ratios every sample falls
     # on a pixel, as with VGA and 1080p. Resize is quick, but converts the whole frame first.
     if options.static:
         (pixels,) = blend()
     else:
         off_pixel = ops.reduce_max(ops.concat([rows.share, columns.share]), 0) > 0
-        large = graph.pack([y.frame]) * x.frame > _LARGE_FRAME * y.length * x.length
-        (pixels,) = graph.branch(off_pixel, lambda: graph.branch(large, blend, resize), pick)
-        # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
-        pixels = pixels.reshape(frames.size(0), 3, *placement.canvas)
-    if any(options.mean):
-        pixels = pixels - np.reshape(options.mean, (3, 1, 1))
-    if set(options.std) != {1}:
-        pixels = pixels * np.reshape(np.reciprocal(options.std, dtype=float), (3, 1, 1))
+        given, wanted = graph.pack([y.frame]) * x.frame, y.length * x.length
+        same = graph.pack([y.frame]).equals(y.length) & given.equals(wanted)
+        (pixels,) = graph.branch(
+            off_pixel,
+            lambda: graph.branch(given > _LARGE_FRAME * wanted, blend, resize),
+            lambda: graph.branch(same, keep, pick),
+        )
     if grey:
         pixels = ops.reduce_sum(pixels * np.reshape(LUMA, (3, 1, 1)), 1, keepdims=True)
     return pixels
+
+
+def _normalise(planes: Value, options: Options) -> Value:
+    gains = np.reciprocal(options.std, dtype=float)
+    if planes.dtype == np.uint8 and not any(options.mean) and len({*gains}) == 1:
+        return planes.graph.op(
+            "DequantizeLinear", planes, planes.graph.constant(gains[0])
+        )  # 1 pass
+    planes = planes.astype(np.float32)
+    if any(options.mean):
+        planes = planes - np.reshape(options.mean, (3, 1, 1))
+    return planes if {*gains} == {1} else planes * gains.reshape(3, 1, 1)
 
 
 class _Taps(NamedTuple):

@@ -24,7 +24,8 @@ def detect_static(
     head: Head, tables: Sequence[Table], rules: Rules, size: InputSize
 ) -> dict[str, Value]:
     graph, batch, classes = rules.score.graph, tables[0].batch, head.width("classes")
-    rows = gather_all(head, tables)
+    with graph.scope("gather"):
+        rows = gather_all(head, tables)
     boxes, scores = decode(head, rows, size)
     boxes = with_angles(boxes, decode_extras(head, rows, size))
     anchors = sum(level[0][1].anchors for level in head.by_level(tables))

@@ -25,6 +25,17 @@ def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
 
 def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
     """Declare the uint8 input. Returns the tensor for the detector, and where the frames lie."""
+    pixels, placement = _prepared(graph, image, options)
+    planes = [1 if image.grey else 3, *image.size]
+    with graph.scope("preprocess"):
+        # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
+        sizes = [*planes[1:], planes[0]] if image.channels_last else planes
+        return pixels.reshape(
+            image.shape[0] if isinstance(image.shape[0], int) else -1, *sizes
+        ), placement
+
+
+def _prepared(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
     shape = [image.shape[0] or "batch", "frame_height", "frame_width", len(options.pixels)]
     frames = graph.input(FRAME_INPUT, shape, np.uint8)
     with graph.scope("preprocess"):
@@ -40,5 +51,5 @@ def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[V
 def preprocessing_model(image: ImageInput, options: Options) -> onnx.ModelProto:
     """The preprocessing alone: from the input `image` to the output `pixels`."""
     graph = Graph()
-    graph.output("pixels", declare_frames(graph, image, options)[0])
+    graph.output("pixels", _prepared(graph, image, options)[0])
     return graph.to_model()

@@ -43,10 +43,15 @@ class Driver:
         options = self.recipe.options
         if not (options.preprocess or (options.standalone and options.size)):
             return [self._on(sample) for sample in self.original.samples]
-        # A frame that is enlarged, with an odd gap; one taken pixel for pixel; one shrunk a lot.
+        # Enlarged, with an odd gap; taken as it is; shrunk a lot; shrunk to a third exactly.
         height, width = canvas_input(self.original.model, options).size
         rng = np.random.default_rng(0)
-        frames = [(height // 4 + 1, width // 2 + 3), (height, width // 2 + 1), (height * 3 + 1, 41)]
+        frames = [
+            (height // 4 + 1, width // 2 + 3),
+            (height, width // 2 + 1),
+            (height * 3 + 1, 41),
+            (height * 3, 45),
+        ]
         return [self.on_image(rng.integers(0, 256, (*size, 3), np.uint8)) for size in frames]
 
     def on_image(self, pixels: Pixels) -> Run:
