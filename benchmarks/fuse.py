@@ -22,7 +22,9 @@ import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
 from onnxpost.model.structure import extract
 from onnxpost.recipe import read_recipe
+from onnxpost.splice.fuse.marks import ANCHORS
 from onnxpost.splice.fuse.prune import freeze
+from onnxpost.verification.levers import marked
 
 SCORES = (0.25, 0.001)
 HEADS = {"yolov5n_raw": "yolov5-stock"}  # raw maps do not hold their anchors
@@ -55,9 +57,9 @@ def time(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
 
 
 def floor(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
-    """The fused model cut off at the threshold: what it must compute to know its candidates."""
+    """A fused model for one image, cut off where it knows its candidates."""
     _, fused = spliced(name, SCORES[0]).values()
-    screens = [n.output[0] for n in fused.graph.node if n.name.startswith("onnxpost/screen/not")]
+    screens = [node.output[0] for node in marked(fused, ANCHORS.format(r"\d+"))]
     models = {"bare": bare(name), "floor": extract(fused, screens), "fused": fused}
     alone, *others = timed(models, paths, threads).values()
     yield [float(np.median(each / alone)) for each in others]

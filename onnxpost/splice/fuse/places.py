@@ -74,7 +74,7 @@ class AllCells(Place):
         return table.reshape(-1, term.width)
 
     def convolve(self, term: Convolution) -> Value:
-        if not term.reach:
+        if not term.reach and self._map.image is None:  # the screen's few channels
             return weigh(self.read(term.channels), term)
         return self._map.value(term).transpose(0, 2, 3, 1).reshape(-1, term.width)
 
