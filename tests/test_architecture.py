@@ -10,7 +10,7 @@ import onnxpost
 PACKAGE = Path(onnxpost.__file__).parent
 # A module imports from its own part and from earlier rows only.
 LAYERS = [
-    {"errors", "conventions", "scenes", "progress"},
+    {"errors", "conventions", "scenes", "progress", "wording"},
     {"files", "schema"},
     {"options", "images"},
     {"heads", "model"},

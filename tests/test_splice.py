@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper, parser
 
 import onnxpost
-from onnxpost import OnnxpostError, VerificationError, reference
+from onnxpost import OnnxpostError, reference
 from onnxpost.model import save
 from onnxpost.model.structure import all_names, all_nodes, metadata_of, opset_of
 from onnxpost.recipe import RECIPE_KEY, read_recipe
@@ -275,10 +275,9 @@ def test_the_recipe_is_versioned_json():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_host_with_no_anchors_at_all(kind):
+@pytest.mark.parametrize("static", [False, True])
+def test_a_host_with_no_anchors_at_all(kind, static):
     host = passthrough([[1, 0, 4], [1, 0, 3]])
-    run = session(onnxpost.attach(host, head="boxes", nms=kind, verify=False))
+    run = session(onnxpost.attach(host, head="boxes", nms=kind, static=static))
     found = run(in0=np.zeros((1, 0, 4), "f"), in1=np.zeros((1, 0, 3), "f"))
     assert (found["count"].tolist(), found["boxes"].shape) == ([0], (1, 300, 4))
-    with pytest.raises(VerificationError, match="no detections"):
-        onnxpost.attach(host, head="boxes", nms=kind)

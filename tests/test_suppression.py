@@ -18,8 +18,6 @@ def batch_nms(request):
         if request.param == "reference":
             return reference.nms(boxes, scores, **options)
         options["static"] = request.param == "static"
-        if options["static"] and not boxes.size:
-            pytest.skip("a static graph needs an anchor to fill its rows from")
         return evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, dynamic=2)
 
     return run

@@ -97,10 +97,17 @@ def _positions(passed: Value) -> Value:
     return ops.take_along(places, ops.nonzero(blocks[occupied]))
 
 
-def gather_all(head: Head, tables: Sequence[Table]) -> Rows:
-    """Every row of the batch, image by image."""
+def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
+    """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
     levels = [[table.all_rows() for _, table in level] for level in head.by_level(tables)]
     joined = [ops.concat(part, 1) for part in zip(*levels, strict=True)]
+    if blanks:
+        joined = [
+            ops.concat(
+                [rows, ops.full(rows.graph, [rows.size(0), blanks, rows.size(2)], math.nan)], 1
+            )
+            for rows in joined
+        ]
     batch, count = joined[0].size(0), joined[0].size(1)
     anchors = ops.broadcast_to(ops.arange(joined[0].graph, count), batch, count).reshape(-1)
     widths = map(head.row_width, head.tensors)

@@ -24,11 +24,13 @@ def detect_static(
     head: Head, tables: Sequence[Table], rules: Rules, size: InputSize
 ) -> dict[str, Value]:
     graph, batch, classes = rules.score.graph, tables[0].batch, head.width("classes")
+    anchors = sum(level[0][1].anchors for level in head.by_level(tables))
+    # Without a grid there may be no anchor at all, and padding needs a row to start from.
+    blanks = int(isinstance(anchors, Value) and head.priors is None)
     with graph.scope("gather"):
-        rows = gather_all(head, tables)
+        rows, anchors = gather_all(head, tables, blanks), anchors + blanks
     boxes, scores = decode(head, rows, size)
     boxes = with_angles(boxes, decode_extras(head, rows, size))
-    anchors = sum(level[0][1].anchors for level in head.by_level(tables))
     first_rows = (ops.arange(graph, batch) * anchors)[:, None]
     ids, scores = _select(nan_unless_finite(boxes, scores).reshape(batch, anchors, classes), rules)
     own_boxes = _where_scored(scores, boxes[ids // classes + first_rows])

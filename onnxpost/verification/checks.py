@@ -15,12 +15,15 @@ from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_fo
 from onnxpost.model.structure import extract, tensor_names
 from onnxpost.options import TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
+from onnxpost.reference.arrays import Array
 from onnxpost.verification.drive import Driver, Run
 from onnxpost.verification.outcome import judge
 from onnxpost.verification.planting import plant
 from onnxpost.verification.replay import Fault
 from onnxpost.verification.report import Verification
 from onnxpost.verification.trials import trials
+
+_ROOM = 100
 
 
 def check(
@@ -87,7 +90,7 @@ def _check_planted(
     tail = Session(extract(spliced, [value.name for value in spliced.graph.output], cuts), 1)
     for options, overrides in settings(recipe.options):
         for run in noise[:2]:
-            like = [run.tensors[name] for name in recipe.outputs]
+            like = [_with_room(run.tensors[name]) for name in recipe.outputs]
             batch = len(like[0]) if "B" in head.tensors[0].axes else 1
             named = list(trials(options, head.width("classes"), run.size).items())
             for start in range(0, len(named), batch):
@@ -98,6 +101,11 @@ def _check_planted(
                     outputs = tail(run.feeds | driver.renamed(tensors) | overrides)
                     tried = recipe.replace(options=options)
                     judge_run(outputs, replace(run, tensors=tensors), tried, report, exact=True)
+
+
+def _with_room(tensor: Array) -> Array:
+    """A detector that gives no anchors still gets a tail that takes any number."""
+    return tensor if tensor.size else np.zeros([n or _ROOM for n in tensor.shape], tensor.dtype)
 
 
 def check_whole(
