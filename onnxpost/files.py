@@ -1,8 +1,8 @@
-"""Writing files so that a failure leaves what was there."""
+"""Reading and writing files so that a failure is explained, and leaves what was there."""
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -10,6 +10,32 @@ from typing import BinaryIO, TypeAlias
 from onnxpost.errors import OnnxpostError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def visible_files(folder: PathLike, suffixes: Container[str]) -> list[Path]:
+    """At any depth and by name, without what macOS and notebooks leave under names with a dot."""
+    return sorted(
+        path
+        for path in Path(folder).rglob("*")
+        if path.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and (path.is_file() or not path.exists())  # a broken link is reported when it is read
+    )
+
+
+def files_among(*sources: object) -> list[Path]:
+    """Of arguments that may each be a name, an object or a path, those that are files."""
+    paths = (each for each in sources if isinstance(each, str | os.PathLike))
+    return [Path(path) for path in filter(os.path.isfile, paths)]
+
+
+def check_destinations(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
+    """`check_destination` for each path that is given. No two may be one file."""
+    wanted = [path for path in paths if path is not None]
+    for path in wanted:
+        check_destination(path, inputs)
+    if len({Path(path).resolve() for path in wanted}) < len(wanted):
+        raise OnnxpostError(f"{wanted[0]} is named for two files: give each its own name")
 
 
 def check_destination(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
@@ -24,6 +50,26 @@ def check_destination(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
             raise OnnxpostError(f"{path} is an input and would be overwritten: choose another name")
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+@contextmanager
+def reading(path: PathLike, fix: str = "Check the path") -> Iterator[None]:
+    """Within, a file that cannot be read is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise OnnxpostError(
+            f"cannot read {error.filename or path}: {error.strerror}. {fix}"
+        ) from None
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OnnxpostError(
+            f"cannot make the folder {folder}: {error.strerror}. Choose another place"
+        ) from None
 
 
 @contextmanager

@@ -1,11 +1,15 @@
 """The base of everything that users type or store: frozen, strict about keys, clear in errors."""
 
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from onnxpost.errors import OnnxpostError
+
+_LARGEST_TOML = 1 << 20
 
 
 class Schema(BaseModel):
@@ -23,6 +27,14 @@ class Schema(BaseModel):
     def replace(self, **changes: Any) -> Self:
         return self.parse({**dict(self), **changes})
 
+    def extended(self, changes: Mapping[str, Any], source: str) -> Self:
+        """With the keys of a file that extends this. Its tables are changed key by key."""
+        keys = self.model_dump()
+        for name, value in changes.items():
+            is_table = isinstance(keys.get(name), dict) and isinstance(value, Mapping)
+            keys[name] = {**keys[name], **value} if is_table else value
+        return self.parse(keys, source)
+
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         key = ".".join(map(str, problem["loc"]))
@@ -37,3 +49,27 @@ class Schema(BaseModel):
         meaning = f". {field.description}" if field and field.description else ""
         demand = problem["msg"].replace("Input should", "should")
         return f"{key} is {problem['input']!r:.60} but {demand}{meaning}".rstrip(".")
+
+
+def given(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that are None, which stands for a choice that was left out."""
+    return {name: value for name, value in choices.items() if value is not None}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as stream:
+        contents = stream.read(_LARGEST_TOML + 1)
+    if len(contents) > _LARGEST_TOML:
+        raise OnnxpostError(f"{path} is over 1 MiB, which no settings are: give a TOML file")
+    try:
+        return tomllib.loads(contents.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise OnnxpostError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def check_version(version: object, readable: int, source: object) -> None:
+    if version != readable:
+        raise OnnxpostError(
+            f"{source}: version is {version!r}, and this onnxpost reads version {readable}. "
+            "Correct it, or upgrade onnxpost"
+        )

@@ -1,6 +1,5 @@
 """The conventions of a two-stage detector, which its exported networks do not show."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,14 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, reading
 from onnxpost.options import MOST_DETECTIONS, Options
-from onnxpost.schema import Schema
+from onnxpost.schema import Schema, check_version, read_toml
 
 STYLE_VERSION = 1
 # The most samples along a side of a bin, fixed or adaptive.
 MOST_SAMPLES = 256
-_LARGEST_FILE = 1 << 20
 _INAPPLICABLE = {
     "fuse": "it rewrites the dense head of a one-stage detector",
     "standalone": "their post-processing lies between the networks",
@@ -134,7 +132,9 @@ class Chain(Schema):
             ("Proposals", proposed if rpn else f"the input {PROPOSALS_INPUT!r}, [B, P, 4]"),
             ("Regions", f"{pool} to {self.box_size[0]}×{self.box_size[1]}, from strides {maps}"),
         ]
-        return stages + [("Masks", f"pasted as in {style.masks.paste}")] * bool(self.mask_size)
+        if self.mask_size:
+            stages.append(("Masks", f"pasted as in {style.masks.paste}"))
+        return stages
 
 
 _SHARED = {"score": 0.05, "iou": 0.5, "max_det": 100, "multi_label": True, "fit": "corner"}
@@ -161,34 +161,11 @@ def load_style(source: Style | PathLike) -> Style:
     if isinstance(source, str) and source in STYLES:
         return STYLES[source]
     path, names = Path(source), " or ".join(STYLES)
-    try:
-        with path.open("rb") as stream:
-            contents = stream.read(_LARGEST_FILE + 1)
-        if len(contents) > _LARGEST_FILE:
-            raise OnnxpostError(f"{path} is over 1 MB, which no style is: give a TOML file")
-        data = tomllib.loads(contents.decode("utf-8-sig"))
-    except OSError as error:
-        raise OnnxpostError(
-            f"cannot read the style {path}: {error.strerror}. Give {names}, or a TOML file"
-        ) from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise OnnxpostError(f"{path} is not TOML in UTF-8: {error}") from None
-    if isinstance(version := data.get("version"), int) and version > STYLE_VERSION:
-        raise OnnxpostError(
-            f"{path} has version {version}, and this onnxpost reads styles up to "
-            f"{STYLE_VERSION}: upgrade onnxpost"
-        )
+    with reading(path, f"Give {names}, or a TOML file"):
+        data = read_toml(path)
+    check_version(data.get("version", STYLE_VERSION), STYLE_VERSION, path)
     if (base := str(data.pop("extends", None))) not in STYLES:
         raise OnnxpostError(f'{path} must begin with extends = "NAME", where NAME is {names}')
-    style = Style.parse(_merged(STYLES[base].model_dump(), data), str(path))
+    style = STYLES[base].extended(data, str(path))
     Options.parse(style.defaults, f"{path}, [defaults]")
     return style
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    tables = {
-        key: base[key] | value
-        for key, value in changes.items()
-        if isinstance(value, dict) and isinstance(base.get(key), dict)
-    }
-    return {**base, **changes, **tables}

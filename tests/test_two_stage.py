@@ -272,6 +272,7 @@ def test_a_style_file_changes_only_what_it_names(tmp_path):
     [
         ("", "must begin with extends"),
         ("[anchors", "not TOML"),
+        pytest.param("version = " + "9" * 5000, "not TOML", id="an endless number"),
         ('version = 2\nextends = "torchvision"', "upgrade onnxpost"),
         ('extends = "torchvision"\n[anchors]\nsize = 3', "anchors.size is not a known key"),
         ('extends = "torchvision"\n[proposals]\niou = 70', "proposals.iou is 70"),

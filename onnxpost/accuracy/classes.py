@@ -16,7 +16,7 @@ from onnxpost.accuracy.labels.dataset import some
 from onnxpost.accuracy.labels.names import read_names
 from onnxpost.accuracy.vocabularies import BUILT_IN, COCO_80, COCO_LAYOUTS, SYNONYMS, UNUSED, VOC_20
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, reading
 
 # A file, a built-in list such as "coco80", "a,b,c", or the names themselves.
 Names: TypeAlias = PathLike | Sequence[str]
@@ -129,10 +129,8 @@ def _given_names(names: Names, model: ModelClasses) -> dict[int, str]:
     elif isinstance(names, str) and ("," in names or not (Path(names).suffix or "/" in names)):
         listed = [name.strip() for name in names.strip(", ").split(",")]
     else:
-        try:
+        with reading(names):
             listed = list(read_names(Path(names)).values())
-        except OSError as error:
-            raise OnnxpostError(f"cannot read {names}: {error.strerror}. Check the path") from None
     for labels in (range(model.count), model.foreground):
         if len(listed) == len(labels):
             return dict(zip(labels, listed, strict=True))

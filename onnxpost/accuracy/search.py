@@ -158,6 +158,10 @@ class Trial:
     held_out: dict[str, float] | None
     milliseconds: float | None = None  # the post-processing of an image, on one thread
 
+    def merit(self, figure: str) -> float:
+        """The figure on the choosing images, or -1."""
+        return self.choosing[figure] if self.choosing else -1
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -172,7 +176,7 @@ def choose(
 ) -> Choice:
     """The best setting on the choosing images alone. The first wins a tie."""
     trials = [_try(options, outcomes(i), goal, split) for i, options in enumerate(settings)]
-    merits = [trial.choosing[goal.figure] if trial.choosing else -1 for trial in trials]
+    merits = [trial.merit(goal.figure) for trial in trials]
     chosen = int(np.argmax(merits))
     if merits[chosen] < 0:
         raise OnnxpostError(

@@ -1,8 +1,7 @@
 """What `evaluate` and `tune` both start from: the labels, tied to a model's classes."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from onnxpost.accuracy.classes import NAME_THEM, ModelClasses, Names, map_classe
 from onnxpost.accuracy.labels import LabelledImage, LabelledObject, read_labels
 from onnxpost.accuracy.matching import Truth, close_pairs
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, check_destination
+from onnxpost.files import PathLike
 from onnxpost.recipe import Recipe
 from onnxpost.results import Result
 
@@ -59,19 +58,9 @@ class Task:
         for image in self.dataset.images:
             yield from ((image, each) for each in image.objects if each.category in measured)
 
-    def check_destinations(self, paths: Sequence[PathLike | None], sources: list[object]) -> None:
-        """Refuse files to write that would overwrite an input, or one another.
-
-        Any of `sources` may be the path of an input.
-        """
-        inputs = [each for each in sources if isinstance(each, str | os.PathLike)]
-        inputs = [*filter(os.path.isfile, inputs), self.dataset.source]
-        inputs += [image.path for image in self.dataset.images]
-        wanted = [path for path in paths if path is not None]
-        for path in wanted:
-            check_destination(path, inputs)
-        if len({Path(path).resolve() for path in wanted}) < len(wanted):
-            raise OnnxpostError(f"{wanted[0]} is named for two files: give each its own name")
+    @property
+    def files(self) -> list[Path]:
+        return [self.dataset.source, *(image.path for image in self.dataset.images)]
 
     def witness(self, image: LabelledImage, found: Result) -> None:
         """Count what the best confident detection on each object calls it."""
@@ -87,7 +76,8 @@ class Task:
         seen, wrong = Counter[int](), Counter[tuple[int, int]]()
         for (label, index), count in self._sightings.items():
             seen[index] += count
-            wrong[label, index] += count * bool(self.classes.indices[label] != index)
+            if self.classes.indices[label] != index:
+                wrong[label, index] = count
         refuted = seen.total() >= _FEWEST_WITNESSES and 2 * wrong.total() > seen.total()
         for (label, index), count in wrong.most_common():
             if refuted or count >= max(_FEWEST_WITNESSES, _NEARLY_ALWAYS * seen[index]):

@@ -7,18 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson
+from onnxpost.cli.flags import AsJson, IgnoreFlag
 from onnxpost.cli.output import plain, say, say_json
 from onnxpost.errors import OnnxpostError
+from onnxpost.schema import given
 
 if TYPE_CHECKING:
     from onnxpost.graphdiff.detections import DetectionDifference
     from onnxpost.graphdiff.report import Difference
 
-IgnoreFlag = Annotated[
-    list[str] | None,
-    typer.Option(metavar="FIELD", help="Leave out a field, as metadata.date or 'producer_*'."),
-]
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 
 
@@ -47,8 +44,8 @@ def diff(
 
     The exit status is 0 if they are equal and 1 if they differ.
     """
-    of_graphs = _given(atol=atol, rtol=rtol, ignore=ignore or None)
-    of_runs = _given(pixels=pixels, score=score)
+    of_graphs = given({"atol": atol, "rtol": rtol, "ignore": ignore or None})
+    of_runs = given({"pixels": pixels, "score": score})
     if run and of_graphs:
         raise OnnxpostError(
             f"--{min(of_graphs)} is for graphs: with --run, use --pixels or --score"
@@ -66,10 +63,6 @@ def diff(
     else:
         _say_in_colour(found.lines(None) if every else found.lines())
     raise typer.Exit(0 if found.equal else 1)
-
-
-def _given(**flags: object) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _say_in_colour(lines: Iterable[str]) -> None:

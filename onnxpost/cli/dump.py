@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.diff import IgnoreFlag
+from onnxpost.cli.flags import IgnoreFlag
 
 
 def dump(

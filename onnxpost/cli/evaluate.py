@@ -8,48 +8,37 @@ import onnxpost
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
+    ImagesFlag,
+    LabelsFlag,
+    NamesFlag,
     OutputsFlag,
+    PlotFlag,
+    SkipMissingFlag,
     option_fields,
     split_list,
     with_options,
 )
-from onnxpost.cli.output import plain, say, say_fields, say_json
+from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
     from onnxpost.accuracy.metrics import Metrics
 
-Images = Annotated[Path, typer.Option(metavar="DIR", help="The folder of images.")]
-Labels = Annotated[
-    Path, typer.Option(metavar="PATH", help="COCO JSON, or a folder of YOLO or Pascal VOC files.")
-]
-NamesFlag = Annotated[
-    str | None,
-    typer.Option(
-        metavar="A,B,...|FILE|coco80|coco91|voc20",
-        help="The model's classes in its own order, in the labels' words.",
-    ),
-]
-SkipMissing = Annotated[
-    bool, typer.Option("--skip-missing", help="Leave out labels whose image is not there.")
-]
-Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a plot: PNG, SVG or PDF.")]
-
 
 @with_options
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
-    images: Images,
-    labels: Labels,
+    images: ImagesFlag,
+    labels: LabelsFlag,
     names: NamesFlag = None,
-    skip_missing: SkipMissing = False,
+    skip_missing: SkipMissingFlag = False,
     keypoint_sigmas: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="For keypoints other than COCO's 17.")
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the detections as COCO JSON.")
     ] = None,
-    plot: Plot = None,
+    plot: PlotFlag = None,
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     as_json: AsJson = False,
@@ -83,27 +72,13 @@ def evaluate(
         return
     kinds = {"boxes": result, "masks": result.masks, "keypoints": result.keypoints}
     measured = {kind: metrics for kind, metrics in kinds.items() if metrics}
-    say_table(_by_class(measured))
-    say_table(_overall(measured))
+    for table in (_by_class(measured), _overall(measured)):
+        say_table(table)
+        say("")
     objects = sum(each.objects for each in result.classes)
     counts = f"{result.images} images, {objects} objects, {result.detections} detections"
     say_fields([("Data", counts), *option_fields(result.options), ("Note", result.notes)])
     say_fields([("Wrote", [path for path in (save, plot) if path])])
-
-
-def say_table(rows: Sequence[Sequence[object]]) -> None:
-    """Names on the left and figures on the right, then an empty line."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for name, *figures in cells:
-        say("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip())
-    say("")
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.3f}"
-    return "-" if value is None else plain(value).replace("\n", " ").replace("\t", " ")
 
 
 def _by_class(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:

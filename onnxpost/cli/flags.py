@@ -1,12 +1,14 @@
 """Flags that commands share, and those that are generated from `Options`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
 from onnxpost.options import Options
+from onnxpost.schema import given
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -18,6 +20,28 @@ OutputsFlag = Annotated[
     str | None,
     typer.Option(metavar="A,B,...", help="The tensors to read, in the head's order; inner too."),
 ]
+ImagesFlag = Annotated[Path, typer.Option(metavar="DIR", help="The folder of images.")]
+LabelsFlag = Annotated[
+    Path, typer.Option(metavar="PATH", help="COCO JSON, or a folder of YOLO or Pascal VOC files.")
+]
+NamesFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B,...|FILE|coco80|coco91|voc20",
+        help="The model's classes in its own order, in the labels' words.",
+    ),
+]
+SkipMissingFlag = Annotated[
+    bool, typer.Option("--skip-missing", help="Leave out labels whose image is not there.")
+]
+PlotFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw a plot: PNG, SVG or PDF.")
+]
+IgnoreFlag = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FIELD", help="Leave out a field, as metadata.date or 'producer_*'."),
+]
+
 _OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
 _LISTS = ("classes", "size", "mean", "std")
 
@@ -42,6 +66,19 @@ def with_options(command: Command) -> Command:
     command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
     return command
+
+
+def as_flags(choices: Mapping[str, Any]) -> list[str]:
+    """The words that make these choices on the command line."""
+    words = []
+    for name, value in given(choices).items():
+        if value is True:
+            words.append(_spelled(name))
+        elif value is not False:
+            words += [_spelled(name), ",".join(value) if isinstance(value, list) else str(value)]
+        elif name in _OPPOSITES:
+            words.append(_OPPOSITES[name])
+    return words
 
 
 def describe_options(options: Options) -> str:
@@ -69,7 +106,7 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
 def _flag(name: str) -> Any:
     """Values stay text here: `Options` validates them, with the same messages as in Python."""
     field = Options.model_fields[name]
-    flag = f"--{name.replace('_', '-')}"
+    flag = _spelled(name)
     if field.annotation is bool:
         flag += f"/{_OPPOSITES[name]}" if name in _OPPOSITES else ""
         return Annotated[bool | None, typer.Option(flag, help=field.description)]
@@ -79,3 +116,7 @@ def _flag(name: str) -> Any:
     callback = split_list if name in _LISTS else None
     option = typer.Option(flag, metavar=metavar, help=field.description, callback=callback)
     return Annotated[str | None, option]
+
+
+def _spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

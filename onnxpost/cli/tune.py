@@ -6,22 +6,31 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.evaluate import Images, Labels, NamesFlag, Plot, SkipMissing, say_table
-from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, split_list, with_options
-from onnxpost.cli.output import say_fields, say_json
+from onnxpost.cli.flags import (
+    AsJson,
+    HeadFlag,
+    ImagesFlag,
+    LabelsFlag,
+    NamesFlag,
+    OutputsFlag,
+    PlotFlag,
+    SkipMissingFlag,
+    as_flags,
+    split_list,
+    with_options,
+)
+from onnxpost.cli.output import say, say_fields, say_json, say_table
 
 if TYPE_CHECKING:
     from onnxpost.accuracy.search import Estimate
     from onnxpost.workflows.tune import Tuning
 
-_OFF = {"multi_label": "--best-class", "agnostic": "--per-class"}
-
 
 @with_options
 def tune(
     model: Annotated[Path, typer.Argument(help="The bare detector.")],
-    images: Images,
-    labels: Labels,
+    images: ImagesFlag,
+    labels: LabelsFlag,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="Write the chosen model.")
     ] = None,
@@ -36,8 +45,8 @@ def tune(
     ] = None,
     seed: Annotated[int, typer.Option(help="Decides which images are held out.")] = 0,
     names: NamesFlag = None,
-    skip_missing: SkipMissing = False,
-    plot: Plot = None,
+    skip_missing: SkipMissingFlag = False,
+    plot: PlotFlag = None,
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     as_json: AsJson = False,
@@ -67,11 +76,12 @@ def tune(
     )
     reading = {"head": None if head == "auto" else head, "outputs": outputs}
     words = ["onnxpost", "attach", str(model), "-o", str(output or "detector.onnx")]
-    command = shlex.join(words + _flags(reading | result.options))
+    command = shlex.join(words + as_flags(reading | result.options))
     if as_json:
         say_json(result, command=command, output=output)
         return
     say_table(_rows(result))
+    say("")
     parts = f"{result.choosing_images} images choose and {result.held_out_images} are held out"
     say_fields(
         [
@@ -89,26 +99,24 @@ def _rows(result: "Tuning") -> list[Sequence[object]]:
     """Best first, by the images that choose."""
     figure, names = result.goal.figure, list(result.held_out)
     header = ["nms", "iou", "sigma", "classes", "score", f"choosing {figure}"]
-    ranked = []
-    for index, trial in enumerate(result.trials):
-        options, merit = trial.options, trial.choosing[figure] if trial.choosing else None
+    rows: list[Sequence[object]] = [[*header, f"held-out {names[0]}", *names[1:], "ms", ""]]
+    for index, trial in sorted(enumerate(result.trials), key=lambda each: -each[1].merit(figure)):
+        options = trial.options
         shown = {name: f"{value:g}" for name, value in options.thresholds.items()}
-        marks = ["chosen"] * (index == result.chosen) + ["default"] * (index == 0)
-        row = [
-            *(options.nms, shown.get("iou"), shown.get("sigma")),
-            "multi-label" if options.multi_label else "best-class",
-            *(shown["score"] if trial.choosing else None, merit),
-            *(trial.held_out[name] if trial.held_out else None for name in names),
-            *(f"{trial.milliseconds:.2f}", ", ".join(marks)),
-        ]
-        ranked.append((1 if merit is None else -merit, index, row))
-    header += [f"held-out {names[0]}", *names[1:], "ms", ""]
-    return [header, *(row for *_, row in sorted(ranked))]
+        row: list[object] = [options.nms, shown.get("iou"), shown.get("sigma")]
+        row.append("multi-label" if options.multi_label else "best-class")
+        if trial.choosing and trial.held_out:
+            row += [shown["score"], trial.choosing[figure], *map(trial.held_out.get, names)]
+        else:
+            row += [None] * (2 + len(names))
+        marks = [mark for mark, at in (("chosen", result.chosen), ("default", 0)) if at == index]
+        rows.append([*row, f"{trial.milliseconds:.2f}", ", ".join(marks)])
+    return rows
 
 
 def _interval(estimate: "Estimate", sign: str = "") -> str:
-    value, low, high = (f"{each:{sign}.3f}" for each in vars(estimate).values())
-    return f"{value} (95% interval {low} to {high})"
+    low, high = f"{estimate.low:{sign}.3f}", f"{estimate.high:{sign}.3f}"
+    return f"{estimate.value:{sign}.3f} (95% interval {low} to {high})"
 
 
 def _verdict(result: "Tuning") -> str:
@@ -118,14 +126,3 @@ def _verdict(result: "Tuning") -> str:
     if result.clear_gain:
         return f"{gain}: more than noise"
     return f"{gain}: {'keep the default' if result.gain.high < 0 else 'this may be noise'}"
-
-
-def _flags(options: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, bool):
-            words += [flag] if value else [_OFF[name]] if name in _OFF else []
-        elif value is not None:
-            words += [flag, ",".join(value) if isinstance(value, list) else str(value)]
-    return words

@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import replacing
+from onnxpost.files import make_folder, reading, replacing
 from onnxpost.graphdiff.text import FIRST_WORDS, FORMAT_VERSION, Line
 
 _CONTEXT = 2
@@ -13,12 +13,10 @@ _CONTEXT = 2
 
 def read_snapshot(path: Path) -> list[str] | None:
     """Its lines, however git or an editor ends them; None if there is no such file."""
-    try:
+    with reading(path):
+        if not path.exists():
+            return None
         text = path.read_text("utf-8-sig", errors="replace")
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise OnnxpostError(f"cannot read {path}: {error.strerror}. Check the path") from None
     lines = [line.rstrip() for line in text.strip().split("\n")]
     if not (first := re.fullmatch(rf"{FIRST_WORDS} (\d{{1,9}})", lines[0])):
         raise OnnxpostError(
@@ -34,10 +32,7 @@ def read_snapshot(path: Path) -> list[str] | None:
 
 
 def write_snapshot(path: Path, lines: list[Line]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OnnxpostError(f"cannot make {path.parent}: {error.strerror}") from None
+    make_folder(path.parent)
     with replacing(path) as stream:
         stream.write("".join(f"{line.text}\n" for line in lines).encode())
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, reading
 from onnxpost.model.structure import stored_tensors
 
 ModelSource: TypeAlias = onnx.ModelProto | PathLike
@@ -57,12 +57,10 @@ def files_of(source: ModelSource) -> list[Path]:
 
 def parse_model(path: Path) -> onnx.ModelProto:
     """A model without its external data."""
-    try:
+    with reading(path):
         if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
             raise OnnxpostError(f"{path} is over 2 GB, which no ONNX file is. Use external data")
         contents = path.read_bytes()
-    except OSError as error:
-        raise OnnxpostError(f"cannot read {path}: {error.strerror}. Check the path") from None
     if not contents:
         raise OnnxpostError(f"{path} is empty. Export or download it again")
     for start, explanation in _LOOKALIKES.items():

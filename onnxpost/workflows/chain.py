@@ -7,10 +7,11 @@ from typing import Any
 import onnx
 
 from onnxpost.errors import VerificationError
-from onnxpost.files import PathLike, check_destination
+from onnxpost.files import PathLike, check_destination, files_among
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.save import save_model
 from onnxpost.recipe import Recipe
+from onnxpost.schema import given
 from onnxpost.splice.chain.build import build
 from onnxpost.splice.chain.fit import fit
 from onnxpost.style import Style, load_style
@@ -60,12 +61,10 @@ def chain_and_report(
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
     conventions = load_style(style)
-    chosen = conventions.options(
-        {key: value for key, value in options.items() if value is not None}
-    )
+    chosen = conventions.options(given(options))
     if output is not None:
-        style_files = [] if isinstance(style, Style) else [style]
-        check_destination(output, [*style_files, *(f for each in sources for f in files_of(each))])
+        models = [path for source in sources for path in files_of(source)]
+        check_destination(output, models + files_among(style))
     named = [outputs] if isinstance(outputs, str) else outputs or ()
     parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named)
     model = build(parts, recipe)

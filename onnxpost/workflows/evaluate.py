@@ -14,12 +14,13 @@ from onnxpost.accuracy.metrics import Kept, Kind, Metrics, measure
 from onnxpost.accuracy.plots import check_plot, plot_precision_recall
 from onnxpost.accuracy.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, replacing
+from onnxpost.files import PathLike, check_destinations, files_among, replacing
 from onnxpost.heads import Head, HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.options import TUNABLE_INPUTS, Options
 from onnxpost.progress import tracked
 from onnxpost.recipe import Recipe, find_recipe
+from onnxpost.schema import given
 from onnxpost.workflows.attach import attach
 from onnxpost.workflows.detector import Detector
 
@@ -75,21 +76,21 @@ def evaluate(
     require("faster_coco_eval")
     if plot is not None:
         check_plot(plot)
-    choices = {name: value for name, value in options.items() if value is not None}
+    choices = given(options)
     Options.parse(choices)
     detector, used, notes = _detector(load_model(model), head, outputs, choices)
     task = Task(detector.recipe, detector.names, images, labels, names, skip_missing)
-    task.check_destinations([save, plot], [*files_of(model), head, names])
+    check_destinations([save, plot], files_of(model) + files_among(head, names) + task.files)
     sigmas = _keypoint_sigmas(task, detector.recipe.head, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
     kept, has_masks = [], False
     for image in tracked(task.dataset.images, "Detecting", progress):
-        feeds, placement = detector.prepare(image.path)
+        feeds, framing = detector.prepare(image.path)
         padded = detector.infer(feeds)
         has_masks = bool(_MASK_OUTPUTS & padded.keys())
         if unoutlined and save is None:  # nobody would see them
             padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
-        found = placement.result(padded)
+        found = framing.result(padded)
         task.witness(image, found)
         kept.append(Kept.of(found, task.classes))
     notes += task.notes() + _unfairness(task, used)

@@ -18,7 +18,7 @@ from onnxpost.accuracy.search import FEWEST_TO_JUDGE, Choice, Goal, Split, choos
 from onnxpost.accuracy.tails import Tails
 from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, check_destinations, files_among
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
@@ -26,6 +26,7 @@ from onnxpost.model.runtime import Tensors
 from onnxpost.options import Options
 from onnxpost.progress import tracked
 from onnxpost.recipe import find_recipe
+from onnxpost.schema import given
 from onnxpost.splice.host import examine
 from onnxpost.splice.tail import write_recipe
 from onnxpost.workflows.attach import attach
@@ -77,7 +78,7 @@ def tune(
         raise OnnxpostError(f"the seed is {seed} but should be 0 or more")
     if plot is not None:
         check_plot(plot)
-    fixed = {name: value for name, value in options.items() if value is not None}
+    fixed = given(options)
     Options.parse(fixed)
     loaded = load_model(model)
     if find_recipe(loaded) is not None:
@@ -91,7 +92,7 @@ def tune(
     recipe = write_recipe(host, fair | {k: v for k, v in fixed.items() if k not in _PACKAGING})
     prepare = Preparer(loaded, recipe.options)
     task = Task(recipe, class_names(loaded), images, labels, names, skip_missing)
-    task.check_destinations([output, plot], [*files_of(model), head, names])
+    check_destinations([output, plot], files_of(model) + files_among(head, names) + task.files)
     truths = [Truth.of(image, task.classes) for image in task.dataset.images]
     objects = Objects.of(truths)
     split = Split.of(len(truths), objects, seed)
@@ -141,9 +142,9 @@ def _sweep(
     samples = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for index, image in enumerate(tracked(images, "Searching", progress)):
-            feeds, placement = prepare(image.path)
+            feeds, framing = prepare(image.path)
             inputs = tails.inputs(feeds)
-            found = [placement.result(each) for each in pool.map(partial(tails, inputs), settings)]
+            found = [framing.result(each) for each in pool.map(partial(tails, inputs), settings)]
             task.witness(image, found[0])
             judged = judge(truths[index], found, task.classes.indices)
             for own, each in zip(records, judged, strict=True):

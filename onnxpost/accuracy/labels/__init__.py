@@ -4,11 +4,11 @@ from pathlib import Path
 
 from onnxpost.accuracy.labels.coco import read_coco
 from onnxpost.accuracy.labels.dataset import Dataset, LabelledImage, LabelledObject
-from onnxpost.accuracy.labels.folders import ImageFolder, visible_files
+from onnxpost.accuracy.labels.folders import ImageFolder
 from onnxpost.accuracy.labels.voc import read_voc
 from onnxpost.accuracy.labels.yolo import holds_labels, read_yolo
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, reading, visible_files
 
 __all__ = ["Dataset", "LabelledImage", "LabelledObject", "read_labels"]
 
@@ -28,13 +28,9 @@ def read_labels(
     `keypoints`, how many and of how many numbers, tells YOLO's keypoints from its polygons.
     """
     source = Path(labels)
-    try:
+    with reading(source):
         dataset = _read(ImageFolder(Path(images), skip_missing), source, keypoints)
-    except OSError as error:
-        raise OnnxpostError(
-            f"cannot read {error.filename or source}: {error.strerror}. Check the path"
-        ) from None
-    if not any(not each.crowd for image in dataset.images for each in image.objects):
+    if all(each.crowd for each in dataset.objects()):
         raise OnnxpostError(
             f"{source} labels no object in the images of {images}, so there is nothing to "
             "measure. Check that the two belong together"
@@ -44,11 +40,11 @@ def read_labels(
 
 def _read(folder: ImageFolder, source: Path, keypoints: tuple[int, int] | None) -> Dataset:
     if not source.is_dir():
-        source.stat()
+        source.stat()  # a missing file is reported as that, whatever its suffix
         if source.suffix.lower() in (".txt", ".xml", ".yaml", ".yml", ".csv", ".zip"):
             raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
         return read_coco(source, folder)
-    xml, text, json = (visible_files(source, suffix) for suffix in (".xml", ".txt", ".json"))
+    xml, text, json = (visible_files(source, [suffix]) for suffix in (".xml", ".txt", ".json"))
     yolo = next(filter(holds_labels, text), None)
     if xml and yolo:
         raise OnnxpostError(

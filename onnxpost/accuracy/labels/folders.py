@@ -14,17 +14,6 @@ from onnxpost.images import find_images, read_image
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 
 
-def visible_files(folder: Path, suffix: str) -> list[Path]:
-    """At any depth, without what macOS and notebooks leave behind under names with a dot."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() == suffix
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
-
-
 def upright_size(path: Path) -> tuple[int, int]:
     """Height and width after EXIF rotation, without decoding the pixels."""
     try:
