@@ -140,6 +140,34 @@ def test_constant_and_random_outputs_under_a_named_head(name):
         assert found(host, name).head.name == name
 
 
+@pytest.mark.parametrize(
+    ("rows", "columns", "side"), [(10, 85, 64), (100, 6, 32), (100, 7, 32), (10, 8, 32)]
+)
+def test_columns_that_happen_to_fill_a_grid_are_not_taken_for_anchors(rows, columns, side):
+    table = np.zeros((1, rows, columns))
+    table[0, :2, :6] = [10, 10, 10, 10, 1, 0.9], [25, 25, 8, 8, 1, 0.7]
+    host = constant_host(table, size=(side, side))
+    assert found(host, "yolov5").head.num_classes == columns - 5
+    with pytest.raises(OnnxpostError, match="beyond doubt"):
+        found(host)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[["B", "N", 4], ["B", "N", "C"]], [[None, None, 4], [None, None, None]]], ids=str
+)
+def test_a_dynamic_class_axis_is_named_as_the_cause(shapes):
+    with pytest.raises(OnnxpostError, match=r"columns of out1 vary .* with that axis fixed"):
+        found(passthrough(shapes), "boxes")
+
+
+def test_inputs_that_share_an_axis_are_probed_at_one_length():
+    host = parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        host (float[B, N, 4] in0, float[B, N, C] in1) => (float[B, N, 4] in0, float[B, N, 1] best) {
+            best = ReduceMax<axes=[2]>(in1) }""")
+    assert found(host, "boxes").head.num_classes == 1
+
+
 def test_a_host_without_an_image_has_its_size_assumed_only_under_a_name():
     host = passthrough([[1, 3549, 85]])
     assert "416×416 is assumed" in " ".join(found(host, "yolox").reasons)

@@ -39,7 +39,8 @@ def in_values(head: Head, tensor: Tensor, output: Output) -> Iterator[Clue]:
     if not output.computed:
         return
     table = as_table(output.values, tensor.axes, head.row_width(tensor))[0]
-    for column, span in head.spans(tensor).items():
+    spans = head.spans(tensor)
+    for column, span in spans.items():
         values = table[:, span]
         if not np.isfinite(values).all():
             values = values[np.isfinite(values).all(1)]
@@ -53,6 +54,10 @@ def in_values(head: Head, tensor: Tensor, output: Output) -> Iterator[Clue]:
             yield Clue(IMPOSSIBLE, "its labels are not whole numbers")
         elif column == "coefficients" and len(values) > _MANY and _are_probabilities(values):
             yield Clue(AGAINST, "its mask coefficients look like scores")
+    if {"box", head.deciding_column} <= spans.keys():
+        filled = table[:, spans["box"]].any(1)
+        if filled.any() and not filled.all() and not table[:, spans[head.deciding_column]].any():
+            yield Clue(UNSURE, "only some of its rows hold a box, and none of those a score")
     if head.kind == "yolov6" and not (table[:, 4] == 1).all():
         yield Clue(IMPOSSIBLE, "its objectness is not always 1")
 
@@ -76,7 +81,7 @@ def _in_boxes(head: Head, boxes: Array) -> Iterator[Clue]:
         yield Clue(AGAINST, "its boxes are corners")
     elif small != head.normalised:
         weight = UNSURE if head.kind == "boxes" else AGAINST
-        yield Clue(weight, f"its boxes are {'not ' * int(small)}in pixels")
+        yield Clue(weight, f"its boxes are {'not in' if small else 'in'} pixels")
     else:
         form = {"xyxy": "corners", "xywh": "a corner and a size"}.get(head.box, "centres and sizes")
         yield Clue(FOR, f"boxes are {form}, {'from 0 to 1' if small else 'in pixels'}")
@@ -124,7 +129,7 @@ def _in_scores(head: Head, column: Column, scores: Array) -> Iterator[Clue]:
     elif deciding and not shares and scores.mean(0).max() > 0.4:
         yield Clue(HINT, "it would find objects all over noise")
     else:
-        yield Clue(FOR, f"scores are probabilities{' that sum to 1' * int(shares)}")
+        yield Clue(FOR, f"scores are probabilities{' that sum to 1' if shares else ''}")
 
 
 def _background_wins(logits: Array) -> bool:
@@ -145,10 +150,10 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
         turned = evidence.task == "obb" if evidence.task else {"Cos", "Sin"} <= last
         if turned and head.has("angle"):
             yield Clue(FOR, "its boxes are turned by an angle")
-        elif turned or head.has("angle"):
-            yield Clue(
-                AGAINST if turned else UNSURE, f"its boxes are {'not ' * (not turned)}rotated"
-            )
+        elif turned:
+            yield Clue(AGAINST, "its boxes are rotated")
+        elif head.has("angle"):
+            yield Clue(UNSURE, "its boxes are not rotated")
         if head.has("keypoints") and not (seen or evidence.keypoints):
             yield Clue(UNSURE, "nothing shows keypoints")
     if head.coded and head.keypoints and not (evidence.keypoints or head.width("keypoints") % 6):
@@ -172,10 +177,8 @@ def _in_metadata(head: Head, evidence: Evidence) -> Iterator[Clue]:
             weight = IMPOSSIBLE
         yield Clue(weight, f"the metadata has the task {evidence.task}")
     if evidence.named_classes:
-        agrees = evidence.named_classes in (
-            head.num_classes,
-            head.foreground.stop - head.foreground.start,
-        )
+        reported = head.foreground.stop - head.foreground.start
+        agrees = evidence.named_classes in (head.num_classes, reported)
         yield Clue(FOR if agrees else HINT, f"the metadata names {evidence.named_classes} classes")
 
 

@@ -56,12 +56,7 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
         prototypes = (max(reversed(maps), key=lambda each: math.prod(each.values.shape[2:])),)
         outputs.remove(prototypes[0])
         head = head.model_copy(update={"coefficients": prototypes[0].values.shape[1]})
-    for tensor in head.tensors:
-        if not any(_suits(output, tensor, _Level()) for output in outputs):
-            raise Misfit(f"no output is [{', '.join(tensor.axes)}] with C fixed")
-    if len(outputs) < len(head.tensors):
-        raise Misfit(f"that has at least {len(head.tensors)} outputs")
-
+    _check_axes(head, outputs)
     found: list[Fit] = []
     misfits: list[Misfit] = []
     for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
@@ -77,7 +72,7 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
                 misfits.append(misfit)
                 continue
             rest = [output for output in outputs if output not in first]
-            choices = [[first], *(_choices(sized, rest, level, True) for level in levels[1:])]
+            choices = [[first], *(_choices(sized, rest, level, sized=True) for level in levels[1:])]
             if all(choices):
                 sized = sized.replace(priors=priors, input_size=head.input_size or assumed)
                 off_grid = head.priors is not None and priors is None
@@ -89,6 +84,25 @@ def fits(head: Head, evidence: Evidence) -> list[Fit]:
     if head.priors is None or not head.coded:
         raise Misfit("the outputs differ in their number of anchors")
     raise Misfit(_expectation(head, head.priors, evidence))
+
+
+def _check_axes(head: Head, outputs: Sequence[Output]) -> None:
+    """What rules a head out whatever its grids."""
+    usable = set()
+    for tensor in head.tensors:
+        if not (suiting := {output for output in outputs if _suits(output, tensor, _Level())}):
+            raise Misfit(f"no output is [{', '.join(tensor.axes)}] with C fixed")
+        usable |= suiting
+    if len(outputs) < len(head.tensors):
+        raise Misfit(f"that has at least {len(head.tensors)} outputs")
+    varying = [
+        output for output in outputs if output not in usable and output.shape[-1:] == (None,)
+    ]
+    if varying and len(usable) < len(head.tensors):
+        raise Misfit(
+            f"the columns of {varying[0].name} vary with the input, but the number of classes must "
+            "be known. Export the model with that axis fixed"
+        )
 
 
 def _expectation(head: Head, priors: Priors, evidence: Evidence) -> str:
@@ -109,7 +123,7 @@ def _geometries(
     fed = () if head.input_size else evidence.image_sizes
     known = fed or ((stated,) if stated else ())
     maps = any(tensor.is_map for tensor in head.tensors)
-    for priors in _with_strides(head.priors, _PYRAMIDS + _LONE_MAPS * maps):
+    for priors in _with_strides(head.priors, _PYRAMIDS + _LONE_MAPS if maps else _PYRAMIDS):
         for sizes in [known] if known else ((size,) for size in _sizes_to_try(priors, evidence)):
             levels, assumed = _levels(priors, sizes), None if fed else sizes[0]
             if len(levels) * len(head.tensors) <= available:
@@ -125,8 +139,10 @@ def _geometries(
 
 def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
     """For a model that takes no image: maps tell the size, and flat tensors narrow it down."""
-    if any(None in output.shape[len(output.shape) > 2 :] for output in evidence.outputs):
-        return []  # the grids would vary, and nothing would say how
+    for output in evidence.outputs:
+        has_batch = len(output.shape) > 2
+        if None in (output.shape[1:] if has_batch else output.shape):
+            return []  # the grids would vary, and nothing would say how
     strides = [stride for stride, _ in priors.levels]
     shapes = [output.values.shape for output in evidence.outputs]
     sides = [shape[at : at + 2] for shape in shapes if len(shape) > 3 for at in (2, 1)]
@@ -174,16 +190,13 @@ def _choices(
         if not own:
             return []
         suiting.append(own)
-    distinct = (
-        choice
-        for choice in islice(product(*suiting), _MOST_TRIES)
-        if len({*choice}) == len(choice)
-        and len(
-            {_anchors(o.values.shape, t, level) for t, o in zip(head.tensors, choice, strict=True)}
-        )
-        == 1
-    )
-    return list(islice(distinct, _MOST_CHOICES))
+
+    def go_together(choice: tuple[Output, ...]) -> bool:
+        pairs = zip(head.tensors, choice, strict=True)
+        anchors = {_anchors(output.values.shape, tensor, level) for tensor, output in pairs}
+        return len(set(choice)) == len(choice) and len(anchors) == 1
+
+    return list(islice(filter(go_together, islice(product(*suiting), _MOST_TRIES)), _MOST_CHOICES))
 
 
 def _suits(output: Output, tensor: Tensor, level: _Level) -> bool:
@@ -255,8 +268,9 @@ def _keypoints(
         return (spare // 3, 3) if spare % 3 == 0 else (max(spare // 2, 1), 2)
     if not output.computed or tensor.is_map or spare < 2:
         return _COCO_KEYPOINTS
-    with suppress(ValueError):  # no rows
+    with suppress(ValueError):  # no rows, or no column in pixels
         table = as_table(output.values, tensor.axes, output.values.shape[tensor.axes.index("C")])
+        # After the classes come x and y, which exceed any score, and perhaps a score.
         in_pixels = list(table[..., -spare:].max((0, 1)) > 8)
         own = in_pixels[in_pixels.index(True) :]
         for pattern in ([True, True, False], [True, True]):

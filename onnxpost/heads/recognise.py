@@ -146,6 +146,7 @@ def _weigh(fit: Fit, evidence: Evidence) -> _Reading:
         }
         if not weighed:
             raise Misfit("it has too few outputs for its levels")
+        # One weighty clue outweighs several lighter ones.
         choice = min(weighed, key=lambda each: sum(8**clue.weight for clue in weighed[each]))
         used += choice
         found += weighed[choice]
@@ -160,6 +161,8 @@ def _in_geometry(fit: Fit, evidence: Evidence) -> Iterable[Clue]:
     head = fit.head
     if fit.off_grid:
         yield Clue(Weight.AGAINST, "its anchors do not fill the grids of this head")
+    elif _fills_by_chance(fit, evidence):
+        yield Clue(Weight.UNSURE, f"strides {_strides(head)} are too coarse for its input")
     elif head.priors:
         yield Clue(Weight.FOR, f"the anchors fill grids at strides {_strides(head)}")
     if fit.assumed_size and fit.assumed_size != evidence.stated_size:
@@ -168,6 +171,14 @@ def _in_geometry(fit: Fit, evidence: Evidence) -> Iterable[Clue]:
         lopsided = head.width("classes") > max(height * width // 12, 80)
         if head.coded or lopsided:
             yield Clue(Weight.UNSURE, f"the model takes no image, so {width}×{height} is assumed")
+
+
+def _fills_by_chance(fit: Fit, evidence: Evidence) -> bool:
+    """Joined levels of a single cell each add up to almost any small number of anchors."""
+    priors, size = fit.head.priors, fit.head.input_size or next(iter(evidence.image_sizes), None)
+    if priors is None or size is None or priors.sizes or len(fit.choices) > 1:
+        return False
+    return sum(stride >= max(size) for stride, _ in priors.levels) > 1
 
 
 def _question(head: Head) -> str | None:

@@ -135,29 +135,35 @@ class Head(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        columns = [c for tensor in self.tensors for c in tensor.columns if c != "unused"]
-        labelled = {"classes", "score", "label"}.intersection(columns)
-        rules = {
-            "tensors: only 'unused' may stand twice in columns": len({*columns}) == len(columns),
-            "tensors: one must have the column 'box'": "box" in columns,
-            "tensors: give the column 'classes', or else 'score' and 'label'": labelled
-            in ({"classes"}, {"score", "label"}),
-            "tensors: give all of them the batch axis, or none": len(
-                {"B" in tensor.axes for tensor in self.tensors}
-            )
-            == 1,
-            f"priors is missing, and box = {self.box!r} needs it": self.priors or not self.coded,
-            "normalised is for plain boxes: leave it out": not (self.normalised and self.coded),
-            "bins needs box = 'distances'": self.bins == 1 or self.box == "distances",
-            "weights and max_growth need box = 'deltas'": self.box == "deltas"
-            or (self.weights, self.max_growth) == ((1, 1, 1, 1), None),
-            "activation = 'softmax' and background need the column 'classes'": "classes" in columns
-            or (self.activation != "softmax" and self.background == "none"),
-            "keypoints needs the column 'keypoints'": not self.keypoints or "keypoints" in columns,
-        }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise ValueError("; ".join(broken))
+        if problems := [*self._column_problems(), *self._coding_problems()]:
+            raise ValueError("; ".join(problems))
         return self
+
+    def _column_problems(self) -> Iterator[str]:
+        columns = [c for tensor in self.tensors for c in tensor.columns if c != "unused"]
+        scoring = {"classes", "score", "label"}.intersection(columns)
+        if len(set(columns)) < len(columns):
+            yield "tensors: only 'unused' may stand twice in columns"
+        if "box" not in columns:
+            yield "tensors: one must have the column 'box'"
+        if scoring not in ({"classes"}, {"score", "label"}):
+            yield "tensors: give the column 'classes', or else 'score' and 'label'"
+        if len({"B" in tensor.axes for tensor in self.tensors}) > 1:
+            yield "tensors: give all of them the batch axis, or none"
+        if (self.activation == "softmax" or self.background != "none") and "classes" not in columns:
+            yield "activation = 'softmax' and background need the column 'classes'"
+        if self.keypoints and "keypoints" not in columns:
+            yield "keypoints needs the column 'keypoints'"
+
+    def _coding_problems(self) -> Iterator[str]:
+        if self.coded and not self.priors:
+            yield f"priors is missing, and box = {self.box!r} needs it"
+        if self.coded and self.normalised:
+            yield "normalised is for plain boxes: leave it out"
+        if self.bins != 1 and self.box != "distances":
+            yield "bins needs box = 'distances'"
+        if (self.weights != (1, 1, 1, 1) or self.max_growth) and self.box != "deltas":
+            yield "weights and max_growth need box = 'deltas'"
 
     def width(self, column: Column) -> int:
         if column == "classes":

@@ -96,17 +96,19 @@ class Watcher:
 def made_up_feeds(model: onnx.ModelProto, batch: int = 1, resized: bool = False) -> Tensors:
     """Seeded noise from 0 to 1 for each input. `batch` and `resized` act on dynamic axes."""
     image, rng, feeds = image_input(model), np.random.default_rng(0), {}
-    for value in required_inputs(model.graph):
+    inputs = required_inputs(model.graph)
+    others = [value for value in inputs if not (image and value.name == image.name)]
+    # One length serves all inputs, since they may share an axis.
+    length = (_SHORT_LENGTHS if any(map(_has_free_sides, others)) else _LENGTHS)[resized]
+    for value in inputs:
         if not value.type.tensor_type.HasField("shape"):
             raise OnnxpostError(f"the input {value.name!r} has no shape: export it with one")
         declared = declared_shape(value)
-        several = sum(not isinstance(length, int) for length in declared[1:]) > 1
-        free = [(_SHORT_LENGTHS if several else _LENGTHS)[resized]] * len(declared)
-        free[:1] = [batch] if declared else []
+        free = [length if axis else batch for axis in range(len(declared))]
         if image and value.name == image.name:
             declared, (first, last) = image.shape, image.spatial_axes
             free[first : last + 1] = _SECOND_IMAGE_SIZE if resized else image.size
-        elif image and len(declared) == 3 and several:  # a mask over the image's pixels
+        elif image and len(declared) == 3 and _has_free_sides(value):  # a mask over the image
             free[1:] = _SECOND_IMAGE_SIZE if resized else image.size
         shape = [d if isinstance(d, int) else f for d, f in zip(declared, free, strict=True)]
         if math.prod(shape) > _MOST_INPUT_VALUES:
@@ -116,6 +118,11 @@ def made_up_feeds(model: onnx.ModelProto, batch: int = 1, resized: bool = False)
             )
         feeds[value.name] = _noise(rng, shape, dtype_of(value))
     return feeds
+
+
+def _has_free_sides(value: onnx.ValueInfoProto) -> bool:
+    """Whether several axes after the batch are dynamic."""
+    return sum(not isinstance(length, int) for length in declared_shape(value)[1:]) > 1
 
 
 def _noise(rng: np.random.Generator, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
