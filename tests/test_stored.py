@@ -1,0 +1,51 @@
+"""Files that earlier releases wrote or read open whole. They are never regenerated."""
+
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+from onnx import helper
+
+import onnxpost
+from onnxpost.model.structure import metadata_of
+from onnxpost.recipe import RECIPE_KEY, read_recipe
+from onnxpost.testing import assert_matches_snapshot
+from tests import parts
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
+def stored(request):
+    return request.param
+
+
+def holds(opened, written):
+    """Whether everything that was written is still there; later fields may be beside it."""
+    if isinstance(written, dict):
+        return all(holds(opened[key], value) for key, value in written.items())
+    return opened == written
+
+
+def test_a_spliced_model(stored):
+    model = onnx.load(stored / "spliced.onnx")
+    written = json.loads(metadata_of(model)[RECIPE_KEY])
+    assert holds(read_recipe(model).model_dump(mode="json"), written)
+    assert onnxpost.verify(stored / "detector.onnx", model)
+
+
+def test_a_head_file(stored):
+    again = onnxpost.attach(stored / "detector.onnx", head=stored / "head.toml")
+    assert read_recipe(again).head == read_recipe(onnx.load(stored / "spliced.onnx")).head
+
+
+def test_a_chains_recipe_and_its_style_file(stored):
+    text, model = (stored / "chain.json").read_text(), onnx.ModelProto()
+    helper.set_model_props(model, {RECIPE_KEY: text})
+    assert holds(read_recipe(model).model_dump(mode="json"), json.loads(text))
+    networks = parts.backbone(), parts.box_head(widths=(5, 16))
+    again = onnxpost.chain(*networks, style=stored / "style.toml", verify=False)
+    assert read_recipe(again) == read_recipe(model)
+
+
+def test_a_snapshot(stored):
+    assert_matches_snapshot(stored / "spliced.onnx", stored / "snapshot.txt")
