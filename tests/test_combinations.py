@@ -84,7 +84,10 @@ def label(case):
 
 
 @pytest.mark.parametrize("case", list(pairwise()), ids=label)
-def test_choices_agree_with_the_reference_together(case):
+def test_choices_agree_with_the_reference_together(case, monkeypatch):
+    # These hosts are too small to gain from fusing.
+    monkeypatch.setattr("onnxpost.splice.fuse.fusing_pays", lambda *_: True)
+    monkeypatch.setattr("onnxpost.splice.fuse.costs.NODE", 0)
     assert attach(**case).verification.compared > 0
 
 
