@@ -66,6 +66,10 @@ class BoxStyle(Schema):
     weights: Weights = (10, 10, 5, 5)
     min_side: NonNegativeFloat = 1e-2
 
+    def foreground(self, classes: int) -> range:
+        """The labels that can be reported, of `classes` logits."""
+        return range(1, classes) if self.background == "first" else range(classes - 1)
+
     def channels(self, classes: int) -> int:
         """The boxes or masks that a head gives for `classes` logits: a last background has none."""
         return classes - (self.background == "last")

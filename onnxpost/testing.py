@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike
 from onnxpost.graphdiff.compare import compare
-from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference, results_of
+from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.literals import Tolerance
 from onnxpost.graphdiff.outline import outlines_of
 from onnxpost.graphdiff.report import capped
@@ -113,7 +113,7 @@ def _results(detections: Detections) -> list[Result]:
         return [detections]
     if isinstance(detections, Mapping):
         if detections.keys() >= _PADDED:
-            return results_of(detections)
+            return [Result.of(detections, index) for index in range(len(detections["count"]))]
     elif isinstance(detections, Sequence) and all(isinstance(each, Result) for each in detections):
         return list(detections)
     raise OnnxpostError(

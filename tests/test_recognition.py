@@ -243,6 +243,22 @@ def test_a_background_class_tells_detr_from_its_heirs(background, name):
     assert (recognition.head.name, recognition.outputs) == (name, ("a", "b"))
 
 
+@pytest.mark.parametrize("spelling", ["value = int64 {7}", "value_int = 7", "value_ints = [7]"])
+def test_the_divisor_that_makes_labels_tells_the_number_of_classes(spelling):
+    host = parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        host (float[1, 300, 5] in0, int64[1, 300, 1] places) => (float[1, 300, 6] out) {{
+            classes = Constant<{spelling}>()
+            whole = Mod(places, classes)
+            labels = Cast<to=1>(whole)
+            out = Concat<axis=2>(in0, labels) }}""")
+    assert found(host, "yolov10").head.num_classes == 7
+
+
+def test_one_tensor_may_be_named_without_a_list():
+    assert found(passthrough([[1, 84, 8400]]), outputs="out0").outputs == ("out0",)
+
+
 def test_a_feature_pyramid_is_no_detector():
     graph = Graph()
     image = graph.input("image", [1, 3, 64, 64])

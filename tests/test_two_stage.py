@@ -172,6 +172,7 @@ def test_maps_of_equal_shape_must_be_named():
         ((backbone(rpn=(9, 36)), box_head()), r"d0 \[1, 36, 24, 32\].*\[B, 12, h, w\]"),
         ((backbone(rpn=(3, 11)), box_head()), r"o0 \[1, 3, 24, 32\], d0 \[1, 11, 24, 32\]"),
         ((backbone(rpn=(6, 12)), box_head()), "set background"),
+        ((backbone(), box_head(last="Sigmoid")), "box head ends in a Sigmoid"),
         ((box_head(), backbone()), "in the order backbone"),
         ((backbone(), backbone()), "in the order backbone"),
         ((backbone(), mask_head(), box_head()), r"box head gives \[R, 5, 28, 28\]"),

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import image_input, threshold_feeds
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import extract
-from onnxpost.options import SIZE_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.options import SIZE_INPUT, Options
 from onnxpost.recipe import Recipe
 from onnxpost.splice.host import Host
 from onnxpost.splice.tail import build
@@ -32,19 +32,14 @@ class Tails:
         """Run the detector, for what every tail takes."""
         probe, tensors = self._host.probe, self._host.probe(feeds)
         assert self._image is not None
-        size = [feeds[self._image.name].shape[axis] for axis in self._image.spatial_axes]
-        return {SIZE_INPUT: np.array(size, np.int64)} | {
+        return {SIZE_INPUT: np.array(self._image.size_in(feeds), np.int64)} | {
             self._recipe.spliced_name(name): tensors[name].astype(probe.dtype(name), copy=False)
             for name in self._recipe.outputs
         }
 
     def __call__(self, inputs: Tensors, options: Options) -> Tensors:
         """The padded detections."""
-        thresholds = {
-            TUNABLE_INPUTS[name]: np.array(value, np.float32)
-            for name, value in options.thresholds.items()
-        }
-        return self._sessions[options.nms, options.multi_label](inputs | thresholds)
+        return self._sessions[options.nms, options.multi_label](inputs | threshold_feeds(options))
 
     def milliseconds(self, samples: Sequence[Tensors], settings: Sequence[Options]) -> list[float]:
         """Each setting's median over some images' `inputs`, timed in turns, the better of two."""

@@ -1,7 +1,7 @@
 """Two sets of detections, matched whatever their order."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -133,15 +133,6 @@ class DetectionDifference:
     def __bool__(self) -> bool:
         """True unless the detections are equal."""
         return not self.equal
-
-
-def results_of(padded: Mapping[str, Array]) -> list[Result]:
-    """Each image of a batch in the padded layout, as it is."""
-    names = [name for name in ("boxes", "scores", "labels", *_EXTRAS) if name in padded]
-    return [
-        Result(**{name: padded[name][index, :count] for name in names})
-        for index, count in enumerate(padded["count"])
-    ]
 
 
 class _Matcher:

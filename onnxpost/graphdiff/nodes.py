@@ -6,7 +6,6 @@ initializer or a Constant, which body holds it, or whether its readers share one
 
 from __future__ import annotations
 
-import re
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,15 +23,13 @@ from onnxpost.graphdiff.literals import (
     type_text,
     word,
 )
-from onnxpost.graphs.builder import PREFIX
-from onnxpost.model.structure import all_graphs
+from onnxpost.model.structure import FIRST_IR_WITH_OPTIONAL_INPUTS, STANDARD_DOMAINS, all_graphs
+from onnxpost.model.support import is_ours
 
 # A model's inputs and outputs go by their names; a body's parameters and results by position.
 OPERATOR, INPUT, OUTPUT = "operator", "input", "output"
 PARAMETER, RESULT, FUNCTION = "parameter", "result", "function"
 ABSENT = Literal("none")
-_FIRST_IR_WITH_OPTIONAL_INPUTS = 4
-_CHAINED = re.compile(r"/\d+_")  # `chain` numbers the nodes of a head within a stage of ours
 
 
 class Wire(NamedTuple):
@@ -72,12 +69,12 @@ class Node:
     @property
     def stage(self) -> str | None:
         """The step of onnxpost's that made this operator; None for the detector's."""
-        prefix, *path = self.name.split("/")
         if self.role in (PARAMETER, RESULT):
             return self.owner.stage if self.owner else None
-        if self.role != OPERATOR or prefix != PREFIX or not path or _CHAINED.search(self.name):
+        if self.role != OPERATOR or not is_ours(self.name):
             return None
-        return path[0] if len(path) > 1 else "other"
+        _, first, *rest = self.name.split("/")
+        return first if rest else "other"
 
 
 Scope = ChainMap[str, Wire | Literal]
@@ -193,23 +190,19 @@ def _connect(node: Node, names: list[str], scope: Scope) -> None:
 
 def fixed_weights(model: onnx.ModelProto) -> set[str]:
     """Those that cannot be fed. Before IR 4 none could, though all were listed as inputs."""
-    if model.ir_version >= _FIRST_IR_WITH_OPTIONAL_INPUTS:
+    if model.ir_version >= FIRST_IR_WITH_OPTIONAL_INPUTS:
         inputs = {value.name for value in model.graph.input}
         return {tensor.name for tensor in model.graph.initializer} - inputs
     return {tensor.name for graph in all_graphs(model.graph) for tensor in graph.initializer}
 
 
 def opsets(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, str]:
-    return {
-        "opset" if _is_standard(each.domain) else f"opset.{word(each.domain)}": str(each.version)
-        for each in holder.opset_import
-    }
+    def key(domain: str) -> str:
+        return "opset" if domain in STANDARD_DOMAINS else f"opset.{word(domain)}"
+
+    return {key(each.domain): str(each.version) for each in holder.opset_import}
 
 
 def _operator(domain: str, name: str, overload: str) -> str:
-    qualified = word(name) if _is_standard(domain) else f"{word(domain)}::{word(name)}"
+    qualified = word(name) if domain in STANDARD_DOMAINS else f"{word(domain)}::{word(name)}"
     return f"{qualified}:{word(overload)}" if overload else qualified
-
-
-def _is_standard(domain: str) -> bool:
-    return domain in ("", "ai.onnx")

@@ -10,13 +10,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxpost.graphdiff.detections import results_of
-from onnxpost.graphs.builder import PREFIX
 from onnxpost.layouts import to_padded
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import USUAL_SIZE, image_input
 from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import extract, reads, tensor_names
+from onnxpost.model.structure import part_after, reads, tensor_names
+from onnxpost.model.support import is_ours
 from onnxpost.options import FRAME_INPUT, SIZE_INPUT
 from onnxpost.recipe import read_recipe
 from onnxpost.reference.arrays import Array
@@ -25,7 +24,6 @@ from onnxpost.verification.planting import plant
 from onnxpost.verification.trials import Objects, trials
 
 Size = tuple[int, int]
-_CANVAS = (640, 640)  # for a host that takes no image
 
 
 def planted_results(
@@ -33,7 +31,8 @@ def planted_results(
 ) -> Iterator[tuple[str, Result, Result]]:
     """The name of each trial and what each model finds; none if the two cannot be fed alike."""
     tails = _Tail(old), _Tail(new)
-    leader = min(tails, key=lambda tail: tail.recipe.options.standalone)
+    # One that holds its detector knows the shapes best.
+    leader, follower = sorted(tails, key=lambda tail: tail.recipe.options.standalone)
     head = leader.recipe.head
     if not all(tail.is_cuttable and tail.recipe.head == head for tail in tails):
         return
@@ -41,7 +40,7 @@ def planted_results(
         return
     size = leader.input_size()
     like = leader.cut(size)
-    next(tail for tail in tails if tail is not leader).cut(size)
+    follower.cut(size)
     batch = len(like[0]) if "B" in head.tensors[0].axes else 1
     tried: list[Objects] = []
     for tail in tails:
@@ -63,14 +62,14 @@ class _Tail:
         """That of the detector itself, behind any pre-processing."""
         model, options = self._model, self.recipe.options
         if options.preprocess:
-            ours = {n.output[0] for n in model.graph.node if n.name.startswith(f"{PREFIX}/")}
-            theirs = [n for n in model.graph.node if not n.name.startswith(f"{PREFIX}/")]
+            ours = {n.output[0] for n in model.graph.node if is_ours(n.name)}
+            theirs = [n for n in model.graph.node if not is_ours(n.name)]
             name = next(name for node in theirs for name in reads(node) if name in ours)
-            shape = Watcher(model, [name])(self._blank_feeds(_CANVAS))[name].shape
+            shape = Watcher(model, [name])(self._blank_feeds(USUAL_SIZE))[name].shape
             declared = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
             model = onnx.ModelProto(graph=onnx.GraphProto(input=[declared]))
         image = None if options.standalone else image_input(model, options.size)
-        return image.size if image else self.recipe.head.input_size or _CANVAS
+        return image.size if image else self.recipe.head.input_size or USUAL_SIZE
 
     def cut(self, size: Size) -> list[Array]:
         """Load what follows the detector. Returns tensors like those that the detector gives."""
@@ -78,19 +77,14 @@ class _Tail:
         watcher = Watcher(self._model, self._names)
         seen = watcher(self._feeds)
         self._dtypes = watcher.dtypes
-        cuts = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
-            for name, dtype in self._dtypes.items()
-        ]
-        outputs = [value.name for value in self._model.graph.output]
-        self._session = Session(extract(self._model, outputs, cuts), threads=1)
+        self._session = Session(part_after(self._model, self._dtypes), threads=1)
         return list(seen.values())
 
     def run(self, tensors: Sequence[Array], batch: int, size: Size) -> Result:
         """The first image's detections, clipped as a model with pre-processing clips them."""
         named = zip(self._names, tensors, strict=True)
         outputs = self._session(self._feeds | {k: v.astype(self._dtypes[k]) for k, v in named})
-        found = results_of(to_padded(outputs, self.recipe, batch))[0]
+        found = Result.of(to_padded(outputs, self.recipe, batch))
         return replace(found, boxes=found.boxes.clip(0, np.tile(size[::-1], 2)))
 
     def _blank_feeds(self, size: Size) -> Tensors:

@@ -1,6 +1,7 @@
 """What a model says about itself: where the image goes in, and what its classes are called."""
 
 import ast
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,9 @@ from onnx import helper
 
 from onnxpost.conventions import LUMA
 from onnxpost.model.structure import declared_shape, metadata_of, required_inputs
-from onnxpost.options import LONGEST_SIDE
+from onnxpost.options import LONGEST_SIDE, TUNABLE_INPUTS, Options
 
-_USUAL_SIZE = (640, 640)
+USUAL_SIZE = (640, 640)
 _LONGEST_LITERAL = 2_000_000
 
 
@@ -32,6 +33,11 @@ class ImageInput:
     @property
     def grey(self) -> bool:
         return self.shape[3 if self.channels_last else 1] == 1
+
+    def size_in(self, feeds: Mapping[str, NDArray[Any]]) -> tuple[int, int]:
+        """The height and width of the image that is fed."""
+        height, width = (feeds[self.name].shape[axis] for axis in self.spatial_axes)
+        return height, width
 
     def feed(self, pixels: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Prepared pixels [H, W, 3] as the input, repeated to fill a fixed batch."""
@@ -83,8 +89,20 @@ def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
         return None
 
 
+def metadata_pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
+    """A metadata value that is two positive whole numbers, such as `imgsz`; else None."""
+    match metadata_literal(model, key):
+        case [int(first), int(second)] if min(first, second) > 0:
+            return first, second
+    return None
+
+
+def threshold_feeds(options: Options) -> dict[str, NDArray[Any]]:
+    """What sets a tunable model's thresholds to those of `options`."""
+    thresholds = options.thresholds.items()
+    return {TUNABLE_INPUTS[name]: np.array(value, np.float32) for name, value in thresholds}
+
+
 def _usual_size(model: onnx.ModelProto) -> tuple[int, int]:
-    match metadata_literal(model, "imgsz"):
-        case [int(height), int(width)] if 0 < min(height, width) <= max(height, width):
-            return min(height, LONGEST_SIDE), min(width, LONGEST_SIDE)
-    return _USUAL_SIZE
+    height, width = metadata_pair(model, "imgsz") or USUAL_SIZE
+    return min(height, LONGEST_SIDE), min(width, LONGEST_SIDE)

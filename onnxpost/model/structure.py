@@ -1,11 +1,18 @@
 """Walking and editing graphs, subgraphs included, on the protos themselves so no byte shifts."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper
+from numpy.typing import NDArray
+from onnx import helper, inliner, numpy_helper
 
 Body = onnx.GraphProto | onnx.FunctionProto
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+# Before it, every weight is listed as an input, and none can be fed.
+FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -14,9 +21,14 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Without local functions; the model itself if it has none."""
+    return inliner.inline_local_functions(model) if model.functions else model
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     """The version of the standard operators; 0 if the model imports none."""
-    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
@@ -69,6 +81,20 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str | None, ...]:
 
 def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
     return {name: node for node in graph.node for name in node.output if name}
+
+
+def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[Any] | None:
+    """The contents of an initializer or of a Constant node."""
+    stored: list[Any] = [tensor for tensor in graph.initializer if tensor.name == name]
+    for node in graph.node:
+        if node.op_type == "Constant" and name in node.output:
+            stored += map(helper.get_attribute_value, node.attribute)
+    match stored:
+        case [onnx.TensorProto() as tensor]:
+            return numpy_helper.to_array(tensor)
+        case [int() | float() | list() as numbers]:
+            return np.array(numbers)
+    return None
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
@@ -130,3 +156,14 @@ def extract(
     graph.sparse_initializer.extend(t for t in source.sparse_initializer if t.values.name in needed)
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     return part
+
+
+def part_after(
+    model: onnx.ModelProto, cuts: Mapping[str, np.dtype[Any]], also: Sequence[str] = ()
+) -> onnx.ModelProto:
+    """The model with the tensors `cuts` as inputs of any shape, and `also` as further outputs."""
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+        for name, dtype in cuts.items()
+    ]
+    return extract(model, [*(value.name for value in model.graph.output), *also], inputs)

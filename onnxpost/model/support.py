@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import onnx
 
-from onnxpost.model.structure import all_nodes, opset_of
+from onnxpost.model.structure import STANDARD_DOMAINS, all_nodes, opset_of
 
 # Not the nodes of a box or mask head, which `chain` numbers and brings in under this prefix too.
 _OURS = re.compile(r"onnxpost/(?!.*_head/.*/\d+_)")
-_STANDARD, _CLASSICAL = ("", "ai.onnx"), "ai.onnx.ml"
+_CLASSICAL = "ai.onnx.ml"
 
 
 class _Release(NamedTuple):
@@ -43,9 +43,13 @@ _LATE_KERNELS = {
 }
 
 
+def is_ours(node_name: str) -> bool:
+    return _OURS.match(node_name) is not None
+
+
 def added_operators(model: onnx.ModelProto) -> dict[str, int]:
     """How many nodes of each operator onnxpost wrote, those inside Loop and If included."""
-    ours = (node.op_type for node in all_nodes(model) if _OURS.match(node.name))
+    ours = (node.op_type for node in all_nodes(model) if is_ours(node.name))
     return dict(sorted(Counter(ours).items()))
 
 
@@ -56,7 +60,7 @@ def oldest_onnxruntime(model: onnx.ModelProto) -> str | None:
     """
     opset, local = opset_of(model), {(each.domain, each.name) for each in model.functions}
     operators = {(node.domain, node.op_type) for node in all_nodes(model)} - local
-    if any(domain not in (*_STANDARD, _CLASSICAL) for domain, _ in operators):
+    if any(domain not in (*STANDARD_DOMAINS, _CLASSICAL) for domain, _ in operators):
         return None
     classical = max((o.version for o in model.opset_import if o.domain == _CLASSICAL), default=0)
     used = {name for _, name in operators}

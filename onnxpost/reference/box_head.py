@@ -49,13 +49,14 @@ def pairs(
     classes = logits.shape[1]
     powers = np.exp(logits - logits.max(1, keepdims=True))
     scores = powers / powers.sum(1, keepdims=True)
-    foreground = np.arange(classes) != (0 if style.background == "first" else classes - 1)
+    foreground = np.isin(np.arange(classes), style.foreground(classes))
     wanted = foreground & np.isfinite(logits).all(1, keepdims=True)
     if not options.multi_label:
         wanted &= np.arange(classes) == np.where(foreground, logits, -np.inf).argmax(1)[:, None]
     rows, labels = np.nonzero(wanted & (scores > options.score * 0.999))
     moves = deltas.reshape(len(deltas), deltas.shape[1] // 4, 4)
-    boxes = refine(regions[rows], moves[rows, labels * (moves.shape[1] > 1)], style.weights, size)
+    moves = moves[rows, labels if moves.shape[1] > 1 else 0]
+    boxes = refine(regions[rows], moves, style.weights, size)
     table = np.zeros((len(rows), classes), np.float32)
     table[np.arange(len(rows)), labels] = scores[rows, labels] * has_sides(boxes, style.min_side)
     return boxes, table, rows

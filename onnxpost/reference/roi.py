@@ -65,9 +65,8 @@ def roi_pool(
     """The maximum of the whole cells in each bin, or 0 if it has none."""
 
     def spans(start: int, end: int, count: int) -> list[slice]:
-        edges = np.arange(count + 1, dtype=np.float32) * (
-            np.float32(max(end - start + 1, 1)) / count
-        )
+        step = np.float32(max(end - start + 1, 1)) / count
+        edges = np.arange(count + 1, dtype=np.float32) * step
         return [
             slice(max(start + math.floor(edges[i]), 0), max(start + math.ceil(edges[i + 1]), 0))
             for i in range(count)

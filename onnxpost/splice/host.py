@@ -7,24 +7,19 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
-from onnxpost.heads.evidence import Evidence, Output
 from onnxpost.heads.recognise import Recognition, recognise
 from onnxpost.heads.spec import SCORE_COLUMNS
-from onnxpost.model.interface import class_names, image_input, metadata_literal
 from onnxpost.model.probe import Probe
-from onnxpost.model.structure import all_nodes, metadata_of, producers, required_inputs, upstream
+from onnxpost.model.structure import all_nodes, metadata_of
 from onnxpost.recipe import RECIPE_KEY
+from onnxpost.splice.evidence import gather_evidence
 from onnxpost.splice.quantised import (
     COARSEST_SCORE_STEP,
-    constant_value,
     quantisation_step,
     readable_outputs,
 )
 
-_WITH_WEIGHTS = {"Conv", "ConvInteger", "QLinearConv", "MatMul", "MatMulInteger", "Gemm"}
-MOST_OUTPUTS = 100
-_LARGEST = 65_536  # of the numbers in metadata that are believed
-_PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
+_MOST_OUTPUTS = 100
 
 
 @dataclass(frozen=True)
@@ -47,18 +42,21 @@ def examine(
     Unless `complete`, a head that still has a question for the user is returned, not refused.
     """
     _refuse_finished(model, reading_inside=bool(outputs))
+    outputs = [outputs] if isinstance(outputs, str) else outputs
     asked = outputs or [value.name for value in model.graph.output]
-    if len(asked) > MOST_OUTPUTS:
+    if len(asked) > _MOST_OUTPUTS:
         raise OnnxpostError(
-            f"{len(asked):,} outputs are over the limit of {MOST_OUTPUTS}: name those of the head "
+            f"{len(asked):,} outputs are over the limit of {_MOST_OUTPUTS}: name those of the head "
             "with --outputs"
         )
-    probe = Probe(model, names := readable_outputs(model.graph, asked))
-    recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
+    names = readable_outputs(model.graph, asked)
+    probe = Probe(model, names)
+    recognition = recognise(gather_evidence(probe, ordered=bool(outputs)), head)
+    # Only now is it known whether the scores are logits, which need no rescue from quantisation.
     plain = readable_outputs(model.graph, asked, logits=True)
     if recognition.head.activation != "none" and plain != names:
         probe = Probe(model, plain)
-        recognition = recognise(_gather_evidence(probe, ordered=bool(outputs)), head)
+        recognition = recognise(gather_evidence(probe, ordered=bool(outputs)), head)
     _refuse_spoilt_scores(model.graph, recognition)
     if complete and recognition.question:
         raise OnnxpostError(recognition.question)
@@ -91,57 +89,3 @@ def _refuse_spoilt_scores(graph: onnx.GraphProto, found: Recognition) -> None:
                     "away. Leave the last nodes out of the quantisation, or name the tensor "
                     "before them with --outputs"
                 )
-
-
-def _gather_evidence(probe: Probe, ordered: bool) -> Evidence:
-    model, image = probe.model, image_input(probe.model)
-    made_by, inputs = producers(model.graph), {value.name for value in required_inputs(model.graph)}
-    layers = {name for name, node in made_by.items() if node.op_type in _WITH_WEIGHTS}
-    outputs, divisors = [], set()
-    for name in dict.fromkeys(probe.names):
-        sources = upstream(model.graph, [name])
-        last = [made_by[each] for each in upstream(model.graph, [name], layers) & made_by.keys()]
-        operators = frozenset(made_by[each].op_type for each in sources & made_by.keys())
-        values = [sample.tensors[name] for sample in probe.samples]
-        outputs.append(
-            Output(
-                name,
-                probe.shape(name),
-                values[0],
-                shapes_seen=tuple(each.shape for each in values),
-                computed=not (sources & inputs) or not operators <= _PASSING_ON,
-                operators=operators,
-                last_operators=frozenset(node.op_type for node in last),
-            )
-        )
-        divisors |= {node.input[1] for node in last if node.op_type == "Mod"}
-    if not any(output.computed for output in outputs):
-        image = None  # maps with 1 or 3 channels only look like one
-    fed = [sample.feeds[image.name].shape for sample in probe.samples] if image else []
-    first, second = image.spatial_axes if image else (0, 0)
-    named = max(class_names(model), default=-1) + 1
-    keypoints = _pair(model, "kpt_shape")
-    return Evidence(
-        tuple(outputs),
-        ordered,
-        image_sizes=tuple((shape[first], shape[second]) for shape in fed),
-        task=metadata_of(model).get("task"),
-        end_to_end=metadata_literal(model, "end2end") is True,
-        keypoints=keypoints if keypoints and keypoints[1] in (2, 3) else None,
-        stated_size=_pair(model, "imgsz"),
-        named_classes=named if 0 < named <= _LARGEST else None,
-        modulus=_modulus(model.graph, divisors),
-    )
-
-
-def _pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
-    match metadata_literal(model, key):
-        case [int(first), int(second)] if 0 < min(first, second) <= max(first, second) <= _LARGEST:
-            return first, second
-    return None
-
-
-def _modulus(graph: onnx.GraphProto, divisors: set[str]) -> int | None:
-    values = [constant_value(graph, name) for name in divisors]
-    numbers = {int(value.item()) for value in values if value is not None and value.size == 1}
-    return numbers.pop() if len(numbers) == 1 and min(numbers) > 0 else None

@@ -5,13 +5,10 @@ to 0, while the tensor just before it is sound.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
-from numpy.typing import NDArray
-from onnx import numpy_helper
 
-from onnxpost.model.structure import producers
+from onnxpost.model.structure import constant_value, producers
 
 # Scores in steps wider than this are of no use.
 COARSEST_SCORE_STEP = 0.05
@@ -29,9 +26,8 @@ def readable_outputs(
     made_by = producers(graph)
 
     def source(name: str, op_type: str) -> str | None:
-        return (
-            made_by[name].input[0] if name in made_by and made_by[name].op_type == op_type else None
-        )
+        node = made_by.get(name)
+        return node.input[0] if node and node.op_type == op_type else None
 
     readable = []
     for name in names:
@@ -60,15 +56,3 @@ def _step(
         return 0
     scale = constant_value(graph, made_by[name].input[1])
     return 0 if scale is None else float(scale.min())
-
-
-def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[Any] | None:
-    """The contents of an initializer or of a Constant node."""
-    stored = [tensor for tensor in graph.initializer if tensor.name == name] + [
-        attribute.t
-        for node in graph.node
-        if node.op_type == "Constant" and name in node.output
-        for attribute in node.attribute
-        if attribute.HasField("t")
-    ]
-    return numpy_helper.to_array(stored[0]) if stored else None

@@ -72,7 +72,7 @@ def check_chain(
 
 def _check_heads(parts: Parts, seen: Tensors) -> None:
     """The heads answer as they do alone, on all regions: a quantiser's scale may span them."""
-    answers = [Stage.LOGITS, Stage.DELTAS][:: 1 if parts.logits_first else -1]
+    answers = [Stage.LOGITS, Stage.DELTAS] if parts.logits_first else [Stage.DELTAS, Stage.LOGITS]
     for head, source, targets in (
         (parts.box_head, Stage.BOX_FEATURES, answers),
         (parts.mask_head, Stage.MASK_FEATURES, [Stage.MASK_LOGITS]),

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import extract
+from onnxpost.model.structure import part_after
 from onnxpost.options import Options
 from onnxpost.recipe import Recipe
 from onnxpost.reference.arrays import Array
@@ -47,13 +46,9 @@ class Planter:
         answers = [Stage.LOGITS, Stage.DELTAS, Stage.MASK_LOGITS]
         self._like = {stage.value: like[stage] for stage in answers if stage in like}
         maps = driver.renamed(driver.stored(driver.original.samples[0].tensors))
-        cuts = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
-            for name, array in (maps | self._like).items()
-        ]
+        cuts = {name: array.dtype for name, array in (maps | self._like).items()}
         computed = [stage for stage in stages if stage not in self._like]
-        outputs = [value.name for value in model.graph.output]
-        self._session = Session(extract(model, [*outputs, *computed], cuts), threads=1)
+        self._session = Session(part_after(model, cuts, computed), threads=1)
 
     def check(self, run: Run, options: Options, report: Verification, empty: bool = False) -> None:
         """With `empty`, the first image has no proposals."""
@@ -92,9 +87,9 @@ class Planter:
     def _scores(self, options: Options, rows: int, share_of_objects: float) -> Array:
         """[rows, K]: a few crowded classes, second labels, and many scores near the threshold."""
         rng, classes = self._rng, self._like[Stage.LOGITS].shape[1]
-        first = int(self._chain.style.boxes.background == "first")
-        reported = options.classes or range(first, first + classes - 1)
-        few = [reported[0], reported[-1], first]
+        foreground = self._chain.style.boxes.foreground(classes)
+        reported = options.classes or foreground
+        few = [reported[0], reported[-1], foreground[0]]
         is_object = (rng.random(rows) < share_of_objects) | (np.arange(rows) < 5)
         passing = options.score + (1 - options.score) * rng.random(rows) ** 3 * 0.99
         best = np.where(is_object, passing, options.score * rng.uniform(0.5, 1, rows))
@@ -102,7 +97,8 @@ class Planter:
         scores = np.full((rows, classes), 1e-12)
         for share in (best, second):
             scores[np.arange(rows), rng.choice(few, rows)] += share
-        scores[:, 0 if first else -1] += 1 - best - second
+        background = -1 if 0 in foreground else 0
+        scores[:, background] += 1 - best - second
         return scores
 
     def _noise(self, *shape: int) -> Array:

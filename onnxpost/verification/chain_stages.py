@@ -112,9 +112,8 @@ class Judge:
         style, frame, boxes = self.style.masks, self.placement.frame, self.seen[Stage.MASK_BOXES]
         shown = self.placement.boxes_to_frame(self.seen[Stage.BOXES])
         mapped = self._to_frame(self.seen[Stage.BOXES])
-        if not np.allclose(
-            [shown[real], mapped[real]], [found["boxes"][real], boxes[real]], 1e-4, 1e-2
-        ):
+        expected, actual = [shown[real], mapped[real]], [found["boxes"][real], boxes[real]]
+        if not np.allclose(expected, actual, 1e-4, 1e-2):
             raise Fault("the masks are not those of the boxes")
         shape, masks = (len(real), int(found["count"].max()), *frame), found.get("masks")
         if masks is None or masks.shape != shape or masks.dtype != bool:

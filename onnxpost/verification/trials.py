@@ -53,9 +53,8 @@ class _Stage:
         """Boxes that do not touch, wider than they are high."""
         side = int(np.ceil(np.sqrt(count)))
         cells = np.stack(np.divmod(np.arange(count), side), 1)
-        return np.hstack([cells + 0.1, cells + np.array([0.8, 0.6])]) * np.tile(
-            self.canvas / side, 2
-        )
+        in_cells = np.hstack([cells + 0.1, cells + np.array([0.8, 0.6])])
+        return in_cells * np.tile(self.canvas / side, 2)
 
     def crowd(self, clusters: int = 8, members: int = 10) -> Objects:
         """Overlapping clusters, with second labels and equal scores."""

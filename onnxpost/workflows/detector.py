@@ -6,7 +6,7 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.images import ImageSource, read_image
 from onnxpost.layouts import to_padded
-from onnxpost.model.interface import class_names, image_input
+from onnxpost.model.interface import class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
@@ -14,6 +14,7 @@ from onnxpost.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe, find_recipe
 from onnxpost.reference.preprocess import Placement
 from onnxpost.results import Framing, Result
+from onnxpost.schema import given
 from onnxpost.splice.frames import preprocessing_model
 
 
@@ -34,8 +35,8 @@ class Preparer:
                 "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
                 "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
             )
-        given = {self._name, *TUNABLE_INPUTS.values()}
-        if others := [each.name for each in required_inputs(model.graph) if each.name not in given]:
+        ours = {self._name, *TUNABLE_INPUTS.values()}
+        if others := [each.name for each in required_inputs(model.graph) if each.name not in ours]:
             raise OnnxpostError(
                 f"beside an image this model takes {', '.join(others)}, which only you can give: "
                 "feed it yourself with onnxruntime"
@@ -106,9 +107,9 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
 
 
 def _threshold_feeds(options: Options, **thresholds: float | None) -> Tensors:
-    given = {name: value for name, value in thresholds.items() if value is not None}
-    checked = options.replace(**given).thresholds
-    for name in given:
+    wanted = options.replace(**given(thresholds))
+    checked = wanted.thresholds
+    for name in given(thresholds):
         if name not in checked:
             raise OnnxpostError(
                 f"this model's NMS is {options.nms}, which has no {name}: leave it out, or attach "
@@ -119,5 +120,4 @@ def _threshold_feeds(options: Options, **thresholds: float | None) -> Tensors:
                 f"this model's {name} is fixed at {options.thresholds[name]:g}: attach again with "
                 f"--{name} {checked[name]:g}, or with --tunable to choose it for each run"
             )
-    feeds = {TUNABLE_INPUTS[name]: np.array(value, np.float32) for name, value in checked.items()}
-    return feeds if options.tunable else {}
+    return threshold_feeds(wanted) if options.tunable else {}

@@ -53,12 +53,13 @@ def inspect(
         return Inspection(
             *interface, own.name, own.width("classes"), recipe=recipe, operators=added
         )
-    found = examine(loaded, head, outputs, complete=False).recognition
+    host = examine(loaded, head, outputs, complete=False)
+    found = host.recognition
     path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
     named = str(head) if isinstance(head, str | os.PathLike) and head != "auto" else found.head.name
     words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", named]
-    if outputs:
-        words += ["--outputs", ",".join(outputs)]
+    if host.named:
+        words += ["--outputs", ",".join(host.named)]
     command = None if found.question else shlex.join(words)
     return Inspection(
         *interface,

@@ -14,10 +14,12 @@ from onnxpost.graphs.preprocess import Placement, to_frames
 from onnxpost.graphs.proposals import has_sides, rpn_proposals
 from onnxpost.graphs.roi import roi_align, roi_levels, roi_pool
 from onnxpost.graphs.value import Size
+from onnxpost.model.structure import STANDARD_DOMAINS
 from onnxpost.recipe import Recipe
 from onnxpost.splice.append import append, stamp
 from onnxpost.splice.chain.fit import Parts
-from onnxpost.splice.chain.part import ChainGraph, Part
+from onnxpost.splice.chain.graph import ChainGraph
+from onnxpost.splice.chain.part import Part
 from onnxpost.splice.frames import canvas_input, declare_frames
 from onnxpost.splice.outputs import publish
 from onnxpost.splice.tail import declare_rules
@@ -83,9 +85,10 @@ class _Stages:
         """[B, P, 4] on the canvas; rows without area stand for nothing."""
         chain, placement = self.chain, self.placement
         if chain.deltas:
-            rpn = ([self.maps[name] for name in each] for each in (chain.objectness, chain.deltas))
+            objectness = [self.maps[name] for name in chain.objectness]
+            deltas = [self.maps[name] for name in chain.deltas]
             boxes = rpn_proposals(
-                next(rpn), next(rpn), chain.rpn_strides, placement.canvas, chain.style
+                objectness, deltas, chain.rpn_strides, placement.canvas, chain.style
             )["boxes"]
         else:
             boxes = self.graph.input(PROPOSALS_INPUT, [self.batch_axis, "proposals", 4])
@@ -168,11 +171,13 @@ def _places(chosen: Value) -> Value:
 
 
 def _at(padded: Value, places: Value) -> Value:
+    """[B, N] or [B, N, 4] at each (image, row) of `places`."""
     rows = padded.graph.op("Flatten", padded, axis=2) if padded.rank > 2 else padded.reshape(-1)
     return rows[places[:, 0] * padded.size(1) + places[:, 1]]
 
 
 def _one_at_least(rows: Value) -> Value:
+    """`rows`, or a row of zeros if there are none."""
     filler = ops.full(rows.graph, [1, *map(rows.size, range(1, rows.rank))], 0, rows.dtype)
     return ops.concat([rows, filler])[: ops.maximum(rows.graph.pack([rows.size()]), 1)]
 
@@ -180,7 +185,7 @@ def _one_at_least(rows: Value) -> Value:
 def _import_domains(model: onnx.ModelProto, part: Part) -> None:
     versions = {each.domain: each.version for each in model.opset_import}
     for each in part.model.opset_import:
-        if each.domain in ("", "ai.onnx") or versions.get(each.domain) == each.version:
+        if each.domain in STANDARD_DOMAINS or versions.get(each.domain) == each.version:
             continue
         if each.domain not in versions:
             model.opset_import.append(each)
