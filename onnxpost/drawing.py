@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from onnxpost.conventions import LUMA
 from onnxpost.images import ImageSource, read_image
 from onnxpost.results import Floats, Result
 
@@ -61,7 +62,7 @@ def printable_name(name: str) -> str:
 def class_colour(label: int) -> Colour:
     """Dark enough for white text."""
     red, green, blue = colorsys.hsv_to_rgb((0.61 + label * _GOLDEN_TURN) % 1, 0.95, 1)
-    scale = 255 * min(0.42 / (0.299 * red + 0.587 * green + 0.114 * blue), 0.95)
+    scale = 255 * min(0.42 / float(np.dot(LUMA, (red, green, blue))), 0.95)
     return round(red * scale), round(green * scale), round(blue * scale)
 
 

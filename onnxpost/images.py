@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from onnxpost.errors import OnnxpostError, shape_text
-from onnxpost.files import PathLike
+from onnxpost.files import PathLike, visible_files
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = PathLike | Pixels | Image.Image
@@ -68,13 +68,7 @@ def _in_folder(folder: Path, skip: Path | None) -> list[NamedImage]:
 
 def find_images(folder: PathLike) -> list[Path]:
     """The pictures in a folder and in those below it, by name. Hidden ones are left out."""
-    return sorted(
-        path
-        for path in Path(folder).rglob("*")
-        if path.suffix.lower() in _SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and (path.is_file() or not path.exists())  # a broken link is reported when it is read
-    )
+    return visible_files(folder, _SUFFIXES)
 
 
 def read_image(source: ImageSource) -> Pixels:

@@ -21,7 +21,7 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = "; ".join(cls._explain(problem) for problem in error.errors())
+            problems = "; ".join(dict.fromkeys(map(cls._explain, _causes(error))))
             raise OnnxpostError(f"{source}: {problems}" if source else problems) from None
 
     def replace(self, **changes: Any) -> Self:
@@ -41,14 +41,26 @@ class Schema(BaseModel):
         if problem["type"] == "extra_forbidden":
             known = f" (known: {', '.join(cls.model_fields)})" if len(problem["loc"]) == 1 else ""
             return f"{key} is not a known key{known}"
+        if problem["type"] == "missing" and isinstance(problem["loc"][-1], int):
+            key = key.rpartition(".")[0]
+            return f"{key} has too few values{cls._meaning(key)}"
         if problem["type"] == "missing":
             return f"{key} is missing"
         if problem["type"] == "value_error":
             return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-        field = cls.model_fields.get(key)
-        meaning = f". {field.description}" if field and field.description else ""
         demand = problem["msg"].replace("Input should", "should")
-        return f"{key} is {problem['input']!r:.60} but {demand}{meaning}".rstrip(".")
+        return f"{key} is {problem['input']!r:.60} but {demand}{cls._meaning(key)}".rstrip(".")
+
+    @classmethod
+    def _meaning(cls, key: str) -> str:
+        field = cls.model_fields.get(key.partition(".")[0])
+        return f". {field.description.rstrip('.')}" if field and field.description else ""
+
+
+def _causes(error: ValidationError) -> list[Mapping[str, Any]]:
+    """A list whose items are wrong is not also too short."""
+    parents = {problem["loc"][:-1] for problem in error.errors()}
+    return [p for p in error.errors() if not (p["type"] == "too_short" and p["loc"] in parents)]
 
 
 def given(choices: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from onnxpost.graphdiff.compare import compare
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.literals import Tolerance
 from onnxpost.graphdiff.outline import outlines_of
-from onnxpost.graphdiff.report import capped
 from onnxpost.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.results import Result
+from onnxpost.wording import capped
 from onnxpost.workflows.diff import diff
 from onnxpost.workflows.dump import dump_lines
 

@@ -187,6 +187,19 @@ def test_logits_are_not_read_as_another_variant_to_suit_a_name():
         found(constant_host(table), "yolov8")
 
 
+def test_metadata_of_plain_detection_contradicts_rotated_boxes():
+    host = network(fitted("yolov8"), joined=True)
+    helper.set_model_props(host, {"task": "detect"})
+    with pytest.raises(OnnxpostError, match=r"task detect\. Use --head yolov8$"):
+        found(host, "yolov8-obb")
+
+
+def test_names_settle_what_shapes_and_values_leave_open():
+    host = passthrough([[1, 3, 4], [1, 3, 4]], names=["scores", "boxes"])
+    assert found(host, "boxes").outputs == ("boxes", "scores")
+    assert found(host, "boxes", ["scores", "boxes"]).outputs == ("scores", "boxes")
+
+
 def test_no_level_is_left_out():
     with pytest.raises(OnnxpostError, match="looks like another level"):
         found(network(fitted("scrfd", 1)), {"extends": "scrfd", "priors": {"strides": [8, 16]}})

@@ -145,6 +145,12 @@ def test_given_options_are_not_searched(data):
     assert result.options["score"] > 0.1
 
 
+def test_a_head_whose_own_layout_is_not_padded(data):
+    head = {"extends": "yolov8", "defaults": {"layout": "flat", "preprocess": True}}
+    result = onnxpost.tune(SHAPES, *data, head=head, nms="hard", iou=0.5, multi_label=False)
+    assert result.held_out["AP"].value > 0.5
+
+
 def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     pytest.importorskip("matplotlib")
     model, line = tmp_path / "a b.onnx", ["tune", SHAPES, "--images", data[0], "--labels", data[1]]

@@ -173,6 +173,7 @@ def test_maps_of_equal_shape_must_be_named():
         ((backbone(rpn=(3, 11)), box_head()), r"o0 \[1, 3, 24, 32\], d0 \[1, 11, 24, 32\]"),
         ((backbone(rpn=(6, 12)), box_head()), "set background"),
         ((backbone(), box_head(last="Sigmoid")), "box head ends in a Sigmoid"),
+        ((backbone(strides=(16,)), box_head()), "RPN has 1 level, .* anchors for 5"),
         ((box_head(), backbone()), "in the order backbone"),
         ((backbone(), backbone()), "in the order backbone"),
         ((backbone(), mask_head(), box_head()), r"box head gives \[R, 5, 28, 28\]"),

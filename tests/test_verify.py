@@ -1,14 +1,17 @@
 """`verify` must fail on broken models, and pass on float32 flips."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError, reference
 from onnxpost.graphs import detections
-from onnxpost.model.structure import metadata_of
+from onnxpost.model.structure import all_nodes, metadata_of
 from onnxpost.options import Options
 from onnxpost.scenes import generate_scene
 from onnxpost.verification.compare import compare
@@ -76,6 +79,31 @@ def test_swapped_axes_fail():
     model.graph.initializer.append(numpy_helper.from_array(np.array([1, 0, 3, 2]), "order"))
     model.graph.node.append(helper.make_node("Gather", ["unswapped", "order"], ["boxes"], axis=2))
     assert "should not be there" in str(onnxpost.verify(HOST, model))
+
+
+def test_the_wrong_class_among_equals_fails():
+    model = attach()
+    for node in all_nodes(model):
+        if node.op_type == "ArgMax":
+            node.attribute.append(helper.make_attribute("select_last_index", 1))
+    assert "equal classes" in str(onnxpost.verify(HOST, model))
+
+
+@pytest.mark.parametrize("kind", ["soft-linear", "soft-gaussian", "matrix"])
+@pytest.mark.parametrize("error", [0.995, 1.005])
+def test_a_wrong_threshold_for_decayed_scores_fails(kind, error, monkeypatch):
+    sound = detections._SUPPRESSORS[kind]
+
+    def miswired(found, rules):
+        return sound(found, replace(rules, score=rules.score * error))
+
+    monkeypatch.setitem(detections._SUPPRESSORS, kind, miswired)
+    assert "a score that decays to" in " ".join(onnxpost.verify(HOST, attach(nms=kind)).faults)
+
+
+def test_a_folder_of_images(tmp_path):
+    Image.fromarray(generate_scene(0).image).save(tmp_path / "scene.png")
+    assert onnxpost.verify(SHAPES, onnxpost.attach(SHAPES), tmp_path).compared_in_images
 
 
 def test_a_changed_weight_fails():

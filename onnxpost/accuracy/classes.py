@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.accuracy.labels import Dataset
-from onnxpost.accuracy.labels.dataset import some
 from onnxpost.accuracy.labels.names import read_names
 from onnxpost.accuracy.vocabularies import BUILT_IN, COCO_80, COCO_LAYOUTS, SYNONYMS, UNUSED, VOC_20
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike, reading
+from onnxpost.wording import some
 
 # A file, a built-in list such as "coco80", "a,b,c", or the names themselves.
 Names: TypeAlias = PathLike | Sequence[str]
@@ -147,10 +147,8 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
     if _are_names(classes):
         for title, vocabulary in (("COCO", COCO_LAYOUTS.get(len(labels))), ("Pascal VOC", VOC_20)):
             if vocabulary and len(vocabulary) == len(labels) and _mostly(keys, vocabulary):
-                taken = f"its {len(labels)} classes are taken as {title}'s"
-                return dict(
-                    zip(labels, vocabulary, strict=True)
-                ), f"The model has no names: {taken}"
+                note = f"The model has no names: its {len(labels)} classes are taken as {title}'s"
+                return dict(zip(labels, vocabulary, strict=True)), note
     elif dataset.format == "YOLO":
         # YOLO numbers COCO's classes from 0 to 79, whichever way the model does.
         if len(labels) in COCO_LAYOUTS and max(classes) < len(COCO_80):

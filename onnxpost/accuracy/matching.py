@@ -53,12 +53,15 @@ def match(
     # Only detections of one setting and class compete, so all the first ones choose together.
     choosers, chooser_of = np.unique(found, return_inverse=True)
     turns = ranks(settings[choosers] * (classes.max(initial=0) + 1) + classes[choosers])[chooser_of]
+    # A detection's pairs go from the worst to the best, so it takes the last that is open.
     order = np.lexsort((objects, overlaps, found, turns))
-    prizes = settings[found] * len(truth.boxes) + objects
+    prizes = settings[found] * len(truth.boxes) + objects  # each setting has its own of each object
     taken = np.zeros((prizes.max(initial=0) + 1, len(IOU_THRESHOLDS)), np.bool_)
     for pairs in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1) if len(order) else ():
-        open_pairs = np.where(enough[pairs] & ~taken[prizes[pairs]], np.c_[: len(pairs)], -1)
-        best = np.maximum.reduceat(open_pairs, np.flatnonzero(np.diff(found[pairs], prepend=-1)))
+        is_open = enough[pairs] & ~taken[prizes[pairs]]
+        positions = np.where(is_open, np.arange(len(pairs))[:, None], -1)
+        detection_starts = np.flatnonzero(np.diff(found[pairs], prepend=-1))
+        best = np.maximum.reduceat(positions, detection_starts)
         rows, thresholds = np.nonzero(best >= 0)
         won = pairs[best[rows, thresholds]]
         taken[prizes[won], thresholds] = hits[found[won], thresholds] = True

@@ -86,6 +86,7 @@ class Outcomes:
         )
         precision = right / np.maximum(seen - spared, 1)
         best_beyond = np.maximum.accumulate(precision[..., ::-1], 2)[..., ::-1]
+        # How many of COCO's 101 recalls are reached: each new one counts the best precision beyond.
         reached = np.searchsorted(_RECALLS, right / np.maximum(wanted, 1)[:, None, None], "right")
         return (best_beyond * np.diff(reached, axis=2, prepend=0)).sum(2).mean(1) / len(_RECALLS)
 
@@ -99,7 +100,8 @@ class Outcomes:
         def above(rows: NDArray[np.bool_]) -> Figures:
             bins, images = passed[rows], self._images[rows]
             counts = [np.bincount(bins, draw[images], len(thresholds) + 1) for draw in weights]
-            return np.cumsum(np.array(counts, np.float64)[:, :0:-1], 1)[:, ::-1]
+            passing_just = np.array(counts, np.float64)[:, 1:]  # this threshold and no higher one
+            return passing_just[:, ::-1].cumsum(1)[:, ::-1]
 
         right, wanted = above(hit), weights[:, self._objects.images].sum(1, keepdims=True)
         return right / np.maximum(above(~excused), 1), right / np.maximum(wanted, 1)

@@ -36,9 +36,8 @@ def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> N
         for each in commonest[_MOST_NAMED_CLASSES:]:
             axes.plot(recall, each.precision, color="0.88", linewidth=0.6)
         for each in commonest[:_MOST_NAMED_CLASSES]:
-            label = (
-                f"{each.AP50:.3f}  {''.join(filter(str.isprintable, each.name[:_LONGEST_NAME]))}"
-            )
+            name = "".join(filter(str.isprintable, each.name[:_LONGEST_NAME]))
+            label = f"{each.AP50:.3f}  {name}"
             axes.plot(recall, each.precision, linewidth=1.2, label=label)
         if len(commonest) > 1:
             mean = np.mean([each.precision for each in commonest], 0)

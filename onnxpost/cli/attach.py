@@ -8,6 +8,7 @@ from onnxpost.cli.flags import (
     HeadFlag,
     OutputsFlag,
     option_fields,
+    output_flag,
     split_list,
     with_options,
 )
@@ -17,7 +18,7 @@ from onnxpost.cli.output import say, say_fields, say_json
 @with_options
 def attach(
     model: Annotated[Path, typer.Argument(help="The exported detector.")],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The model to write.")],
+    output: Annotated[Path, output_flag("The model to write.")],
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,

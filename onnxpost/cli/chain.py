@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxpost.cli.flags import AsJson, option_fields, split_list, with_options
+from onnxpost.cli.flags import AsJson, option_fields, output_flag, split_list, with_options
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -17,7 +17,7 @@ def chain(
         str,
         typer.Option(metavar="torchvision|detectron2|FILE", help="The detector's conventions."),
     ],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The model to write.")],
+    output: Annotated[Path, output_flag("The model to write.")],
     outputs: Annotated[
         str | None,
         typer.Option(

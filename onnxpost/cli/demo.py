@@ -1,15 +1,13 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import onnxpost
-from onnxpost.cli.flags import AsJson
+from onnxpost.cli.flags import AsJson, output_flag
 from onnxpost.cli.output import say, say_json
 
 
 def demo(
-    output: Annotated[Path, typer.Option("-o", "--output", help="The PNG.")] = Path("demo.png"),
+    output: Annotated[Path, output_flag("The PNG.")] = Path("demo.png"),
     as_json: AsJson = False,
 ) -> None:
     """Compare NMS and Soft-NMS on the bundled detector, in a picture."""

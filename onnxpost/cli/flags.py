@@ -1,16 +1,29 @@
 """Flags that commands share, and those that are generated from `Options`."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.options import Options
 from onnxpost.schema import given
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _file_name(text: str | Path) -> Path:
+    if str(text).endswith(("/", os.sep)):  # which a Path would drop
+        raise OnnxpostError(f"cannot write {text}: that names a folder. Give a file name")
+    return Path(text)
+
+
+def output_flag(meaning: str) -> Any:
+    return typer.Option("-o", "--output", metavar="FILE", parser=_file_name, help=meaning)
+
 
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 HeadFlag = Annotated[

@@ -7,7 +7,8 @@ import typer
 
 import onnxpost
 from onnxpost.cli.flags import AsJson
-from onnxpost.cli.output import complain, plain, say, say_json
+from onnxpost.cli.output import complain, plain, say, say_json, say_table
+from onnxpost.wording import counted
 
 if TYPE_CHECKING:
     from onnxpost.workflows.run import ImageReport
@@ -40,31 +41,26 @@ def run(
     else:
         for report in reports:
             if report.error is None:
-                _say_table(report)
+                _say_report(report)
     errors = [report.error for report in reports if report.error]
     for error in errors:
         complain(error)
     raise typer.Exit(2 if errors else 0)
 
 
-def _say_table(report: "ImageReport") -> None:
-    count = len(report.detections)
-    found = f"{count or 'no'} detection{'' if count == 1 else 's'}"
+def _say_report(report: "ImageReport") -> None:
+    found = counted(len(report.detections), "detection") if report.detections else "no detections"
     drawn = f", drawn in {report.drawn}" if report.drawn else ""
     say(f"{report.image} ({report.width}x{report.height}): {found}{drawn}")
     if rows := [_cells(detection) for detection in report.detections]:
-        lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for name, *numbers in lines:
-            say("  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
+        say_table([list(rows[0]), *(list(row.values()) for row in rows)], indent="  ")
 
 
 def _cells(detection: dict[str, Any]) -> dict[str, str]:
     name = " ".join(plain(detection["name"] or detection["label"]).split())
     cells = {"class": name, "score": f"{detection['score']:.3f}"}
-    cells |= {
-        k: f"{v:.1f}" for k, v in zip(("x1", "y1", "x2", "y2"), detection["box"], strict=True)
-    }
+    for corner, value in zip(("x1", "y1", "x2", "y2"), detection["box"], strict=True):
+        cells[corner] = f"{value:.1f}"
     if "angle" in detection:
         cells["degrees"] = f"{math.degrees(detection['angle']):.1f}"
     if "mask" in detection:

@@ -16,6 +16,7 @@ from onnxpost.cli.flags import (
     PlotFlag,
     SkipMissingFlag,
     as_flags,
+    output_flag,
     split_list,
     with_options,
 )
@@ -31,9 +32,7 @@ def tune(
     model: Annotated[Path, typer.Argument(help="The bare detector.")],
     images: ImagesFlag,
     labels: LabelsFlag,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="Write the chosen model.")
-    ] = None,
+    output: Annotated[Path | None, output_flag("Write the chosen model.")] = None,
     goal: Annotated[
         str | None, typer.Option(metavar="ap|f1", help="What to make highest. Default: ap.")
     ] = None,

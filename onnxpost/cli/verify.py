@@ -11,7 +11,9 @@ from onnxpost.cli.output import say, say_json
 def verify(
     original: Annotated[Path, typer.Argument(help="The detector as it was exported.")],
     spliced: Annotated[Path, typer.Argument(help="The model that attach wrote.")],
-    images: Annotated[list[Path] | None, typer.Argument(help="Photos to try as well.")] = None,
+    images: Annotated[
+        list[Path] | None, typer.Argument(help="Photos or folders, to try too.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a spliced model against the NumPy reference."""

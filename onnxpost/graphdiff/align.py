@@ -114,7 +114,8 @@ class _Aligner:
             if clue in _WHEN_SEVERAL:
                 self._queues[_WHEN_SEVERAL[clue]].append(bucket)
             return
-        if clue != Clue.BETWEEN or self._reads.get(old[-1], 0) == self._reads.get(new[-1], 1):
+        reads = self._reads.get(old[-1])
+        if clue != Clue.BETWEEN or (reads is not None and reads == self._reads.get(new[-1])):
             self._pair(old[-1], new[-1])
 
     def _pair(self, old: Node, new: Node) -> None:

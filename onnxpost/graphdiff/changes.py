@@ -12,7 +12,8 @@ import numpy as np
 from onnxpost.graphdiff.edits import Edit, Edits, Operand
 from onnxpost.graphdiff.literals import Literal
 from onnxpost.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
-from onnxpost.graphdiff.report import Change, Kind, counted, some
+from onnxpost.graphdiff.report import Change, Kind
+from onnxpost.wording import counted, some
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
@@ -67,10 +68,8 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
     for trait in edit.traits if old.op == new.op else ():
         renamed = trait == "key" and not old.is_operator
         aspect = ("position" if old.owner else "name") if renamed else trait.strip("()")
-        yield (
-            None,
-            _value_change(f"{_title(new)} {aspect}", old.traits.get(trait), new.traits.get(trait)),
-        )
+        values = old.traits.get(trait), new.traits.get(trait)
+        yield None, _value_change(f"{_title(new)} {aspect}", *values)
     if _are_swapped(operands, edits):
         rewired = operands
     else:
@@ -80,12 +79,15 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
                 yield (before, after), _value_change(f"{new.op} input {port}", before, after)
     if rewired:
         ports = some([str(operand.port) for operand in rewired])
-        subject = _title(new) + f" input{'s' * (len(rewired) > 1)} {ports}" * new.is_operator
+        subject = _title(new)
+        if new.is_operator:
+            subject += f" {'inputs' if len(rewired) > 1 else 'input'} {ports}"
         sources = (
             some([_source(operand.before) for operand in rewired]),
             some([_source(operand.after) for operand in rewired]),
         )
-        yield None, Change("rewired", subject, *sources, "swapped" * _are_swapped(rewired, edits))
+        note = "swapped" if _are_swapped(rewired, edits) else ""
+        yield None, Change("rewired", subject, *sources, note)
 
 
 def _is_wiring(operand: Operand) -> bool:
@@ -105,12 +107,14 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
     change = Change("changed", subject, was, now)
     if not (before and after and before.form == after.form and before.values and after.values):
         return change
-    change.before = change.before.removeprefix(f"{before.form} " * (not before.hashed))
+    if not before.hashed:
+        change.before = change.before.removeprefix(f"{before.form} ")
     change.after = change.after.removeprefix(f"{after.form} ")
     if before.hashed:
         old, new = before.values(), after.values()
         with np.errstate(all="ignore"):
-            differs = (old != new) & ((old == old) | (new == new))
+            both_nan = (old != old) & (new != new)
+            differs = (old != new) & ~both_nan
             change.note = f"{differs.sum():,} of {old.size:,} values differ"
             if differs.any() and old.dtype.kind not in "Oc":
                 gaps = abs(old[differs].astype(float) - new[differs].astype(float))
@@ -152,10 +156,10 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
     _locate(change, shown)
     if not first.is_operator:
         contents = ", ".join(value.text for key, value in first.traits.items() if key != "key")
+    elif len(operators) == 1 and first.stage:
+        change.subject, contents = first.stage, _call(first)
     elif len(operators) == 1:
-        change.subject, contents = (
-            (first.stage, _call(first)) if first.stage else (_call(first), "")
-        )
+        change.subject = _call(first)
     else:
         commonest = Counter(node.op for node in operators).most_common()
         size = counted(len(operators), "node")

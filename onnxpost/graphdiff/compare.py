@@ -10,7 +10,7 @@ from onnxpost.graphdiff.host import touched_nodes
 from onnxpost.graphdiff.literals import Literal, Tolerance
 from onnxpost.graphdiff.nodes import INPUT, OUTPUT, Node
 from onnxpost.graphdiff.outline import Outline, collector_paused
-from onnxpost.graphdiff.report import Change, Difference
+from onnxpost.graphdiff.report import Change, Difference, Kind
 
 _RECIPE_IN_BRIEF = ("recipe.head.name", "recipe.options.nms")
 _UNUSED = "unused constant"
@@ -63,10 +63,9 @@ def _field_changes(old: Outline, new: Outline, judged: bool) -> Iterator[Change]
     for key in sides[0] | sides[1]:
         before, after = (fields.get(key, "") for fields in sides)
         if before != after:
-            change = Change("changed" if after else "removed", key, before, after)
-            change.kind = change.kind if before else "added"
-            change.in_detector = judged and bool(before) and key.startswith("opset")
-            yield change
+            kind: Kind = "added" if not before else "changed" if after else "removed"
+            in_detector = judged and kind != "added" and key.startswith("opset")
+            yield Change(kind, key, before, after, in_detector=in_detector)
 
 
 def _with_brief_recipe(fields: dict[str, str]) -> dict[str, str]:

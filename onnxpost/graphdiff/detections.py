@@ -1,21 +1,20 @@
-"""Two sets of detections, matched whatever their order."""
+"""What differs between two sets of detections, whatever their order."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxpost.graphdiff.literals import check_tolerances
-from onnxpost.graphdiff.report import MOST_LINES, capped, counted
-from onnxpost.reference.arrays import Array
-from onnxpost.reference.overlap import iou
+from onnxpost.graphdiff.matcher import Matcher, gap
+from onnxpost.graphdiff.report import MOST_LINES
+from onnxpost.layouts import EXTRAS
 from onnxpost.results import Result
+from onnxpost.wording import capped, counted
 
 PIXELS, SCORE = 0.1, 1e-3  # the default tolerances
-_SAME_OBJECT_IOU = 0.5
 _SAME_MASK_IOU = 0.99
-_EXTRAS = ("keypoints", "angles", "masks")
 _KINDS = ("lost", "new", "moved", "rescored")
 
 
@@ -42,7 +41,8 @@ class DetectionChange:
         score = " → ".join(scores if "rescored" in self.kinds else scores[:1])
         sign = {"lost": "-", "new": "+"}.get(self.kinds[0], "~")
         text = f"{sign} {', '.join(self.kinds)}: class {self.label} at {where} scoring {score}"
-        return text + f" ({self.note})" * bool(self.note) + f" in {self.image}" * bool(self.image)
+        text += f" ({self.note})" if self.note else ""
+        return f"{text} in {self.image}" if self.image else text
 
 
 @dataclass
@@ -73,10 +73,10 @@ class DetectionDifference:
     def add(self, image: str, old: Result, new: Result) -> None:
         """Compare the detections of one more image."""
         self.images += 1
-        pairs = _Matcher(old, new, self.pixels, self.score).pairs
-        shared = [name for name in _EXTRAS if _form(old, name) == _form(new, name)]
+        pairs = Matcher(old, new, self.pixels, self.score).pairs
+        shared = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
         if pairs:
-            self.unlike = [e for e in _EXTRAS if e in self.unlike or e not in shared]
+            self.unlike = [e for e in EXTRAS if e in self.unlike or e not in shared]
         for a, label in enumerate(old.labels.tolist()):
             if (b := pairs.get(a)) is None:
                 self.changes.append(DetectionChange(["lost"], image, label, _found(old, a), None))
@@ -94,9 +94,9 @@ class DetectionDifference:
     def _faults(
         self, old: Result, a: int, new: Result, b: int, shared: list[str]
     ) -> Iterator[tuple[str, str]]:
-        if (shift := _gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
+        if (shift := gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
             yield "moved", f"by {shift:.3g} px"
-        if _gap(old.scores[a], new.scores[b]) > self.score:
+        if gap(old.scores[a], new.scores[b]) > self.score:
             yield "rescored", ""
         for name in shared:
             if getattr(old, name) is None:
@@ -107,11 +107,11 @@ class DetectionDifference:
                 if both < _SAME_MASK_IOU * either:
                     yield "moved", f"mask IoU {both / either:.3f}"
             elif name == "angles":
-                turn = _gap(before, after)
+                turn = gap(before, after)
                 if turn * np.hypot(*(old.boxes[a, 2:] - old.boxes[a, :2])) / 2 > self.pixels:
                     yield "moved", f"turned by {np.degrees(turn):.3g}°"
             else:
-                gaps = _gap(before, after)
+                gaps = gap(before, after)
                 if (shift := gaps[:, :2].max()) > self.pixels:
                     yield "moved", f"a keypoint by {shift:.3g} px"
                 if (shift := gaps[:, 2:].max(initial=0)) > self.score:
@@ -133,52 +133,6 @@ class DetectionDifference:
     def __bool__(self) -> bool:
         """True unless the detections are equal."""
         return not self.equal
-
-
-class _Matcher:
-    """Pairs of one class: first the unchanged, then those in the same place, then by overlap."""
-
-    def __init__(self, old: Result, new: Result, pixels: float, score: float) -> None:
-        self.pairs: dict[int, int] = {}
-        self._old, self._new, self._pixels, self._score = old, new, pixels, score
-        self._free = np.ones(len(new), bool)
-        # Only boxes whose left sides are near can be pairs, which spares a full table.
-        self._by_left = np.argsort(new.boxes[:, 0], kind="stable")
-        self._lefts = new.boxes[self._by_left, 0].astype(float)
-        close = np.full(len(old), pixels)
-        self._match(close, lambda a, others: self._distances(a, others, score))
-        self._match(close, lambda a, others: self._distances(a, others, np.inf))
-        self._match(abs(old.boxes[:, 2] - old.boxes[:, 0]), self._overlap_costs)
-
-    def _match(self, reach: Array, costs_of: Callable[[int, Array], Array]) -> None:
-        lefts = self._old.boxes[:, 0].astype(float)
-        starts = np.searchsorted(self._lefts, lefts - reach)
-        stops = np.searchsorted(self._lefts, lefts + reach, "right")
-        for a in np.argsort(-self._old.scores, kind="stable").tolist():
-            if a in self.pairs:
-                continue
-            others = self._by_left[starts[a] : stops[a]]
-            others = others[self._free[others] & (self._new.labels[others] == self._old.labels[a])]
-            if len(others) and (costs := costs_of(a, others)).min() < np.inf:
-                self.pairs[a] = b = int(others[costs.argmin()])
-                self._free[b] = False
-
-    def _distances(self, a: int, others: Array, score: float) -> Array:
-        shifts = _gap(self._old.boxes[a], self._new.boxes[others]).max(1)
-        gaps = _gap(self._old.scores[a], self._new.scores[others])
-        return np.where((shifts <= self._pixels) & (gaps <= score), shifts + gaps, np.inf)
-
-    def _overlap_costs(self, a: int, others: Array) -> Array:
-        overlaps = iou(self._old.boxes[a : a + 1], self._new.boxes[others])[0]
-        return np.where(overlaps >= _SAME_OBJECT_IOU, -overlaps, np.inf)
-
-
-def _gap(a: Array, b: Array) -> Array:
-    """|a - b|, where NaN is infinitely far from all but itself."""
-    with np.errstate(all="ignore"):
-        same = (a == b) | (np.isnan(a) & np.isnan(b))
-        gaps = abs(np.subtract(a, b, dtype=float))
-    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
 def _form(result: Result, name: str) -> tuple[int, ...] | None:

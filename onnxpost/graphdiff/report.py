@@ -1,14 +1,15 @@
 """What a comparison of two models found, and how it reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Literal
 
+from onnxpost.wording import capped, counted, some
+
 Kind = Literal["added", "removed", "changed", "rewired", "moved"]
 SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": "~", "moved": "~"}
 MOST_LINES = 40
-_MOST_LISTED = 3
 _LONGEST_VALUE = 90
 
 
@@ -69,21 +70,6 @@ class Difference:
     def __bool__(self) -> bool:
         """True if there is a difference."""
         return not self.equal
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
-
-
-def capped(lines: Sequence[str], most: int | None) -> Iterator[str]:
-    yield from lines[:most]
-    if most is not None and len(lines) > most:
-        yield f"... and {len(lines) - most:,} more"
 
 
 def _shortened(*values: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What values, operators and metadata say for and against a head whose shapes fit."""
 
+import re
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _MANY = 64  # rows, enough that a pattern in them is no chance
 _EXTRAS: dict[str, Column] = {"segment": "coefficients", "pose": "keypoints", "obb": "angle"}
 _USUAL_LEVELS = {"picodet": 4, "nanodet": 3, "nanodet-plus": 4}
 _END_TO_END_ROWS = 300
+_SCORE_NAME = re.compile("score|conf|prob|class|cls", re.IGNORECASE)
 
 
 def in_values(head: Head, tensor: Tensor, output: Output) -> Iterator[Clue]:
@@ -145,6 +147,9 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
         yield Clue(UNSURE, "no values show how its boxes are coded")
     yield from _in_metadata(head, evidence)
     yield from _in_unread(head, used, evidence)
+    for tensor, output in zip(head.tensors, used, strict=False):
+        if tensor.columns == ("box",) and _SCORE_NAME.search(output.name) and not evidence.ordered:
+            yield Clue(HINT, f"its boxes would be the output called {output.name}")
     stem = head.kind.partition("-")[0]
     if stem in ("yolov8", "yolov10") and not head.coded:
         turned = evidence.task == "obb" if evidence.task else {"Cos", "Sin"} <= last
@@ -176,6 +181,9 @@ def _in_metadata(head: Head, evidence: Evidence) -> Iterator[Clue]:
         if weight == AGAINST and column == "angle" and head.coded:
             weight = IMPOSSIBLE
         yield Clue(weight, f"the metadata has the task {evidence.task}")
+    has_extras = head.kind.startswith("yolo") and any(map(head.has, _EXTRAS.values()))
+    if has_extras and evidence.task == "detect":
+        yield Clue(AGAINST, "the metadata has the task detect")
     if evidence.named_classes:
         reported = head.foreground.stop - head.foreground.start
         agrees = evidence.named_classes in (head.num_classes, reported)

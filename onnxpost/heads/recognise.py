@@ -11,6 +11,7 @@ from onnxpost.heads.families import RECOGNISABLE
 from onnxpost.heads.fitting import Fit, fits
 from onnxpost.heads.lookup import HeadSource, look_up
 from onnxpost.heads.spec import Head
+from onnxpost.wording import some
 
 _MOST_LISTED = 12
 _ASK_FOR_ANCHORS = (
@@ -62,7 +63,7 @@ def recognise(evidence: Evidence, wanted: HeadSource = "auto") -> Recognition:
 
 def _guess(evidence: Evidence) -> _Reading:
     readings = _possible(_read(RECOGNISABLE, evidence)[0])
-    best, shapes = _best(_beyond_doubt(readings)), _listed(evidence.outputs)
+    best, shapes = _best(_beyond_doubt(readings)), some(evidence.outputs, _MOST_LISTED)
     if len({reading.head.name for reading in best}) > 1:
         raise OnnxpostError(f"{shapes} fits several heads: choose with {_flags(best)}")
     if len({_meaning(reading) for reading in best}) > 1 and not evidence.ordered:
@@ -99,7 +100,7 @@ def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
         return chosen
     advice = f"Use {_flags(rivals)}" if rivals else "Check the head, or name tensors with --outputs"
     raise OnnxpostError(
-        f"{_listed(evidence.outputs)} is no {heads[0].name} head: "
+        f"{some(evidence.outputs, _MOST_LISTED)} is no {heads[0].name} head: "
         f"{chosen.worst.text if chosen else objection}. {advice}"
     )
 
@@ -151,7 +152,8 @@ def _weigh(fit: Fit, evidence: Evidence) -> _Reading:
         used += choice
         found += weighed[choice]
     used += fit.prototypes
-    layout = f"{_listed(used)} has its layout: {_roles(head)}, with {head.num_classes} classes"
+    shapes = some(used, _MOST_LISTED)
+    layout = f"{shapes} has its layout: {_roles(head)}, with {head.num_classes} classes"
     found = [Clue(Weight.FOR, layout), *_in_geometry(fit, evidence), *found]
     found += clues.in_model(head, used, evidence)
     return _Reading(head, tuple(used), tuple(dict.fromkeys(found)))
@@ -218,11 +220,6 @@ def _count(found: Iterable[Clue], weight: Weight) -> int:
 
 def _flags(readings: Iterable[_Reading]) -> str:
     return " or ".join(dict.fromkeys(f"--head {reading.head.name}" for reading in readings))
-
-
-def _listed(outputs: Sequence[Output]) -> str:
-    more = f" and {len(outputs) - _MOST_LISTED} more" * (len(outputs) > _MOST_LISTED)
-    return ", ".join(map(str, outputs[:_MOST_LISTED])) + more
 
 
 def _roles(head: Head) -> str:

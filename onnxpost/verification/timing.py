@@ -1,4 +1,4 @@
-"""What fusing gains on this machine."""
+"""Timing what fusing gains."""
 
 import time
 from dataclasses import dataclass

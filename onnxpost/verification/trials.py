@@ -10,6 +10,7 @@ from onnxpost.reference.arrays import Array
 
 # Ten times what rounding explains, so that a threshold which is off by more is caught.
 _STEP = 2e-3
+_EITHER_SIDE = (("above", _STEP), ("below", -_STEP))
 _MOST_OBJECTS = 2000
 
 
@@ -18,14 +19,21 @@ class Objects(NamedTuple):
     scores: Array  # [n, C]
 
 
-def trials(options: Options, num_classes: int, size: tuple[int, int]) -> dict[str, Objects]:
-    """Objects by the name of what they test, on a canvas of (height, width)."""
+def trials(
+    options: Options, num_classes: int, size: tuple[int, int], exact: bool = False
+) -> dict[str, Objects]:
+    """Objects by the name of what they test, on a canvas of (height, width).
+
+    With `exact`, no rounding comes between a planted score and the threshold.
+    """
     stage = _Stage(options, num_classes, size)
     return {
         "a crowd": stage.crowd(),
         "no objects": stage.objects(np.zeros((0, 4)), [], []),
-        "scores around the threshold": stage.around_score(),
+        "scores around the threshold": stage.around_score(exact),
+        "equal classes": stage.equal_classes(),
         **dict(stage.around_iou()),
+        **dict(stage.around_decayed_score()),
         "objects across the edges": stage.across_edges(),
         "more objects than the cap": stage.overflow(),
     }
@@ -71,23 +79,48 @@ class _Stage:
         seconds = self.objects(boxes, second, rng.choice(few, count))
         return Objects(boxes, np.maximum(crowd.scores, seconds.scores))
 
-    def around_score(self) -> Objects:
+    def around_score(self, exact: bool) -> Objects:
         threshold = self.options.score
         step = max(threshold * _STEP, 1e-5)
         scores = [min(threshold + step, 1), max(threshold - step, 0), threshold / 2]
-        return self.objects(self.apart(3), scores, [self.reported[0]] * 3)
+        if exact:
+            scores.append(threshold)
+        return self.objects(self.apart(len(scores)), scores, [self.reported[0]] * len(scores))
+
+    def equal_classes(self) -> Objects:
+        scores = np.zeros((1, self.num_classes))
+        scores[0, [self.reported[0], -1]] = self.passing(np.array(0.2))
+        return Objects(self.apart(1), scores)
+
+    def pair(self, overlap: float, scores: Array | list[float]) -> Objects:
+        """Two boxes of one class, small enough to show the +1 convention, yet around some cells."""
+        corner = self.canvas / 10
+        first = np.r_[corner, corner + np.minimum(self.canvas / 2, (38, 26))]
+        width = first[2] - first[0] + self.options.plus_one
+        second = first + np.array([1, 0, 1, 0]) * width * (1 - overlap) / (1 + overlap)
+        return self.objects(np.stack([first, second]), scores, [self.reported[-1]] * 2)
 
     def around_iou(self) -> Iterator[tuple[str, Objects]]:
-        """Two boxes of one class, small enough to show the +1 convention, yet around some cells."""
-        for name, step in (("above", _STEP), ("below", -_STEP)):
+        for name, step in _EITHER_SIDE:
             overlap = np.clip(self.options.iou + step, 0, 1)
-            corner = self.canvas / 10
-            first = np.r_[corner, corner + np.minimum(self.canvas / 2, (38, 26))]
-            width = first[2] - first[0] + self.options.plus_one
-            second = first + np.array([1, 0, 1, 0]) * width * (1 - overlap) / (1 + overlap)
-            scores = self.passing(np.array([0.98, 0.95]))
-            pair = self.objects(np.stack([first, second]), scores, [self.reported[-1]] * 2)
+            pair = self.pair(overlap, self.passing(np.array([0.98, 0.95])))
             yield f"an overlap just {name} the IoU threshold", pair
+
+    def around_decayed_score(self) -> Iterator[tuple[str, Objects]]:
+        """Left out where no score is high enough to decay only as far as the threshold."""
+        options = self.options
+        if options.nms in ("hard", "none"):
+            return
+        if options.nms == "soft-linear":
+            overlap = min(options.iou + 10 * _STEP, 1)
+            weight = 1 - overlap
+        else:
+            overlap = min(0.5, (options.sigma / 10) ** 0.5)
+            weight = np.exp(-(overlap**2) / options.sigma)
+        for name, step in _EITHER_SIDE:
+            if 0 < (decayed := options.score * (1 + step)) < 0.98 * weight:
+                pair = self.pair(overlap, [0.99, decayed / weight])
+                yield f"a score that decays to just {name} the threshold", pair
 
     def across_edges(self) -> Objects:
         boxes = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]])

@@ -1,20 +1,19 @@
 """Splice decoding and suppression onto a detector."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxpost.errors import VerificationError
-from onnxpost.files import PathLike, check_destination
+from onnxpost.files import PathLike, check_destination, files_among
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.save import save_model
 from onnxpost.options import Options
 from onnxpost.recipe import Recipe
+from onnxpost.schema import given
 from onnxpost.splice.fuse import Fusion, fuse
 from onnxpost.splice.host import Host, examine
 from onnxpost.splice.tail import build, write_recipe
@@ -66,12 +65,11 @@ def attach_and_report(
     **options: Any,
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
-    choices = {name: value for name, value in options.items() if value is not None}
+    choices = given(options)
     Options.parse(choices)  # a typing error should not wait for the model to load
     if output is not None:
-        head_files = [Path(head)] if isinstance(head, str | os.PathLike) else []
-        check_destination(output, files_of(model) + [path for path in head_files if path.is_file()])
-    host = examine(load_model(model), head, [outputs] if isinstance(outputs, str) else outputs)
+        check_destination(output, files_of(model) + files_among(head))
+    host = examine(load_model(model), head, outputs)
     recipe = write_recipe(host, choices)
     spliced, fusion = fuse(host, recipe) if recipe.options.fuse else (build(host, recipe), None)
     verification = check_any(host.probe, spliced, recipe) if verify else None

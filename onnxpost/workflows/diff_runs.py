@@ -7,13 +7,14 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.planted import planted_results
-from onnxpost.graphdiff.report import Change, counted
+from onnxpost.graphdiff.report import Change
 from onnxpost.images import ImageSource, named_images, read_image
 from onnxpost.model.interface import image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.progress import tracked
 from onnxpost.recipe import find_recipe, read_recipe
 from onnxpost.scenes import generate_scene
+from onnxpost.wording import counted
 from onnxpost.workflows.detector import Detector
 from onnxpost.workflows.diff import diff
 

@@ -147,7 +147,10 @@ def _refuse_changes(
 ) -> None:
     wanted = recipe.options.replace(**choices)
     changed = [k for k, v in wanted if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS]
-    changed += ["head"] * (head not in ("auto", recipe.head.name)) + ["outputs"] * bool(outputs)
+    if head not in ("auto", recipe.head.name):
+        changed.append("head")
+    if outputs:
+        changed.append("outputs")
     if changed:
         raise OnnxpostError(
             f"this model is spliced already, so its {changed[0].replace('_', '-')} cannot change: "

@@ -11,7 +11,7 @@ from PIL import Image
 
 from onnxpost import drawing
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, replacing
+from onnxpost.files import PathLike, make_folder, replacing
 from onnxpost.images import ImageSource, NamedImage, named_images, read_image
 from onnxpost.model.load import ModelSource
 from onnxpost.progress import tracked
@@ -110,12 +110,7 @@ def _identity(path: PathLike) -> tuple[int, int] | None:
 
 
 def _save(picture: Image.Image, target: Path) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OnnxpostError(
-            f"cannot make the folder {target.parent}: {error.strerror}. Draw elsewhere"
-        ) from None
+    make_folder(target.parent)
     with replacing(target) as stream:
         kind = "PNG" if target.suffix == ".png" else "JPEG"
         picture.save(stream, kind, quality=92, subsampling=0, compress_level=1)

@@ -89,7 +89,8 @@ def tune(
     host = examine(loaded, head, outputs)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
     write_recipe(host, fair | fixed)  # a choice that cannot be built should not wait for the search
-    recipe = write_recipe(host, fair | {k: v for k, v in fixed.items() if k not in _PACKAGING})
+    unpackaged = {name: Options.model_fields[name].default for name in _PACKAGING}
+    recipe = write_recipe(host, fair | fixed | unpackaged)
     prepare = Preparer(loaded, recipe.options)
     task = Task(recipe, class_names(loaded), images, labels, names, skip_missing)
     check_destinations([output, plot], files_of(model) + files_among(head, names) + task.files)

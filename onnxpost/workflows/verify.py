@@ -1,9 +1,9 @@
 """Prove a spliced model against the NumPy reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.images import ImageSource
+from onnxpost.images import ImageSource, named_images
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import tensor_names
@@ -14,12 +14,12 @@ from onnxpost.verification.report import Verification
 
 
 def verify(
-    original: ModelSource, spliced: ModelSource, images: Sequence[ImageSource] = ()
+    original: ModelSource, spliced: ModelSource, images: ImageSource | Iterable[ImageSource] = ()
 ) -> Verification:
     """Check that `spliced` is `original` followed by what its recipe says.
 
-    It is always tried on objects of our own making, and also on `images`. The result is true if it
-    passed.
+    It is always tried on objects of our own making, and also on `images`: files, folders or arrays.
+    The result is true if it passed.
     """
     host, model = load_model(original), load_model(spliced)
     if find_recipe(host) is not None:
@@ -31,4 +31,6 @@ def verify(
             "attached to"
         )
     check = check_chain if recipe.chain else check_any
-    return check(Probe(host, recipe.outputs), model, recipe, images)
+    return check(
+        Probe(host, recipe.outputs), model, recipe, [each.source for each in named_images(images)]
+    )

@@ -13,10 +13,10 @@ from onnxpost.accuracy.labels.dataset import (
     LabelledObject,
     check_pixels,
     check_size,
-    some,
 )
 from onnxpost.accuracy.labels.folders import ImageFolder, upright_size
 from onnxpost.errors import OnnxpostError
+from onnxpost.wording import some
 
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" is 7
 

@@ -10,7 +10,6 @@ from onnxpost.errors import OnnxpostError
 # Labelling tools let a box stick out of its image. This far out, it is in another convention.
 _LEAST_SHARE_INSIDE = 0.5
 _MOST_SHARE_ASTRAY = 0.2
-_EXAMPLES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +40,6 @@ class Dataset:
 
     def objects(self) -> Iterable[LabelledObject]:
         return (each for image in self.images for each in image.objects)
-
-
-def some(items: Iterable[object]) -> str:
-    """The first few, for a message: "a, b, c, d and 7 more"."""
-    names = [str(item) for item in items]
-    rest = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-    return ", ".join(names[:_EXAMPLES]) + rest
 
 
 def check_size(where: object, stated: tuple[float, float], image: LabelledImage) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 from PIL import ExifTags, Image
 
-from onnxpost.accuracy.labels.dataset import LabelledImage, LabelledObject, some
+from onnxpost.accuracy.labels.dataset import LabelledImage, LabelledObject
 from onnxpost.errors import OnnxpostError
 from onnxpost.images import find_images, read_image
+from onnxpost.wording import some
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 

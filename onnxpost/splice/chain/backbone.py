@@ -10,6 +10,7 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.probe import Probe
 from onnxpost.splice.chain.part import Part
 from onnxpost.style import Chain, Style
+from onnxpost.wording import counted
 
 Shapes = Mapping[str, tuple[int, ...]]
 _NAME_THEM = "Name them with --outputs, level by level: feature map, objectness, deltas"
@@ -99,6 +100,12 @@ def _with_sizes_for(deltas: Sequence[str], shapes: Shapes, style: Style) -> Styl
     for sizes in (anchors.sizes, [every_size] * len(found)):
         if found == [len(each) * len(anchors.ratios) for each in sizes]:
             return style.replace(anchors=anchors.replace(sizes=sizes)) if found else style
+    if len(found) != len(anchors.sizes):
+        raise OnnxpostError(
+            f"the backbone's RPN has {counted(len(found), 'level')}, with the deltas "
+            f"{_listed(deltas, shapes)}, but the {style.name} style has anchors for "
+            f"{len(anchors.sizes)}: give a TOML style with each level's sizes in [anchors]"
+        )
     wanted = [f"[B, {4 * len(each) * len(anchors.ratios)}, h, w]" for each in anchors.sizes]
     raise OnnxpostError(
         f"the backbone's deltas are {_listed(deltas, shapes)}, but the anchors of the "

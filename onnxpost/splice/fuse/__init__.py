@@ -12,14 +12,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
-from onnx import inliner
 
 from onnxpost.graphs import Value
 from onnxpost.graphs.detections import dense_tables
 from onnxpost.graphs.tables import Table
 from onnxpost.heads import Head
 from onnxpost.model.runtime import RuntimeRefusal
-from onnxpost.model.structure import tensor_names
+from onnxpost.model.structure import inlined, tensor_names
 from onnxpost.recipe import Recipe
 from onnxpost.splice.fuse.costs import fusing_pays
 from onnxpost.splice.fuse.layout import Spread
@@ -58,7 +57,7 @@ def fuse(host: Host, recipe: Recipe) -> tuple[onnx.ModelProto, Fusion]:
     """What `build` makes, with as much of the host behind the threshold as is equal and faster."""
     model = freeze(upgrade(host.model))
     unfused = build(replace(host, model=model), recipe)
-    model = inliner.inline_local_functions(model) if model.functions else model
+    model = inlined(model)
     try:
         names = within_reach(model.graph, recipe.outputs)
         feeds = [sample.feeds for sample in host.probe.samples]

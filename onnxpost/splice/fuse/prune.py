@@ -5,9 +5,12 @@ from typing import Any
 
 import onnx
 
-from onnxpost.model.structure import copy_of, required_inputs, upstream
-
-_FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
+from onnxpost.model.structure import (
+    FIRST_IR_WITH_OPTIONAL_INPUTS,
+    copy_of,
+    required_inputs,
+    upstream,
+)
 
 
 def freeze(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -16,7 +19,7 @@ def freeze(model: onnx.ModelProto) -> onnx.ModelProto:
     if len(inputs) < len(model.graph.input):
         model = copy_of(model)
         _keep(model.graph.input, lambda value: value.name in inputs)
-        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_WEIGHTS)
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
 
 

@@ -115,15 +115,11 @@ def _watching(model: onnx.ModelProto, names: list[str], large: set[str]) -> onnx
         graph.node.append(helper.make_node(op_type, inputs, [output], output, **attributes))
         return output
 
-    zero, flat = (
-        add(
-            "Constant",
-            [],
-            f"onnxpost/{value}",
-            value=numpy_helper.from_array(np.array([value], np.int64)),
-        )
-        for value in (0, -1)
-    )
+    def constant(number: int) -> str:
+        tensor = numpy_helper.from_array(np.array([number], np.int64))
+        return add("Constant", [], f"onnxpost/{number}", value=tensor)
+
+    zero, flat = constant(0), constant(-1)
     for name in names:
         if name in large:
             values = add("Reshape", [name, flat], f"onnxpost/flat/{name}")

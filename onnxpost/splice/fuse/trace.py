@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from onnxpost.model.structure import opset_of, producers, upstream
+from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upstream
 from onnxpost.splice.fuse.layout import Grid, Piece, Spread
 from onnxpost.splice.fuse.rules import RULES
 from onnxpost.splice.fuse.site import Site
@@ -75,7 +75,7 @@ def trace(
 
 
 def _has_rule(node: onnx.NodeProto) -> bool:
-    return node.op_type in RULES and node.domain in ("", "ai.onnx")
+    return node.op_type in RULES and node.domain in STANDARD_DOMAINS
 
 
 def _apply(site: Site) -> list[Spread]:
