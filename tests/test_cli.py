@@ -92,6 +92,13 @@ def test_a_failed_write_loses_nothing(cli, folder, monkeypatch, failure):
     assert contents(folder) == before
 
 
+def test_a_threshold_that_is_given_in_vain_is_pointed_out(cli, folder):
+    result = cli(
+        "attach", "good.onnx", "-o", "out.onnx", "--sigma", 0.3, "--iou", 0.5, "--no-verify"
+    )
+    assert "--sigma: --nms hard has none" in result.out and "--iou" not in result.out
+
+
 def test_flags_reach_the_recipe(cli, folder):
     flags = "--nms soft-linear --score .1 --iou .4 --max-det 9 --multi-label --agnostic --top-k 50"
     result = cli("attach", "good.onnx", "-o", "out.onnx", *flags.split(), "--classes", "0, 2")

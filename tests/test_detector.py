@@ -137,3 +137,10 @@ def test_a_real_photo_agrees_with_letterboxing_in_opencv(zoo):
     canvas[:, 80:560] = cv2.resize(photo, (480, 640))
     assert abs(detect.prepare(photo)[0]["images"][0].transpose(1, 2, 0) * 255 - canvas).max() < 1
     assert sorted(detect.names[label] for label in detect(photo).labels) == ["bus"] + ["person"] * 4
+
+
+def test_a_model_that_lost_an_output_is_refused():
+    model = onnxpost.attach(SHAPES, verify=False)
+    del model.graph.output[-1]
+    with pytest.raises(OnnxpostError, match="lost its output count"):
+        onnxpost.Detector(model)

@@ -11,7 +11,7 @@ from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
 from onnxpost.heads.families import family
 from onnxpost.splice.host import examine
-from tests.helpers import floats, passthrough, session
+from tests.helpers import constant_host, floats, passthrough, session
 from tests.networks import fitted, network
 
 P2, P3, P6 = (4, 8, 16, 32), (8, 16, 32), (8, 16, 32, 64)
@@ -83,19 +83,11 @@ def test_a_contradicted_head_is_refused_and_the_right_one_named(actual, claimed)
         onnxpost.attach(host, head=claimed)
 
 
-def constant_host(*arrays, size=(640, 640)):
-    graph = Graph()
-    graph.input("image", [1, 3, *size])
-    for at, array in enumerate(arrays):
-        graph.output(f"t{at}", graph.constant(array))
-    return graph.to_model()
-
-
 @pytest.mark.parametrize("claimed", ["yolov5", "yolov8", "yolox"])
 def test_end_to_end_rows_are_no_raw_head(claimed):
     rows = np.zeros((1, 300, 6), np.float32)
     rows[0, :2] = [10, 10, 50, 50, 0.9, 17], [12, 10, 50, 50, 0.8, 17]
-    for host in (passthrough([rows.shape]), constant_host(rows)):
+    for host in (passthrough([rows.shape]), constant_host([rows])):
         with pytest.raises(OnnxpostError, match="Use --head yolov10"):
             onnxpost.attach(host, head=claimed)
     detections = session(onnxpost.attach(passthrough([rows.shape])))(in0=rows)
@@ -136,7 +128,7 @@ def test_constant_and_random_outputs_under_a_named_head(name):
     sparse = np.zeros((1, 8400, 9), np.float32)
     sparse[0, :2] = [30, 30, 40, 50, 0.9, 0.8, 0, 0, 0], [90, 90, 100, 120, 0.9, 0, 0.7, 0, 0]
     for table in (sparse, sparse * 0, rng.random((1, 8400, 9)), rng.random((1, 50, 9))):
-        host = constant_host(table if name == "yolov5" else table.transpose(0, 2, 1))
+        host = constant_host([table if name == "yolov5" else table.transpose(0, 2, 1)])
         assert found(host, name).head.name == name
 
 
@@ -146,7 +138,7 @@ def test_constant_and_random_outputs_under_a_named_head(name):
 def test_columns_that_happen_to_fill_a_grid_are_not_taken_for_anchors(rows, columns, side):
     table = np.zeros((1, rows, columns))
     table[0, :2, :6] = [10, 10, 10, 10, 1, 0.9], [25, 25, 8, 8, 1, 0.7]
-    host = constant_host(table, size=(side, side))
+    host = constant_host([table], (1, 3, side, side))
     assert found(host, "yolov5").head.num_classes == columns - 5
     with pytest.raises(OnnxpostError, match="beyond doubt"):
         found(host)
@@ -184,7 +176,7 @@ def test_a_host_without_an_image_has_its_size_assumed_only_under_a_name():
 def test_logits_are_not_read_as_another_variant_to_suit_a_name():
     table = np.random.default_rng(0).normal(size=(1, 84, 8400))
     with pytest.raises(OnnxpostError, match="not probabilities"):
-        found(constant_host(table), "yolov8")
+        found(constant_host([table]), "yolov8")
 
 
 def test_metadata_of_plain_detection_contradicts_rotated_boxes():
@@ -198,6 +190,13 @@ def test_names_settle_what_shapes_and_values_leave_open():
     host = passthrough([[1, 3, 4], [1, 3, 4]], names=["scores", "boxes"])
     assert found(host, "boxes").outputs == ("boxes", "scores")
     assert found(host, "boxes", ["scores", "boxes"]).outputs == ("scores", "boxes")
+
+
+def test_the_background_is_no_class_to_report():
+    with pytest.raises(
+        OnnxpostError, match="class 0 is the background: choose classes from 1 to 1"
+    ):
+        onnxpost.attach(network(fitted("ultraface", 2), joined=True), classes=[0])
 
 
 def test_no_level_is_left_out():

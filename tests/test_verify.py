@@ -81,6 +81,13 @@ def test_swapped_axes_fail():
     assert "should not be there" in str(onnxpost.verify(HOST, model))
 
 
+def test_a_score_equal_to_the_threshold_must_not_pass():
+    model = attach()
+    (node,) = (node for node in all_nodes(model) if node.name == "onnxpost/select/greater")
+    node.op_type = "GreaterOrEqual"
+    assert "scores around the threshold" in str(onnxpost.verify(HOST, model))
+
+
 def test_the_wrong_class_among_equals_fails():
     model = attach()
     for node in all_nodes(model):

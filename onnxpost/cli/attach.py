@@ -10,6 +10,7 @@ from onnxpost.cli.flags import (
     option_fields,
     output_flag,
     split_list,
+    unused_field,
     with_options,
 )
 from onnxpost.cli.output import say, say_fields, say_json
@@ -45,6 +46,7 @@ def attach(
             ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
             ("Reads", ", ".join(recipe.outputs)),
             *option_fields(recipe.options),
+            unused_field(options, recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),

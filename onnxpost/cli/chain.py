@@ -3,7 +3,14 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxpost.cli.flags import AsJson, option_fields, output_flag, split_list, with_options
+from onnxpost.cli.flags import (
+    AsJson,
+    option_fields,
+    output_flag,
+    split_list,
+    unused_field,
+    with_options,
+)
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -53,6 +60,7 @@ def chain(
             ("Style", f"{recipe.head.name}, {recipe.head.width('classes') - 1} classes"),
             *recipe.chain.summary(),
             *option_fields(recipe.options),
+            unused_field(options, recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
         ]
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.options import Options
+from onnxpost.options import TUNABLE_INPUTS, Options
 from onnxpost.schema import given
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -114,6 +114,12 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
     fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {options.fill}"
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
     return [("NMS", describe_options(options)), ("Image", image)]
+
+
+def unused_field(choices: Mapping[str, Any], options: Options) -> tuple[str, object]:
+    """Thresholds that were given in vain. They are no error: scripts pass all of them."""
+    unused = [name for name in given(choices) if name in TUNABLE_INPUTS.keys() - options.thresholds]
+    return "Unused", [f"{_spelled(name)}: --nms {options.nms} has none" for name in unused]
 
 
 def _flag(name: str) -> Any:

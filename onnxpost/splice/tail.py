@@ -39,11 +39,7 @@ def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
     if options.preprocess or options.size:
         canvas_input(host.model, options)
     _refuse_unmappable(head, options)
-    if options.classes and max(options.classes) >= head.width("classes"):
-        raise OnnxpostError(
-            f"there is no class {max(options.classes)}: choose classes from 0 to "
-            f"{head.width('classes') - 1}"
-        )
+    check_classes(options, range(head.width("classes"))[head.foreground])
     own_outputs = {value.name for value in host.model.graph.output}
     if options.standalone and (inner := set(outputs) - own_outputs - set(host.named)):
         raise OnnxpostError(
@@ -54,6 +50,17 @@ def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
     ours += TUNABLE_INPUTS.values() if options.tunable else ()
     renamed = make_room(host.model.graph, ours)
     return Recipe(head=head, outputs=outputs, options=options, renamed=renamed)
+
+
+def check_classes(options: Options, foreground: range) -> None:
+    for label in options.classes or ():
+        if label not in foreground:
+            problem = f"there is no class {label} to report"
+            if label < foreground.start:
+                problem = f"class {label} is the background"
+            raise OnnxpostError(
+                f"{problem}: choose classes from {foreground[0]} to {foreground[-1]}"
+            )
 
 
 def _refuse_unmappable(head: Head, options: Options) -> None:

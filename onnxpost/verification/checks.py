@@ -92,7 +92,9 @@ def _check_planted(
         for run in noise[:2]:
             like = [_with_room(run.tensors[name]) for name in recipe.outputs]
             batch = len(like[0]) if "B" in head.tensors[0].axes else 1
-            named = list(trials(options, head.width("classes"), run.size).items())
+            named = list(
+                trials(options, head.width("classes"), run.size, head.exact_scores).items()
+            )
             for start in range(0, len(named), batch):
                 group = [named[(start + index) % len(named)] for index in range(batch)]
                 planted = plant(head, like, [objects for _, objects in group], run.size)

@@ -5,7 +5,7 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.images import ImageSource, read_image
-from onnxpost.layouts import to_padded
+from onnxpost.layouts import EXTRAS, output_names, to_padded
 from onnxpost.model.interface import class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Session, Tensors
@@ -102,6 +102,12 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
     if recipe.head.has("angle") and recipe.options.fit == "stretch":
         raise OnnxpostError(
             "stretching turns rotated boxes into parallelograms: attach with another --fit"
+        )
+    needed = set(output_names(recipe.options)) - {*EXTRAS, "output1"}
+    if missing := needed - {value.name for value in model.graph.output}:
+        raise OnnxpostError(
+            f"this model has lost its output {', '.join(sorted(missing))} since onnxpost wrote it: "
+            "give the model as it was written"
         )
     return recipe
 

@@ -19,6 +19,7 @@ from onnxpost.splice.append import make_room
 from onnxpost.splice.chain.backbone import read_backbone
 from onnxpost.splice.chain.part import Part
 from onnxpost.splice.frames import canvas_input
+from onnxpost.splice.tail import check_classes
 from onnxpost.style import PROPOSALS_INPUT, STYLES, Style
 
 
@@ -49,8 +50,7 @@ def fit(
     classes, logits_first = _read_box_head(box_head, style)
     if mask_head:
         _check_mask_head(mask_head, box_head, classes, style)
-    if options.classes:
-        _check_classes(options.classes, classes, style)
+    check_classes(options, style.boxes.foreground(classes))
     probe = Probe(backbone, named or [value.name for value in backbone.graph.output])
     chain = read_backbone(probe, box_head, mask_head, style, ordered=bool(named))
     ours = [*output_names(options), *[FRAME_INPUT] * options.preprocess]
@@ -107,12 +107,4 @@ def _check_mask_head(head: Part, box_head: Part, classes: int, style: Style) -> 
         raise OnnxpostError(
             f"the mask head gives {head.gives}, but the box head's {box_head.gives} call for "
             f"[R, {wanted} or 1, h, w]: give the parts of one detector"
-        )
-
-
-def _check_classes(chosen: Sequence[int], classes: int, style: Style) -> None:
-    known = style.boxes.foreground(classes)
-    if wrong := [label for label in chosen if label not in known]:
-        raise OnnxpostError(
-            f"there is no class {wrong[0]} to report: choose classes from {known[0]} to {known[-1]}"
         )
