@@ -69,13 +69,12 @@ def test_an_old_opset_is_converted():
     assert all(node.name for node in model.graph.node)
 
 
-def test_a_conversion_that_changes_the_result_is_refused():
-    host = parser.parse_model("""
-        <ir_version: 5, opset_import: ["" : 10]>
-        host (float[1, 50, 4] in0, float[1, 30, 3] b) => (float[1, 30, 4] a, float[1, 30, 3] c)
-        <float[3] scales = {1, 0.6, 1}> { a = Resize<mode="nearest">(in0, scales) c = Abs(b) }""")
+def test_a_conversion_that_changes_the_result_is_refused(monkeypatch):
+    # Some versions of the converter get a shrinking Resize wrong without a word.
+    wrong = parsed("{ a = Neg(in0) b = Abs(in1) }", opset=11)
+    monkeypatch.setattr(onnx.version_converter, "convert_version", lambda *_: wrong)
     with pytest.raises(OnnxpostError, match=r"changes its output 'a'.*opset 11"):
-        onnxpost.attach(host, head="boxes")
+        onnxpost.attach(parsed("{ a = Abs(in0) b = Abs(in1) }", opset=10), head="boxes")
 
 
 def test_ir_3_at_a_new_opset():

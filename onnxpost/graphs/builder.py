@@ -248,7 +248,8 @@ class Graph:
             for name, value in inputs.items()
             if value.known is not None and value.known.size <= _LARGEST_SHAPE_CONSTANT
         }
-        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        # GreaterOrEqual and LessOrEqual lack an inference of their own in many versions.
+        schema = onnx.defs.get_schema(node.op_type.removesuffix("OrEqual"), self.opset)
         opsets = [helper.make_opsetid("", self.opset)]
         return onnx.shape_inference.infer_node_outputs(
             schema, node, types, contents, opset_imports=opsets

@@ -186,7 +186,7 @@ class Value:
         return self._or_equal("Less", other)
 
     def _or_equal(self, op_type: str, other: Operand) -> Value:
-        if self.graph.opset >= 16:  # before that, they have no shape inference
+        if self.graph.opset >= 12:
             return self._binary(f"{op_type}OrEqual", other)
         return self._binary(op_type, other) | self.equals(other)
 

@@ -1,6 +1,7 @@
 """Selection and suppression in one image, one box at a time."""
 
 import heapq
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +58,17 @@ def ranks(scores: Array, groups: Array) -> Array:
     return places[np.argsort(order)]
 
 
+@np.errstate(invalid="ignore")
 def overlaps_with(pick: int, boxes: Array, found: Pairs, options: Options) -> Array:
     """The IoU of one candidate with each, or 0 where their classes keep them apart."""
     rivals = options.agnostic | (found.labels == found.labels[pick])
     overlaps = np.zeros(len(rivals), np.float32)
-    own = boxes[found.anchors[pick], None]
-    measure = rotated_iou if boxes.shape[1] == 5 else iou
-    overlaps[rivals] = measure(own, boxes[found.anchors[rivals]], options.plus_one)[0]
+    measure = partial(rotated_iou if boxes.shape[1] == 5 else iou, plus_one=options.plus_one)
+    own, anchors = boxes[found.anchors[pick], None], found.anchors[rivals]
+    if len(anchors) > len(boxes):  # many classes share each box
+        overlaps[rivals] = measure(own, boxes)[0, anchors]
+    else:
+        overlaps[rivals] = measure(own, boxes[anchors])[0]
     return overlaps
 
 
