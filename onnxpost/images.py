@@ -83,7 +83,8 @@ def read_image(source: ImageSource) -> Pixels:
             return _from_array(_from_pillow(source))
         with Image.open(source) as image:
             return _from_pillow(image)
-    except UnidentifiedImageError:
+    # Ultralytics patches Pillow to import a HEIF reader when it knows no format.
+    except (UnidentifiedImageError, ImportError):
         problem = "it is empty, damaged or in an unknown format. Save it as JPEG or PNG"
     except Image.DecompressionBombError:
         problem = f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down"

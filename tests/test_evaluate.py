@@ -12,8 +12,9 @@ from PIL import Image
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.accuracy.classes import ClassMap
+from onnxpost.accuracy.entries import Kept
 from onnxpost.accuracy.labels import LabelledImage, LabelledObject
-from onnxpost.accuracy.metrics import Kept, measure
+from onnxpost.accuracy.metrics import measure
 from onnxpost.results import Result, run_lengths
 from onnxpost.scenes import generate_scene
 from tests.helpers import SHAPES, floats

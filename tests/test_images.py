@@ -137,6 +137,12 @@ def test_unreadable_files(tmp_path, contents, cause):
         read_image(tmp_path / "a.jpg")
 
 
+def test_an_unknown_format_where_another_library_has_patched_pillow(monkeypatch):
+    monkeypatch.setattr(Image, "open", lambda _: __import__("an_absent_heif_reader"))
+    with pytest.raises(OnnxpostError, match="unknown format"):
+        read_image("a.jpg")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_damaged_metadata_does_not_cost_the_photo(tmp_path):
     image, exif = turned(6)

@@ -9,9 +9,10 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.accuracy.classes import ClassMap
+from onnxpost.accuracy.entries import Kept
 from onnxpost.accuracy.labels import LabelledImage, LabelledObject
 from onnxpost.accuracy.matching import Truth
-from onnxpost.accuracy.metrics import Kept, measure
+from onnxpost.accuracy.metrics import measure
 from onnxpost.accuracy.outcomes import Objects, Outcomes, judge
 from onnxpost.accuracy.search import Goal, Split, best_score, choose
 from onnxpost.options import Options

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxpost.accuracy.entries import Kind
 from onnxpost.accuracy.extra import require
-from onnxpost.accuracy.metrics import Kind, Metrics
+from onnxpost.accuracy.metrics import Metrics
 from onnxpost.accuracy.search import Choice, Goal
 from onnxpost.errors import OnnxpostError
 from onnxpost.files import PathLike, replacing

@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 
 from onnxpost.accuracy.classes import Names
+from onnxpost.accuracy.entries import Kept, Kind
 from onnxpost.accuracy.extra import require
-from onnxpost.accuracy.metrics import Kept, Kind, Metrics, measure
+from onnxpost.accuracy.metrics import Metrics, measure
 from onnxpost.accuracy.plots import check_plot, plot_precision_recall
 from onnxpost.accuracy.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
