@@ -11,7 +11,7 @@ from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
 from onnxpost.heads.families import family
 from onnxpost.splice.host import examine
-from tests.helpers import constant_host, floats, passthrough, session
+from tests.helpers import SHAPES, constant_host, floats, passthrough, session
 from tests.networks import fitted, network
 
 P2, P3, P6 = (4, 8, 16, 32), (8, 16, 32), (8, 16, 32, 64)
@@ -197,6 +197,22 @@ def test_the_background_is_no_class_to_report():
         OnnxpostError, match="class 0 is the background: choose classes from 1 to 1"
     ):
         onnxpost.attach(network(fitted("ultraface", 2), joined=True), classes=[0])
+
+
+def test_the_number_of_names_tells_a_transposed_table_from_one_with_objectness():
+    host = onnx.load(SHAPES)
+    host.graph.node.append(helper.make_node("Transpose", ["output0"], ["rows"], perm=[0, 2, 1]))
+    host.graph.output[0].CopyFrom(helper.make_empty_tensor_value_info("rows"))
+    head = found(host).head
+    assert (head.name, head.tensors[0].axes, head.num_classes) == ("yolov8", "BNC", 3)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_four_high_scores_are_not_taken_for_a_box(order):
+    boxes = [[[30, 19, 40, 24], [14, 18, 30, 27]]]
+    scores = [[[0.44, 0.44, 0.94, 0.75], [0.06, 0.56, 0.12, 0.62]]]
+    host = constant_host([boxes, scores][::order])
+    assert found(host, "boxes").outputs == ("out0", "out1")[::order]
 
 
 def test_no_level_is_left_out():

@@ -172,7 +172,15 @@ def in_model(head: Head, used: Sequence[Output], evidence: Evidence) -> Iterator
         yield Clue(UNSURE, "it has no attention")
     elif stem in ("detr", "rtdetr") and len(head.tensors) == 2 and seen:
         yield from _in_transformer(head, used[0].values[0], operators)
-    yield from _in_lookalikes(head, used[0], operators, seen)
+    yield from _in_lookalikes(head, used[0], evidence, operators, seen)
+
+
+def has_named_classes(head: Head, evidence: Evidence) -> bool:
+    """Whether the metadata names as many classes as the head has, with or without a background."""
+    return evidence.named_classes in (
+        head.num_classes,
+        head.foreground.stop - head.foreground.start,
+    )
 
 
 def _in_metadata(head: Head, evidence: Evidence) -> Iterator[Clue]:
@@ -185,8 +193,7 @@ def _in_metadata(head: Head, evidence: Evidence) -> Iterator[Clue]:
     if has_extras and evidence.task == "detect":
         yield Clue(AGAINST, "the metadata has the task detect")
     if evidence.named_classes:
-        reported = head.foreground.stop - head.foreground.start
-        agrees = evidence.named_classes in (head.num_classes, reported)
+        agrees = has_named_classes(head, evidence)
         yield Clue(FOR if agrees else HINT, f"the metadata names {evidence.named_classes} classes")
 
 
@@ -219,11 +226,12 @@ def _in_transformer(head: Head, logits: Array, operators: frozenset[str]) -> Ite
 
 
 def _in_lookalikes(
-    head: Head, first: Output, operators: frozenset[str], seen: bool
+    head: Head, first: Output, evidence: Evidence, operators: frozenset[str], seen: bool
 ) -> Iterator[Clue]:
     """Heads that share a layout with a commoner one need a sign of their own."""
     name, axes = head.kind, head.tensors[0].axes
-    if name in ("yolov8", "yolov8-corners") and axes == "BNC" and "Softmax" not in operators:
+    shows_no_objectness = "Softmax" in operators or has_named_classes(head, evidence)
+    if name in ("yolov8", "yolov8-corners") and axes == "BNC" and not shows_no_objectness:
         few = first.values.shape[1] < 1000
         yield Clue(IMPOSSIBLE if few else UNSURE, "nothing shows that it is transposed")
     if name == "yolov8-corners" and not (seen and "Conv" in operators):

@@ -63,6 +63,13 @@ def recognise(evidence: Evidence, wanted: HeadSource = "auto") -> Recognition:
 
 def _guess(evidence: Evidence) -> _Reading:
     readings = _possible(_read(RECOGNISABLE, evidence)[0])
+    # A head that the metadata bears out is never passed over for one that it does not.
+    borne_out = [
+        reading
+        for reading in readings
+        if reading.worst.weight < Weight.AGAINST and clues.has_named_classes(reading.head, evidence)
+    ]
+    readings = borne_out or readings
     best, shapes = _best(_beyond_doubt(readings)), some(evidence.outputs, _MOST_LISTED)
     if len({reading.head.name for reading in best}) > 1:
         raise OnnxpostError(f"{shapes} fits several heads: choose with {_flags(best)}")
@@ -91,7 +98,9 @@ def _confirm(heads: Sequence[Head], evidence: Evidence) -> _Reading:
     readings, misfit = _read(heads, evidence)
     readings = _without_far_fetched(readings, heads[0].kind)
     objection = readings[0].worst.text if readings else misfit
-    chosen = min(_possible(readings), key=lambda reading: reading.rank, default=None)
+    chosen = min(
+        _in_likeliest_order(_possible(readings)), key=lambda reading: reading.rank, default=None
+    )
     if chosen and chosen.worst.weight < Weight.AGAINST:
         return chosen
     rivals = _best(_beyond_doubt(_read(RECOGNISABLE, evidence)[0]))
@@ -116,6 +125,18 @@ def _without_far_fetched(readings: list[_Reading], usual: str) -> list[_Reading]
         return bool(against and (unsure or (own and against - shared)))
 
     return [reading for reading in readings if reading in own or not far_fetched(reading)]
+
+
+def _in_likeliest_order(readings: list[_Reading]) -> list[_Reading]:
+    """Of readings that only deal one head's outputs otherwise, those with the fewest doubts."""
+
+    def doubts(reading: _Reading) -> tuple[int, int]:
+        return _count(reading.clues, Weight.AGAINST), _count(reading.clues, Weight.UNSURE)
+
+    def beats(a: _Reading, b: _Reading) -> bool:
+        return doubts(a) < doubts(b) and {*a.outputs} == {*b.outputs} and a.head == b.head
+
+    return [each for each in readings if not any(beats(other, each) for other in readings)]
 
 
 def _coding(head: Head) -> object:
