@@ -14,8 +14,9 @@ import numpy as np
 
 import onnxpost
 from benchmarks.harness import print_table, zoo
+from onnxpost.accuracy.entries import Kept
 from onnxpost.accuracy.matching import Truth
-from onnxpost.accuracy.metrics import Kept, measure
+from onnxpost.accuracy.metrics import measure
 from onnxpost.accuracy.outcomes import Objects, Outcomes, judge
 from onnxpost.accuracy.search import Estimate, resample
 from onnxpost.accuracy.tails import Tails

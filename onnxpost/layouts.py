@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.options import Options
+from onnxpost.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
 
 Tensors = dict[str, NDArray[Any]]
@@ -27,6 +27,16 @@ def output_names(options: Options) -> list[str]:
         "ultralytics": ["output0", "output1"],
         "flat": ["output", *EXTRAS],
     }[options.layout]
+
+
+def reserved_names(options: Options) -> list[str]:
+    """Those of our outputs and inputs, which no tensor of the host may keep."""
+    names = output_names(options)
+    if options.preprocess:
+        names.append(FRAME_INPUT)
+    if options.tunable:
+        names += TUNABLE_INPUTS.values()
+    return names
 
 
 def to_padded(outputs: Mapping[str, NDArray[Any]], recipe: Recipe, batch: int = 1) -> Tensors:

@@ -18,13 +18,3 @@ def mask_logits(
         logits = sample(logits, on_canvas * logits.shape[axis] / placement.canvas[axis], axis)
         window.append(slice(start, max(start, stop)))
     return logits, (window[0], window[1])
-
-
-def prototype_mask(
-    coefficients: Array, prototypes: Array, box: Array, placement: Placement
-) -> Array:
-    """Bool [H, W] from coefficients [C], prototypes [C, h, w], and a box in the frame's pixels."""
-    logits, window = mask_logits(coefficients, prototypes, box, placement)
-    mask = np.zeros(placement.frame, bool)
-    mask[window] = logits > 0
-    return mask

@@ -7,6 +7,7 @@ from onnx import helper
 
 from onnxpost.graphs import Graph
 from onnxpost.model.structure import (
+    FIRST_IR_WITH_OPTIONAL_INPUTS,
     all_graphs,
     all_names,
     copy_of,
@@ -19,8 +20,6 @@ from onnxpost.model.structure import (
 )
 from onnxpost.recipe import RECIPE_KEY, Recipe
 from onnxpost.splice.outputs import layout_metadata
-
-_FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
 
 def make_room(host: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
@@ -56,7 +55,7 @@ def append(host: onnx.ModelProto, tail: Graph, renamed: dict[str, str]) -> onnx.
     graph.initializer.extend(added.initializer)
     graph.output.extend(value for value in added.output if value.name not in fed)
     if added.initializer:
-        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OPTIONAL_INPUTS)
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
 
 

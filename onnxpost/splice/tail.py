@@ -15,10 +15,10 @@ from onnxpost.graphs.masks import prototype_masks
 from onnxpost.graphs.preprocess import Placement, to_frames
 from onnxpost.graphs.tables import Table
 from onnxpost.heads import Head, Tensor
-from onnxpost.layouts import output_names
+from onnxpost.layouts import reserved_names
 from onnxpost.model.interface import image_input
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
-from onnxpost.options import FRAME_INPUT, SIZE_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.options import SIZE_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.recipe import Recipe
 from onnxpost.splice.append import append, make_room, stamp
 from onnxpost.splice.frames import canvas_input, declare_frames
@@ -46,9 +46,7 @@ def write_recipe(host: Host, choices: dict[str, Any]) -> Recipe:
             f"the detector's last quantisation spoils its output, so a standalone model could not "
             f"read it. Export the detector ending at {', '.join(sorted(inner))}"
         )
-    ours = output_names(options) + [FRAME_INPUT] * options.preprocess
-    ours += TUNABLE_INPUTS.values() if options.tunable else ()
-    renamed = make_room(host.model.graph, ours)
+    renamed = make_room(host.model.graph, reserved_names(options))
     return Recipe(head=head, outputs=outputs, options=options, renamed=renamed)
 
 

@@ -1,13 +1,13 @@
 """Bringing a host from an old opset to the oldest that we emit, and proving that it survived."""
 
 import onnx
-from onnx import helper, inliner, version_converter
+from onnx import helper, version_converter
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.builder import OLDEST_OPSET
 from onnxpost.model.probe import made_up_feeds
 from onnxpost.model.runtime import Session, same_but_for_rounding
-from onnxpost.model.structure import all_graphs, all_names, opset_of, required_inputs
+from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of, required_inputs
 
 
 def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
@@ -17,8 +17,7 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
     advice = f"Export it again at opset {opset} or later"
     try:
         # The converter drops local functions.
-        inlined = inliner.inline_local_functions(model) if model.functions else model
-        converted = version_converter.convert_version(inlined, opset)
+        converted = version_converter.convert_version(inlined(model), opset)
     except (RuntimeError, version_converter.ConvertError, onnx.checker.ValidationError) as error:
         raise OnnxpostError(
             f"cannot convert the model from opset {opset_of(model)}: {error}\n{advice}"

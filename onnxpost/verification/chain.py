@@ -1,22 +1,20 @@
 """Proving a chained model, on noise, on planted answers of its networks, and on images."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from onnxpost.images import ImageSource, read_image
+from onnxpost.images import ImageSource
 from onnxpost.model.probe import Probe, Watcher
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import tensor_names
 from onnxpost.recipe import Recipe
 from onnxpost.splice.chain.build import Stage
 from onnxpost.splice.chain.fit import Parts
 from onnxpost.verification.chain_planting import Planter, with_proposals
 from onnxpost.verification.chain_stages import Judge
-from onnxpost.verification.checks import case, settings
+from onnxpost.verification.checks import case, check_images, require_tensors, settings
 from onnxpost.verification.drive import Driver, Run
 from onnxpost.verification.replay import Fault
 from onnxpost.verification.report import Verification
@@ -37,8 +35,7 @@ def check_chain(
     stages = [stage.value for stage in Stage if masked or stage not in _MASK_STAGES]
     maps = [recipe.spliced_name(name) for name in recipe.outputs]
     with case(report, "the model"):
-        if missing := {*stages, *maps} - tensor_names(model.graph):
-            raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
+        require_tensors(model, [*stages, *maps])
         driver = Driver(backbone, model, recipe)
         shipped, watcher = Session(model), Watcher(model, [*stages, *maps])
 
@@ -61,12 +58,7 @@ def check_chain(
                     planter.check(replace(run, feeds=run.feeds | overrides), options, report)
         with case(report, "no proposals"):
             planter.check(noise[-1], recipe.options, report, empty=True)
-        before = report.compared
-        for index, source in enumerate(images):
-            name = str(source) if isinstance(source, str | os.PathLike) else f"image {index}"
-            with case(report, name):
-                check_whole(with_proposals(driver.on_image(read_image(source)), recipe))
-        report.compared_in_images = report.compared - before
+        check_images(driver, images, lambda run: check_whole(with_proposals(run, recipe)), report)
     return report
 
 

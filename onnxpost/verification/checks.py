@@ -1,19 +1,18 @@
 """The checks that together prove a spliced model."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from onnxpost.images import ImageSource, read_image
+from onnxpost.images import ImageSource, named_images, read_image
+from onnxpost.model.interface import threshold_feeds
 from onnxpost.model.probe import Probe, Watcher
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
-from onnxpost.model.structure import extract, tensor_names
-from onnxpost.options import TUNABLE_INPUTS, Options
+from onnxpost.model.structure import part_after, tensor_names
+from onnxpost.options import Options
 from onnxpost.recipe import Recipe
 from onnxpost.reference.arrays import Array
 from onnxpost.verification.drive import Driver, Run
@@ -32,9 +31,7 @@ def check(
     """`original` watches the tensors that the recipe reads, in the model before splicing."""
     report = Verification()
     with case(report, "the model"):
-        names = map(recipe.spliced_name, recipe.outputs)
-        if missing := set(names) - tensor_names(spliced.graph):
-            raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
+        require_tensors(spliced, map(recipe.spliced_name, recipe.outputs))
         driver = Driver(original, spliced, recipe)
         noise = driver.on_noise()
         if not (recipe.options.standalone or _begins_with(spliced, original.model)):
@@ -53,13 +50,18 @@ def case(report: Verification, name: str) -> Iterator[None]:
         report.faults.append(f"{name}: {fault}")
 
 
+def require_tensors(model: onnx.ModelProto, names: Iterable[str]) -> None:
+    if missing := set(names) - tensor_names(model.graph):
+        raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
+
+
 def settings(options: Options) -> Iterable[tuple[Options, Tensors]]:
     """The options as stored and, for a tunable model, others with the feeds that set them."""
     yield options, {}
     if options.tunable:
         others = {name: 0.3 if value > 0.45 else 0.6 for name, value in options.thresholds.items()}
-        feeds = {TUNABLE_INPUTS[name]: np.array(others[name], np.float32) for name in others}
-        yield options.replace(**others), feeds
+        changed = options.replace(**others)
+        yield changed, threshold_feeds(changed)
 
 
 def _begins_with(spliced: onnx.ModelProto, host: onnx.ModelProto) -> bool:
@@ -83,11 +85,8 @@ def _check_planted(
 ) -> None:
     """The spliced nodes, cut from the detector, on tensors that hold known objects."""
     recipe, head = driver.recipe, driver.recipe.head
-    cuts = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
-        for name, array in driver.renamed(driver.stored(noise[0].tensors)).items()
-    ]
-    tail = Session(extract(spliced, [value.name for value in spliced.graph.output], cuts), 1)
+    cuts = {recipe.spliced_name(name): driver.original.dtype(name) for name in recipe.outputs}
+    tail = Session(part_after(spliced, cuts), threads=1)
     for options, overrides in settings(recipe.options):
         for run in noise[:2]:
             like = [_with_room(run.tensors[name]) for name in recipe.outputs]
@@ -119,16 +118,26 @@ def check_whole(
 ) -> None:
     """The model as it will be shipped, on noise and on the user's images."""
     model, recipe = Session(spliced), driver.recipe
+
+    def check_run(run: Run) -> None:
+        judge_run(model(run.feeds), run, recipe, report, recipe.options.standalone)
+
     for run in noise:
         with case(report, "noise"):
-            judge_run(model(run.feeds), run, recipe, report, recipe.options.standalone)
+            check_run(run)
+    check_images(driver, images, check_run, report)
+
+
+def check_images(
+    driver: Driver,
+    images: Sequence[ImageSource],
+    check_run: Callable[[Run], object],
+    report: Verification,
+) -> None:
     before = report.compared
-    for index, source in enumerate(images):
-        with case(
-            report, str(source) if isinstance(source, str | os.PathLike) else f"image {index}"
-        ):
-            run = driver.on_image(read_image(source))
-            judge_run(model(run.feeds), run, recipe, report, recipe.options.standalone)
+    for image in named_images(images):
+        with case(report, image.title):
+            check_run(driver.on_image(read_image(image.source)))
     report.compared_in_images = report.compared - before
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from onnxpost.images import Pixels
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import USUAL_SIZE, image_input
 from onnxpost.model.probe import Probe, Sample, Watcher
 from onnxpost.model.runtime import Tensors
 from onnxpost.options import FRAME_INPUT, SIZE_INPUT
@@ -15,7 +15,6 @@ from onnxpost.reference.preprocess import prepare
 from onnxpost.splice.frames import canvas_input
 from onnxpost.verification.replay import Fault
 
-_CANVAS = (640, 640)  # for a host that takes no image
 _PIXEL_SLACK = 0.2  # of one grey level: Resize finds its sampling positions in float32
 
 
@@ -82,10 +81,9 @@ class Driver:
         return {self.recipe.spliced_name(name): array for name, array in tensors.items()}
 
     def _on(self, sample: Sample) -> Run:
-        size = self.recipe.head.input_size or _CANVAS
+        size = self.recipe.head.input_size or USUAL_SIZE
         if image := image_input(self.original.model):
-            height, width = (sample.feeds[image.name].shape[axis] for axis in image.spatial_axes)
-            size = height, width
+            size = image.size_in(sample.feeds)
         if not self.recipe.options.standalone:
             return Run(self.renamed(sample.feeds), sample.tensors, size)
         tensors = self.stored(sample.tensors)

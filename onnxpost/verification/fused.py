@@ -16,14 +16,20 @@ from onnxpost.images import ImageSource
 from onnxpost.model.interface import image_input
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import tensor_names
 from onnxpost.options import TUNABLE_INPUTS
 from onnxpost.recipe import Recipe
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.head import decode
 from onnxpost.scenes import generate_scene
 from onnxpost.splice.fuse.marks import ANCHORS, FEW, ROWS
-from onnxpost.verification.checks import case, check, check_whole, judge_run, settings
+from onnxpost.verification.checks import (
+    case,
+    check,
+    check_whole,
+    judge_run,
+    require_tensors,
+    settings,
+)
 from onnxpost.verification.drive import Driver, Run
 from onnxpost.verification.levers import expose, lever, marked, with_levers
 from onnxpost.verification.replay import Fault
@@ -48,8 +54,7 @@ def check_any(
     report = Verification()
     with case(report, "the model"):
         others = {recipe.spliced_name(name) for name in recipe.outputs if name not in rows}
-        if missing := others - tensor_names(spliced.graph):
-            raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
+        require_tensors(spliced, others)
         _check_constants(spliced, recipe)
         driver = Driver(original, spliced, recipe)
         runs = on_scene(driver) + driver.on_noise()

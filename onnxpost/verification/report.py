@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from onnxpost.wording import capped
+
 
 @dataclass
 class Verification:
@@ -22,8 +24,7 @@ class Verification:
 
     def __str__(self) -> str:
         if self.faults:
-            more = f"\n... and {len(self.faults) - 5} more" if len(self.faults) > 5 else ""
-            return "Differs from the reference:\n" + "\n".join(self.faults[:5]) + more
+            return "\n".join(["Differs from the reference:", *capped(self.faults, 5)])
         if not self.compared:
             return "Not verified: there were no detections to compare"
         real = f" ({self.compared_in_images:,} from images)" if self.compared_in_images else ""

@@ -9,11 +9,11 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.builder import OLDEST_OPSET
 from onnxpost.heads import HEADS
-from onnxpost.layouts import output_names
+from onnxpost.layouts import reserved_names
 from onnxpost.model.interface import image_input
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import opset_of
-from onnxpost.options import FRAME_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.options import Options
 from onnxpost.recipe import Recipe, find_recipe
 from onnxpost.splice.append import make_room
 from onnxpost.splice.chain.backbone import read_backbone
@@ -53,9 +53,7 @@ def fit(
     check_classes(options, style.boxes.foreground(classes))
     probe = Probe(backbone, named or [value.name for value in backbone.graph.output])
     chain = read_backbone(probe, box_head, mask_head, style, ordered=bool(named))
-    ours = [*output_names(options), *[FRAME_INPUT] * options.preprocess]
-    ours += TUNABLE_INPUTS.values() if options.tunable else ()
-    ours += [] if chain.deltas else [PROPOSALS_INPUT]
+    ours = reserved_names(options) + ([] if chain.deltas else [PROPOSALS_INPUT])
     recipe = Recipe(
         head=HEADS["boxes"].replace(name=style.name, num_classes=classes),
         outputs=(*chain.features, *chain.objectness, *chain.deltas),
