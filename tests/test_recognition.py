@@ -215,6 +215,13 @@ def test_four_high_scores_are_not_taken_for_a_box(order):
     assert found(host, "boxes").outputs == ("out0", "out1")[::order]
 
 
+@pytest.mark.parametrize("told", ["boxes", "auto"])
+def test_square_scores_are_not_transposed(told):
+    boxes = [[[0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]]]
+    host = constant_host([boxes, [[[0.9, 0, 0], [0.8, 0, 0], [0.7, 0, 0]]]])
+    assert found(host, told).head.tensors[1].axes == "BNC"
+
+
 def test_no_level_is_left_out():
     with pytest.raises(OnnxpostError, match="looks like another level"):
         found(network(fitted("scrfd", 1)), {"extends": "scrfd", "priors": {"strides": [8, 16]}})

@@ -128,7 +128,7 @@ def _in_scores(head: Head, column: Column, scores: Array) -> Iterator[Clue]:
         yield Clue(UNSURE, "its scores sum to 1, so one class may be a background")
     elif not shares and head.background != "none":
         yield Clue(UNSURE, "its scores do not sum to 1")
-    elif deciding and not shares and scores.mean(0).max() > 0.4:
+    elif deciding and not shares and head.kind != "boxes" and scores.mean(0).max() > 0.4:
         yield Clue(HINT, "it would find objects all over noise")
     else:
         yield Clue(FOR, f"scores are probabilities{' that sum to 1' if shares else ''}")
@@ -234,6 +234,8 @@ def _in_lookalikes(
     if name in ("yolov8", "yolov8-corners") and axes == "BNC" and not shows_no_objectness:
         few = first.values.shape[1] < 1000
         yield Clue(IMPOSSIBLE if few else UNSURE, "nothing shows that it is transposed")
+    if name == "boxes" and head.tensors[-1].axes == "BCN" and first.shape[1] == head.num_classes:
+        yield Clue(UNSURE, "its scores are square, and nothing shows that they are transposed")
     if name == "yolov8-corners" and not (seen and "Conv" in operators):
         yield Clue(UNSURE, "nothing shows that its boxes are corners")
     if name == "yolov6" and not seen:
