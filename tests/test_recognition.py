@@ -222,6 +222,14 @@ def test_square_scores_are_not_transposed(told):
     assert found(host, told).head.tensors[1].axes == "BNC"
 
 
+@pytest.mark.parametrize(("name", "task"), [("seg", "segment"), ("pose", "pose"), ("obb", "obb")])
+def test_transposed_tables_with_extras(name, task):
+    head = fitted(family(f"yolov8-{name}")[1])
+    host = network(head, (128, 192), joined=True)
+    helper.set_model_props(host, {"task": task, "names": "['a', 'b', 'c']"})
+    assert head.tensors[0].axes == "BNC" and found(host).head == head
+
+
 def test_no_level_is_left_out():
     with pytest.raises(OnnxpostError, match="looks like another level"):
         found(network(fitted("scrfd", 1)), {"extends": "scrfd", "priors": {"strides": [8, 16]}})

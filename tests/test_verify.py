@@ -108,6 +108,12 @@ def test_a_wrong_threshold_for_decayed_scores_fails(kind, error, monkeypatch):
     assert "a score that decays to" in " ".join(onnxpost.verify(HOST, attach(nms=kind)).faults)
 
 
+def test_a_detector_with_an_output_that_is_not_read():
+    host = onnx.load(SHAPES)
+    host.graph.output.append(helper.make_empty_tensor_value_info(host.graph.node[3].output[0]))
+    assert onnxpost.verify(host, onnxpost.attach(host, verify=False)).ok
+
+
 def test_a_folder_of_images(tmp_path):
     Image.fromarray(generate_scene(0).image).save(tmp_path / "scene.png")
     assert onnxpost.verify(SHAPES, onnxpost.attach(SHAPES), tmp_path).compared_in_images

@@ -231,7 +231,7 @@ def _in_lookalikes(
     """Heads that share a layout with a commoner one need a sign of their own."""
     name, axes = head.kind, head.tensors[0].axes
     shows_no_objectness = "Softmax" in operators or has_named_classes(head, evidence)
-    if name in ("yolov8", "yolov8-corners") and axes == "BNC" and not shows_no_objectness:
+    if name.startswith("yolov8") and not head.coded and axes == "BNC" and not shows_no_objectness:
         few = first.values.shape[1] < 1000
         yield Clue(IMPOSSIBLE if few else UNSURE, "nothing shows that it is transposed")
     if name == "boxes" and head.tensors[-1].axes == "BCN" and first.shape[1] == head.num_classes:
