@@ -10,6 +10,8 @@ from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
 from onnxpost.heads.families import family
+from onnxpost.reference.priors import prior_levels
+from onnxpost.splice.append import append
 from onnxpost.splice.host import examine
 from tests.helpers import SHAPES, constant_host, floats, passthrough, session
 from tests.networks import fitted, network
@@ -205,6 +207,19 @@ def test_the_number_of_names_tells_a_transposed_table_from_one_with_objectness()
     host.graph.output[0].CopyFrom(helper.make_empty_tensor_value_info("rows"))
     head = found(host).head
     assert (head.name, head.tensors[0].axes, head.num_classes) == ("yolov8", "BNC", 3)
+    del host.metadata_props[:]
+    with pytest.raises(OnnxpostError, match="beyond doubt"):
+        found(host)
+
+
+def test_a_decoded_yolox_shows_by_its_objectness(zoo):
+    host, graph = onnx.load(zoo / "models" / "yolox_nano.onnx"), Graph(11)
+    priors = np.concatenate(prior_levels(fitted("yolox"), (416, 416)))
+    shift, growth, scores = ops.split(graph.existing("output", [1, 3549, 85]), [2, 2, 81])
+    boxes = [shift * priors[:, 1] + priors[:, 0], ops.exp(growth) * priors[:, 1]]
+    graph.output("decoded", ops.concat([*boxes, scores], 2))
+    head = found(append(host, graph, {})).head
+    assert (head.name, head.num_classes) == ("yolox-decoded", 80)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -57,7 +57,10 @@ def chain(
     assert recipe.chain is not None
     say_fields(
         [
-            ("Style", f"{recipe.head.name}, {recipe.head.width('classes') - 1} classes"),
+            (
+                "Style",
+                f"{recipe.head.name}, {recipe.head.width('classes') - 1} classes and a background",
+            ),
             *recipe.chain.summary(),
             *option_fields(recipe.options),
             unused_field(options, recipe.options),

@@ -245,6 +245,10 @@ def _in_lookalikes(
     if name == "yolox-decoded":
         weight = FOR if "Exp" in first.last_operators else UNSURE
         yield Clue(weight, f"its sizes {'come' if weight == FOR else 'do not come'} from an Exp")
+        # Classes are trained only where there is an object, so on noise they are not held down.
+        rows = first.values[0]
+        if not np.median(rows[:, 4]) < 0.1 * np.median(rows[:, 5:].max(1)):
+            yield Clue(UNSURE, "its fifth column may be a class and not an objectness")
     if name.startswith("yolov8-cut") and head.bins not in (1, 16):
         yield Clue(UNSURE, f"it has {head.bins} bins a side")
     if name in _USUAL_LEVELS and head.priors:
