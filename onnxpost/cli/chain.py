@@ -59,7 +59,7 @@ def chain(
         [
             (
                 "Style",
-                f"{recipe.head.name}, {recipe.head.width('classes') - 1} classes and a background",
+                f"{recipe.head.name}, {recipe.head.num_classes} classes with the background",
             ),
             *recipe.chain.summary(),
             *option_fields(recipe.options),
