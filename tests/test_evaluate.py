@@ -156,7 +156,7 @@ def test_nothing_is_written_over_an_input(data, tmp_path):
 
 def test_the_missing_extra_is_named(data, monkeypatch):
     monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
-    with pytest.raises(OnnxpostError, match=r"pip install 'onnxpost\[eval\]'"):
+    with pytest.raises(OnnxpostError, match=r"pip install '\.\[eval\]'"):
         evaluate(data)
 
 

@@ -11,5 +11,5 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise OnnxpostError(
-            f"this needs the extra `eval` ({error}). Install it: pip install 'onnxpost[eval]'"
+            f"this needs the extra `eval` ({error}). In the clone: pip install '.[eval]'"
         ) from None
