@@ -1,10 +1,5 @@
-"""Every pair of choices: each model agrees with the reference, or is refused with a reason.
+"""Every pair of choices: each model agrees with the reference, or is refused with a reason."""
 
-The heads here are one of each kind that the graphs treat differently. With ONNXPOST_ALL_HEADS set,
-every built-in head takes part.
-"""
-
-import os
 import random
 from itertools import combinations, product
 
@@ -19,10 +14,9 @@ from onnxpost.workflows.attach import attach_and_report
 from tests.helpers import KINDS
 from tests.networks import fitted, network
 
-TYPICAL = ["yolov8-seg", "yolov8-obb", "yolov10", "yolov5-stock", "yunet", "retinanet", "detr"]
 SWITCHES = ["tunable", "static", "preprocess", "fuse", "standalone", "dynamic"]
 CHOICES = {
-    "head": sorted({*HEADS} - {"yolov5-raw"}) if os.environ.get("ONNXPOST_ALL_HEADS") else TYPICAL,
+    "head": sorted({*HEADS} - {"yolov5-raw"}),  # that one asks for its anchors
     "nms": KINDS,
     "layout": ["padded", "ultralytics", "efficientnms", "flat"],
     **dict.fromkeys(SWITCHES, (False, True)),
