@@ -48,10 +48,13 @@ def usual(out: Path) -> Iterator[tuple[str, list[object]]]:
     yield "`demo`", ["demo", "-o", out.with_suffix(".png")]
     yield "`inspect` yolov8n", ["inspect", v8]
     yield "`attach` the bundled detector, 0.8 MB", ["attach", MODELS / "shapes.onnx", "-o", out]
+    parts = [MODELS / "shapes_rcnn" / f"{n}.onnx" for n in ("backbone", "box_head", "mask_head")]
+    style = parts[0].with_name("style.toml")
+    yield "`chain` the bundled Mask R-CNN", ["chain", *parts, "--style", style, "-o", out]
     for name in ("yolov8n_dynamic", "yolov8n_seg", "yunet_dynamic"):
         yield f"`attach` {name}", ["attach", models / f"{name}.onnx", "-o", out]
     for flags in ("--fuse", "--static --preprocess", "--nms matrix --score 0 --multi-label", ""):
-        yield f"`attach` yolov8n {flags}", ["attach", v8, "-o", out, *flags.split()]
+        yield f"`attach` yolov8n {flags}".strip(), ["attach", v8, "-o", out, *flags.split()]
     yield "`verify` yolov8n", ["verify", v8, out]
     yield "`diff` yolov8n and its splice", ["diff", v8, out]
     yield "`dump` the splice", ["dump", out]
