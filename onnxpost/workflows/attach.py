@@ -6,11 +6,9 @@ from typing import Any
 
 import onnx
 
-from onnxpost.errors import VerificationError
 from onnxpost.files import PathLike, check_destination, files_among
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.model.save import save_model
 from onnxpost.options import Options
 from onnxpost.recipe import Recipe
 from onnxpost.schema import given
@@ -20,6 +18,7 @@ from onnxpost.splice.tail import build, write_recipe
 from onnxpost.verification.fused import check_any
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
+from onnxpost.workflows.delivery import deliver
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,5 @@ def attach_and_report(
     recipe = write_recipe(host, choices)
     spliced, fusion = fuse(host, recipe) if recipe.options.fuse else (build(host, recipe), None)
     verification = check_any(host.probe, spliced, recipe) if verify else None
-    if verification is not None and not verification.ok:
-        raise VerificationError(str(verification))
-    if output is not None:
-        save_model(spliced, output)
+    deliver(spliced, verification, output)
     return Attachment(spliced, recipe, verification, fusion, host)

@@ -6,10 +6,8 @@ from typing import Any
 
 import onnx
 
-from onnxpost.errors import VerificationError
 from onnxpost.files import PathLike, check_destination, files_among
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.model.save import save_model
 from onnxpost.recipe import Recipe
 from onnxpost.schema import given
 from onnxpost.splice.chain.build import build
@@ -17,6 +15,7 @@ from onnxpost.splice.chain.fit import fit
 from onnxpost.style import Style, load_style
 from onnxpost.verification.chain import check_chain
 from onnxpost.verification.report import Verification
+from onnxpost.workflows.delivery import deliver
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,5 @@ def chain_and_report(
     parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named)
     model = build(parts, recipe)
     verification = check_chain(parts.backbone, model, recipe, parts=parts) if verify else None
-    if verification is not None and not verification.ok:
-        raise VerificationError(str(verification))
-    if output is not None:
-        save_model(model, output)
+    deliver(model, verification, output)
     return Chained(model, recipe, verification)
