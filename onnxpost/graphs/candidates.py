@@ -116,7 +116,7 @@ def _best_of_each(found: Candidates, groups: Value, most: int) -> Candidates:
 
     def capped() -> list[Value]:
         order = ops.argsort(found.scores, descending=True)
-        order = order[ops.argsort(groups[order])]
+        order = order[ops.group_order(groups[order])]
         # In this order, a candidate is beyond the cap if the one `most` before it is of its group.
         earlier = ops.concat([ops.full(graph, [most], -1, np.int64), groups[order][:-most]])
         return [ops.sort(order[ops.nonzero(earlier < groups[order])])]

@@ -37,8 +37,7 @@ def _decay(found: Candidates, rules: Rules) -> Value:
     order = ops.argsort(found.scores, descending=True)
     # In order of class, a band needs only the columns from its first row's class on.
     groups = found.labels[order] * (0 if rules.options.agnostic else 1)
-    ranks = ops.arange(graph, order.size())
-    by_group = ops.argsort(groups * order.size() + ranks)  # OpenVINO's sort is not stable
+    ranks, by_group = ops.arange(graph, groups.size()), ops.group_order(groups)
     ranked, groups = found[order[by_group]], groups[by_group]
     rivalry = Rivalry(found.boxes[ranked.rows], ranked.labels, rules, found.num_classes)
 

@@ -106,6 +106,11 @@ def argsort(x: Value, descending: bool = False) -> Value:
     return top_k(x, x.size(-1), largest=descending)[1]
 
 
+def group_order(groups: Value) -> Value:
+    """`argsort` of int64 `groups` [m] that also keeps equal ones in order in OpenVINO."""
+    return argsort(groups * groups.size() + arange(groups.graph, groups.size()))
+
+
 def least(a: Size, b: Size) -> Size:
     """The smaller of two lengths."""
     if isinstance(a, Value):
