@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost.images import read_image
 from onnxpost.recipe import read_recipe
 from onnxpost.reference import iou
-from onnxpost.reference.preprocess import placement
+from onnxpost.reference.preprocess import Placement
 from onnxpost.splice.host import examine
 from tests.helpers import assert_same_detections, photo_feed, session
 
@@ -26,7 +26,7 @@ def detect(zoo, name, photo, **options):
     recipe, feed = read_recipe(model), photo_feed(model, zoo / "images" / photo)
     found, canvas = session(model)(**feed), next(iter(feed.values())).shape[2:]
     frame = read_image(zoo / "images" / photo).shape[:2]
-    size, corner = placement(frame, canvas, recipe.options.fit)
+    *_, size, corner = Placement.of(frame, canvas, recipe.options.fit)
     boxes = found["boxes"][0, : found["count"][0]]
     return recipe.head.name, found, (boxes - corner[::-1] * 2) / (size[::-1] * 2)
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.conventions import BoxFormat
 from onnxpost.heads.evidence import as_table
 from onnxpost.heads.spec import FACTORS, Column, Head
-from onnxpost.reference.arrays import Array
+from onnxpost.reference.arrays import Array, sigmoid, softmax
 from onnxpost.reference.boxes import convert_boxes
 from onnxpost.reference.priors import prior_boxes, prior_levels
 
@@ -48,7 +48,7 @@ def _boxes(head: Head, codes: Array, size: tuple[int, int]) -> Array:
 def _coded_boxes(head: Head, codes: Array, centres: Array, sizes: Array, steps: Array) -> Array:
     if head.box == "distances":
         if (bins := head.width("box") // 4) > 1:
-            shares = _softmax(codes.reshape(*codes.shape[:2], 4, bins))
+            shares = softmax(codes.reshape(*codes.shape[:2], 4, bins))
             codes = (shares * np.arange(bins, dtype=np.float32)).sum(-1)
         return np.dstack([centres - codes[..., :2] * sizes, centres + codes[..., 2:] * sizes])
     if head.box == "deltas":
@@ -71,7 +71,7 @@ def _scores(head: Head, columns: dict[Column, Array]) -> Array:
         own = abs(columns["label"] - np.arange(head.width("classes"), dtype=np.float32)) < 0.5
         scores = _squashed(head, columns["score"]) * own
     elif head.activation == "softmax":
-        scores = _softmax(columns["classes"])
+        scores = softmax(columns["classes"])
     else:
         scores = _squashed(head, columns["classes"])
     for factor in FACTORS:
@@ -91,7 +91,7 @@ def decode_extras(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -
         if head.coded:
             centres, sizes, _ = prior_boxes(head, size)[:, :, None]
             offsets = points[..., :2] * head.keypoint_gain + head.keypoint_shift
-            points = np.concatenate([centres + offsets * sizes, _sigmoid(points[..., 2:])], -1)
+            points = np.concatenate([centres + offsets * sizes, sigmoid(points[..., 2:])], -1)
         elif head.normalised:
             points[..., :2] *= _extent(head, size)
         extras["keypoints"] = points
@@ -117,13 +117,4 @@ def _extent(head: Head, size: tuple[int, int]) -> Array:
 
 
 def _squashed(head: Head, values: Array) -> Array:
-    return values if head.activation == "none" else _sigmoid(values)
-
-
-def _sigmoid(logits: Array) -> Array:
-    return 1 / (1 + np.exp(-logits))
-
-
-def _softmax(logits: Array) -> Array:
-    weights = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    return values if head.activation == "none" else sigmoid(values)

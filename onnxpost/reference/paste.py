@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxpost.reference.arrays import Array
+from onnxpost.reference.arrays import Array, sigmoid
 from onnxpost.style import Paste
 
 
@@ -10,7 +10,7 @@ from onnxpost.style import Paste
 def class_masks(logits: Array, labels: Array) -> Array:
     """The probabilities [R, h, w] of each region's own class, from logits [R, K or 1, h, w]."""
     channels = labels if logits.shape[1] > 1 else 0
-    return 1 / (1 + np.exp(-logits[np.arange(len(logits)), channels]))
+    return sigmoid(logits[np.arange(len(logits)), channels])
 
 
 def paste_masks(

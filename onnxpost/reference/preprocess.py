@@ -8,29 +8,22 @@ from onnxpost.options import Options
 from onnxpost.reference.arrays import Array
 
 
-def placement(
-    frame: tuple[int, int], canvas: tuple[int, int], fit: str
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The (height, width) that a frame is resized to, and its (top, left) on the canvas."""
-    if fit == "stretch":
-        return canvas, (0, 0)
-    height = min(max(round(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
-    width = min(max(round(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
-    centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
-    return (height, width), centred if fit == "letterbox" else (0, 0)
-
-
 class Placement(NamedTuple):
     """Where a frame lies on the detector's canvas. Every pair is (y, x)."""
 
     frame: tuple[int, int]
     canvas: tuple[int, int]
-    size: tuple[int, int]
-    corner: tuple[int, int]
+    size: tuple[int, int]  # that the frame is resized to
+    corner: tuple[int, int]  # its top and left
 
     @classmethod
     def of(cls, frame: tuple[int, int], canvas: tuple[int, int], fit: str) -> "Placement":
-        return cls(frame, canvas, *placement(frame, canvas, fit))
+        if fit == "stretch":
+            return cls(frame, canvas, canvas, (0, 0))
+        height = min(max(round(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
+        width = min(max(round(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
+        centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
+        return cls(frame, canvas, (height, width), centred if fit == "letterbox" else (0, 0))
 
     def points_to_frame(self, points: Array) -> Array:
         """[..., 2 or more]: x and y are mapped, and the rest is kept."""
@@ -64,7 +57,8 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
 
 def prepare(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
     """RGB uint8 [H, W, 3] -> resized, padded and normalised float32 [*canvas, 3]."""
-    (height, width), (top, left) = placement(frame.shape[:2], canvas, options.fit)
+    placed = Placement.of(frame.shape[:2], canvas, options.fit)
+    (height, width), (top, left) = placed.size, placed.corner
     pixels = np.full((*canvas, 3), options.fill, np.float32)
     pixels[top : top + height, left : left + width] = resize(frame, (height, width))
     if options.channels == "bgr":
