@@ -129,9 +129,8 @@ def prepare(frames: Value, placement: Placement, options: Options, grey: bool = 
 def _normalise(planes: Value, options: Options) -> Value:
     gains = np.reciprocal(options.std, dtype=float)
     if planes.dtype == np.uint8 and not any(options.mean) and len({*gains}) == 1:
-        return planes.graph.op(
-            "DequantizeLinear", planes, planes.graph.constant(gains[0])
-        )  # 1 pass
+        # One pass over the pixels, where Cast and Mul take two.
+        return planes.graph.op("DequantizeLinear", planes, planes.graph.constant(gains[0]))
     planes = planes.astype(np.float32)
     if any(options.mean):
         planes = planes - np.reshape(options.mean, (3, 1, 1))

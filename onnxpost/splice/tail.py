@@ -8,6 +8,7 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value
+from onnxpost.graphs.builder import OLDEST_OPSET
 from onnxpost.graphs.candidates import Rules
 from onnxpost.graphs.detections import dense_tables, described, detect
 from onnxpost.graphs.head import InputSize
@@ -74,8 +75,7 @@ def _refuse_unmappable(head: Head, options: Options) -> None:
 def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.ModelProto:
     """The finished model. `read` makes the tables of the tensors that the recipe names."""
     options, head = recipe.options, recipe.head
-    base = upgrade(host.model)
-    graph = Graph(opset_of(base))
+    graph = Graph(max(opset_of(host.model), OLDEST_OPSET))
     declare = graph.input if options.standalone else graph.existing
     shapes = {name: _shape(host, name, tensor) for tensor, name in described(head, recipe.outputs)}
     tensors = [
@@ -99,7 +99,10 @@ def build(host: Host, recipe: Recipe, read: TableReader = dense_tables) -> onnx.
         detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.static)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
     publish(graph, detections, options, batch)
-    model = graph.to_model() if options.standalone else append(base, graph, recipe.renamed)
+    if options.standalone:
+        model = graph.to_model()
+    else:
+        model = append(upgrade(host.model), graph, recipe.renamed)
     stamp(model, host.model, recipe)
     return model
 
