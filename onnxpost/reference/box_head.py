@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxpost.options import Options
-from onnxpost.reference.arrays import Array
+from onnxpost.reference.arrays import Array, softmax
 from onnxpost.reference.detections import Detections, nms
 from onnxpost.reference.proposals import has_sides, refine
 from onnxpost.style import STYLES, BoxStyle, Style
@@ -47,8 +47,7 @@ def pairs(
     Returns boxes [n, 4], scores [n, K] that are 0 for the other classes, and the regions [n].
     """
     classes = logits.shape[1]
-    powers = np.exp(logits - logits.max(1, keepdims=True))
-    scores = powers / powers.sum(1, keepdims=True)
+    scores = softmax(logits)
     foreground = np.isin(np.arange(classes), style.foreground(classes))
     wanted = foreground & np.isfinite(logits).all(1, keepdims=True)
     if not options.multi_label:
