@@ -48,6 +48,16 @@ def test_operators_whose_signatures_changed(opset):
         np.testing.assert_allclose(result[name], values, 1e-6)
 
 
+def test_group_order_does_not_depend_on_how_a_runtime_breaks_ties(monkeypatch):
+    def last_first(x):  # a valid sort, which puts equal values in the opposite order
+        backwards = x.size() - 1 - ops.arange(x.graph, x.size())
+        return backwards[ops.top_k(x[backwards], x.size(), largest=False)[1]]
+
+    monkeypatch.setattr(ops, "argsort", last_first)
+    groups = np.array([2, 0, 2, 1, 0, 2], np.int64)
+    assert evaluate(ops.group_order, groups, dynamic=1).tolist() == [1, 4, 3, 0, 2, 5]
+
+
 def test_loop_carries_stacks_and_stops():
     def doubling(x):
         step = lambda trip, value: [value * 2 < 20, value * 2, trip]  # noqa: E731
