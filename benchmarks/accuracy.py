@@ -14,20 +14,26 @@ import numpy as np
 
 import onnxpost
 from benchmarks.harness import print_table, zoo
-from onnxpost.accuracy.entries import Kept
-from onnxpost.accuracy.matching import Truth
-from onnxpost.accuracy.metrics import measure
-from onnxpost.accuracy.outcomes import Objects, Outcomes, judge
-from onnxpost.accuracy.search import Estimate, resample
-from onnxpost.accuracy.tails import Tails
-from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
+from onnxpost.evaluation.entries import Kept
+from onnxpost.evaluation.matching import Truth
+from onnxpost.evaluation.metrics import measure
+from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.evaluation.postprocessors import PostProcessors
+from onnxpost.evaluation.search import Estimate, resample
+from onnxpost.evaluation.task import COCO_DETECTIONS, FAIR_SCORE, Task
+from onnxpost.inference.detector import Preparer
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import load_model
-from onnxpost.splice.host import examine
-from onnxpost.splice.tail import write_recipe
+from onnxpost.splicing.bare_detector import examine
+from onnxpost.splicing.recipe import write_recipe
 from onnxpost.workflows.demo import bundled_detector
-from onnxpost.workflows.detector import Preparer
-from tests.labelled import pycocotools_stats, write_coco, write_scenes, write_voc, write_yolo
+from tests.support.labelled import (
+    pycocotools_stats,
+    write_coco,
+    write_scenes,
+    write_voc,
+    write_yolo,
+)
 
 DETECTORS = ("yolov8n", "yolov5n", "yolox_nano", "picodet_s", "nanodet_m")
 SCENES = 1000
@@ -44,17 +50,20 @@ KINDS = {
 
 def compare_kinds(path: Path, images: Path, labels: Path) -> tuple[list[str], list[str]]:
     """For each kind: AP / AR100, and its gain in AP over the baseline with a 95% margin."""
-    host = examine(load_model(path))
+    bare = examine(load_model(path))
     fair = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
-    recipe = write_recipe(host, fair)
+    recipe = write_recipe(bare, fair)
     settings = [recipe.options.replace(**each) for each in KINDS.values()]
-    task = Task(recipe, class_names(host.model), images, labels)
-    prepare, tails = Preparer(host.model, recipe.options), Tails(host, recipe, settings)
+    task = Task(recipe, class_names(bare.model), images, labels)
+    prepare, postprocessors = (
+        Preparer(bare.model, recipe.options),
+        PostProcessors(bare, recipe, settings),
+    )
     truths, kept, records = [], [], []
     for image in task.dataset.images:
         feeds, placement = prepare(image.path)
-        inputs = tails.inputs(feeds)
-        found = [placement.result(tails(inputs, options)) for options in settings]
+        inputs = postprocessors.inputs(feeds)
+        found = [placement.result(postprocessors(inputs, options)) for options in settings]
         truths.append(Truth.of(image, task.classes))
         kept.append([Kept.of(each, task.classes) for each in found])
         records.append(judge(truths[-1], found, task.classes.indices))

@@ -10,9 +10,9 @@ import cv2
 import numpy as np
 
 from onnxpost.heads import Head
-from onnxpost.heads.spec import FACTORS
-from onnxpost.options import Options
-from onnxpost.reference.priors import prior_levels
+from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.spec.head import FACTORS
+from onnxpost.spec.options import Options
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import onnx
 import onnxpost
 from benchmarks.harness import print_table, zoo
 from onnxpost.model.load import ModelSource
-from tests.mutations import chain, fan
+from tests.support.mutations import chain, fan
 
 PAIRS = [
     ("yolov8n", "yolov8n"),

@@ -13,12 +13,12 @@ from pycocotools.cocoeval import COCOeval
 
 import onnxpost
 from benchmarks.harness import in_turns, photos, print_table, runner, zoo
-from onnxpost.images import read_image
 from onnxpost.model.interface import image_input
-from onnxpost.options import Options
 from onnxpost.reference import convert_boxes
-from onnxpost.reference.preprocess import Placement
-from onnxpost.splice.frames import preprocessing_model
+from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.spec.options import Options
+from onnxpost.splicing.frames import preprocessing_model
+from onnxpost.utils.images import read_image
 
 CANVAS = (640, 640)
 FRAMES = [(480, 640), (1080, 1920), (375, 500), (720, 1280), (3024, 4032)]

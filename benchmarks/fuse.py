@@ -20,11 +20,11 @@ import onnx
 
 import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
+from onnxpost.fusing.tags import ANCHORS
+from onnxpost.model.prune import freeze
 from onnxpost.model.structure import extract
-from onnxpost.recipe import read_recipe
-from onnxpost.splice.fuse.marks import ANCHORS
-from onnxpost.splice.fuse.prune import freeze
-from onnxpost.verification.levers import marked
+from onnxpost.spec.head import MOST_LEVELS
+from onnxpost.spec.recipe import read_recipe
 
 SCORES = (0.25, 0.001)
 HEADS = {"yolov5n_raw": "yolov5-stock"}  # raw maps do not hold their anchors
@@ -59,7 +59,11 @@ def time(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
 def floor(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     """A fused model for one image, cut off where it knows its candidates."""
     _, fused = spliced(name, SCORES[0]).values()
-    screens = [node.output[0] for node in marked(fused, ANCHORS.format(r"\d+"))]
+    screens = [
+        n
+        for level in range(MOST_LEVELS)
+        for n in read_recipe(fused).tags.get(ANCHORS.format(level), ())
+    ]
     models = {"bare": bare(name), "floor": extract(fused, screens), "fused": fused}
     alone, *others = timed(models, paths, threads).values()
     yield [float(np.median(each / alone)) for each in others]

@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from onnxpost.images import read_image
 from onnxpost.model.interface import image_input
 from onnxpost.model.runtime import Tensors
-from onnxpost.options import Options
-from onnxpost.reference.preprocess import prepare
+from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.spec.options import Options
+from onnxpost.utils.images import read_image
 
 T = TypeVar("T")
 

@@ -20,13 +20,13 @@ from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.model.interface import image_input
 from onnxpost.model.runtime import Tensors
-from onnxpost.options import SIZE_INPUT, Options
-from onnxpost.recipe import read_recipe
-from onnxpost.reference.head import decode
-from onnxpost.reference.priors import prior_levels
-from onnxpost.splice.host import examine
-from onnxpost.verification.planting import plant
-from onnxpost.verification.trials import Objects
+from onnxpost.reference.decode.coders import decode
+from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.spec.options import SIZE_INPUT, Options
+from onnxpost.spec.recipe import read_recipe
+from onnxpost.splicing.bare_detector import examine
+from onnxpost.verification.synthetic.cases import Objects
+from onnxpost.verification.synthetic.encode import encode_objects
 
 PHOTOS = 10
 THRESHOLDS = (0.25, 0.001)
@@ -66,7 +66,7 @@ PLANTED = {
 
 
 class Case(NamedTuple):
-    host: onnx.ModelProto
+    detector: onnx.ModelProto
     told: dict
     size: tuple[int, int]
     inputs: list[Tensors]
@@ -74,18 +74,22 @@ class Case(NamedTuple):
 
 def trained(name: str, told: dict, count: int = PHOTOS) -> Case:
     model = onnx.load(zoo() / "models" / f"{name}.onnx")
-    host = examine(model, **told)
-    options = Options.parse(host.recognition.head.defaults)
-    head, names, size = host.recognition.head, host.recognition.outputs, image_input(model).size
+    detector = examine(model, **told)
+    options = Options.parse(detector.recognition.head.defaults)
+    head, names, size = (
+        detector.recognition.head,
+        detector.recognition.outputs,
+        image_input(model).size,
+    )
 
     def shows_something(tensors: Tensors) -> bool:
         return decode(head, [tensors[name] for name in names], size)[1].max() > THRESHOLDS[0]
 
-    inputs = filter(shows_something, map(host.probe, photo_feeds(model, options)))
+    inputs = filter(shows_something, map(detector.probe, photo_feeds(model, options)))
     return Case(model, told, size, list(islice(inputs, count)))
 
 
-def planted(name: str, side: int, classes: int, rows: int | None, seen: list[Objects]) -> Case:
+def synthetic(name: str, side: int, classes: int, rows: int | None, seen: list[Objects]) -> Case:
     head, size = HEADS[name].replace(num_classes=classes, input_size=(side, side)), (side, side)
     if head.priors:
         strides = head.priors.strides or (8, 16, 32, 64)
@@ -99,7 +103,7 @@ def planted(name: str, side: int, classes: int, rows: int | None, seen: list[Obj
     for boxes, scores in seen:
         own = np.zeros((len(boxes), classes))
         own[:, head.foreground][:, :80] = scores[:, : len(range(classes)[head.foreground])]
-        tensors = plant(head, like, [Objects(boxes * side / 640, own)], size)
+        tensors = encode_objects(head, like, [Objects(boxes * side / 640, own)], size)
         inputs.append(dict(zip(names, tensors, strict=True)))
     return Case(graph.to_model(), {"head": head, "outputs": names}, size, inputs)
 
@@ -115,7 +119,7 @@ def seen_by_yolov8() -> list[Objects]:
 
 
 def measure(case: Case, score: float) -> list[object]:
-    model = onnxpost.attach(case.host, standalone=True, verify=False, score=score, **case.told)
+    model = onnxpost.attach(case.detector, standalone=True, verify=False, score=score, **case.told)
     recipe, run = read_recipe(model), runner(model)
     by_hand = ByHand(recipe.head, recipe.options, case.size)
     sized = any(value.name == SIZE_INPUT for value in model.graph.input)
@@ -146,7 +150,7 @@ def rows(words: list[str]) -> Iterator[list[object]]:
             continue
         if name in PLANTED:
             seen = seen or seen_by_yolov8()
-        case = trained(*recipe) if name in TRAINED else planted(*recipe, seen)
+        case = trained(*recipe) if name in TRAINED else synthetic(*recipe, seen)
         yield [name, *(cell for score in THRESHOLDS for cell in measure(case, score))]
 
 

@@ -7,22 +7,23 @@ no score is left above the threshold.
 from dataclasses import replace
 
 from onnxpost.graphs import Value, ops
-from onnxpost.graphs.candidates import Candidates, Rules
-from onnxpost.graphs.rivalry import Rivalry, weights
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.pairwise import PairwiseIou
+from onnxpost.graphs.suppression.weightings import weights
 
 
-def one_pick_soft_nms(found: Candidates, rules: Rules, stop_early: bool) -> Candidates:
-    rivalry = Rivalry(found.boxes[found.rows], found.labels, rules, found.num_classes)
-    columns = [column.squeeze(0) for column in rivalry.as_columns(rivalry.table.transpose())]
+def one_pick_soft_nms(found: Candidates, params: NmsParams, stop_early: bool) -> Candidates:
+    pairwise = PairwiseIou(found.boxes[found.rows], found.labels, params, found.num_classes)
+    columns = [column.squeeze(0) for column in pairwise.as_columns(pairwise.table.transpose())]
 
     def trip(_: Value, scores: Value, final: Value) -> list[Value]:
         best = ops.argmax(scores, 0, keepdims=True)
-        overlaps = rivalry.overlaps(rivalry.as_rows(rivalry.table[best].squeeze(0)), columns)
+        overlaps = pairwise.overlaps(pairwise.as_rows(pairwise.table[best].squeeze(0)), columns)
         final = ops.put_along(final, best, final[best] + scores[best])
-        scores = ops.put_along(scores * weights(overlaps, rules), best, scores.like([0]))
-        go_on = ops.reduce_max(scores, 0) > rules.score if stop_early else ops.not_empty(scores)
+        scores = ops.put_along(scores * weights(overlaps, params), best, scores.like([0]))
+        go_on = ops.reduce_max(scores, 0) > params.score if stop_early else ops.not_empty(scores)
         return [go_on, scores, final]
 
     carried = [found.scores, found.scores * 0]
-    _, final = found.graph.loop(trip, carried, rules.options.max_det, ops.not_empty(found.scores))
-    return replace(found, scores=final).where(final > rules.score)
+    _, final = found.graph.loop(trip, carried, params.options.max_det, ops.not_empty(found.scores))
+    return replace(found, scores=final).where(final > params.score)

@@ -79,12 +79,12 @@ def measure(call: Callable[[], object]) -> str:
     return f"{float(f'{ms:.2g}'):,g} ms, {max(memory_mb('VmHWM') - before, 0):.0f} MB"
 
 
-def tail(case: Case, kind: str) -> str:
+def postprocessing(case: Case, kind: str) -> str:
     head = head_tensor(case)
-    host = graphs.Graph()
-    host.output("head", host.input("tensor", head.shape))
+    detector = graphs.Graph()
+    detector.output("head", detector.input("tensor", head.shape))
     options = {"nms": kind, "multi_label": case.passing is None, "standalone": True}
-    run = runner(onnxpost.attach(host.to_model(), head="yolov8", verify=False, **options))
+    run = runner(onnxpost.attach(detector.to_model(), head="yolov8", verify=False, **options))
     return measure(lambda: run({"head": head}))
 
 
@@ -120,7 +120,9 @@ def main(part: str) -> None:
             return pool.submit(*call).result()
 
         if part == "tails":
-            rows = ([case, *(apart(tail, case, kind) for kind in KINDS)] for case in CASES)
+            rows = (
+                [case, *(apart(postprocessing, case, kind) for kind in KINDS)] for case in CASES
+            )
             print_table(["YOLOv8 tail", *KINDS], rows)
         else:
             columns = [(n, in_graph) for in_graph in (True, False) for n in (10_000, 100_000)]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import onnxpost
 from benchmarks.harness import in_turns, print_table, zoo
-from tests.labelled import write_coco
+from tests.support.labelled import write_coco
 
 FEW, MANY = 50, 500
 

@@ -22,9 +22,9 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 import onnxpost
 from benchmarks.harness import in_turns, print_table, runner
 from onnxpost.graphs import Graph
-from onnxpost.graphs.paste import paste_masks
-from onnxpost.graphs.roi import roi_align
-from onnxpost.style import STYLES
+from onnxpost.graphs.masks.paste import paste_masks
+from onnxpost.graphs.two_stage.roi import roi_align
+from onnxpost.spec.style import STYLES
 
 SIZE, CHANNELS, CLASSES, STRIDES = (800, 1088), 256, 91, (4, 8, 16, 32, 64)
 rng = np.random.default_rng(0)

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 import onnxpost
-from compatibility import hosts
-from compatibility.hosts import Host
-from onnxpost.layouts import to_padded
+from compatibility import detectors
+from compatibility.detectors import BareDetector
+from onnxpost.inference.layouts import to_padded
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.recipe import read_recipe
+from onnxpost.spec.recipe import read_recipe
 
 _KINDS = ("hard", "soft-linear", "soft-gaussian", "matrix")
 # The lowest that we write, those at which operators changed, and the highest of onnxruntime 1.16.
@@ -26,7 +26,7 @@ _REAL = {
     "scrfd_500m": "faces.jpg",
 }
 
-Variants = dict[str, tuple[Host, dict[str, Any]]]
+Variants = dict[str, tuple[BareDetector, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -45,23 +45,23 @@ def build_cases(word: str = "") -> list[Case]:
     for static in (False, True):
         for title, variants in _rows(static):
             row = f"`--static`, {title}" if static else title
-            for variant, (host, options) in variants.items() if word in row else ():
-                join = onnxpost.chain if host.heads else onnxpost.attach
+            for variant, (detector, options) in variants.items() if word in row else ():
+                join = onnxpost.chain if detector.heads else onnxpost.attach
                 model = join(
-                    host.model, *host.heads, iou=0.5, static=static, verify=False, **options
+                    detector.model, *detector.heads, iou=0.5, static=static, verify=False, **options
                 )
-                frames, expected = host.frames, _proven(host, model)
+                frames, expected = detector.frames, _proven(detector, model)
                 if options.get("tunable"):
                     frames, expected = _with_thresholds_required(model, frames)
                 cases.append(Case(row, variant, model, frames, expected, static))
     return cases
 
 
-def _proven(host: Host, model: onnx.ModelProto) -> list[Tensors]:
+def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
     """This onnxruntime's answers, once the model has agreed with the NumPy reference in it."""
-    report = onnxpost.verify(host.model, model, host.photos)
+    report = onnxpost.verify(detector.model, model, detector.photos)
     assert report.ok, report
-    answers = list(map(Session(model, threads=1), host.frames))
+    answers = list(map(Session(model, threads=1), detector.frames))
     counts = [to_padded(answer, read_recipe(model))["count"].sum() for answer in answers]
     assert [index for index, count in enumerate(counts) if not count] == [1], counts
     return answers
@@ -96,44 +96,50 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
         yield "`--fuse`", _fused()
         yield "`chain`", _chained()
     layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
-    yield "`--layout`", {layout: (hosts.shapes(), {"layout": layout}) for layout in layouts}
+    yield (
+        "`--layout`",
+        {layout: (detectors.shapes(), {"layout": layout}) for layout in layouts},
+    )
     if os.environ.get("ONNXPOST_ZOO"):
-        real = {name: hosts.real(name, photo) for name, photo in _REAL.items()}
-        yield "other heads", {name: (host, {"preprocess": True}) for name, host in real.items()}
-    yield "`--tunable`, without defaults", {"hard": (hosts.shapes(), {"tunable": True})}
+        real = {name: detectors.real(name, photo) for name, photo in _REAL.items()}
+        yield (
+            "other heads",
+            {name: (detector, {"preprocess": True}) for name, detector in real.items()},
+        )
+    yield "`--tunable`, without defaults", {"hard": (detectors.shapes(), {"tunable": True})}
 
 
 def _suppression(kind: str, static: bool) -> Variants:
     every = {"nms": kind, "multi_label": True}
     return {
-        "one image": (hosts.shapes(), {"nms": kind}),
-        "a batch": (hosts.shapes(3 if static else None), every | {"classes": [0, 2]}),
-        **{f"opset {opset}": (hosts.planted(opset), every) for opset in _OPSETS},
+        "one image": (detectors.shapes(), {"nms": kind}),
+        "a batch": (detectors.shapes(3 if static else None), every | {"classes": [0, 2]}),
+        **{f"opset {opset}": (detectors.synthetic(opset), every) for opset in _OPSETS},
     }
 
 
 def _equal_scores() -> Variants:
     """As a quantised detector gives them: at each cap, and among rivals."""
-    host, variants = hosts.planted(17, 3, ties=True), {}
+    detector, variants = detectors.synthetic(17, 3, ties=True), {}
     for kind in _KINDS:
-        variants[kind] = host, {"nms": kind, "multi_label": True, "top_k": 51}
-        variants[f"{kind}, capped"] = host, {"nms": kind, "top_k": 30, "max_det": 7}
+        variants[kind] = detector, {"nms": kind, "multi_label": True, "top_k": 51}
+        variants[f"{kind}, capped"] = detector, {"nms": kind, "top_k": 30, "max_det": 7}
     return variants
 
 
 def _preprocessing() -> Variants:
     rgba = {"preprocess": True, "pixels": "rgba", "fit": "stretch"}
     return {
-        "rgb": (hosts.shapes_on_frames(), {"preprocess": True}),
-        "rgba": (hosts.shapes_on_frames(4), rgba),
+        "rgb": (detectors.shapes_on_frames(), {"preprocess": True}),
+        "rgba": (detectors.shapes_on_frames(4), rgba),
     }
 
 
 def _fused() -> Variants:
     return {
-        "a batch": (hosts.shapes(None), {"fuse": True}),
+        "a batch": (detectors.shapes(None), {"fuse": True}),
         "preprocessed": (
-            hosts.shapes_on_frames(),
+            detectors.shapes_on_frames(),
             {"fuse": True, "preprocess": True, "nms": "matrix"},
         ),
     }
@@ -142,13 +148,19 @@ def _fused() -> Variants:
 def _chained() -> Variants:
     few = {"score": 0.3, "max_det": 10}
     return {
-        "torchvision": (hosts.two_stage(11, 5), few | {"style": "torchvision"}),
-        "detectron2": (hosts.two_stage(17, 4), few | {"style": "detectron2", "nms": "soft-linear"}),
+        "torchvision": (detectors.two_stage(11, 5), few | {"style": "torchvision"}),
+        "detectron2": (
+            detectors.two_stage(17, 4),
+            few | {"style": "detectron2", "nms": "soft-linear"},
+        ),
     }
 
 
 def _with_extra(extra: str) -> Variants:
     return {
-        "a batch": (hosts.shapes(3, extra), {"max_det": 12, "nms": "soft-gaussian"}),
-        "preprocessed": (hosts.shapes_on_frames(3, extra), {"max_det": 12, "preprocess": True}),
+        "a batch": (detectors.shapes(3, extra), {"max_det": 12, "nms": "soft-gaussian"}),
+        "preprocessed": (
+            detectors.shapes_on_frames(3, extra),
+            {"max_det": 12, "preprocess": True},
+        ),
     }

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from onnxpost import graphs as graphs
     from onnxpost import reference as reference
     from onnxpost import testing as testing
-    from onnxpost.options import Options as Options
-    from onnxpost.results import Result as Result
+    from onnxpost.inference.detector import Detector as Detector
+    from onnxpost.inference.result import Result as Result
+    from onnxpost.spec.options import Options as Options
     from onnxpost.workflows.attach import attach as attach
     from onnxpost.workflows.chain import chain as chain
     from onnxpost.workflows.demo import demo as demo
-    from onnxpost.workflows.detector import Detector as Detector
     from onnxpost.workflows.diff import diff as diff
     from onnxpost.workflows.diff_runs import diff_runs as diff_runs
     from onnxpost.workflows.dump import dump as dump
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `onnxpost --help` waits for neither NumPy nor ONNX.
 _PACKAGES = ("graphs", "reference", "testing")
 _HOMES = {
-    "Detector": "workflows.detector",
-    "Options": "options",
-    "Result": "results",
+    "Detector": "inference.detector",
+    "Options": "spec.options",
+    "Result": "inference.result",
     "attach": "workflows.attach",
     "chain": "workflows.chain",
     "demo": "workflows.demo",

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from onnxpost.conventions import LUMA
-from onnxpost.images import ImageSource, read_image
-from onnxpost.results import Floats, Result
+from onnxpost.inference.result import Floats, Result
+from onnxpost.spec.conventions import LUMA
+from onnxpost.utils.images import ImageSource, read_image
 
 Colour = tuple[int, int, int]
 

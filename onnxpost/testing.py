@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike
 from onnxpost.graphdiff.compare import compare
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.literals import Tolerance
 from onnxpost.graphdiff.outline import outlines_of
 from onnxpost.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
+from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.results import Result
-from onnxpost.wording import capped
+from onnxpost.utils.files import PathLike
+from onnxpost.utils.text import capped
 from onnxpost.workflows.diff import diff
 from onnxpost.workflows.dump import dump_lines
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from onnxpost.scenes import generate_scene
-from tests.helpers import SHAPES
+from tests.support.helpers import SHAPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

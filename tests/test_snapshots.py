@@ -11,9 +11,9 @@ from onnx import helper
 
 import onnxpost
 from onnxpost import OnnxpostError
-from tests.helpers import SHAPES, boxes_host
-from tests.mutations import disguised
-from tests.test_diff import adding, edited
+from tests.graphdiff.test_diff import adding, edited
+from tests.support.helpers import SHAPES, boxes_detector
+from tests.support.mutations import disguised
 
 
 @pytest.mark.parametrize(
@@ -88,13 +88,13 @@ def test_numbers_have_one_spelling():
 
 
 def test_the_post_processing_does_not_depend_on_the_detector():
-    def text(host):
-        return onnxpost.dump(onnxpost.attach(host, verify=False), post_processing=True)
+    def text(detector):
+        return onnxpost.dump(onnxpost.attach(detector, verify=False), post_processing=True)
 
-    longer = boxes_host()
+    longer = boxes_detector()
     longer.graph.node.insert(0, helper.make_node("Abs", ["in1"], ["positive"], "abs"))
     longer.graph.node[-1].input[0] = "positive"
-    assert text(disguised(longer, random.Random(0))) == text(boxes_host())
+    assert text(disguised(longer, random.Random(0))) == text(boxes_detector())
     with pytest.raises(OnnxpostError, match="no nodes of onnxpost's"):
         onnxpost.dump(longer, post_processing=True)
 

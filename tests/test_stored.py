@@ -9,9 +9,9 @@ from onnx import helper
 
 import onnxpost
 from onnxpost.model.structure import metadata_of
-from onnxpost.recipe import RECIPE_KEY, read_recipe
+from onnxpost.spec.recipe import RECIPE_KEY, read_recipe
 from onnxpost.testing import assert_matches_snapshot
-from tests import parts
+from tests.support import parts
 
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)

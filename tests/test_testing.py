@@ -14,90 +14,92 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.model.structure import copy_of, opset_of
-from onnxpost.splice.upgrade import upgrade
+from onnxpost.splicing.upgrade import upgrade
 from onnxpost.testing import (
     assert_detections_close,
     assert_graphs_equal,
     assert_host_unchanged,
     assert_matches_snapshot,
 )
-from tests.helpers import SHAPES, boxes_host, crowd, passthrough, session
-from tests.mutations import MUTATIONS, chain, disguised, mutated
-from tests.parts import backbone, box_head
-from tests.test_two_stage import chain as chain_of
+from tests.support.helpers import SHAPES, boxes_detector, crowd, passthrough, session
+from tests.support.mutations import MUTATIONS, chain, disguised, mutated
+from tests.support.parts import backbone, box_head
+from tests.two_stage.test_chain import chain as chain_of
 
 
-def attached(host=SHAPES, **options):
-    return onnxpost.attach(host, verify=False, **options)
+def attached(detector=SHAPES, **options):
+    return onnxpost.attach(detector, verify=False, **options)
 
 
 def test_graphs_equal():
-    model = attached(boxes_host())
+    model = attached(boxes_detector())
     assert_graphs_equal(disguised(model, random.Random(0)), model)
     with pytest.raises(AssertionError, match=r"iou: 0\.7 → 0\.5"):
-        assert_graphs_equal(attached(boxes_host(), iou=0.5), model)
+        assert_graphs_equal(attached(boxes_detector(), iou=0.5), model)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"preprocess": True}, {"tunable": True, "layout": "ultralytics"}]
 )
-def test_host_unchanged_and_any_change_to_it(options):
-    host, model = onnx.load(SHAPES), attached(**options)
-    assert_host_unchanged(host, model)
-    assert_host_unchanged(disguised(host, random.Random(0)), model)
+def test_detector_unchanged_and_any_change_to_it(options):
+    detector, model = onnx.load(SHAPES), attached(**options)
+    assert_host_unchanged(detector, model)
+    assert_host_unchanged(disguised(detector, random.Random(0)), model)
     assert onnxpost.diff(attached(), model).detector_unchanged
     assert onnxpost.diff(model, attached()).detector_unchanged
     for seed, kind in enumerate(MUTATIONS):
-        other = mutated(host, kind, random.Random(seed))
+        other = mutated(detector, kind, random.Random(seed))
         with pytest.raises(AssertionError, match="Detector changed"):
             assert_host_unchanged(other.model, model)
 
 
-def test_host_unchanged_sees_the_opset_the_input_and_a_missing_detector():
-    host, model = boxes_host(), attached(boxes_host())
+def test_detector_unchanged_sees_the_opset_the_input_and_a_missing_detector():
+    detector, model = boxes_detector(), attached(boxes_detector())
     newer, wider, crossed = copy_of(model), copy_of(model), copy_of(model)
     newer.opset_import[0].version += 1
     wider.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
     crossed.graph.node[0].input[0] = "in1"
-    for other in (newer, wider, crossed, attached(host, standalone=True)):
+    for other in (newer, wider, crossed, attached(detector, standalone=True)):
         with pytest.raises(AssertionError):
-            assert_host_unchanged(host, other)
+            assert_host_unchanged(detector, other)
     with pytest.raises(OnnxpostError, match="original first"):
-        assert_host_unchanged(model, host)
+        assert_host_unchanged(model, detector)
 
 
-def test_hosts_with_our_names_dead_nodes_and_old_weights_are_unchanged():
+def test_detectors_with_our_names_dead_nodes_and_old_weights_are_unchanged():
     clashing = passthrough([[1, 9, 4], [1, 9, 3]], names=["boxes", "scores"])
     clashing.graph.node[0].name = "onnxpost/select/identity"
     assert_host_unchanged(clashing, attached(clashing))
 
-    host = boxes_host(opset=11)
-    host.ir_version = 3
-    host.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.FLOAT, [], [2]))
-    host.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, []))
-    host.graph.node.append(helper.make_node("Mul", ["out1", "w"], ["doubled"], "doubled"))
-    host.graph.output[1].name = "doubled"
+    detector = boxes_detector(opset=11)
+    detector.ir_version = 3
+    detector.graph.initializer.append(helper.make_tensor("w", onnx.TensorProto.FLOAT, [], [2]))
+    detector.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, []))
+    detector.graph.node.append(helper.make_node("Mul", ["out1", "w"], ["doubled"], "doubled"))
+    detector.graph.output[1].name = "doubled"
     for tunable in (False, True):
-        assert_host_unchanged(host, attached(host, outputs=["out0", "out1"], tunable=tunable))
+        assert_host_unchanged(
+            detector, attached(detector, outputs=["out0", "out1"], tunable=tunable)
+        )
 
 
-def test_attaching_leaves_every_zoo_host_unchanged(zoo):
+def test_attaching_leaves_every_zoo_detector_unchanged(zoo):
     paths = sorted((zoo / "models").glob("*.onnx"))
     assert len(paths) >= 15
     for index, path in enumerate(paths):
-        host = onnx.load(path)
+        detector = onnx.load(path)
         head = "yolov5-stock" if path.stem == "yolov5n_raw" else "auto"
-        model = attached(host, head=head, nms="soft-gaussian", preprocess=index % 2 == 1)
-        if opset_of(host) < 11:
+        model = attached(detector, head=head, nms="soft-gaussian", preprocess=index % 2 == 1)
+        if opset_of(detector) < 11:
             with pytest.raises(AssertionError, match="opset: 9 → 11"):
-                assert_host_unchanged(host, model)
-        assert_host_unchanged(upgrade(host), model)
+                assert_host_unchanged(detector, model)
+        assert_host_unchanged(upgrade(detector), model)
 
 
-def test_fusing_changes_the_host(zoo):
-    host = zoo / "models" / "yolov8n.onnx"
+def test_fusing_changes_the_detector(zoo):
+    detector = zoo / "models" / "yolov8n.onnx"
     with pytest.raises(AssertionError, match="Detector changed"):
-        assert_host_unchanged(host, attached(host, fuse=True))
+        assert_host_unchanged(detector, attached(detector, fuse=True))
 
 
 def test_a_chain_keeps_its_backbone_and_its_heads_are_the_detector():
@@ -109,7 +111,7 @@ def test_a_chain_keeps_its_backbone_and_its_heads_are_the_detector():
 
 def test_detections_close():
     boxes, scores = crowd(0, batch=2)
-    run = session(attached(boxes_host()))
+    run = session(attached(boxes_detector()))
     expected = run(in0=boxes, in1=scores)
     assert_detections_close(run(in0=boxes[:, ::-1] + 0.01, in1=scores[:, ::-1]), expected)
     assert_detections_close(run(in0=boxes + 1, in1=scores), expected, pixels=1.1)
@@ -126,7 +128,7 @@ def test_detections_close():
 
 
 def test_a_snapshot_as_git_and_editors_keep_it(tmp_path):
-    model, path = attached(boxes_host()), tmp_path / "model.txt"
+    model, path = attached(boxes_detector()), tmp_path / "model.txt"
     assert_matches_snapshot(model, path, update=True)
     text = path.read_text()
     assert text == onnxpost.dump(model)
@@ -166,13 +168,13 @@ def test_the_fixture(tmp_path):
         ).stdout
 
     (tmp_path / "test_model.py").write_text(SUITE)
-    onnx.save(attached(boxes_host()), tmp_path / "model.onnx")
+    onnx.save(attached(boxes_detector()), tmp_path / "model.onnx")
     out = run()
     assert "2 failed, 1 passed" in out
     assert "There is no snapshot" in out
     assert "3 passed" in run("--update-graph-snapshots")
     assert len(list((tmp_path / "snapshots" / "test_model").iterdir())) == 4
-    onnx.save(attached(boxes_host(), iou=0.5), tmp_path / "model.onnx")
+    onnx.save(attached(boxes_detector(), iou=0.5), tmp_path / "model.onnx")
     out = run()
     assert "2 failed" in out
     assert "+ recipe.options.iou = 0.5" in out

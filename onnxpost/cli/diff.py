@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost.cli.flags import AsJson, IgnoreFlag
 from onnxpost.cli.output import plain, say, say_json
 from onnxpost.errors import OnnxpostError
-from onnxpost.schema import given
+from onnxpost.spec.schema import given
 
 if TYPE_CHECKING:
     from onnxpost.graphdiff.detections import DetectionDifference

@@ -22,7 +22,7 @@ from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
-    from onnxpost.accuracy.metrics import Metrics
+    from onnxpost.evaluation.metrics import Metrics
 
 
 @with_options

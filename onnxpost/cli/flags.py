@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.options import TUNABLE_INPUTS, Options
-from onnxpost.schema import given
+from onnxpost.spec.options import TUNABLE_INPUTS, Options
+from onnxpost.spec.schema import given
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -8,7 +8,7 @@ import typer
 import onnxpost
 from onnxpost.cli.flags import AsJson
 from onnxpost.cli.output import complain, plain, say, say_json, say_table
-from onnxpost.wording import counted
+from onnxpost.utils.text import counted
 
 if TYPE_CHECKING:
     from onnxpost.workflows.run import ImageReport

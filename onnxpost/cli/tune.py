@@ -23,7 +23,7 @@ from onnxpost.cli.flags import (
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 
 if TYPE_CHECKING:
-    from onnxpost.accuracy.search import Estimate
+    from onnxpost.evaluation.search import Estimate
     from onnxpost.workflows.tune import Tuning
 
 

@@ -13,7 +13,7 @@ from onnxpost.graphdiff.edits import Edit, Edits, Operand
 from onnxpost.graphdiff.literals import Literal
 from onnxpost.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
 from onnxpost.graphdiff.report import Change, Kind
-from onnxpost.wording import counted, some
+from onnxpost.utils.text import counted, some
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:

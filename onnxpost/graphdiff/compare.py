@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from onnxpost.graphdiff.align import Pairs
 from onnxpost.graphdiff.changes import node_changes
+from onnxpost.graphdiff.detector_changes import touched_nodes
 from onnxpost.graphdiff.edits import fewest_edits
-from onnxpost.graphdiff.host import touched_nodes
 from onnxpost.graphdiff.literals import Literal, Tolerance
 from onnxpost.graphdiff.nodes import INPUT, OUTPUT, Node
 from onnxpost.graphdiff.outline import Outline, collector_paused

@@ -9,9 +9,9 @@ import numpy as np
 from onnxpost.graphdiff.literals import check_tolerances
 from onnxpost.graphdiff.matcher import Matcher, gap
 from onnxpost.graphdiff.report import MOST_LINES
-from onnxpost.layouts import EXTRAS
-from onnxpost.results import Result
-from onnxpost.wording import capped, counted
+from onnxpost.inference.result import Result
+from onnxpost.spec.layouts import EXTRAS
+from onnxpost.utils.text import capped, counted
 
 PIXELS, SCORE = 0.1, 1e-3  # the default tolerances
 _SAME_MASK_IOU = 0.99

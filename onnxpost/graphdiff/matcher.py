@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxpost.inference.result import Result
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.overlap import iou
-from onnxpost.results import Result
+from onnxpost.reference.geometry.iou import iou
 
 _SAME_OBJECT_IOU = 0.5
 

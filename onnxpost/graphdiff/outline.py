@@ -15,10 +15,10 @@ from onnxpost.graphdiff.literals import Literal, quote, word
 from onnxpost.graphdiff.nodes import INPUT, OUTPUT, Node, Reader, Wire, fixed_weights, opsets
 from onnxpost.graphdiff.order import arrange
 from onnxpost.model.structure import metadata_of
-from onnxpost.recipe import RECIPE_KEY
+from onnxpost.spec.recipe import RECIPE_KEY
 
 _DESCRIPTIONS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
-_TENSOR_NAMES_IN_RECIPE = ("outputs", "renamed")
+_TENSOR_NAMES_IN_RECIPE = ("outputs", "renamed", "tags")
 
 
 @dataclass(frozen=True)

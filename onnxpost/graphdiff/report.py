@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Literal
 
-from onnxpost.wording import capped, counted, some
+from onnxpost.utils.text import capped, counted, some
 
 Kind = Literal["added", "removed", "changed", "rewired", "moved"]
 SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": "~", "moved": "~"}

@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import make_folder, reading, replacing
 from onnxpost.graphdiff.text import FIRST_WORDS, FORMAT_VERSION, Line
+from onnxpost.utils.files import make_folder, reading, replacing
 
 _CONTEXT = 2
 
@@ -44,7 +44,10 @@ def line_changes(stored: list[str], lines: list[Line]) -> list[str]:
     head = _shared(stored, texts)
     tail = _shared(stored[head:][::-1], texts[head:][::-1])
     head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
-    stored, lines = stored[head : len(stored) - tail], lines[head : len(lines) - tail]
+    stored, lines = (
+        stored[head : len(stored) - tail],
+        lines[head : len(lines) - tail],
+    )
     matcher = SequenceMatcher(None, stored, [line.text for line in lines])
     for group in matcher.get_grouped_opcodes(_CONTEXT):
         shown.append(f"@@ line {head + group[0][1] + 1}")

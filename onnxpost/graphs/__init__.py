@@ -1,17 +1,17 @@
 """Post-processing as ONNX subgraphs. Each function takes Values of a Graph and returns Values."""
 
 from onnxpost.graphs import ops
-from onnxpost.graphs.anchors import make_anchors, match_anchors
-from onnxpost.graphs.box_head import box_detections
-from onnxpost.graphs.boxes import convert_boxes, decode_boxes, encode_boxes
-from onnxpost.graphs.builder import Graph
+from onnxpost.graphs.core.builder import Graph
+from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.detections import matrix_nms, nms, soft_nms
-from onnxpost.graphs.overlap import iou
-from onnxpost.graphs.paste import class_masks, paste_masks
-from onnxpost.graphs.proposals import rpn_proposals
-from onnxpost.graphs.roi import roi_align, roi_levels, roi_pool
-from onnxpost.graphs.rotated import rotated_iou
-from onnxpost.graphs.value import Value
+from onnxpost.graphs.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
+from onnxpost.graphs.geometry.iou import iou
+from onnxpost.graphs.geometry.rotated import rotated_iou
+from onnxpost.graphs.masks.paste import class_masks, paste_masks
+from onnxpost.graphs.two_stage.anchors import make_anchors, match_anchors
+from onnxpost.graphs.two_stage.box_head import box_detections
+from onnxpost.graphs.two_stage.proposals import rpn_proposals
+from onnxpost.graphs.two_stage.roi import roi_align, roi_levels, roi_pool
 
 __all__ = [
     "Graph",

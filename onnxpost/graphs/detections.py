@@ -1,39 +1,41 @@
 """The whole post-processing: screen, decode, select, suppress, pad."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar, Unpack, cast
 
 import numpy as np
 
-from onnxpost.conventions import Decay
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs import hard, matrix, ops, soft
-from onnxpost.graphs.batch import for_each_image
-from onnxpost.graphs.builder import scoped
-from onnxpost.graphs.candidates import Candidates, Rules, select
-from onnxpost.graphs.head import InputSize, decode, decode_extras, gather, levels_of, screen
-from onnxpost.graphs.rotated import with_angles
-from onnxpost.graphs.static import detect_static
-from onnxpost.graphs.tables import DenseTable, Table
-from onnxpost.graphs.value import Size, Value
-from onnxpost.heads import HEADS, Head, Tensor
-from onnxpost.options import TUNABLE_INPUTS, Options
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.batch import for_each_image
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Size, Value
+from onnxpost.graphs.decode.rows import (
+    InputSize,
+    decode,
+    decode_extras,
+    gather,
+    levels_of,
+    prefilter,
+)
+from onnxpost.graphs.decode.tables import DenseTable, Table
+from onnxpost.graphs.geometry.rotated import with_angles
+from onnxpost.graphs.suppression import hard, matrix, soft
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
+from onnxpost.graphs.suppression.static import detect_static
+from onnxpost.spec.conventions import Decay
+from onnxpost.spec.head import Head, Tensor
+from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
+from onnxpost.spec.nms_kinds import NmsName
+from onnxpost.spec.options import TUNABLE_INPUTS, Options
 
 T = TypeVar("T")
 # boxes [B, K, 4], scores [B, K], labels [B, K], count [B], the anchors [B, K] that they came from,
 # and whatever else the head has for each.
 Detections = dict[str, Value]
 
-_SUPPRESSORS: dict[str, Callable[[Candidates, Rules], Candidates]] = {
-    "hard": hard.hard_nms,
-    "soft-linear": soft.soft_nms,
-    "soft-gaussian": soft.soft_nms,
-    "matrix": matrix.matrix_nms,
-    "none": lambda found, _: found,
-}
 
-
-def nms(boxes: Value, scores: Value, **options: Any) -> Detections:
+def nms(boxes: Value, scores: Value, **options: Unpack[NmsKeywords[float | Value]]) -> Detections:
     """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
 
     `options` are those of `Options`; `score`, `iou` and `sigma` may be float32 scalar Values.
@@ -44,22 +46,30 @@ def nms(boxes: Value, scores: Value, **options: Any) -> Detections:
         raise OnnxpostError(
             f"expected boxes [B, N, 4] and scores [B, N, C] with C fixed, not {boxes} and {scores}"
         )
+    choices = nms_choices(options)
     inputs = {
-        name: options.pop(name) for name in TUNABLE_INPUTS if isinstance(options.get(name), Value)
+        name: choices.pop(name) for name in TUNABLE_INPUTS if isinstance(choices.get(name), Value)
     }
     box_columns = ("box", "angle") if boxes.shape[2] == 5 else ("box",)
     tensors = [{"axes": "BNC", "columns": columns} for columns in (box_columns, ("classes",))]
-    head = HEADS["boxes"].replace(num_classes=scores.shape[2], tensors=tensors)
-    rules = Rules.of(boxes.graph, Options.choose(options), **inputs)
-    return detect(head, dense_tables(head, [boxes, scores]), rules)
+    head = Head.parse({"name": "boxes", "num_classes": scores.shape[2], "tensors": tensors})
+    params = NmsParams.of(boxes.graph, Options.choose(choices), **inputs)
+    return detect(head, dense_tables(head, [boxes, scores]), params)
 
 
-def soft_nms(boxes: Value, scores: Value, decay: Decay = "gaussian", **options: Any) -> Detections:
+def soft_nms(
+    boxes: Value,
+    scores: Value,
+    decay: Decay = "gaussian",
+    **options: Unpack[SelectionKeywords[float | Value]],
+) -> Detections:
     """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
-    return nms(boxes, scores, nms=f"soft-{decay}", **options)
+    return nms(boxes, scores, nms=cast(NmsName, f"soft-{decay}"), **options)
 
 
-def matrix_nms(boxes: Value, scores: Value, **options: Any) -> Detections:
+def matrix_nms(
+    boxes: Value, scores: Value, **options: Unpack[SelectionKeywords[float | Value]]
+) -> Detections:
     """`nms` in which all scores decay at once, each by its most telling overlap."""
     return nms(boxes, scores, nms="matrix", **options)
 
@@ -79,46 +89,52 @@ def dense_tables(head: Head, tensors: Sequence[Value]) -> list[Table]:
     ]
 
 
-def detect(head: Head, tables: Sequence[Table], rules: Rules, size: InputSize = None) -> Detections:
+def detect(
+    head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize = None
+) -> Detections:
     """The detections of each image of a batch, from the tables of a head."""
-    if rules.options.static:
-        return detect_static(head, tables, rules, size)
-    screened = screen(head, tables, rules.score)
+    if params.options.static:
+        return detect_static(head, tables, params, size)
+    prefiltered = prefilter(head, tables, params.score)
 
     def one_image(image: Size) -> Detections:
-        rows, most = gather(head, tables, screened, image), rules.options.max_det
+        rows, most = gather(head, tables, prefiltered, image), params.options.max_det
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
-        levels = levels_of(head, tables, rows, size) if rules.options.top_k_per == "level" else ()
-        if _is_one_plain_class(head, rules.options):
-            kept = hard.one_class_nms(boxes, scores, head.foreground.start, rules)
+        levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
+        if _is_one_plain_class(head, params.options):
+            kept = hard.one_class_nms(boxes, scores, head.foreground.start, params)
         else:
-            kept = suppress(select(boxes, scores, rules, levels), rules)
+            kept = suppress(select(boxes, scores, params, levels), params)
         padded = pad(kept, most, rows.anchors)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
             extras = {name: ops.pad_rows(values, most) for name, values in extras.items()}
         return padded | extras
 
-    return for_each_image(rules.score.graph, tables[0].batch, one_image)
+    return for_each_image(params.score.graph, tables[0].batch, one_image)
 
 
 def _is_one_plain_class(head: Head, options: Options) -> bool:
     """As in detectors of faces and poses, whose tails are so short that each node counts."""
     one = head.foreground.stop - head.foreground.start == 1 and not head.has("angle")
-    return one and options.nms == "hard" and options.classes is None and options.top_k is None
+    return one and options.nms_kind.is_hard and options.classes is None and options.top_k is None
 
 
-def suppress(found: Candidates, rules: Rules) -> Candidates:
+def suppress(found: Candidates, params: NmsParams) -> Candidates:
     """The detections of one image, best first."""
-    # The native operator knows upright boxes only.
-    rotated_hard = rules.options.nms == "hard" and found.boxes.shape[1] == 5
-    kept = (soft.soft_nms if rotated_hard else _SUPPRESSORS[rules.options.nms])(found, rules)
+    kind, kept = params.options.nms_kind, found
+    if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
+        kept = hard.hard_nms(found, params)
+    elif kind.algorithm == "greedy":
+        kept = soft.soft_nms(found, params)
+    elif kind.algorithm == "matrix":
+        kept = matrix.matrix_nms(found, params)
     with found.graph.scope("rank"):
-        return kept.best(rules.options.max_det)
+        return kept.best(params.options.max_det)
 
 
-@scoped
+@scoped("pad")
 def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
     """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
     return {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxpost.graphs import ops
-from onnxpost.graphs.boxes import convert_boxes
-from onnxpost.graphs.value import Value
-from onnxpost.layouts import EFFICIENT_NAMES, EXTRAS
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.geometry.boxes import convert_boxes
+from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, LayoutName
 
 Tensors = dict[str, Value]
 
@@ -48,6 +48,9 @@ def flat(found: Tensors) -> Tensors:
     return {"output": table} | {name: rows(name) for name in EXTRAS if name in found}
 
 
-LAYOUTS: dict[str, Callable[[Tensors], Tensors]] = {
-    layout.__name__: layout for layout in (padded, efficientnms, ultralytics, flat)
+WRITERS: dict[LayoutName, Callable[[Tensors], Tensors]] = {
+    "padded": padded,
+    "ultralytics": ultralytics,
+    "efficientnms": efficientnms,
+    "flat": flat,
 }

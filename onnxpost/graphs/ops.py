@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import numpy_helper
 
-from onnxpost.graphs.builder import Graph
-from onnxpost.graphs.value import Operand, Shape, Size, Value
+from onnxpost.graphs.core.builder import Graph
+from onnxpost.graphs.core.value import Operand, Shape, Size, Value
 
 
 def _unary(op_type: str) -> Callable[[Value], Value]:
@@ -59,7 +59,8 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     """Plain numbers take the other side's type, or float32. Neither side may be bool."""
     graph = condition.graph
     dtype = next((side.dtype for side in (a, b) if isinstance(side, Value)), np.float32)
-    return graph.op("Where", condition, graph.constant(a, dtype), graph.constant(b, dtype))
+    like = graph.constant(0, dtype).like
+    return graph.op("Where", condition, like(a), like(b))
 
 
 def softmax(x: Value) -> Value:

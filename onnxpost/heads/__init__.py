@@ -2,6 +2,6 @@
 
 from onnxpost.heads.families import HEADS
 from onnxpost.heads.lookup import HeadSource
-from onnxpost.heads.spec import Head, Priors, Tensor
+from onnxpost.spec.head import Head, Priors, Tensor
 
 __all__ = ["HEADS", "Head", "HeadSource", "Priors", "Tensor"]

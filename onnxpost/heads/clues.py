@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.heads.evidence import Evidence, Output, as_table
-from onnxpost.heads.spec import SCORE_COLUMNS, Column, Head, Tensor
+from onnxpost.heads.evidence import Evidence, Output
+from onnxpost.reference.decode.tables import as_table
+from onnxpost.spec.head import SCORE_COLUMNS, Column, Head, Tensor
 
 Array = NDArray[Any]
 

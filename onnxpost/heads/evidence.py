@@ -1,14 +1,11 @@
 """What is known of a detector's outputs when its head is to be recognised. Never its file name."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.errors import shape_text
-from onnxpost.heads.spec import Axes
 
 ImageSize = tuple[int, int]  # height and width
 
@@ -44,13 +41,3 @@ class Evidence:
     named_classes: int | None = None
     # The number by which the graph turns a place among all scores into a label.
     modulus: int | None = None
-
-
-def as_table(tensor: NDArray[Any], axes: Axes, width: int) -> NDArray[Any]:
-    """A tensor as [B, N, width]. Maps may stack several anchors of a cell along the channels."""
-    if "B" not in axes:
-        tensor = tensor[None]
-    if not axes.endswith("C"):
-        stacked = tensor.reshape(len(tensor), tensor.shape[1] // width, width, *tensor.shape[2:])
-        tensor = np.moveaxis(stacked, 2, -1)
-    return tensor.reshape(len(tensor), math.prod(tensor.shape[1:]) // width, width)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnxpost.heads.spec import Head
+from onnxpost.spec.head import Head
 
 Spec = dict[str, Any]
 Sizes = list[list[tuple[float, float]]]

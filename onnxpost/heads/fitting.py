@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import islice, product
 from typing import Any
 
-from onnxpost.heads.evidence import Evidence, ImageSize, Misfit, Output, as_table
-from onnxpost.heads.spec import Head, Priors, Tensor
+from onnxpost.heads.evidence import Evidence, ImageSize, Misfit, Output
+from onnxpost.reference.decode.tables import as_table
+from onnxpost.spec.head import Head, Priors, Tensor
 
 # Runs of doubling strides, the commonest first.
 _PYRAMIDS = [

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, files_among, reading
 from onnxpost.heads.families import HEADS, RELATIVES, family
-from onnxpost.heads.spec import Head
-from onnxpost.schema import check_version, read_toml
+from onnxpost.spec.head import Head
+from onnxpost.spec.schema import check_version, read_toml
+from onnxpost.utils.files import PathLike, files_among, reading
 
 HeadSource: TypeAlias = PathLike | Head | Mapping[str, Any]
 FILE_VERSION = 1

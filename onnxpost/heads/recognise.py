@@ -10,8 +10,8 @@ from onnxpost.heads.evidence import Evidence, Misfit, Output
 from onnxpost.heads.families import RECOGNISABLE
 from onnxpost.heads.fitting import Fit, fits
 from onnxpost.heads.lookup import HeadSource, look_up
-from onnxpost.heads.spec import Head
-from onnxpost.wording import some
+from onnxpost.spec.head import Head
+from onnxpost.utils.text import some
 
 _MOST_LISTED = 12
 _ASK_FOR_ANCHORS = (

@@ -10,9 +10,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from onnxpost.conventions import LUMA
 from onnxpost.model.structure import declared_shape, metadata_of, required_inputs
-from onnxpost.options import LONGEST_SIDE, TUNABLE_INPUTS, Options
+from onnxpost.spec.conventions import LUMA
+from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS, Options
 
 USUAL_SIZE = (640, 640)
 _LONGEST_LITERAL = 2_000_000

@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, reading
 from onnxpost.model.structure import stored_tensors
+from onnxpost.utils.files import PathLike, reading
 
 ModelSource: TypeAlias = onnx.ModelProto | PathLike
 

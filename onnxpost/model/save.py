@@ -8,8 +8,8 @@ from typing import BinaryIO
 import onnx
 from onnx import external_data_helper, helper
 
-from onnxpost.files import PathLike, replacing
 from onnxpost.model.structure import copy_of, stored_tensors
+from onnxpost.utils.files import PathLike, replacing
 
 # Protobuf stops at 2 GB; the rest is room for the nodes.
 MOST_INLINE_BYTES = 2_000_000_000

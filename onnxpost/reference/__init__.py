@@ -1,14 +1,14 @@
 """The operations of `onnxpost.graphs` in plain NumPy: slow, short, and independent of them."""
 
-from onnxpost.reference.anchors import make_anchors, match_anchors
-from onnxpost.reference.box_head import box_detections
-from onnxpost.reference.boxes import convert_boxes, decode_boxes, encode_boxes
 from onnxpost.reference.detections import matrix_nms, nms, soft_nms
-from onnxpost.reference.overlap import iou
-from onnxpost.reference.paste import class_masks, paste_masks
-from onnxpost.reference.proposals import rpn_proposals
-from onnxpost.reference.roi import roi_align, roi_levels, roi_pool
-from onnxpost.reference.rotated import rotated_iou
+from onnxpost.reference.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
+from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry.rotated import rotated_iou
+from onnxpost.reference.masks.paste import class_masks, paste_masks
+from onnxpost.reference.two_stage.anchors import make_anchors, match_anchors
+from onnxpost.reference.two_stage.box_head import box_detections
+from onnxpost.reference.two_stage.proposals import rpn_proposals
+from onnxpost.reference.two_stage.roi import roi_align, roi_levels, roi_pool
 
 __all__ = [
     "box_detections",

@@ -1,27 +1,41 @@
 """The whole post-processing of a batch."""
 
-from typing import Any
+from typing import Unpack, cast
 
 import numpy as np
 
-from onnxpost.conventions import Decay
-from onnxpost.options import Options
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression import select, suppress
+from onnxpost.reference.suppression import matrix
+from onnxpost.reference.suppression.candidates import Pairs, select
+from onnxpost.reference.suppression.greedy import greedy_nms
+from onnxpost.spec.conventions import Decay
+from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
+from onnxpost.spec.nms_kinds import NmsName
+from onnxpost.spec.options import Options
 
 # boxes [B, K, 4], scores [B, K], labels [B, K], count [B], and the anchors [B, K] they came from.
 Detections = dict[str, Array]
 
 
-def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
+def nms(boxes: Array, scores: Array, **options: Unpack[NmsKeywords[float]]) -> Detections:
     """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
 
     Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
     `options` are those of `Options`. Rows past `count` are 0, with label and anchor -1.
     """
-    rules = Options.choose(options)
+    return detect(boxes, scores, Options.choose(nms_choices(options)))
+
+
+def suppress(boxes: Array, found: Pairs, options: Options) -> Pairs:
+    """The detections of one image, best first."""
+    algorithm = matrix.matrix_nms if options.nms_kind.algorithm == "matrix" else greedy_nms
+    return algorithm(boxes, found, options)
+
+
+def detect(boxes: Array, scores: Array, options: Options) -> Detections:
+    """`nms`, with options that are complete."""
     boxes, scores = np.asarray(boxes, np.float32), np.asarray(scores, np.float32)
-    shape = (len(boxes), rules.max_det)
+    shape = (len(boxes), options.max_det)
     result: Detections = {
         "boxes": np.zeros((*shape, boxes.shape[2]), np.float32),
         "scores": np.zeros(shape, np.float32),
@@ -30,7 +44,7 @@ def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
         "anchors": np.full(shape, -1, np.int64),
     }
     for image, (own_boxes, own_scores) in enumerate(zip(boxes, scores, strict=True)):
-        kept = suppress(own_boxes, select(own_boxes, own_scores, rules), rules)
+        kept = suppress(own_boxes, select(own_boxes, own_scores, options), options)
         result["count"][image] = count = len(kept.scores)
         for name, values in {"boxes": own_boxes[kept.anchors], **kept._asdict()}.items():
             result[name][image, :count] = values
@@ -39,11 +53,18 @@ def nms(boxes: Array, scores: Array, **options: Any) -> Detections:
     return result
 
 
-def soft_nms(boxes: Array, scores: Array, decay: Decay = "gaussian", **options: Any) -> Detections:
+def soft_nms(
+    boxes: Array,
+    scores: Array,
+    decay: Decay = "gaussian",
+    **options: Unpack[SelectionKeywords[float]],
+) -> Detections:
     """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
-    return nms(boxes, scores, nms=f"soft-{decay}", **options)
+    return nms(boxes, scores, nms=cast(NmsName, f"soft-{decay}"), **options)
 
 
-def matrix_nms(boxes: Array, scores: Array, **options: Any) -> Detections:
+def matrix_nms(
+    boxes: Array, scores: Array, **options: Unpack[SelectionKeywords[float]]
+) -> Detections:
     """`nms` in which all scores decay at once, each by its most telling overlap."""
     return nms(boxes, scores, nms="matrix", **options)

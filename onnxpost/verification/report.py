@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from onnxpost.wording import capped
+from onnxpost.utils.text import capped, counted
+
+
+class Fault(Exception):
+    """A difference from the reference that rounding does not explain."""
 
 
 @dataclass
 class Verification:
+    """The result of `verify`. It is true if detections were compared and none was wrong."""
+
     compared: int = 0  # detections
     compared_in_images: int = 0  # those of them that came from the user's images
-    flips: int = 0  # images in which float32 rounding tipped a threshold or an order
+    rounding_differences: int = 0  # images where rounding tipped a threshold or an order
     box_error: float = 0.0  # the largest, in pixels
     score_error: float = 0.0
     faults: list[str] = field(default_factory=list)
@@ -28,8 +34,9 @@ class Verification:
         if not self.compared:
             return "Not verified: there were no detections to compare"
         real = f" ({self.compared_in_images:,} from images)" if self.compared_in_images else ""
-        flips = f"; {self.flips} float32 flips at a threshold" if self.flips else ""
+        differences = counted(self.rounding_differences, "rounding difference")
+        rounding = f"; {differences}" if self.rounding_differences else ""
         return (
             f"Verified: {self.compared:,} detections{real} equal the reference's; largest error "
-            f"{self.box_error:.1e} px, {self.score_error:.1e} in score{flips}"
+            f"{self.box_error:.1e} px, {self.score_error:.1e} in score{rounding}"
         )

@@ -8,9 +8,8 @@ import onnx
 
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session
-from onnxpost.recipe import Recipe
-from onnxpost.verification.drive import Driver
-from onnxpost.verification.fused import on_scene
+from onnxpost.spec.recipe import Recipe
+from onnxpost.verification.driver import Driver
 
 _SECONDS = 1.0
 _LEAST_TURNS, _MOST_TURNS = 3, 25
@@ -35,8 +34,7 @@ def time_fusion(
     original: Probe, unfused: onnx.ModelProto, fused: onnx.ModelProto, recipe: Recipe
 ) -> Timing:
     """The medians of runs that are taken in turns."""
-    driver = Driver(original, fused, recipe)
-    feeds = (on_scene(driver) or driver.on_noise())[0].feeds
+    feeds = Driver(original, fused, recipe).generated[0].feeds
     own = {name: feeds[recipe.spliced_name(name)] for name in original.samples[0].feeds}
     contenders = [(original.model, own), (unfused, feeds), (fused, feeds)]
     sessions = [(Session(model, threads=1), given) for model, given in contenders]

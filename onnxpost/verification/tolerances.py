@@ -6,6 +6,12 @@ from onnxpost.reference.arrays import Array
 
 IOU_SLACK = 1e-4
 ROTATED_IOU_SLACK = 5e-4  # its square root magnifies rounding near 1
+SIDE_SLACK = 5e-4  # pixels, in a side of a proposal
+PROPOSAL_SLACK = 2e-5  # of the image's longer side, in a corner of a proposal
+GREY_LEVEL_SLACK = 0.2  # in a prepared pixel: Resize finds its sampling positions in float32
+FEATURE_SLACK = 1e-3  # of the largest pooled feature
+MASK_LOGIT_SLACK = 1e-3  # of a mask's largest logit; a pixel nearer to 0 may go either way
+MASK_PROBABILITY_SLACK = 2e-3  # likewise, around the threshold of a pasted mask
 
 
 def score_slack(scores: Array) -> Array:
@@ -19,3 +25,17 @@ def boxes_agree(a: Array, b: Array) -> Array:
 
 def scores_agree(a: Array, b: Array) -> Array:
     return np.asarray(abs(a - b) <= score_slack(b))
+
+
+def coordinates_agree(a: Array, b: Array) -> bool:
+    """For keypoints and other values that were mapped or copied, not selected."""
+    return np.allclose(a, b, 1e-4, 1e-3, equal_nan=True)
+
+
+def network_slack(values: Array, axis: tuple[int, ...] | None = None) -> Array:
+    """How far a network's outputs can move if its sums run in another order.
+
+    That follows the largest value, taken along `axis`.
+    """
+    share = 1e-2 if values.dtype == np.float16 else 1e-4
+    return 1e-6 + share * abs(values).max(axis, where=np.isfinite(values), initial=0)

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Unpack
 
 import onnx
 
-from onnxpost.files import PathLike, check_destination, files_among
+from onnxpost.fusing import Fusion, fuse
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.options import Options
-from onnxpost.recipe import Recipe
-from onnxpost.schema import given
-from onnxpost.splice.fuse import Fusion, fuse
-from onnxpost.splice.host import Host, examine
-from onnxpost.splice.tail import build, write_recipe
-from onnxpost.verification.fused import check_any
+from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.schema import given
+from onnxpost.splicing.bare_detector import BareDetector, examine
+from onnxpost.splicing.build import build
+from onnxpost.splicing.recipe import write_recipe
+from onnxpost.utils.files import PathLike, check_destination, files_among
+from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
-from onnxpost.workflows.delivery import deliver
+from onnxpost.workflows.save import save_if_verified
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,13 @@ class Attachment:
     recipe: Recipe
     verification: Verification | None
     fusion: Fusion | None
-    host: Host = field(repr=False)
+    detector: BareDetector = field(repr=False)
 
     def time(self) -> Timing:
         """How long the detector takes alone, and with the post-processing unfused and fused."""
-        return time_fusion(self.host.probe, build(self.host, self.recipe), self.model, self.recipe)
+        return time_fusion(
+            self.detector.probe, build(self.detector, self.recipe), self.model, self.recipe
+        )
 
 
 def attach(
@@ -41,7 +45,7 @@ def attach(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     verify: bool = True,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
     """A copy of a detector that returns its detections, also written to `output` if given.
 
@@ -61,16 +65,18 @@ def attach_and_report(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     verify: bool = True,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
     choices = given(options)
     Options.parse(choices)  # a typing error should not wait for the model to load
     if output is not None:
         check_destination(output, files_of(model) + files_among(head))
-    host = examine(load_model(model), head, outputs)
-    recipe = write_recipe(host, choices)
-    spliced, fusion = fuse(host, recipe) if recipe.options.fuse else (build(host, recipe), None)
-    verification = check_any(host.probe, spliced, recipe) if verify else None
-    deliver(spliced, verification, output)
-    return Attachment(spliced, recipe, verification, fusion, host)
+    detector = examine(load_model(model), head, outputs)
+    recipe = write_recipe(detector, choices)
+    spliced, fusion = (
+        fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
+    )
+    verification = verify_model(detector.probe, spliced) if verify else None
+    save_if_verified(spliced, verification, output)
+    return Attachment(spliced, recipe, verification, fusion, detector)

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import onnx
 
-from onnxpost.files import PathLike, check_destination, files_among
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.recipe import Recipe
-from onnxpost.schema import given
-from onnxpost.splice.chain.build import build
-from onnxpost.splice.chain.fit import fit
-from onnxpost.style import Style, load_style
-from onnxpost.verification.chain import check_chain
+from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.schema import given
+from onnxpost.spec.style import Style, load_style
+from onnxpost.two_stage.build import build
+from onnxpost.two_stage.fit import fit
+from onnxpost.utils.files import PathLike, check_destination, files_among
+from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
-from onnxpost.workflows.delivery import deliver
+from onnxpost.workflows.save import save_if_verified
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def chain(
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
     verify: bool = True,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
     """One Fast, Faster or Mask R-CNN from its networks, also written to `output` if given.
 
@@ -56,7 +57,7 @@ def chain_and_report(
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
     verify: bool = True,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
     conventions = load_style(style)
@@ -67,6 +68,6 @@ def chain_and_report(
     named = [outputs] if isinstance(outputs, str) else outputs or ()
     parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named)
     model = build(parts, recipe)
-    verification = check_chain(parts.backbone, model, recipe, parts=parts) if verify else None
-    deliver(model, verification, output)
+    verification = verify_model(parts.backbone, model, parts=parts) if verify else None
+    save_if_verified(model, verification, output)
     return Chained(model, recipe, verification)

@@ -7,18 +7,23 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from onnxpost.drawing import font
-from onnxpost.files import PathLike, check_destination, replacing
+from onnxpost.inference.detector import Detector
+from onnxpost.inference.result import Result
 from onnxpost.reference import iou
 from onnxpost.reference.arrays import Array
-from onnxpost.results import Result
 from onnxpost.scenes import generate_scene
+from onnxpost.spec.nms_kinds import NmsName
+from onnxpost.utils.files import PathLike, check_destination, replacing
 from onnxpost.verification.report import Verification
 from onnxpost.workflows.attach import attach_and_report
-from onnxpost.workflows.detector import Detector
 
 _SCENE = 1848
 _IOU = 0.5
-_TITLES = {"none": "Candidates", "hard": f"NMS at IoU {_IOU}", "soft-gaussian": "Gaussian Soft-NMS"}
+_TITLES: dict[NmsName, str] = {
+    "none": "Candidates",
+    "hard": f"NMS at IoU {_IOU}",
+    "soft-gaussian": "Gaussian Soft-NMS",
+}
 _ZOOM, _GAP, _HEADER = 3, 12, 44
 _INK, _RESCUED = "#14213d", "#e4003a"
 
@@ -43,7 +48,9 @@ def demo(output: PathLike = "demo.png") -> Demo:
     check_destination(output)
     scene = generate_scene(_SCENE)
     attached = {kind: attach_and_report(bundled_detector(), nms=kind, iou=_IOU) for kind in _TITLES}
-    found = {kind: Detector(each.model)(scene.image) for kind, each in attached.items()}
+    found: dict[NmsName, Result] = {
+        kind: Detector(each.model)(scene.image) for kind, each in attached.items()
+    }
     with replacing(output) as stream:
         _draw(scene.image, found).save(stream, "PNG")
     return Demo(
@@ -54,7 +61,7 @@ def demo(output: PathLike = "demo.png") -> Demo:
     )
 
 
-def _draw(pixels: Array, found: dict[str, Result]) -> Image.Image:
+def _draw(pixels: Array, found: dict[NmsName, Result]) -> Image.Image:
     side = len(pixels) * _ZOOM
     picture = Image.new("RGB", ((side + _GAP) * len(found) + _GAP, _HEADER + side + _GAP), "white")
     for column, (kind, result) in enumerate(found.items()):

@@ -6,16 +6,16 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
-from onnxpost.graphdiff.planted import planted_results
 from onnxpost.graphdiff.report import Change
-from onnxpost.images import ImageSource, named_images, read_image
+from onnxpost.graphdiff.synthetic import synthetic_results
+from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import image_input
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.progress import tracked
-from onnxpost.recipe import find_recipe, read_recipe
 from onnxpost.scenes import generate_scene
-from onnxpost.wording import counted
-from onnxpost.workflows.detector import Detector
+from onnxpost.spec.recipe import find_recipe, read_recipe
+from onnxpost.utils.images import ImageSource, named_images, read_image
+from onnxpost.utils.progress import tracked
+from onnxpost.utils.text import counted
 from onnxpost.workflows.diff import diff
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
@@ -77,7 +77,7 @@ def _add_made_up(found: DetectionDifference, old: onnx.ModelProto, new: onnx.Mod
     scenes_run, graphs = found.images, diff(old, new)
     tried_detectors = bool(found.kept or found.changes)
     if graphs.detector_unchanged is not False:
-        for name, before, after in planted_results(old, new):
+        for name, before, after in synthetic_results(old, new):
             found.add(f'the trial "{name}"', before, after)
     if found.equal and not tried_detectors and any(map(_is_before_head, graphs.changes)):
         raise OnnxpostError(

@@ -4,26 +4,27 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import onnx
 
-from onnxpost.accuracy.classes import Names
-from onnxpost.accuracy.entries import Kept, Kind
-from onnxpost.accuracy.extra import require
-from onnxpost.accuracy.metrics import Metrics, measure
-from onnxpost.accuracy.plots import check_plot, plot_precision_recall
-from onnxpost.accuracy.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, check_destinations, files_among, replacing
+from onnxpost.evaluation.classes import Names
+from onnxpost.evaluation.entries import Kept, Kind
+from onnxpost.evaluation.extra import require
+from onnxpost.evaluation.metrics import Metrics, measure
+from onnxpost.evaluation.plots import check_plot, plot_precision_recall
+from onnxpost.evaluation.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.heads import Head, HeadSource
+from onnxpost.inference.detector import Detector
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.options import TUNABLE_INPUTS, Options
-from onnxpost.progress import tracked
-from onnxpost.recipe import Recipe, find_recipe
-from onnxpost.schema import given
+from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.options import TUNABLE_INPUTS, Options
+from onnxpost.spec.recipe import Recipe, find_recipe
+from onnxpost.spec.schema import given
+from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
+from onnxpost.utils.progress import tracked
 from onnxpost.workflows.attach import attach
-from onnxpost.workflows.detector import Detector
 
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
@@ -65,7 +66,7 @@ def evaluate(
     progress: bool = False,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Evaluation:
     """COCO's AP and AR of a model on a folder of images.
 

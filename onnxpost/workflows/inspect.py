@@ -13,9 +13,9 @@ from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.model.support import added_operators, oldest_onnxruntime
-from onnxpost.options import TUNABLE_INPUTS
-from onnxpost.recipe import Recipe, find_recipe
-from onnxpost.splice.host import examine
+from onnxpost.spec.options import TUNABLE_INPUTS
+from onnxpost.spec.recipe import Recipe, find_recipe
+from onnxpost.splicing.bare_detector import examine
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ def inspect(
         return Inspection(
             *interface, own.name, own.width("classes"), recipe=recipe, operators=added
         )
-    host = examine(loaded, head, outputs, complete=False)
-    found = host.recognition
+    detector = examine(loaded, head, outputs, complete=False)
+    found = detector.recognition
     path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
     named = str(head) if isinstance(head, str | os.PathLike) and head != "auto" else found.head.name
     words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", named]
-    if host.named:
-        words += ["--outputs", ",".join(host.named)]
+    if detector.named:
+        words += ["--outputs", ",".join(detector.named)]
     command = None if found.question else shlex.join(words)
     return Inspection(
         *interface,

@@ -11,12 +11,12 @@ from PIL import Image
 
 from onnxpost import drawing
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, make_folder, replacing
-from onnxpost.images import ImageSource, NamedImage, named_images, read_image
+from onnxpost.inference.detector import Detector
+from onnxpost.inference.result import Result, run_lengths
 from onnxpost.model.load import ModelSource
-from onnxpost.progress import tracked
-from onnxpost.results import Result, run_lengths
-from onnxpost.workflows.detector import Detector
+from onnxpost.utils.files import PathLike, make_folder, replacing
+from onnxpost.utils.images import ImageSource, NamedImage, named_images, read_image
+from onnxpost.utils.progress import tracked
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 

@@ -5,32 +5,33 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.accuracy.classes import Names
-from onnxpost.accuracy.matching import Truth
-from onnxpost.accuracy.outcomes import Objects, Outcomes, judge
-from onnxpost.accuracy.plots import check_plot, plot_search
-from onnxpost.accuracy.search import FEWEST_TO_JUDGE, Choice, Goal, Split, choose, settings_to_try
-from onnxpost.accuracy.tails import Tails
-from onnxpost.accuracy.task import COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.files import PathLike, check_destinations, files_among
+from onnxpost.evaluation.classes import Names
+from onnxpost.evaluation.matching import Truth
+from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.evaluation.plots import check_plot, plot_search
+from onnxpost.evaluation.postprocessors import PostProcessors
+from onnxpost.evaluation.search import FEWEST_TO_JUDGE, Choice, Goal, Split, choose, settings_to_try
+from onnxpost.evaluation.task import COCO_DETECTIONS, FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
+from onnxpost.inference.detector import Preparer
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Tensors
-from onnxpost.options import Options
-from onnxpost.progress import tracked
-from onnxpost.recipe import find_recipe
-from onnxpost.schema import given
-from onnxpost.splice.host import examine
-from onnxpost.splice.tail import write_recipe
+from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import find_recipe
+from onnxpost.spec.schema import given
+from onnxpost.splicing.bare_detector import examine
+from onnxpost.splicing.recipe import write_recipe
+from onnxpost.utils.files import PathLike, check_destinations, files_among
+from onnxpost.utils.progress import tracked
 from onnxpost.workflows.attach import attach
-from onnxpost.workflows.detector import Preparer
 
 _SEARCHED = ("nms", "score", "iou", "sigma", "multi_label")
 # These shape the written model, and change no detection.
@@ -64,7 +65,7 @@ def tune(
     progress: bool = False,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Tuning:
     """Search the kind of NMS, IoU, sigma and multi-label for a bare detector.
 
@@ -86,11 +87,11 @@ def tune(
             "this model is spliced already, so its suppression is settled: tune the bare detector, "
             "or measure this one with `onnxpost eval`"
         )
-    host = examine(loaded, head, outputs)
+    bare = examine(loaded, head, outputs)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
-    write_recipe(host, fair | fixed)  # a choice that cannot be built should not wait for the search
+    write_recipe(bare, fair | fixed)  # a choice that cannot be built should not wait for the search
     unpackaged = {name: Options.model_fields[name].default for name in _PACKAGING}
-    recipe = write_recipe(host, fair | fixed | unpackaged)
+    recipe = write_recipe(bare, fair | fixed | unpackaged)
     prepare = Preparer(loaded, recipe.options)
     task = Task(recipe, class_names(loaded), images, labels, names, skip_missing)
     check_destinations([output, plot], files_of(model) + files_among(head, names) + task.files)
@@ -99,11 +100,11 @@ def tune(
     split = Split.of(len(truths), objects, seed)
 
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
-    tails = Tails(host, recipe, settings)
-    records, samples = _sweep(task, truths, prepare, tails, settings, progress)
+    postprocessors = PostProcessors(bare, recipe, settings)
+    records, samples = _sweep(task, truths, prepare, postprocessors, settings, progress)
     notes = task.notes()
     choice = choose(settings, lambda index: Outcomes(records[index], objects), aim, split)
-    times = tails.milliseconds(samples, [trial.options for trial in choice.trials])
+    times = postprocessors.milliseconds(samples, [trial.options for trial in choice.trials])
     trials = [replace(t, milliseconds=ms) for t, ms in zip(choice.trials, times, strict=True)]
 
     best, judges = trials[choice.chosen].options, int(split.held_out.sum())
@@ -129,7 +130,7 @@ def _sweep(
     task: Task,
     truths: Sequence[Truth],
     prepare: Preparer,
-    tails: Tails,
+    postprocessors: PostProcessors,
     settings: Sequence[Options],
     progress: bool,
 ) -> tuple[list[list[NDArray[np.void]]], list[Tensors]]:
@@ -144,8 +145,10 @@ def _sweep(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for index, image in enumerate(tracked(images, "Searching", progress)):
             feeds, framing = prepare(image.path)
-            inputs = tails.inputs(feeds)
-            found = [framing.result(each) for each in pool.map(partial(tails, inputs), settings)]
+            inputs = postprocessors.inputs(feeds)
+            found = [
+                framing.result(each) for each in pool.map(partial(postprocessors, inputs), settings)
+            ]
             task.witness(image, found[0])
             judged = judge(truths[index], found, task.classes.indices)
             for own, each in zip(records, judged, strict=True):

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.images import ImageSource, named_images
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import tensor_names
-from onnxpost.recipe import find_recipe, read_recipe
-from onnxpost.verification.chain import check_chain
-from onnxpost.verification.fused import check_any
+from onnxpost.spec.recipe import find_recipe, read_recipe
+from onnxpost.utils.images import ImageSource, named_images
+from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
 
 
@@ -21,16 +20,17 @@ def verify(
     It is always tried on objects of our own making, and also on `images`: files, folders or arrays.
     The result is true if it passed.
     """
-    host, model = load_model(original), load_model(spliced)
-    if find_recipe(host) is not None:
+    detector, model = load_model(original), load_model(spliced)
+    if find_recipe(detector) is not None:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     recipe = read_recipe(model)
-    if missing := set(recipe.outputs) - tensor_names(host.graph):
+    if missing := set(recipe.outputs) - tensor_names(detector.graph):
         raise OnnxpostError(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
-    check = check_chain if recipe.chain else check_any
-    return check(
-        Probe(host, recipe.outputs), model, recipe, [each.source for each in named_images(images)]
+    return verify_model(
+        Probe(detector, recipe.outputs),
+        model,
+        [each.source for each in named_images(images)],
     )

@@ -1,0 +1,121 @@
+"""Detectors to attach to, with frames that are full, empty, and full again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from benchmarks.harness import zoo
+from onnxpost.graphs import Graph, ops
+from onnxpost.model.runtime import Tensors
+from onnxpost.model.structure import metadata_of, opset_of
+from onnxpost.scenes import generate_scene
+from onnxpost.spec.options import Options
+from onnxpost.splicing.append import append
+from onnxpost.utils.images import read_image
+from onnxpost.verification.synthetic.cases import synthetic_cases
+from onnxpost.workflows.demo import bundled_detector
+from tests.support import parts
+
+SIDE, _ANCHORS, _CLASSES = 160, 525, 3
+
+
+class BareDetector(NamedTuple):
+    model: onnx.ModelProto
+    frames: list[Tensors]
+    photos: Sequence[np.ndarray] = ()  # the frames, as `verify` takes them
+    heads: Sequence[onnx.ModelProto] = ()  # where the model is a backbone to chain them to
+
+
+def photos() -> list[np.ndarray]:
+    crowded, other = generate_scene(1848).image, generate_scene(3).image
+    return [crowded, np.full_like(crowded, 200), other]
+
+
+def _batches(frames: Sequence[np.ndarray], batch: int) -> list[np.ndarray]:
+    """The middle batch is empty throughout; the others mix full frames and empty ones."""
+    first, empty, last = frames
+    return [np.stack([frame, empty, frame][:batch]) for frame in (first, empty, last)]
+
+
+def shapes_model(batch: int | None = 1, extra: str | None = None) -> onnx.ModelProto:
+    """The bundled detector at a fixed size, or with `batch` None as it is."""
+    model = onnx.load(bundled_detector())
+    if batch is not None:
+        shapes = [batch, 3, SIDE, SIDE], [batch, 4 + _CLASSES, _ANCHORS]
+        for value, shape in zip((*model.graph.input, *model.graph.output), shapes, strict=True):
+            value.CopyFrom(helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, shape))
+    return model if extra is None else _with_extra(model, batch or 1, extra)
+
+
+def _with_extra(model: onnx.ModelProto, batch: int, extra: str) -> onnx.ModelProto:
+    """Keypoints at a box's centre; an angle from its place; or masks of what is dark in it."""
+    graph = Graph(opset_of(model))
+    rows = graph.existing("output0", [batch, 4 + _CLASSES, _ANCHORS], np.float32)
+    x, y, score = rows[:, :1], rows[:, 1:2], rows[:, 4:5]
+    columns, metadata = {
+        "keypoints": ([x, y, score, x + 4, y, score], {"task": "pose", "kpt_shape": "[2, 3]"}),
+        "angles": ([(x + y) / 200], {"task": "obb"}),
+        "masks": ([x * 0 - 2] * 32, {"task": "segment"}),
+    }[extra]
+    graph.output("rows", ops.concat([rows, *columns], 1))
+    if extra == "masks":
+        image = graph.existing("images", [batch, 3, SIDE, SIDE], np.float32)
+        weights, bias = np.full((32, 3, 4, 4), 1 / 48), np.full(32, -0.68)
+        constants = (graph.constant(each.astype(np.float32)) for each in (weights, bias))
+        light = graph.op("Conv", image, *constants, strides=[4, 4], kernel_shape=[4, 4])
+        graph.output("prototypes", light.shaped(batch, 32, SIDE // 4, SIDE // 4))
+    extended = append(model, graph, {})
+    helper.set_model_props(extended, metadata_of(model) | metadata)
+    return extended
+
+
+def shapes(batch: int | None = 1, extra: str | None = None) -> BareDetector:
+    planes = [photo.transpose(2, 0, 1) / np.float32(255) for photo in photos()]
+    frames = [{"images": each} for each in _batches(planes, batch or 3)]
+    return BareDetector(shapes_model(batch, extra), frames, photos())
+
+
+def shapes_on_frames(channels: int = 3, extra: str | None = None) -> BareDetector:
+    """Frames that are only padded, that grow, and that shrink: each takes its own path."""
+    crowded, empty, other = photos()
+    sized = [
+        crowded[:121],
+        empty[:50, :50],
+        other[:131, :140],
+        other.repeat(4, 0).repeat(4, 1)[:, :501],
+    ]
+    pixels = [np.dstack([photo, photo[..., :1]])[None, ..., :channels] for photo in sized]
+    return BareDetector(shapes_model(1, extra), [{"image": each} for each in pixels], sized)
+
+
+def real(name: str, photo: str) -> BareDetector:
+    """A detector of the zoo on a photo and on a blank frame, for --preprocess."""
+    pixels = read_image(zoo() / "images" / photo)
+    frames = [pixels, np.full_like(pixels, 114)]
+    model = onnx.load(zoo() / "models" / f"{name}.onnx")
+    return BareDetector(model, [{"image": frame[None]} for frame in frames], frames)
+
+
+def two_stage(opset: int, boxes: int) -> BareDetector:
+    """Untrained networks of a Mask R-CNN, which find much in noise and nothing in zeros."""
+    noise = np.random.default_rng(0).normal(size=(3, 3, 64, 96)).astype(np.float32)
+    frames = [{"image": each} for each in _batches([noise[0], 0 * noise[1], noise[2]], 2)]
+    heads = parts.box_head(opset, widths=(5, 4 * boxes)), parts.mask_head(opset, classes=boxes)
+    return BareDetector(parts.backbone(opset), frames, heads=heads)
+
+
+def synthetic(opset: int, batch: int = 1, ties: bool = False) -> BareDetector:
+    """A host that hands on its inputs: clusters of boxes, some with a second label."""
+    crowd = synthetic_cases(Options(), _CLASSES, (SIDE, SIDE))["a crowd"]
+    if not ties:
+        crowd.scores[:] *= np.random.default_rng(0).uniform(0.9, 1, crowd.scores.shape)
+    graph, stacks = Graph(opset), {}
+    for name, table in crowd._asdict().items():
+        graph.output(f"all_{name}", graph.input(f"given_{name}", [batch, *table.shape]))
+        frames = np.array([table, 0 * table, table[::-1]], np.float32)
+        stacks[f"given_{name}"] = _batches(list(frames), batch)
+    feeds = [dict(zip(stacks, each, strict=True)) for each in zip(*stacks.values(), strict=True)]
+    return BareDetector(graph.to_model(), feeds)

@@ -1,0 +1,172 @@
+"""What the host computes for one cell, as an expression that can be evaluated at any cells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxpost.fusing.index_map import Axis, Columns, Grid
+from onnxpost.graphs import Value, ops
+
+if TYPE_CHECKING:
+    from onnxpost.fusing.targets import Target
+
+
+@dataclass(frozen=True)
+class Column:
+    expr: Expression
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """`width` numbers for each cell."""
+
+    name: str  # the host's tensor that they belong to
+    width: int
+
+    @property
+    def columns(self) -> Columns:
+        return np.array([Column(self, index) for index in range(self.width)])
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return ()
+
+    def at(self, target: Target) -> Value:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Expression):
+    """Numbers of a tensor that the host goes on computing whole.
+
+    Along `joint` they lie after the stretches in `before`, each a grid, its letters and a count.
+    """
+
+    grid: Grid
+    axes: tuple[Axis, ...]
+    counts: tuple[int, ...]
+    joint: int | None = None
+    before: tuple[tuple[Grid, str, int], ...] = ()
+    is_map: bool = False  # whether the tensor is [B, C, H, W]
+
+    @property
+    def letters(self) -> str:
+        return "".join(axis.letters for axis in self.axes)
+
+    def at(self, target: Target) -> Value:
+        return target.look_up(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Everywhere(Expression):
+    """Numbers that the screen needs at every cell, and that the candidates then only look up."""
+
+    source: Columns
+    grid: Grid
+
+    @property
+    def letters(self) -> str:
+        return self.grid.only("BHW")
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.source,)
+
+    def at(self, target: Target) -> Value:
+        return target.look_up(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Expression):
+    """An operator on each number. An operand is columns, a constant for each, or one constant."""
+
+    op_type: str
+    attributes: dict[str, Any]
+    operands: tuple[NDArray[Any] | None, ...]
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return [each for each in self.operands if each is not None and each.dtype == object]
+
+    def at(self, target: Target) -> Value:
+        values = (None if each is None else target.operand(each) for each in self.operands)
+        return target.graph.op(self.op_type, *values, **self.attributes)
+
+
+@dataclass(frozen=True, eq=False)
+class Grouped(Expression):
+    """Each row of `groups` times a matrix or, where there is none, through a softmax."""
+
+    groups: Columns
+    matrix: NDArray[np.float32] | None = None
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.groups,)
+
+    def at(self, target: Target) -> Value:
+        groups = target.read(self.groups.ravel()).reshape(-1, self.groups.shape[1])
+        result = ops.softmax(groups) if self.matrix is None else groups @ self.matrix
+        return result.reshape(-1, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Expression):
+    """One that keeps the size of its map. Beyond the border it reads zeros."""
+
+    channels: Columns
+    weights: NDArray[np.float32]
+    bias: NDArray[np.float32]
+    pads: tuple[int, ...]  # top, left, bottom, right
+    dilations: tuple[int, ...]
+
+    @property
+    def inputs(self) -> Sequence[Columns]:
+        return (self.channels,)
+
+    @property
+    def reach(self) -> int:
+        """How many cells away it looks."""
+        return max(self.pads)
+
+    @property
+    def groups(self) -> int:
+        return len(self.channels) // self.weights.shape[1]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == len(self.channels) == self.width
+
+    def at(self, target: Target) -> Value:
+        return target.convolve(self)
+
+
+def expressions_in(*arrays: Columns) -> list[Expression]:
+    return list(dict.fromkeys(column.expr for columns in arrays for column in columns.flat))
+
+
+def expressions_under(
+    exprs: Iterable[Expression], stop: Callable[[Expression], bool] = lambda _: False
+) -> list[Expression]:
+    """These terms and all that they read, looking no further than where `stop` holds."""
+    found, pending = dict[Expression, None](), list(exprs)
+    while pending:
+        if (expr := pending.pop()) not in found:
+            found[expr] = None
+            pending += [] if stop(expr) else expressions_in(*expr.inputs)
+    return list(found)
+
+
+def windows_under(exprs: Iterable[Expression]) -> list[Convolution]:
+    """The last convolutions before these terms that look at neighbouring cells."""
+
+    def is_window(expr: Expression) -> TypeGuard[Convolution]:
+        return isinstance(expr, Convolution) and expr.reach > 0
+
+    return list(filter(is_window, expressions_under(exprs, is_window)))

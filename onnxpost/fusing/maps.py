@@ -1,0 +1,60 @@
+"""The tensors that stay whole, as tables with a row for each cell."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxpost.fusing.expressions import Everywhere, Expression, Stored
+from onnxpost.fusing.index_map import Grid
+from onnxpost.fusing.tensor_info import TensorInfo
+from onnxpost.graphs import Graph, Value
+from onnxpost.graphs.core.value import Size
+
+
+class Maps:
+    """Make it outside the loop over images, so that a batch is rearranged only once."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        info: TensorInfo,
+        exprs: Sequence[Expression],
+        rename: Callable[[str], str],
+    ) -> None:
+        self.graph, self._info, self._rename = graph, info, rename
+        self._sizes: dict[Grid, dict[str, Size]] = {}
+        self.tables: dict[Stored | Everywhere, Value] = {}  # [cells, width]
+        stored = [expr for expr in exprs if isinstance(expr, Stored)]
+        for expr in sorted(stored, key=lambda expr: not expr.is_map):
+            table = self._from_map(expr) if expr.is_map else self._rearranged(expr)
+            self.tables[expr] = table.reshape(-1, expr.width).named("cells")
+
+    def size(self, grid: Grid, letters: str) -> Size:
+        """The product of these lengths of a grid."""
+        return math.prod(self._sizes[grid][letter] for letter in letters)
+
+    def _tensor(self, name: str) -> Value:
+        shape = [None if len({*each}) > 1 else each[0] for each in self._info.shapes[name].tolist()]
+        return self.graph.existing(self._rename(name), shape, self._info.dtypes[name])
+
+    def _from_map(self, expr: Stored) -> Value:
+        # onnxruntime folds this into the step that leaves its blocked layout.
+        table = self._tensor(expr.name).transpose(0, 2, 3, 1)
+        self._sizes.setdefault(expr.grid, {letter: table.size(i) for i, letter in enumerate("BHW")})
+        return table
+
+    def _rearranged(self, expr: Stored) -> Value:
+        tensor = self._tensor(expr.name)
+        if expr.joint is not None:
+            joint = expr.joint - (len(expr.axes) - tensor.rank)  # it may have been broadcast
+            start = sum(self.size(grid, letters) * count for grid, letters, count in expr.before)
+            length = self.size(expr.grid, expr.axes[expr.joint].letters) * expr.counts[expr.joint]
+            tensor = tensor[(*[slice(None)] * joint, slice(start, start + length))]
+        factors: list[str | int] = []
+        for axis, count in zip(expr.axes, expr.counts, strict=True):
+            factors += [f for f in (count // axis.inner, *axis.letters, axis.inner) if f != 1]
+        if not expr.letters:
+            return tensor
+        sizes = [self.size(expr.grid, f) if isinstance(f, str) else f for f in factors]
+        cells = [factors.index(letter) for letter in "BHW" if letter in factors]
+        numbers = [at for at, factor in enumerate(factors) if isinstance(factor, int)]
+        return tensor.reshape(*sizes).transpose(*cells, *numbers)

@@ -1,0 +1,139 @@
+"""Deciding what the host goes on computing whole, and what waits for the candidates."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from onnxpost.fusing.costs import patches_pay
+from onnxpost.fusing.expressions import (
+    Convolution,
+    Expression,
+    Stored,
+    expressions_in,
+    expressions_under,
+    windows_under,
+)
+from onnxpost.fusing.index_map import Grid, IndexMap
+from onnxpost.fusing.monotonic import peel
+from onnxpost.fusing.shapes import redirect_shapes
+from onnxpost.fusing.tensor_info import TensorInfo, UnprovenError, fixed
+from onnxpost.fusing.trace import Trace, trace
+from onnxpost.heads import Head, Tensor
+from onnxpost.model.structure import upstream
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: onnx.ModelProto  # the host, ready for the tail
+    tables: dict[str, IndexMap]  # [B, N, C], for each of the head's tensors that could be followed
+    exprs: list[Expression]  # all that the tables read
+    left: list[str]  # where the rules stopped, and why
+
+
+def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence[str]) -> Plan:
+    tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
+    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
+    maps = {name for node in convolutions for name in (node.input[0], node.output[0])}
+
+    # First, just far enough to find the convolutions that the screen reads.
+    kernels = {node.output[0]: info.shapes.get(node.input[1]) for node in convolutions}
+    wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
+    tables, _ = _tables(trace(model, info, tensors, wide, {}), head, tensors)
+    roots, shared = _prefilter_inputs(head, tensors, tables)
+    roots += [node.input[0] for node in convolutions if node.output[0] in shared]
+    needed = upstream(model.graph, [*roots, *(set(outputs) - set(tensors))])
+    model = redirect_shapes(model, info, needed)
+
+    # Where a rule stops, all above stays whole, and other branches can start from there too.
+    whole, left = needed & maps, list[str]()
+    while True:
+        found = trace(model, info, tensors, whole, shared)
+        tables, unfollowed = _tables(found, head, tensors)
+        exprs = expressions_under(
+            expressions_in(*(p.columns for t in tables.values() for p in t.pieces))
+        )
+        stored = [expr.name for expr in exprs if isinstance(expr, Stored)]
+        stopped = found.obstacles.keys() - needed
+        left += [found.obstacles[name] for name in stored if name in stopped]
+        roots = [*stored, *(set(outputs) - set(tables))]
+        for grid, windows in _too_cheap(tables.values()).items():
+            roots += [expr.name for expr in windows]
+            sides = "×".join(str(grid.length(letter)[0]) for letter in "HW")
+            left.append(f"the convolutions on the {sides} map, which cost too little to skip")
+        if not (more := upstream(model.graph, roots) & maps - whole):
+            return Plan(model, tables, exprs, list(dict.fromkeys(unfollowed + left)))
+        whole |= more
+
+
+def _tables(
+    found: Trace, head: Head, tensors: dict[str, Tensor]
+) -> tuple[dict[str, IndexMap], list[str]]:
+    tables, left = {}, []
+    for name, tensor in tensors.items():
+        try:
+            if name not in found.index_maps:
+                raise UnprovenError("it comes from no feature map")
+            tables[name] = _as_table(found.index_maps[name], tensor, head.row_width(tensor))
+        except UnprovenError as error:
+            left.append(found.obstacles.get(name, f"{name}: {error}"))
+    return tables, left
+
+
+def _as_table(index_map: IndexMap, tensor: Tensor, width: int) -> IndexMap:
+    """[B, N, C], with the cells of each piece row by row along N."""
+    shape = index_map.shape
+    one = np.ones_like(shape[0])
+    batch = shape[0] if "B" in tensor.axes else one
+    if not tensor.axes.endswith("C"):
+        # Maps may stack several anchors of a cell along the channels.
+        stacked = one * (fixed(shape[1]) // width)
+        index_map = index_map.reshaped(np.array([batch, stacked, one * width, shape[2:].prod(0)]))
+        index_map = index_map.transposed([0, 1, 3, 2])
+    index_map = index_map.reshaped(np.array([batch, shape.prod(0) // batch // width, one * width]))
+    for piece in index_map.pieces:
+        usual = [piece.grid.only("B"), piece.grid.only("HW"), ""]
+        if [axis.letters for axis in piece.axes] != usual or len(piece.columns) > 1:
+            raise UnprovenError("its anchors are not the cells of a map, row by row")
+        sources = expressions_under(expressions_in(piece.columns))
+        if not any(isinstance(expr, Stored) and expr.is_map for expr in sources):
+            raise UnprovenError("it comes from no feature map")
+    if index_map.joint not in (None, 1):
+        raise UnprovenError("its parts are not levels")
+    return index_map
+
+
+def _prefilter_inputs(
+    head: Head, tensors: dict[str, Tensor], tables: dict[str, IndexMap]
+) -> tuple[list[str], dict[str, list[int]]]:
+    """What the screen needs at every cell: tensors, and some channels of 1×1 convolutions."""
+    roots, shared = list[str](), dict[str, list[int]]()
+    column = head.deciding_column
+    for name, tensor in tensors.items():
+        if column in tensor.columns and name not in tables:
+            roots.append(name)
+        elif column in tensor.columns:
+            for piece in tables[name].pieces:
+                columns, _ = peel(piece.columns[..., head.spans(tensor)[column]])
+                for expr in expressions_in(columns):
+                    own = sorted({each.index for each in columns.flat if each.expr is expr})
+                    if isinstance(expr, Convolution) and expr.groups == 1 and len(own) < expr.width:
+                        shared[expr.name] = own
+                    else:
+                        sources = expressions_under([expr], lambda t: isinstance(t, Convolution))
+                        roots += [t.name for t in sources if isinstance(t, Convolution | Stored)]
+    return roots, shared
+
+
+def _too_cheap(tables: Iterable[IndexMap]) -> dict[Grid, list[Convolution]]:
+    """The convolutions of those levels on which patches would cost more than they save."""
+    windows = defaultdict[Grid, list[Convolution]](list)
+    for piece in (piece for table in tables for piece in table.pieces):
+        windows[piece.grid] += windows_under(expressions_in(piece.columns))
+    return {
+        grid: exprs
+        for grid, exprs in windows.items()
+        if exprs and not patches_pay(exprs, int(grid.length("HW")[0]))
+    }

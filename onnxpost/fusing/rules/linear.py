@@ -1,0 +1,40 @@
+"""Weighted sums within each cell, such as the expectation over the bins of a box's side."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxpost.fusing.expressions import Grouped
+from onnxpost.fusing.index_map import Columns, IndexMap
+from onnxpost.fusing.node_view import NodeView
+from onnxpost.fusing.tensor_info import UnprovenError, fixed
+
+
+def along(view: NodeView, axis: int, matrix: NDArray[np.float32] | None) -> IndexMap:
+    """The first input with one axis taken through a matrix or, for None, a softmax."""
+    axis = view.source.within_cells(axis)
+
+    def apply(columns: Columns) -> Columns:
+        moved = np.moveaxis(columns, axis, -1)
+        groups = moved.reshape(-1, moved.shape[-1])
+        width = groups.size if matrix is None else len(groups) * matrix.shape[1]
+        results = Grouped(view.name, width, groups, matrix).columns
+        return np.moveaxis(results.reshape(*moved.shape[:-1], -1), -1, axis)
+
+    return view.source.each(apply)
+
+
+def matmul(view: NodeView) -> list[IndexMap]:
+    if (matrix := view.weights(1)).ndim > 2:
+        raise UnprovenError("it has a stack of matrices")
+    return [along(view, -1, matrix.reshape(len(matrix), -1)).reshaped(view.shape())]
+
+
+def reduce_sum(view: NodeView) -> list[IndexMap]:
+    axes = view.attributes.get("axes") or view.setting(1, [])
+    if len(axes) != 1:
+        raise UnprovenError("it spans several axes")
+    length = fixed(view.source.shape[view.source.within_cells(axes[0])])
+    return [along(view, axes[0], np.ones((length, 1), np.float32)).reshaped(view.shape())]
+
+
+RULES = {"MatMul": matmul, "ReduceSum": reduce_sum}

@@ -1,0 +1,1 @@
+"""The graph builder: `Graph`, `Value`, and writing them as ONNX protos."""

@@ -1,0 +1,282 @@
+"""A tensor in a graph under construction, with NumPy's operators and indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from onnx import helper
+
+if TYPE_CHECKING:
+    from onnxpost.graphs.core.builder import Graph
+
+Shape: TypeAlias = tuple[int | None, ...]
+Operand: TypeAlias = "Value | float | Sequence[float] | NDArray[Any]"
+# A length: an int where it is known while building, else an int64 tensor of shape [1].
+Size: TypeAlias = "Value | int"
+Index: TypeAlias = "Value | int | slice | list[int] | EllipsisType | None"
+
+_END = np.iinfo(np.int64).max
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor of known type and rank. `shape` has None where a length is found at run time.
+
+    Each operator gives what NumPy gives, or raises a TypeError that says what to write. Types are
+    never promoted: convert with `astype` first.
+
+    >>> x = Graph().input("x", ["n", 4], "int64")
+    >>> x[:, :2].astype("float32") * 1.5
+    Value(mul: float32[None, 2])
+    """
+
+    graph: Graph
+    dtype: np.dtype[Any]
+    shape: Shape
+    label: str
+    scope: str = ""
+    name: str | None = None  # set where the outside world knows the tensor by name
+    known: NDArray[Any] | None = None  # the contents of a constant
+    tag: str | None = None
+
+    __array_ufunc__ = None  # makes `array * value` come here
+
+    def __repr__(self) -> str:
+        return f"Value({self.name or self.label}: {self.dtype}{list(self.shape)})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth while the graph is built; use Graph.branch or where")
+
+    def __iter__(self) -> Any:
+        raise TypeError("a Value cannot be iterated; use ops.split")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("== and != do not compare Values: write x.equals(y) or ~x.equals(y)")
+
+    __hash__ = object.__hash__
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def named(self, label: str) -> Value:
+        """Name the tensor and its node for whoever reads the graph."""
+        self.label = label
+        return self
+
+    def tagged(self, tag: str) -> Value:
+        """Name the tensor, and list it under that tag in `Graph.tags` once it is written."""
+        self.tag = tag
+        return self.named(tag)
+
+    def shaped(self, *shape: int | None) -> Value:
+        """State lengths that ONNX cannot infer. This emits nothing."""
+        self.shape = shape
+        return self
+
+    def size(self, axis: int = 0) -> Size:
+        """The length of an axis."""
+        if (length := self.shape[axis]) is not None:
+            return length
+        lengths = self.graph.op("Shape", self)
+        return lengths if self.rank == 1 else lengths[[axis % self.rank]]
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        if np.dtype(dtype) == self.dtype:
+            return self
+        return self.graph.op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, *sizes: Size) -> Value:
+        """As in NumPy, but mind that ONNX reads a length of 0 as "keep this axis"."""
+        shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
+        inferred = all(isinstance(size, int) for size in sizes)
+        pack = self.graph.pack(sizes)
+        return self.graph.op("Reshape", self, pack, shape=None if inferred else shape)
+
+    def transpose(self, *axes: int) -> Value:
+        return self.graph.op("Transpose", self, perm=axes or range(self.rank)[::-1])
+
+    def squeeze(self, *axes: int) -> Value:
+        return self.graph.op_on_axes("Squeeze", self, [axis % self.rank for axis in axes])
+
+    def take(self, indices: Operand, axis: int = 0) -> Value:
+        if _kind(indices) not in "iu":
+            raise TypeError("indices must be integers: for a mask, write x[ops.nonzero(mask)]")
+        indices = self.graph.constant(indices, np.int64)
+        return self.graph.op("Gather", self, indices, axis=axis % self.rank)
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
+        """Slices, None, an ellipsis and integers, and one list or Value of indices."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        _refuse_paired_indices(keys)
+        for at in [at for at, index in enumerate(keys) if index is Ellipsis][:1]:
+            consumed = sum(index is not None for index in keys) - 1
+            keys[at : at + 1] = [slice(None)] * (self.rank - consumed)
+        result, axis, new_axes = self, 0, list[int]()
+        for index in keys:
+            if index is None:
+                new_axes.append(axis + len(new_axes))
+            elif isinstance(index, slice):
+                result, axis = result._slice(index, axis), axis + 1
+            elif index is not Ellipsis:
+                taken = result.take(index, axis)
+                result, axis = taken, axis + 1 + taken.rank - result.rank
+        return self.graph.op_on_axes("Unsqueeze", result, new_axes) if new_axes else result
+
+    def _slice(self, span: slice, axis: int) -> Value:
+        if span.step is not None and span.step <= 0:
+            raise ValueError("slices step forwards only")
+        start = 0 if span.start is None else span.start
+        stop = _END if span.stop is None else span.stop
+        if span.start is None and span.stop is None and span.step is None:
+            return self
+        length, whole = None, self.shape[axis]
+        if whole is not None and isinstance(start, int) and isinstance(stop, int):
+            length = len(range(whole)[span])
+            if length == whole:
+                return self
+        bounds = [self.graph.pack([bound]) for bound in (start, stop, axis, span.step or 1)]
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return self.graph.op("Slice", self, *bounds, shape=shape)
+
+    def like(self, other: Operand) -> Value:
+        """`other` as a Value of this tensor's type, which must be able to hold it."""
+        if isinstance(other, Value):
+            fits = other.dtype == self.dtype
+        else:
+            fits = self.dtype.kind == "f" or (
+                _kind(other) != "f" and np.array_equal(np.asarray(other).astype(self.dtype), other)
+            )
+        if not fits:
+            raise TypeError(
+                f"{self} cannot be combined with {other}, since types are not promoted: convert "
+                "one side first, as in x.astype(np.float32)"
+            )
+        return self.graph.constant(other, self.dtype)
+
+    def _require(self, kinds: str, advice: str) -> None:
+        if self.dtype.kind not in kinds:
+            raise TypeError(f"this operator does not take {self}: write {advice}")
+
+    def _binary(self, op_type: str, other: Operand) -> Value:
+        return self.graph.op(op_type, self, self.like(other))
+
+    def _numeric(self, op_type: str, other: Operand, neutral: int | None = None) -> Value:
+        """An operation with its `neutral` number emits no node."""
+        self._require("iuf", "x.astype(np.float32) or x.astype(np.int64) first")
+        operand = self.like(other)
+        is_neutral = isinstance(other, int | float) and other == neutral
+        return self if is_neutral else self._binary(op_type, operand)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._numeric("Add", other, 0)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._numeric("Sub", other, 0)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._numeric("Mul", other, 1)
+
+    def __truediv__(self, other: Operand) -> Value:
+        self._require("f", "x // y, or x.astype(np.float32) / y")
+        return self._numeric("Div", other, 1)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        self._require("iu", "ops.floor(x / y)")
+        return quotient(self - self % other, other)  # ONNX's Div rounds towards 0
+
+    def __mod__(self, other: Operand) -> Value:
+        self._require("iu", "x - y * ops.floor(x / y)")
+        return self._binary("Mod", other)
+
+    def __matmul__(self, other: Operand) -> Value:
+        return self._numeric("MatMul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.like(other) / self
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return self.like(other) // self
+
+    def __rmod__(self, other: Operand) -> Value:
+        return self.like(other) % self
+
+    def __rmatmul__(self, other: Operand) -> Value:
+        return self.like(other) @ self
+
+    def __neg__(self) -> Value:
+        self._require("if", "~x for bool, or x.astype(np.int64) first")
+        return self.graph.op("Neg", self)
+
+    def __abs__(self) -> Value:
+        return self.graph.op("Abs", self) if self.dtype.kind in "if" else self
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._numeric("Greater", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._numeric("Less", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._or_equal("Greater", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._or_equal("Less", other)
+
+    def _or_equal(self, op_type: str, other: Operand) -> Value:
+        if self.graph.opset >= 12:
+            return self._numeric(f"{op_type}OrEqual", other)
+        return self._numeric(op_type, other) | self.equals(other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._binary("Equal", other)
+
+    def __and__(self, other: Operand) -> Value:
+        self._require("b", "a comparison first, as in (x > 0) & y")
+        return self._binary("And", other)
+
+    def __or__(self, other: Operand) -> Value:
+        self._require("b", "a comparison first, as in (x > 0) | y")
+        return self._binary("Or", other)
+
+    def __invert__(self) -> Value:
+        self._require("b", "a comparison first, as in ~(x > 0)")
+        return self.graph.op("Not", self)
+
+
+@overload
+def quotient(a: Value, b: Operand) -> Value: ...
+@overload
+def quotient(a: Size, b: Size) -> Size: ...
+def quotient(a: Any, b: Any) -> Any:
+    """`a // b` for integers that are not negative, such as indices, in one node."""
+    if isinstance(a, Value):
+        return a._numeric("Div", b, 1)
+    return quotient(b.like(a), b) if isinstance(b, Value) else a // b
+
+
+def _kind(operand: Operand) -> str:
+    return (operand if isinstance(operand, Value) else np.asarray(operand)).dtype.kind
+
+
+def _refuse_paired_indices(keys: Sequence[Index]) -> None:
+    """NumPy pairs up index arrays, and moves their axis first if a slice stands between them."""
+    ranks = {
+        at: key.rank if isinstance(key, Value) else np.ndim(key)
+        for at, key in enumerate(keys)
+        if not isinstance(key, slice | EllipsisType | None)
+    }
+    arrays = sum(rank > 0 for rank in ranks.values())
+    if arrays > 1 or (arrays and max(ranks) - min(ranks) >= len(ranks)):
+        raise TypeError("index one axis at a time with arrays, as in x[rows][:, columns]")

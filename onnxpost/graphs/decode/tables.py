@@ -1,0 +1,110 @@
+"""Reading a detector's output as a table of anchors, touching as little of it as possible."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.spec.conventions import TINY
+from onnxpost.spec.head import Axes
+
+
+class Table(Protocol):
+    """A row for each of N anchors in each of B images."""
+
+    @property
+    def batch(self) -> Size: ...
+
+    @property
+    def anchors(self) -> Size: ...
+
+    def upper_bound(self, columns: slice, signed: bool) -> Value:
+        """[B, N]: at least the largest of these columns, or NaN. Unless `signed`, none is < 0.
+
+        The bound of a single column is that column itself.
+        """
+
+    def rows(self, image: Size, anchors: Value) -> Value:
+        """[n, width]: the rows of one image at ascending `anchors`."""
+
+    def all_rows(self) -> Value:
+        """[B, N, width]: every row."""
+
+
+class DenseTable:
+    """A table over a tensor that exists whole. It is never transposed or copied."""
+
+    def __init__(self, tensor: Value, axes: Axes, width: int) -> None:
+        self._tensor = tensor.astype(np.float32)
+        self._width = width
+        self._columns_last = axes.endswith("C")
+        self.batch: Size = tensor.size(0) if "B" in axes else 1
+        lengths = [tensor.size(axis) for axis, letter in enumerate(axes) if letter not in "BC"]
+        # Maps may stack several anchors of a cell along the channels.
+        self._stacked = (tensor.shape[axes.index("C")] or width) // width
+        self._cells: Size = math.prod(lengths)
+        self.anchors = self._cells * self._stacked
+
+    def upper_bound(self, columns: slice, signed: bool) -> Value:
+        count = columns.stop - columns.start
+        if self._columns_last:
+            table = self._shaped(self.batch, self.anchors, self._width)
+        else:
+            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
+        if count == 1 and self._columns_last:
+            return self._column(columns.start)
+        mask = np.zeros(self._width, np.float32)
+        mask[columns] = 1
+        if count == 1:
+            bound = table[:, columns]
+        elif self._columns_last and (signed or count == self._width):
+            # NaN can hide the maximum; the sum brings it to light.
+            part = table[:, :, columns]
+            bound = ops.reduce_max(part, 2) + ops.reduce_sum(part, 2) * 0
+        elif signed:
+            # No logit exceeds the log of the sum of exps, which is 7x as fast as that maximum.
+            bound = ops.log(mask[None] @ ops.exp(table) + TINY)
+        else:
+            # A sum of probabilities is never below their maximum, and MatMul is 5x as fast.
+            bound = abs(table @ mask[:, None] if self._columns_last else mask[None] @ table)
+        return bound.reshape(self.batch, self.anchors)
+
+    def rows(self, image: Size, anchors: Value) -> Value:
+        if self._columns_last and self._tensor.rank == 3 and isinstance(image, Value):
+            # The tables of a level share these places, and need no lengths.
+            places = anchors[:, None] * [0, 1] + image * [1, 0]
+            return image.graph.op("GatherND", self._tensor, places, shape=(None, self._width))
+        if self._columns_last:
+            return self._tensor.reshape(-1, self._width)[anchors + image * self.anchors]
+        if self._stacked > 1:
+            anchors = anchors + quotient(anchors, self._cells) * (self._cells * (self._width - 1))
+        starts = anchors + image * self.anchors * self._width
+        places = starts[:, None] + ops.arange(anchors.graph, self._width) * self._cells
+        return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
+
+    def all_rows(self) -> Value:
+        table = self._tensor
+        if not self._columns_last:
+            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
+            table = table.transpose(0, 2, 1)
+        return table.reshape(self.batch, self.anchors, self._width)
+
+    def _column(self, index: int) -> Value:
+        """[B, N]: one column, where columns come last."""
+        flat = self._tensor.reshape(self.batch, -1)
+        if (
+            self._width == 1
+            or isinstance(self.anchors, Value)
+            or isinstance(self.batch, Value)
+            or self.batch != 1
+        ):
+            return flat[:, index :: self._width]
+        places = ops.arange(flat.graph, self.anchors)[None] * self._width + index
+        return ops.take_along(flat, places.astype(np.int32), 1)  # faster than a Slice with a step
+
+    def _shaped(self, *sizes: Size) -> Value:
+        if self._tensor.rank == len(sizes) and self._stacked == 1:
+            return self._tensor
+        return self._tensor.reshape(*sizes)

@@ -1,0 +1,48 @@
+"""Intersection over union."""
+
+from typing import NamedTuple
+
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.ops import clip, concat, maximum, minimum, relu, split, swap_last_axes
+from onnxpost.spec.conventions import FARTHEST, TINY
+
+
+class Sides(NamedTuple):
+    """Boxes as one tensor a coordinate, the form in which pairs broadcast fastest."""
+
+    x1: Value
+    y1: Value
+    x2: Value
+    y2: Value
+    area: Value
+
+
+@scoped("iou")
+def iou(a: Value, b: Value, plus_one: bool = False) -> Value:
+    """Pairwise IoU of corner boxes: [..., N, 4], [..., M, 4] -> [..., N, M].
+
+    A box with x2 <= x1 or y2 <= y1 is empty and gives 0. With `plus_one`, width = x2 - x1 + 1.
+    """
+    columns = Sides(*map(swap_last_axes, sides(extents(b, plus_one))))
+    return overlap(sides(extents(a, plus_one)), columns)
+
+
+def extents(boxes: Value, plus_one: bool) -> Value:
+    """The corners between which overlap is measured: the end exclusive, never before the start."""
+    start, end = split(clip(boxes, -FARTHEST, FARTHEST), [2, 2])
+    return concat([start, maximum(end + int(plus_one), start)], -1)
+
+
+def sides(extents: Value) -> Sides:
+    """[..., 4] -> five of [..., 1]."""
+    x1, y1, x2, y2 = split(extents, [1, 1, 1, 1])
+    return Sides(x1, y1, x2, y2, maximum((x2 - x1) * (y2 - y1), TINY).named("area"))
+
+
+def overlap(a: Sides, b: Sides) -> Value:
+    """The IoU of boxes that broadcast against each other."""
+    width = relu(minimum(a.x2, b.x2) - maximum(a.x1, b.x1)).named("width")
+    height = relu(minimum(a.y2, b.y2) - maximum(a.y1, b.y1)).named("height")
+    intersection = (width * height).named("intersection")
+    return (intersection / (a.area + b.area - intersection).named("union")).named("overlap")

@@ -1,0 +1,67 @@
+"""The overlap of rotated boxes: ProbIoU (Llerena et al., 2021), which takes a box as a Gaussian."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.ops import clip, concat, exp, maximum, relu, split, sqrt, swap_last_axes
+from onnxpost.spec.conventions import FARTHEST_ROTATED, TINY
+
+
+class Gaussians(NamedTuple):
+    x: Value
+    y: Value
+    along: Value  # the standard deviation along the width
+    across: Value
+    cos: Value
+    sin: Value
+
+
+@scoped("rotated_iou")
+def rotated_iou(a: Value, b: Value, plus_one: bool = False) -> Value:
+    """Pairwise ProbIoU: [..., N, 5], [..., M, 5] -> [..., N, M]. Empty boxes give 0.
+
+    A box is its corners before rotation, then the angle in radians about its centre.
+    """
+    columns = Gaussians(*map(swap_last_axes, gaussians(b, plus_one)))
+    return rotated_overlap(gaussians(a, plus_one), columns)
+
+
+def with_angles(boxes: Value, extras: Mapping[str, Value]) -> Value:
+    """Boxes [n, 4] as rotated ones [n, 5] if there are angles among the `extras`."""
+    return concat([boxes, extras["angles"][:, None]], 1) if "angles" in extras else boxes
+
+
+def gaussians(boxes: Value, plus_one: bool) -> Gaussians:
+    """[..., 5] -> six of [..., 1]."""
+    x1, y1, x2, y2, angle = split(clip(boxes, -FARTHEST_ROTATED, FARTHEST_ROTATED), [1] * 5)
+    along, across = (relu(side + int(plus_one)) * 12**-0.5 for side in (x2 - x1, y2 - y1))
+    cos, sin = (boxes.graph.op(op_type, angle) for op_type in ("Cos", "Sin"))
+    return Gaussians((x1 + x2) * 0.5, (y1 + y2) * 0.5, along, across, cos, sin)
+
+
+def rotated_overlap(a: Gaussians, b: Gaussians) -> Value:
+    """1 minus the Hellinger distance, in sums of squares, which lose nothing for thin boxes."""
+    dx, dy = a.x - b.x, a.y - b.y
+    cos, sin = a.cos * b.cos + a.sin * b.sin, a.sin * b.cos - a.cos * b.sin
+    spread_a, spread_b = a.along * a.across, b.along * b.across
+    if_equal = spread_a * 4 * spread_b
+    determinant = maximum(
+        if_equal
+        + _square(spread_a - spread_b)
+        + _square((a.along * b.along - a.across * b.across) * sin)
+        + _square((a.along * b.across - a.across * b.along) * cos),
+        TINY,
+    )
+
+    def distance(g: Gaussians) -> Value:
+        ahead, aside = dx * g.cos + dy * g.sin, dy * g.cos - dx * g.sin
+        return _square(g.along * aside) + _square(g.across * ahead)
+
+    alike = exp((distance(a) + distance(b)) * -0.25 / determinant) * sqrt(if_equal / determinant)
+    return (1 - sqrt(relu(1 - alike))).named("overlap")
+
+
+def _square(x: Value) -> Value:
+    return x * x

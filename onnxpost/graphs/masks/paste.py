@@ -1,0 +1,73 @@
+"""Pasting the small masks of Mask R-CNN into the image."""
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Size, Value
+from onnxpost.graphs.masks.prototypes import hat_weights, stack_masks
+from onnxpost.spec.style import Paste
+
+
+@scoped("class_masks")
+def class_masks(logits: Value, labels: Value) -> Value:
+    """The probabilities [R, h, w] of each region's own class, from logits [R, K or 1, h, w]."""
+    channels = logits.shape[1]
+    if channels == 1:
+        return ops.sigmoid(logits.squeeze(1))
+    own = ops.arange(logits.graph, labels.size()) * logits.size(1) + labels.astype(np.int64)
+    return ops.sigmoid(logits.reshape(-1, logits.size(2), logits.size(3))[own])
+
+
+@scoped("paste_masks")
+def paste_masks(
+    masks: Value,
+    boxes: Value,
+    count: Value,
+    size: tuple[Size, Size],
+    paste: Paste = "torchvision",
+    threshold: float = 0.5,
+) -> Value:
+    """Probabilities [B, K, h, w] in finite boxes [B, K, 4] -> bool [B, M, *size].
+
+    M is the largest of `count` [B]. Masks are sampled bilinearly at pixel centres, with 0 around
+    them. torchvision first snaps a box to whole pixels and sets a pixel above `threshold`;
+    detectron2 does not snap, and sets a pixel from `threshold` up.
+    """
+    graph = masks.graph
+    cells = graph.pack([masks.size(3), masks.size(2)]).astype(np.float32)
+    start, end = ops.split(boxes, [2, 2])
+    if paste == "torchvision":
+        centre, half = (end + start) * 0.5, (end - start) * 0.5 * ((cells + 2) / cells)
+        start, end = (
+            (centre + sign * half).astype(np.int64).astype(np.float32) for sign in (-1, 1)
+        )
+        cell = ops.maximum(end - start + 1, 1) / (cells + 2)
+        start = start + cell
+    else:
+        cell = (end - start) / cells
+
+    # Only the pixels within half a cell of the box can be above 0.
+    frame = graph.pack(size[::-1]).astype(np.float32)
+    first = ops.clip(ops.floor(start - cell * 0.5), 0, frame - 1)
+    lengths = ops.clip(ops.ceil(start + cell * (cells + 0.5)), first + 1, frame) - first
+    scale = ops.where(cell > 0, 1 / cell, 0)
+    origin = (first + 0.5 - start) * scale - 0.5
+    shown = ops.arange(graph, masks.size(1)) < count.astype(np.int64)[:, None]
+    shown = shown & (ops.reduce_min(cell, 2) > 0)
+    thresholds = ops.where(shown, threshold, np.inf)
+    first, lengths = first.astype(np.int64), lengths.astype(np.int64)
+
+    def draw(image: Value, row: Value) -> tuple[Value, Size, Size]:
+        def sampler(axis: int) -> Value:
+            pixels = ops.arange(graph, lengths[image, row, [axis]]).astype(np.float32)
+            at = pixels * scale[image, row, axis] + origin[image, row, axis]
+            return hat_weights(at, masks.size(3 - axis))
+
+        own = flat[image * masks.size(1) + row[None]].squeeze(0)
+        window, least = sampler(1) @ (own @ sampler(0).transpose()), thresholds[image, row]
+        inside = window > least if paste == "torchvision" else window >= least
+        return inside, first[image, row, [1]], first[image, row, [0]]
+
+    flat = masks.reshape(-1, masks.size(2), masks.size(3))
+    return stack_masks(count, size, draw)

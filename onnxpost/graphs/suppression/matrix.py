@@ -1,0 +1,62 @@
+"""Matrix NMS (Wang et al., 2020): every score decays at once, with no picking.
+
+A box's weight is the least exp(-(IoU² - c²) / sigma) over the better boxes, where c is the largest
+IoU that the better box itself has with one better still.
+"""
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Value, quotient
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.pairwise import PairwiseIou
+from onnxpost.graphs.suppression.top_k_prefilter import with_top_k_prefilter
+from onnxpost.graphs.suppression.weightings import gaussian
+
+# The matrix is computed in bands of this many rows, which keeps memory linear.
+_BAND = 64
+
+
+def squared_with_better(overlaps: Value, row_ranks: Value, column_ranks: Value) -> Value:
+    """IoU² [..., p, m] where the column is better than the row, else 0."""
+    return overlaps * overlaps * (column_ranks < row_ranks[:, None]).astype(np.float32)
+
+
+def matrix_weights(squared: Value, compensation: Value, params: NmsParams) -> Value:
+    """[..., p], given each column's own c² [..., m]."""
+    return gaussian(ops.relu(ops.reduce_max(squared - compensation[..., None, :], -1)), params)
+
+
+@scoped("matrix_nms")
+def matrix_nms(found: Candidates, params: NmsParams) -> Candidates:
+    return with_top_k_prefilter(found, params, _decay)
+
+
+def _decay(found: Candidates, params: NmsParams) -> Value:
+    graph = found.graph
+    order = ops.argsort(found.scores, descending=True)
+    # In order of class, a band needs only the columns from its first row's class on.
+    groups = found.labels[order] * (0 if params.options.agnostic else 1)
+    ranks, by_group = ops.arange(graph, groups.size()), ops.group_order(groups)
+    ranked, groups = found[order[by_group]], groups[by_group]
+    pairwise = PairwiseIou(found.boxes[ranked.rows], ranked.labels, params, found.num_classes)
+
+    def band(trip: Value, compensation: Value, weights: Value) -> list[Value]:
+        start = (trip * _BAND)[None]
+        first = ops.argmax(groups.equals(groups[start]).astype(np.float32), 0, keepdims=True)
+        rows, columns = slice(start, start + _BAND), slice(first, start + _BAND)
+        overlaps = pairwise.overlaps(
+            pairwise.as_rows(pairwise.table[rows]),
+            pairwise.as_columns(pairwise.table[columns].transpose()),
+        )
+        squared = squared_with_better(overlaps, ranks[rows], ranks[columns])
+        compensation = ops.concat([compensation, ops.reduce_max(squared, 1)])
+        own = matrix_weights(squared, compensation[columns], params)
+        return [compensation, ops.concat([weights, own])]
+
+    nothing = ranked.scores[:0].shaped(None)
+    _, weights = graph.loop(band, [nothing, nothing], quotient(order.size() + _BAND - 1, _BAND))
+    decayed = ranked.scores * weights
+    final = ops.where(decayed > params.score, decayed, 0)
+    return ops.put_along(found.scores, order[by_group], final)

@@ -1,0 +1,73 @@
+"""Soft-NMS on Loop, settling many boxes in each trip.
+
+Scores only fall. So a box that beats every live box that it could decay, or be decayed by, has its
+final score already, and all such boxes can be taken at once. The result is that of the paper's
+one-at-a-time algorithm. With weights of 0 it is hard NMS, which is how rotated boxes get theirs.
+"""
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.hard import native_nms
+from onnxpost.graphs.suppression.pairwise import PairwiseIou
+from onnxpost.graphs.suppression.top_k_prefilter import with_top_k_prefilter
+from onnxpost.graphs.suppression.weightings import gaussian, weights
+
+# A trip compares only so many boxes with the rest, which keeps memory linear.
+_MOST_PROPOSALS = 20
+
+
+@scoped("soft_nms")
+def soft_nms(found: Candidates, params: NmsParams) -> Candidates:
+    return with_top_k_prefilter(found, params, _settle)
+
+
+def _settle(found: Candidates, params: NmsParams) -> Value:
+    """Each candidate's final score, or 0 if that is not above the threshold."""
+    graph, kind = found.graph, params.options.nms_kind
+    # Boxes interact above this IoU.
+    reach = params.iou if kind.parameter == "iou" else graph.constant(0.0)
+    boxes = found.boxes[found.rows]
+    pairwise = PairwiseIou(boxes, found.labels, params, found.num_classes)
+    upright = _spread_classes(boxes[:, :4], found.labels) if pairwise.per_class else boxes[:, :4]
+    traits = pairwise.table.transpose()
+    live = ops.arange(graph, found.scores.size()).named("live")
+
+    def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
+        # Greedy NMS proposes leaders cheaply, the best live box always among them.
+        proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach)
+        leaders = proposed[:, 2].named("leaders")
+        own = ops.take_along(live, leaders)
+        others = ops.take_along(traits, ops.broadcast_to(live, traits.size(), live.size()), 1)
+        overlaps = pairwise.overlaps(
+            pairwise.as_rows(pairwise.table[own]), pairwise.as_columns(others)
+        )
+        interacts = (overlaps > reach).astype(np.float32).named("interacts")
+
+        # A leader is settled if it is the first best among itself and its rivals.
+        own_scores = ops.take_along(scores, leaders)
+        rivals = ops.put_along(interacts * scores, leaders[:, None], own_scores[:, None], 1)
+        settled = ops.argmax(rivals, 1).equals(leaders).astype(np.float32).named("settled")
+        final = ops.put_along(final, own, own_scores * settled)
+        if kind.weighting == "gaussian":  # a product of exps is one exp of a sum
+            scores = scores * gaussian(settled @ (overlaps * overlaps), params)
+        else:
+            scores = scores * ops.reduce_prod(weights(overlaps, params)[ops.nonzero(settled)], 0)
+
+        # No score exceeds its final one, so this drops the settled along with the faded.
+        staying = ops.nonzero(scores.named("decayed") > params.score + ops.take_along(final, live))
+        live, scores = ops.take_along(live, staying), ops.take_along(scores, staying)
+        return [ops.not_empty(live), live, scores, final]
+
+    # Every trip settles the best live box, so `max_det` trips settle the best `max_det`.
+    carried = [live, found.scores, found.scores * 0]
+    return graph.loop(trip, carried, params.options.max_det, ops.not_empty(live))[2]
+
+
+def _spread_classes(boxes: Value, labels: Value) -> Value:
+    """Boxes moved apart by class. Rounding here can cost a trip, but never decides an overlap."""
+    farthest = ops.reduce_max(ops.concat([abs(boxes).reshape(-1), [0]]), 0)
+    return boxes + labels.astype(np.float32)[:, None] * (farthest * 2)

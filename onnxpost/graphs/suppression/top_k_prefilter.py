@@ -1,0 +1,49 @@
+"""Bounding the work in a crowd, for the kinds of NMS that decay scores.
+
+A box is decayed only by better ones, so a higher threshold gives a prefix of the same answer. Only
+the best candidates are admitted, and more of them if that leaves fewer detections than wanted.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+
+_CANDIDATES_PER_DETECTION = 6
+_FEWEST_CANDIDATES = 512
+_GROWTH = 4
+_MOST_ATTEMPTS = 16
+
+
+def with_top_k_prefilter(
+    found: Candidates, params: NmsParams, decay: Callable[[Candidates, NmsParams], Value]
+) -> Candidates:
+    """The candidates that stay above the threshold, by id; the best `max_det` are sure to be there.
+
+    `decay` gives each candidate's final score, or 0 if that is not above the rules' threshold.
+    """
+    graph, wanted = found.graph, params.options.max_det
+
+    def attempt(_: Value, most: Value, *__: Value) -> list[Value]:
+        def best_only() -> list[Value]:
+            floor = ops.reduce_min(ops.top_k(found.scores, most)[0], 0).named("floor")
+            best = found.where(found.scores > floor)
+            return [best.ids, best.scores, floor]
+
+        crowded = found.scores.size() > most
+        ids, scores, floor = graph.branch(
+            crowded, best_only, lambda: [found.ids, found.scores, params.score]
+        )
+        best = replace(found, ids=ids, scores=scores)
+        final = decay(best, replace(params, score=floor))
+        kept = replace(best, scores=final).where(final)
+        return [crowded & (kept.scores.size() < wanted), most * _GROWTH, kept.ids, kept.scores]
+
+    most = graph.pack([max(_CANDIDATES_PER_DETECTION * wanted, _FEWEST_CANDIDATES)])
+    carried = [most, found.ids, found.scores]
+    _, ids, scores = graph.loop(attempt, carried, _MOST_ATTEMPTS, graph.constant(True, np.bool_))
+    return replace(found, ids=ids, scores=scores)

@@ -1,0 +1,1 @@
+"""From camera frames to a detector's input, and back."""

@@ -1,0 +1,20 @@
+"""Intersection over union."""
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array, coordinates
+from onnxpost.spec.conventions import FARTHEST, TINY
+
+
+def iou(a: Array, b: Array, plus_one: bool = False) -> Array:
+    """Pairwise IoU of corner boxes: [..., N, 4], [..., M, 4] -> [..., N, M]. Empty boxes give 0."""
+    ax1, ay1, ax2, ay2 = coordinates(a).clip(-FARTHEST, FARTHEST)[..., :, None]
+    bx1, by1, bx2, by2 = coordinates(b).clip(-FARTHEST, FARTHEST)[..., None, :]
+
+    def area(x1: Array, y1: Array, x2: Array, y2: Array) -> Array:
+        return np.maximum(x2 + int(plus_one) - x1, 0) * np.maximum(y2 + int(plus_one) - y1, 0)
+
+    shared = area(
+        np.maximum(ax1, bx1), np.maximum(ay1, by1), np.minimum(ax2, bx2), np.minimum(ay2, by2)
+    )
+    return shared / np.maximum(area(ax1, ay1, ax2, ay2) + area(bx1, by1, bx2, by2) - shared, TINY)

@@ -1,0 +1,52 @@
+"""Pasting the small masks of Mask R-CNN into the image."""
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array, sigmoid
+from onnxpost.spec.style import Paste
+
+
+@np.errstate(over="ignore")
+def class_masks(logits: Array, labels: Array) -> Array:
+    """The probabilities [R, h, w] of each region's own class, from logits [R, K or 1, h, w]."""
+    channels = labels if logits.shape[1] > 1 else 0
+    return sigmoid(logits[np.arange(len(logits)), channels])
+
+
+def paste_masks(
+    masks: Array,
+    boxes: Array,
+    count: Array,
+    size: tuple[int, int],
+    paste: Paste = "torchvision",
+    threshold: float = 0.5,
+) -> Array:
+    """Probabilities [B, K, h, w] in boxes [B, K, 4] -> bool [B, M, *size], M the largest count."""
+    result = np.zeros((len(masks), count.max(), *size), bool)
+    for image, own_count in enumerate(count):
+        for row in range(own_count):
+            pixels = spread(masks[image, row], boxes[image, row], size, paste)
+            result[image, row] = (
+                pixels > threshold if paste == "torchvision" else pixels >= threshold
+            )
+    return result
+
+
+def spread(mask: Array, box: Array, size: tuple[int, int], paste: Paste) -> Array:
+    """One mask's probability at each pixel of an image of (height, width)."""
+    result = np.pad(mask, 1)
+    for axis, (start, end) in ((1, box[0::2]), (0, box[1::2])):
+        cells, centres = mask.shape[axis], np.arange(size[axis]) + 0.5
+        if paste == "torchvision":  # stretches the border too, over whole pixels
+            centre, half = (end + start) / 2, (end - start) / 2 * np.float32((cells + 2) / cells)
+            first, last = int(centre - half), int(centre + half)
+            at = (centres - first) / max(last - first + 1, 1) * (cells + 2) - 0.5
+        elif end > start:
+            at = (centres - start) / (end - start) * cells + 0.5
+        else:
+            at = centres * 0
+        at = at.clip(0, cells + 1)
+        before = np.minimum(at.astype(int), cells)
+        share = np.expand_dims(at - before, 1 - axis).astype(np.float32)
+        result = result.take(before, axis) * (1 - share) + result.take(before + 1, axis) * share
+    return result

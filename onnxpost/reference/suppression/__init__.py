@@ -1,0 +1,1 @@
+"""Selecting candidates, and each kind of NMS."""

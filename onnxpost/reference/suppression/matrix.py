@@ -1,0 +1,27 @@
+"""Matrix NMS in one image."""
+
+import heapq
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.suppression.candidates import Pairs
+from onnxpost.reference.suppression.pairwise import overlaps_with
+from onnxpost.spec.options import Options
+
+
+def matrix_nms(boxes: Array, found: Pairs, options: Options) -> Pairs:
+    """Decay each box by the better one that tells most, allowing for how suppressed that is."""
+    order = np.argsort(-found.scores, kind="stable")
+    ranked, decayed = found.at(order), np.zeros_like(found.scores)
+    compensation, best = np.zeros_like(found.scores), [np.float32(0)] * options.max_det
+    for place, score in enumerate(ranked.scores):
+        if best[0] > score:  # no box from here on can be among the best
+            break
+        squared = overlaps_with(place, boxes, ranked.at(np.arange(place + 1)), options)[:place] ** 2
+        compensation[place] = squared.max(initial=0)
+        penalty = (squared - compensation[:place]).max(initial=0)
+        decayed[order[place]] = score * np.exp(-penalty / np.float32(options.sigma))
+        heapq.heappushpop(best, decayed[order[place]])
+    kept = np.argsort(-decayed, kind="stable")[: options.max_det]
+    return found._replace(scores=decayed).at(kept[decayed[kept] > np.float32(options.score)])

@@ -1,0 +1,1 @@
+"""The steps between the networks of Faster and Mask R-CNN."""

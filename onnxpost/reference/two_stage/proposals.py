@@ -1,0 +1,85 @@
+"""From the maps of a region proposal network to the regions worth a second look."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.geometry.boxes import decode_boxes
+from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.two_stage.anchors import make_anchors
+from onnxpost.spec.style import STYLES, Style
+
+
+class Ranked(NamedTuple):
+    """The anchors of one image that reach suppression if their sides allow, best first."""
+
+    boxes: Array
+    levels: Array
+
+
+def rpn_proposals(
+    objectness: Sequence[Array],
+    deltas: Sequence[Array],
+    strides: Sequence[float],
+    size: tuple[int, int],
+    style: Style = STYLES["torchvision"],
+) -> dict[str, Array]:
+    """`boxes` [B, P, 4], best first and 0 past `count` [B], from each level's maps."""
+    rules, batch = style.proposals, len(deltas[0])
+    result, count = np.zeros((batch, rules.count, 4), np.float32), np.zeros(batch, np.int32)
+    for image in range(batch):
+        boxes, levels = rank(objectness, deltas, image, strides, size, style)
+        alive = has_sides(boxes, rules.min_side)
+        for index, box in enumerate(boxes):
+            if alive[index] and count[image] < rules.count:
+                result[image, count[image]] = box
+                count[image] += 1
+                alive &= (levels != levels[index]) | (iou(box[None], boxes)[0] <= rules.iou)
+    return {"boxes": result, "count": count}
+
+
+@np.errstate(all="ignore")
+def rank(
+    objectness: Sequence[Array],
+    deltas: Sequence[Array],
+    image: int,
+    strides: Sequence[float],
+    size: tuple[int, int],
+    style: Style,
+) -> Ranked:
+    rules, parts, first = style.proposals, [], 0
+    all_anchors = make_anchors(deltas, strides, size, style.anchors)
+    for level, maps in enumerate(zip(objectness, deltas, strict=True)):
+        logits, moves = (each[image].astype(np.float32).transpose(1, 2, 0) for each in maps)
+        if 4 * logits.shape[2] != moves.shape[2]:
+            assert rules.background is not None, "two channels an anchor need a background"
+            halves, pairs = np.split(logits, 2, 2), [logits[..., ::2], logits[..., 1::2]]
+            orders = {"first-half": halves, "second-half": halves[::-1], "even": pairs}
+            background, foreground = orders.get(rules.background, pairs[::-1])
+            logits = foreground - background
+        logits = np.where(np.isfinite(logits), logits, -np.inf).ravel()
+        best = np.argsort(-logits, kind="stable")[: rules.top_k]
+        best = best[logits[best] > np.float32(np.log(rules.score / (1 - rules.score)))]
+        boxes = refine(all_anchors[first + best], moves.reshape(-1, 4)[best], rules.weights, size)
+        parts.append((boxes, logits[best], np.full(len(best), level)))
+        first += len(logits)
+    boxes, logits, levels = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(-logits, kind="stable")
+    return Ranked(boxes[order], levels[order])
+
+
+@np.errstate(all="ignore")
+def refine(boxes: Array, deltas: Array, weights: Sequence[float], size: tuple[int, int]) -> Array:
+    """Boxes moved by deltas and clipped to (height, width); empty where anything is not finite."""
+    moved = decode_boxes(deltas, boxes, weights)
+    finite = (np.isfinite(moved) & np.isfinite(deltas)).all(-1, keepdims=True)
+    return np.where(finite, moved.clip(0, np.array(size[::-1] * 2, np.float32)), 0)
+
+
+@np.errstate(all="ignore")
+def has_sides(boxes: Array, least: float = 0) -> Array:
+    """For boxes [..., 4], whether both sides are finite, above 0 and at least `least`."""
+    sides = boxes[..., 2:] - boxes[..., :2]
+    return (np.isfinite(sides) & (sides > 0) & (sides >= least)).all(-1)

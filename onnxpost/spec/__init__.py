@@ -1,0 +1,1 @@
+"""What users type and what files store: options, heads, styles and recipes."""

@@ -1,0 +1,65 @@
+"""The options as typed keywords, for editors and type checkers.
+
+`Options` alone holds each option's default, range and meaning. A test keeps these names and types
+equal to its fields. None leaves an option at its default.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Literal, TypedDict, TypeVar
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.spec.layouts import LayoutName
+from onnxpost.spec.nms_kinds import NmsName
+from onnxpost.spec.schema import given
+
+Threshold = TypeVar("Threshold")  # a float; the graph functions also take a scalar Value
+
+
+class SelectionKeywords(TypedDict, Generic[Threshold], total=False):
+    """The options that every kind of NMS takes."""
+
+    score: Threshold | None
+    iou: Threshold | None
+    sigma: Threshold | None
+    max_det: int | None
+    multi_label: bool | None
+    agnostic: bool | None
+    classes: Sequence[int] | None
+    top_k: int | None
+    top_k_per: Literal["image", "level", "class"] | None
+    plus_one: bool | None
+    static: bool | None
+
+
+class NmsKeywords(SelectionKeywords[Threshold], Generic[Threshold], total=False):
+    """Those, and the kind of NMS."""
+
+    nms: NmsName | None
+
+
+class OptionKeywords(NmsKeywords[float], total=False):
+    """Every option of `attach`. `Options` describes each."""
+
+    layout: LayoutName | None
+    tunable: bool | None
+    standalone: bool | None
+    fuse: bool | None
+    preprocess: bool | None
+    pixels: Literal["rgb", "bgr", "rgba"] | None
+    size: Sequence[int] | None
+    fit: Literal["letterbox", "corner", "stretch"] | None
+    fill: int | None
+    channels: Literal["rgb", "bgr"] | None
+    mean: Sequence[float] | None
+    std: Sequence[float] | None
+
+
+def nms_choices(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that were given to an NMS function. It refuses those that it cannot act on."""
+    known = NmsKeywords.__annotations__
+    if unknown := [name for name in keywords if name not in known]:
+        raise OnnxpostError(
+            f"{unknown[0]} is not an option of the NMS functions, which take {', '.join(known)}. "
+            "Options that shape a whole model belong to onnxpost.attach"
+        )
+    return given(keywords)

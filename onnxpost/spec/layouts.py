@@ -1,0 +1,38 @@
+"""One record for each output layout: the names and shapes in which a model returns detections."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+LayoutName = Literal["padded", "ultralytics", "efficientnms", "flat"]
+# What a head may give for each detection, besides its box, score and label.
+EXTRAS = ("keypoints", "angles", "masks")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`graphs/layouts.py` writes each layout, and `inference/layouts.py` reads it back."""
+
+    outputs: tuple[str, ...]  # those that every model has
+    optional: tuple[str, ...] = EXTRAS  # those that depend on the head
+    batched: bool = True  # False if the first axis counts the detections of all images
+    # True if Ultralytics' predictor reads it. Masks then stay coefficients and prototypes.
+    for_ultralytics: bool = False
+    # The switches that it cannot be combined with, each with the message that says why.
+    conflicts: Mapping[str, str] = field(default_factory=dict)
+
+
+LAYOUTS: dict[LayoutName, Layout] = {
+    "padded": Layout(("boxes", "scores", "labels", "count")),
+    "ultralytics": Layout(("output0",), ("output1",), for_ultralytics=True),
+    "efficientnms": Layout(("det_boxes", "det_scores", "det_classes", "num_dets")),
+    "flat": Layout(
+        ("output",),
+        batched=False,
+        conflicts={
+            "static": "the flat layout has a row for each detection, so it cannot be --static"
+        },
+    ),
+}
+# EfficientNMS's name for each output of the padded layout.
+EFFICIENT_NAMES = dict(zip(LAYOUTS["padded"].outputs, LAYOUTS["efficientnms"].outputs, strict=True))

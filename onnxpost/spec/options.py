@@ -1,0 +1,144 @@
+"""Every choice about the post-processing: the one source of keywords, flags and stored JSON."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
+from onnxpost.spec.nms_kinds import NMS_KINDS, NmsKind, NmsName
+from onnxpost.spec.schema import Schema
+
+MOST_DETECTIONS = 100_000
+MOST_CANDIDATES = 10_000_000
+# A static graph always works on `top_k` candidates, and Matrix NMS on their square.
+STATIC_CANDIDATES = 1000
+MOST_STATIC_CANDIDATES = 10_000
+LONGEST_SIDE = 16_384
+
+Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+
+
+class Options(Schema):
+    """Stored recipes hold every field, so a new one needs a default that changes nothing."""
+
+    nms: NmsName = Field(default="hard", description="The kind of suppression.")
+    score: float = Field(
+        default=0.25, ge=0, lt=1, description="A detection scores above this fraction, as 0.25."
+    )
+    iou: float = Field(
+        default=0.7, ge=0, le=1, description="Overlap above this fraction, as 0.45, suppresses."
+    )
+    sigma: float = Field(
+        default=0.5, ge=1e-6, le=1e6, description="The Gaussian weight is exp(-IoU²/sigma)."
+    )
+    max_det: int = Field(
+        default=300, ge=1, le=MOST_DETECTIONS, description="The most detections in an image."
+    )
+    multi_label: bool = Field(
+        default=False, description="Every class above the threshold, or each anchor's best."
+    )
+    agnostic: bool = Field(
+        default=False, description="Boxes suppress those of any class, or only of their own."
+    )
+    classes: tuple[NonNegativeInt, ...] | None = Field(
+        default=None, min_length=1, description="The classes to report, as 0,2."
+    )
+    top_k: int | None = Field(
+        default=None, ge=1, le=MOST_CANDIDATES, description="The most candidates to suppress among."
+    )
+    top_k_per: Literal["image", "level", "class"] = Field(
+        default="image", description="What the cap on candidates counts within."
+    )
+    plus_one: bool = Field(default=False, description="Inclusive pixels: width = x2 - x1 + 1.")
+    layout: LayoutName = Field(default="padded", description="The form of the outputs.")
+    tunable: bool = Field(default=False, description="Make the thresholds optional inputs.")
+    standalone: bool = Field(
+        default=False, description="Write only the post-processing, without the detector."
+    )
+    fuse: bool = Field(default=False, description="Rewrite the detector's own tail for CPU speed.")
+    static: bool = Field(default=False, description="No shape depends on the data.")
+
+    preprocess: bool = Field(
+        default=False, description="Take uint8 frames of any size, and answer in their pixels."
+    )
+    pixels: Literal["rgb", "bgr", "rgba"] = Field(
+        default="rgb", description="The channels of the frames that --preprocess takes."
+    )
+    size: tuple[Side, Side] | None = Field(
+        default=None, description="Height,width to fit images to, if the detector takes any."
+    )
+    fit: Literal["letterbox", "corner", "stretch"] = Field(
+        default="letterbox", description="Pad an image on both sides, right and below, or not."
+    )
+    fill: int = Field(default=114, ge=0, le=255, description="The grey of the padding.")
+    channels: Literal["rgb", "bgr"] = Field(
+        default="rgb", description="The channel order that the detector takes."
+    )
+    mean: tuple[float, float, float] = Field(
+        default=(0.0, 0.0, 0.0),
+        description="Subtracted from 0-255 values, in the detector's order.",
+    )
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
+        default=(255.0, 255.0, 255.0), description="What those values are then divided by."
+    )
+
+    @classmethod
+    def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
+        """The user's `choices` over a family's `defaults`, completed and checked as a whole."""
+        options = cls.parse({**(defaults or {}), **choices})
+        if options.static:
+            options = options.replace(top_k=options.top_k or STATIC_CANDIDATES, top_k_per="image")
+        if conflict := options._conflict():
+            raise OnnxpostError(conflict)
+        return options
+
+    def _conflict(self) -> str | None:
+        if self.static and (self.top_k or 0) > MOST_STATIC_CANDIDATES:
+            return f"--static takes at most {MOST_STATIC_CANDIDATES:,} candidates: lower --top-k"
+        for name, reason in self.output_layout.conflicts.items():
+            if getattr(self, name):
+                return reason
+        if self.preprocess and self.standalone:
+            return "--preprocess goes before the detector, which --standalone leaves out: drop one"
+        if self.fuse and self.standalone:
+            return "--fuse rewrites the detector, which --standalone leaves out: drop one"
+        if self.fuse and self.static:
+            return "--fuse works on the anchors that pass, whose number --static forbids: drop one"
+        if self.pixels != "rgb" and not self.preprocess:
+            return (
+                "--pixels describes the frames that --preprocess takes: add it, or use --channels"
+            )
+        return None
+
+    @property
+    def nms_kind(self) -> NmsKind:
+        return NMS_KINDS[self.nms]
+
+    @property
+    def output_layout(self) -> Layout:
+        return LAYOUTS[self.layout]
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The thresholds that this kind of NMS reads, by option name."""
+        return {name: getattr(self, name) for name in self.nms_kind.thresholds}
+
+    @property
+    def reserved_names(self) -> list[str]:
+        """The names of our inputs and outputs, which no tensor of the detector may keep."""
+        names = [*self.output_layout.outputs, *self.output_layout.optional]
+        if self.preprocess:
+            names.append(FRAME_INPUT)
+        if self.tunable:
+            names += TUNABLE_INPUTS.values()
+        return names
+
+
+# The inputs of a tunable model, by option name.
+TUNABLE_INPUTS = {"score": "score_threshold", "iou": "iou_threshold", "sigma": "sigma"}
+# The input, (height, width), of a standalone model whose detector takes any size.
+SIZE_INPUT = "input_size"
+# The input of a model with preprocessing.
+FRAME_INPUT = "image"

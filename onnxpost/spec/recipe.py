@@ -1,0 +1,62 @@
+"""What was built, stored as versioned JSON inside the model that was built."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.spec.head import Head
+from onnxpost.spec.options import Options
+from onnxpost.spec.schema import Schema
+from onnxpost.spec.style import Chain
+
+if TYPE_CHECKING:
+    import onnx
+
+RECIPE_KEY = "onnxpost.recipe"
+RECIPE_VERSION = 1
+
+
+class Recipe(Schema):
+    version: Literal[1] = 1
+    head: Head
+    outputs: tuple[str, ...]  # the tensors that the head reads, as the original names them
+    options: Options
+    renamed: dict[str, str] = Field(default_factory=dict)  # tensors whose names ours took
+    chain: Chain | None = None  # of a two-stage detector, whose original is its backbone
+    # In a fused model: for each tag, the tensors that verification sets or watches.
+    tags: dict[str, tuple[str, ...]] | None = None
+
+    def spliced_name(self, original_name: str) -> str:
+        return self.renamed.get(original_name, original_name)
+
+
+def find_recipe(model: onnx.ModelProto) -> Recipe | None:
+    """The recipe of a spliced model; None for any other model."""
+    text = next((entry.value for entry in model.metadata_props if entry.key == RECIPE_KEY), None)
+    if text is None:
+        return None
+    source = f"the recipe in the metadata key {RECIPE_KEY}"
+    try:
+        data = json.loads(text)
+        newer = data["version"] > RECIPE_VERSION
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise OnnxpostError(f"{source} is damaged: attach to the original model again") from None
+    if newer:
+        raise OnnxpostError(
+            f"{source} has version {data['version']}, and this onnxpost reads up to "
+            f"{RECIPE_VERSION}: upgrade onnxpost"
+        )
+    return Recipe.parse(data, f"{source} is damaged or from a newer onnxpost")
+
+
+def read_recipe(model: onnx.ModelProto) -> Recipe:
+    """The recipe of a model that must have one."""
+    if (recipe := find_recipe(model)) is None:
+        raise OnnxpostError(
+            "this model has no onnxpost recipe: give one that `onnxpost attach` or `chain` wrote"
+        )
+    return recipe

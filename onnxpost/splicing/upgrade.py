@@ -1,0 +1,49 @@
+"""Bringing a host from an old opset to the oldest that we emit, and proving that it survived."""
+
+import onnx
+from onnx import helper, version_converter
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphs.core.builder import OLDEST_OPSET
+from onnxpost.model.probe import made_up_feeds
+from onnxpost.model.runtime import Session, same_but_for_rounding
+from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of, required_inputs
+
+
+def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
+    """The model itself from `opset` up; else a converted copy that gives the same outputs."""
+    if opset_of(model) >= opset:
+        return model
+    advice = f"Export it again at opset {opset} or later"
+    try:
+        # The converter drops local functions.
+        converted = version_converter.convert_version(inlined(model), opset)
+    except (RuntimeError, version_converter.ConvertError, onnx.checker.ValidationError) as error:
+        raise OnnxpostError(
+            f"cannot convert the model from opset {opset_of(model)}: {error}\n{advice}"
+        ) from None
+    _tidy(converted, model)
+    feeds = made_up_feeds(model)
+    before, after = Session(model)(feeds), Session(converted)(feeds)
+    for name, values in before.items():
+        if not same_but_for_rounding(after[name], values):
+            raise OnnxpostError(
+                f"converting the model from opset {opset_of(model)} changes its output "
+                f"{name!r}. {advice}"
+            )
+    return converted
+
+
+def _tidy(converted: onnx.ModelProto, original: onnx.ModelProto) -> None:
+    least_ir = helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
+    converted.ir_version = max(original.ir_version, least_ir)
+    # Weights listed as inputs would be overridable, which stops onnxruntime from folding them.
+    inputs = required_inputs(converted.graph)
+    del converted.graph.input[:]
+    converted.graph.input.extend(inputs)
+    # The converter leaves its nodes unnamed, which some onnxruntime versions refuse.
+    taken = all_names(converted.graph)
+    nodes = [node for graph in all_graphs(converted.graph) for node in graph.node]
+    for index, node in enumerate(nodes):
+        if not node.name and (name := f"{node.op_type}_{index}") not in taken:
+            node.name = name

@@ -1,0 +1,1 @@
+"""Files, images, progress bars and the text of messages."""

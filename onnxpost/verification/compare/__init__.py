@@ -1,0 +1,1 @@
+"""Comparing one run of a model with the reference."""

@@ -1,0 +1,92 @@
+"""Comparing a one-stage model's outputs with what the reference makes of the same tensors."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxpost.inference.layouts import to_padded
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
+from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.reference.masks.prototypes import mask_logits
+from onnxpost.spec.recipe import Recipe
+from onnxpost.verification import tolerances
+from onnxpost.verification.compare.detections import compare
+from onnxpost.verification.driver import Run
+from onnxpost.verification.report import Fault, Verification
+
+
+def compare_outputs(
+    outputs: dict[str, Array], run: Run, recipe: Recipe, report: Verification, exact: bool = False
+) -> None:
+    """Compare a model's outputs in `run` with the reference's. Adds to the report or raises Fault.
+
+    `exact` says that the model read the very tensors of the run, and did not compute them again.
+    """
+    head, options, size, frame = recipe.head, recipe.options, run.size, run.frame
+    tensors = [run.tensors[name] for name in recipe.outputs]
+    placement = Placement.of(frame or size, size, options.fit)
+    boxes, scores = decode(head, tensors, size)
+    extras = decode_extras(head, tensors, size)
+    if "angles" in extras:
+        boxes = np.concatenate([boxes, extras.pop("angles")[..., None]], -1)
+    if frame and "keypoints" in extras:
+        extras["keypoints"] = placement.points_to_frame(extras["keypoints"])
+    try:
+        found = to_padded(outputs, recipe, len(boxes))
+    except (KeyError, IndexError, ValueError) as error:
+        raise Fault(f"the outputs are not in the {options.layout} layout ({error!r})") from None
+    matched = compare(
+        found,
+        boxes,
+        scores,
+        options,
+        report,
+        exact and head.exact_scores,
+        levels=levels_of(head, tensors, size) if options.top_k_per == "level" else None,
+        shown=placement.boxes_to_frame(boxes) if frame else None,
+    )
+    masked = "coefficients" in extras and not options.output_layout.for_ultralytics
+    if masked:
+        coefficients = extras.pop("coefficients")
+        rows = options.max_det if options.static else int(found["count"].max())
+        masks = _output(found, "masks", (len(boxes), rows, *placement.frame), bool)
+        for image, kept in enumerate(matched):
+            own = coefficients[image, kept.anchors], tensors[-1][image], found["boxes"][image]
+            _check_masks(masks[image], *own, placement)
+    elif "coefficients" in extras:
+        _check_close("prototypes", _output(found, "prototypes", tensors[-1].shape), tensors[-1])
+    for name, values in extras.items():
+        expected = np.zeros((len(boxes), options.max_det, *values.shape[2:]), np.float32)
+        for image, kept in enumerate(matched):
+            expected[image, : len(kept.anchors)] = values[image, kept.anchors]
+        _check_close(name, _output(found, name, expected.shape), expected)
+
+
+def _output(
+    found: Mapping[str, Array], name: str, shape: tuple[int, ...], dtype: type = np.float32
+) -> Array:
+    if name not in found or found[name].shape != shape or found[name].dtype != dtype:
+        raise Fault(f"the output {name} should be {np.dtype(dtype)} {list(shape)}")
+    return found[name]
+
+
+def _check_close(name: str, actual: Array, expected: Array) -> None:
+    if not tolerances.coordinates_agree(actual, expected):
+        raise Fault(f"{name} differ by up to {np.nanmax(abs(actual - expected)):.3g}")
+
+
+def _check_masks(
+    masks: Array, coefficients: Array, prototypes: Array, boxes: Array, placement: Placement
+) -> None:
+    """The model's own boxes crop the reference's masks: they are proved already."""
+    if masks[len(coefficients) :].any():
+        raise Fault("the masks past count should be empty")
+    prototypes = prototypes.astype(np.float32)
+    for row, own in enumerate(coefficients):
+        logits, window = mask_logits(own, prototypes, boxes[row], placement)
+        sure = abs(logits) > tolerances.MASK_LOGIT_SLACK * abs(logits).max(initial=1)
+        wrong = np.count_nonzero((masks[row][window] != (logits > 0)) & sure)
+        wrong += np.count_nonzero(masks[row]) - np.count_nonzero(masks[row][window])
+        if wrong:
+            raise Fault(f"the mask of row {row} has {wrong} wrong pixels")

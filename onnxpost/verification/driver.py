@@ -1,0 +1,161 @@
+"""Feeding a spliced model and its original with the same inputs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
+from onnxpost.model.probe import Probe, Sample, Watcher
+from onnxpost.model.runtime import RuntimeRefusal, Tensors
+from onnxpost.model.structure import tensor_names
+from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.scenes import generate_scene
+from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, Options
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.style import PROPOSALS_INPUT
+from onnxpost.splicing.frames import canvas_input
+from onnxpost.two_stage.fit import Parts
+from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image
+from onnxpost.verification import tolerances
+from onnxpost.verification.report import Fault, Verification
+
+_SCENE_SIZE = 320
+GIVEN_PROPOSALS = 60
+
+
+@dataclass(frozen=True)
+class Run:
+    """One input, and the original detector's answer to it."""
+
+    feeds: Tensors  # of the spliced model
+    tensors: Tensors  # what the original gives its head, by the original's names
+    size: tuple[int, int]  # of the detector's input
+    frame: tuple[int, int] | None = None  # of the spliced model's input, if it preprocesses
+
+
+@dataclass
+class Driver:
+    """Makes the inputs that the checks run on, and collects what they find."""
+
+    original: Probe  # watches the tensors that the recipe reads, in the detector before splicing
+    model: onnx.ModelProto
+    recipe: Recipe
+    images: Sequence[ImageSource] = ()  # the user's
+    parts: Parts | None = None
+    report: Verification = field(default_factory=Verification)
+
+    @contextmanager
+    def case(self, name: str) -> Iterator[None]:
+        """Record a fault within the block under this name, and go on after it."""
+        try:
+            yield
+        except (Fault, RuntimeRefusal) as fault:
+            self.report.faults.append(f"{name}: {fault}")
+
+    def require_tensors(self, names: Iterable[str]) -> None:
+        if missing := set(names) - tensor_names(self.model.graph):
+            raise Fault(f"it has no tensor {', '.join(sorted(missing))}")
+
+    def settings(self) -> Iterator[tuple[Options, Tensors]]:
+        """The stored options and, for a tunable model, others with the feeds that set them."""
+        options = self.recipe.options
+        yield options, {}
+        if options.tunable:
+            others = {k: 0.3 if value > 0.45 else 0.6 for k, value in options.thresholds.items()}
+            changed = options.replace(**others)
+            yield changed, threshold_feeds(changed)
+
+    def for_each_input(self, check: Callable[[Run], object]) -> None:
+        """Call `check` on each generated input, and then on each of the user's images."""
+        for run in self.generated:
+            with self.case("a generated image"):
+                check(run)
+        before = self.report.compared
+        for image in named_images(self.images):
+            with self.case(image.title):
+                check(self.on_image(read_image(image.source)))
+        self.report.compared_in_images = self.report.compared - before
+
+    @cached_property
+    def generated(self) -> list[Run]:
+        """Noise. A fused model first gets a scene, since its work depends on what it sees."""
+        if self.recipe.options.fuse and image_input(self.original.model):
+            return [self.on_image(generate_scene(0, _SCENE_SIZE).image), *self.noise]
+        return self.noise
+
+    @cached_property
+    def noise(self) -> list[Run]:
+        """Runs on noise, at several input shapes if the model takes more than one."""
+        options = self.recipe.options
+        if not (options.preprocess or (options.standalone and options.size)):
+            return [self._on(sample) for sample in self.original.samples]
+        # Enlarged, with an odd gap; taken as it is; shrunk a lot; shrunk to a third exactly.
+        height, width = canvas_input(self.original.model, options).size
+        rng = np.random.default_rng(0)
+        frames = [
+            (height // 4 + 1, width // 2 + 3),
+            (height, width // 2 + 1),
+            (height * 3 + 1, 41),
+            (height * 3, 45),
+        ]
+        return [self.on_image(rng.integers(0, 256, (*size, 3), np.uint8)) for size in frames]
+
+    def on_image(self, pixels: Pixels) -> Run:
+        """Raises a Fault if the spliced model prepares the image otherwise than the reference."""
+        options = self.recipe.options
+        image = canvas_input(self.original.model, options)
+        feeds = self.original.samples[0].feeds | image.feed(prepare(pixels, image.size, options))
+        if not options.preprocess:
+            return self._on(Sample(feeds, self.original(feeds)))
+        expected = feeds[image.name]
+        channels = np.dstack([pixels, ~pixels[..., 0]])[..., [*map("rgba".index, options.pixels)]]
+        frames = {FRAME_INPUT: np.repeat(channels[None], len(expected), 0)}
+        prepared = self._prepared(frames)[self.recipe.spliced_name(image.name)]
+        # Half-precision and integer inputs are rounded, and may be rounded either way.
+        step = np.spacing(abs(expected)) if image.dtype.kind == "f" else 1
+        slack = tolerances.GREY_LEVEL_SLACK / min(options.std) + step
+        if prepared.shape != expected.shape or (abs(prepared - expected) > slack).any():
+            raise Fault("the image is not prepared as the recipe says")
+        feeds[image.name] = prepared.astype(image.dtype)
+        frame = (pixels.shape[0], pixels.shape[1])
+        return self._with_proposals(
+            Run(self.renamed(feeds) | frames, self.original(feeds), image.size, frame)
+        )
+
+    def stored(self, tensors: Tensors) -> Tensors:
+        """The head's tensors in the types that the original stores them in."""
+        return {name: array.astype(self.original.dtype(name)) for name, array in tensors.items()}
+
+    def renamed(self, tensors: Tensors) -> Tensors:
+        return {self.recipe.spliced_name(name): array for name, array in tensors.items()}
+
+    def _on(self, sample: Sample) -> Run:
+        size = self.recipe.head.input_size or USUAL_SIZE
+        if image := image_input(self.original.model):
+            size = image.size_in(sample.feeds)
+        if not self.recipe.options.standalone:
+            return self._with_proposals(Run(self.renamed(sample.feeds), sample.tensors, size))
+        tensors = self.stored(sample.tensors)
+        return Run(self.renamed(tensors) | {SIZE_INPUT: np.array(size, np.int64)}, tensors, size)
+
+    @cached_property
+    def _prepared(self) -> Watcher:
+        """Gives the tensor that the model's own preprocessing hands to the detector."""
+        image = canvas_input(self.original.model, self.recipe.options)
+        return Watcher(self.model, [self.recipe.spliced_name(image.name)])
+
+    def _with_proposals(self, run: Run) -> Run:
+        """A Fast R-CNN also gets overlapping proposals of all sizes, with padding between them."""
+        if self.recipe.chain is None or self.recipe.chain.deltas:
+            return run
+        rng = np.random.default_rng(0)
+        shape = (len(run.tensors[self.recipe.outputs[0]]), GIVEN_PROPOSALS, 2)
+        centres, halves = rng.uniform(0.4, 0.6, shape), rng.uniform(0.02, 0.4, shape)
+        extent = (run.frame or run.size)[::-1] * 2
+        boxes = np.dstack([centres - halves, centres + halves]) * extent
+        boxes[:, 3::7] = 0
+        return replace(run, feeds=run.feeds | {PROPOSALS_INPUT: boxes.astype(np.float32)})

@@ -1,0 +1,227 @@
+import copy
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.evaluation.classes import ClassMap
+from onnxpost.evaluation.entries import Kept
+from onnxpost.evaluation.labels import LabelledImage, LabelledObject
+from onnxpost.evaluation.metrics import measure
+from onnxpost.inference.result import Result, run_lengths
+from onnxpost.scenes import generate_scene
+from tests.support.helpers import SHAPES, floats
+from tests.support.labelled import (
+    pycocotools_stats,
+    write_coco,
+    write_scenes,
+    write_voc,
+    write_yolo,
+)
+
+pytest.importorskip("faster_coco_eval")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    coco = write_scenes(folder, 12)
+    write_coco(folder / "labels.json", coco)
+    onnxpost.attach(SHAPES, folder / "fair.onnx", score=0.001, multi_label=True, verify=False)
+    return folder, coco
+
+
+def evaluate(data, model=None, labels=None, **settings):
+    folder = data[0]
+    labels = labels or folder / "labels.json"
+    return onnxpost.evaluate(model or folder / "fair.onnx", folder / "images", labels, **settings)
+
+
+def assert_as_pycocotools(result, labels, saved, kind="boxes"):
+    pytest.importorskip("pycocotools")
+    ours, expected = getattr(result, kind, result), pycocotools_stats(labels, saved, kind)
+    assert expected["AP"] > 0.1
+    assert {name: getattr(ours, name) for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_boxes_agree_with_pycocotools(data, tmp_path):
+    result = evaluate(data, save=tmp_path / "found.json")
+    assert_as_pycocotools(result, data[0] / "labels.json", tmp_path / "found.json")
+    assert np.mean([each.AP for each in result.classes]) == pytest.approx(result.AP)
+
+
+def test_the_three_formats_give_one_ap(data, tmp_path):
+    expected = evaluate(data)
+    assert expected.AP > 0.5 and not expected.notes
+    for labels in (
+        write_yolo(tmp_path / "yolo", data[1]),
+        write_yolo(tmp_path / "nameless", data[1], names=False),
+        write_voc(tmp_path / "voc", data[1]),
+    ):
+        result = evaluate(data, labels=labels)
+        assert pytest.approx((expected.AP, expected.AR100)) == (result.AP, result.AR100)
+        assert [each.name for each in result.classes] == ["circle", "square", "triangle"]
+
+
+def test_what_is_found_in_an_image_without_objects_is_wrong(data, tmp_path):
+    labels = write_yolo(tmp_path / "yolo", data[1])
+    (labels / "00000.txt").write_text("")
+    (labels / "00001.txt").unlink()
+    result = evaluate(data, labels=labels)
+    assert result.images == 12
+    assert result.AP50 < evaluate(data).AP50 - 0.05
+
+
+def test_a_high_score_threshold_is_noted_or_lowered(data):
+    fixed = onnxpost.attach(SHAPES, score=0.9, multi_label=True, verify=False)
+    assert "0.9 is too high for a fair AP" in evaluate(data, fixed).notes[0]
+    with pytest.raises(OnnxpostError, match=r"fixed at 0\.9"):
+        evaluate(data, fixed, score=0.001)
+    with pytest.raises(OnnxpostError, match="its nms cannot change"):
+        evaluate(data, fixed, nms="soft-linear")
+    tunable = onnxpost.attach(SHAPES, score=0.9, multi_label=True, tunable=True, verify=False)
+    assert evaluate(data, tunable).AP == evaluate(data).AP
+    assert evaluate(data, tunable, score=0.9).AP == evaluate(data, fixed).AP < evaluate(data).AP
+
+
+def test_the_images_refute_a_wrong_order_of_classes(data, tmp_path):
+    bare = onnx.load(SHAPES)
+    onnx.helper.set_model_props(bare, {"imgsz": "[160, 160]"})
+    nameless = onnxpost.attach(bare, score=0.001, multi_label=True, verify=False)
+    assert evaluate(data, nameless).AP == evaluate(data).AP
+    shuffled = write_yolo(tmp_path / "yolo", data[1] | {"categories": data[1]["categories"][::-1]})
+    with pytest.raises(OnnxpostError, match=r"different orders.*--names"):
+        evaluate(data, nameless, shuffled)
+    assert evaluate(data, nameless, shuffled, names="circle,square,triangle").AP > 0.5
+    assert "Check the class names" in evaluate(data, names="square,triangle,circle").notes[0]
+
+
+def test_a_chained_model_has_a_background_and_masks(data, tmp_path):
+    parts = SHAPES.with_name("shapes_rcnn")
+    model = onnxpost.chain(
+        *(parts / f"{part}.onnx" for part in ("backbone", "box_head", "mask_head")),
+        style=parts / "style.toml",
+        verify=False,
+    )
+    stored = {entry.key: entry.value for entry in model.metadata_props if entry.key != "names"}
+    onnx.helper.set_model_props(model, stored)
+    result = evaluate(data, model)
+    assert result.AP > 0.4 and result.masks is None
+    assert "taken as circle, square, triangle" in result.notes[0]
+    assert "Masks are not measured" in result.notes[-1]
+
+    coco = copy.deepcopy(data[1])
+    masks = (mask for seed in range(12) for mask in generate_scene(seed).masks)
+    for annotation, mask in zip(coco["annotations"], masks, strict=True):
+        annotation["segmentation"] = run_lengths(mask)
+    labels, saved = write_coco(tmp_path / "labels.json", coco), tmp_path / "found.json"
+    assert_as_pycocotools(evaluate(data, model, labels, save=saved), labels, saved, "masks")
+
+
+def test_only_the_reported_classes_are_measured(data):
+    result = evaluate(data, onnxpost.attach(SHAPES, classes=[1], verify=False))
+    assert [each.name for each in result.classes] == ["square"] and result.AP > 0.5
+
+
+def test_no_detection_at_all_is_ap_zero(data, tmp_path):
+    blind = onnxpost.attach(SHAPES, score=0.9999999, verify=False)
+    result = evaluate(data, blind, save=tmp_path / "found.json")
+    assert (result.AP, result.AR100, result.detections) == (0, 0, 0)
+    assert json.loads((tmp_path / "found.json").read_text()) == []
+
+
+def test_the_command_on_a_bare_detector(data, cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    coco = json.loads(json.dumps(data[1]).replace("circle", "$\\\\x[red]\\u001b$"))
+    labels = write_coco(tmp_path / "labels.json", coco)
+    line = ["eval", SHAPES, "--images", data[0] / "images", "--labels", labels]
+    line += ["--names", f"{coco['categories'][0]['name']},square,triangle"]
+    report = json.loads(cli(*line, "--json", "--nms", "soft-gaussian").out)
+    assert 0.5 < report["AP"] <= report["AP50"] <= 1 and {"AP75", "AR100"} < report.keys()
+    assert (report["options"]["score"], report["options"]["nms"]) == (0.001, "soft-gaussian")
+    status, out, _ = cli(*line, "--plot", tmp_path / "curves.png")
+    assert status == 0 and "bare detector" in out and "[red]\\x1b" in out
+    assert Image.open(tmp_path / "curves.png").width > 500
+
+
+def test_nothing_is_written_over_an_input(data, tmp_path):
+    folder = data[0]
+    for path in (folder / "labels.json", folder / "fair.onnx", folder / "images" / "00003.png"):
+        with pytest.raises(OnnxpostError, match="is an input"):
+            evaluate(data, save=path)
+    with pytest.raises(OnnxpostError, match=r"end it in \.png"):
+        evaluate(data, plot=tmp_path / "curves.txt")
+
+
+def test_the_missing_extra_is_named(data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
+    with pytest.raises(OnnxpostError, match=r"pip install '\.\[eval\]'"):
+        evaluate(data)
+
+
+def square(**settings):
+    """A task of one labelled square, and a detection of all but its last column."""
+    image = LabelledImage(
+        1, Path("a.png"), (40, 60), [LabelledObject(7, (10, 10, 20, 20), **settings)]
+    )
+    classes = ClassMap([7], ["square"], np.array([0]), False, [])
+    mask = np.zeros((1, 40, 60), bool)
+    mask[:, 10:30, 10:29] = True
+    points = floats([[[10, 10], [32, 30]]])
+    found = Result(floats([[10, 10, 29, 30]]), floats([1]), np.array([0]), points, masks=mask)
+    task = SimpleNamespace(dataset=SimpleNamespace(images=[image]), classes=classes)
+    return task, [Kept.of(found, classes)]
+
+
+def test_masks_and_keypoints_by_hand():
+    wider = [[10, 10, 40, 10, 40, 30, 10, 30]]  # IoU 19 / 30, above three thresholds
+    assert pytest.approx(0.3) == measure(*square(outline=wider), "masks").AR100
+    # One point is exact, and the other is 2 px off: OKS (1 + exp(-4 / 8)) / 2 = 0.803.
+    task = square(keypoints=[10, 10, 2, 30, 30, 2], area=400)
+    assert pytest.approx(0.7) == measure(*task, "keypoints", [0.05, 0.05]).AR20
+
+
+@pytest.mark.parametrize(
+    "outline",
+    [
+        [[0, 0, 1e9, 0, 9, 9]],
+        [[0, 0, 9, 0, 9, 9, 5]],
+        {"size": [60, 40], "counts": [2400]},
+        {"size": [40, 60], "counts": [5, 5]},
+        {"size": [40, 60], "counts": "zzzzzz not run lengths"},
+    ],
+)
+def test_a_damaged_outline_is_named(outline):
+    with pytest.raises(OnnxpostError, match=r"a\.png is damaged"):
+        measure(*square(outline=outline), "masks")
+
+
+def some_photos(zoo, tmp_path, labels, count):
+    """The first photos of the zoo's labels, and labels for those alone."""
+    coco = json.loads((zoo / "coco" / labels).read_text())
+    coco["images"] = coco["images"][:count]
+    ids = {image["id"] for image in coco["images"]}
+    coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in ids]
+    return zoo / "coco" / "images", write_coco(tmp_path / labels, coco)
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "kind"),
+    [
+        ("yolox_nano", "instances.json", "boxes"),
+        ("yolov8n_seg", "instances.json", "masks"),
+        ("yolo11n_pose", "person_keypoints.json", "keypoints"),
+    ],
+)
+def test_real_detectors_agree_with_pycocotools(zoo, tmp_path, model, labels, kind):
+    images, labels = some_photos(zoo, tmp_path, labels, 8)
+    saved = tmp_path / "found.json"
+    result = onnxpost.evaluate(zoo / "models" / f"{model}.onnx", images, labels, save=saved)
+    assert_as_pycocotools(result, labels, saved, kind)

@@ -1,0 +1,43 @@
+"""Fusing is done where it pays, on detectors of real size."""
+
+import json
+
+import pytest
+
+from onnxpost.workflows.attach import attach_and_report
+from tests.support.helpers import SHAPES, assert_same_detections, photo_feed, session
+
+
+def test_a_detector_too_small_to_gain_is_spliced_as_it_is():
+    fused, unfused = (attach_and_report(SHAPES, fuse=fuse, verify=fuse) for fuse in (True, False))
+    assert fused.model.graph == unfused.model.graph
+    assert "too little to skip" in fused.fusion.left[-1]
+
+
+def test_the_command_says_what_it_fused_and_what_that_gains(cli, tmp_path):
+    arguments = ("attach", SHAPES, "-o", tmp_path / "out.onnx", "--fuse", "--size", "640,640")
+    printed = cli(*arguments).out
+    for words in ("of them convolutions", "20×20 map", "ms before", "ms after", "Verified"):
+        assert words in printed
+    report = json.loads(cli(*arguments, "--json", "--no-verify").out)
+    assert report["fusion"]["convolutions"] == 5
+    assert report["timing"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "convolutions"),
+    [
+        ("yolov8n_seg", 19),
+        ("yolov5n", 3),
+        ("yolox_nano", 12),
+        ("picodet_s", 4),
+        ("yolov8n_int8", 0),
+    ],
+)
+def test_a_real_detector_finds_the_same_in_a_photo(zoo, name, convolutions):
+    path = zoo / "models" / f"{name}.onnx"
+    fused, unfused = (attach_and_report(path, fuse=fuse, verify=False) for fuse in (True, False))
+    assert fused.fusion.nodes > 0
+    assert fused.fusion.convolutions == convolutions
+    feeds = photo_feed(fused.model, zoo / "images" / "bus.jpg")
+    assert_same_detections(session(fused.model)(**feeds), session(unfused.model)(**feeds), 1e-3)
