@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LayoutName
 from onnxpost.spec.nms_kinds import NmsName
+from onnxpost.spec.options import Fit, PixelFormat
 from onnxpost.spec.schema import given
 
 Threshold = TypeVar("Threshold")  # a float; the graph functions also take a scalar Value
@@ -24,7 +25,9 @@ class SelectionKeywords(TypedDict, Generic[Threshold], total=False):
     max_det: int | None
     multi_label: bool | None
     agnostic: bool | None
-    classes: Sequence[int] | None
+    classes: Sequence[int | str] | None
+    class_score: Mapping[Any, float] | None  # by class number or name
+    min_size: float | None
     top_k: int | None
     top_k_per: Literal["image", "level", "class"] | None
     plus_one: bool | None
@@ -42,12 +45,16 @@ class OptionKeywords(NmsKeywords[float], total=False):
 
     layout: LayoutName | None
     tunable: bool | None
+    require_thresholds: bool | None
     standalone: bool | None
     fuse: bool | None
     preprocess: bool | None
-    pixels: Literal["rgb", "bgr", "rgba"] | None
+    pixels: PixelFormat | None
     size: Sequence[int] | None
-    fit: Literal["letterbox", "corner", "stretch"] | None
+    batch: int | Literal["any"] | None
+    tile: int | None
+    overlap: float | None
+    fit: Fit | None
     fill: int | None
     channels: Literal["rgb", "bgr"] | None
     mean: Sequence[float] | None

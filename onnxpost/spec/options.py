@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
@@ -16,8 +16,12 @@ MOST_CANDIDATES = 10_000_000
 STATIC_CANDIDATES = 1000
 MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
+LARGEST_BATCH = 1024
 
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+PixelFormat = Literal["rgb", "bgr", "rgba", "nv12", "nv21", "grey"]
+Fit = Literal["letterbox", "corner", "stretch", "tight"]
 
 
 class Options(Schema):
@@ -51,9 +55,18 @@ class Options(Schema):
     top_k_per: Literal["image", "level", "class"] = Field(
         default="image", description="What the cap on candidates counts within."
     )
+    class_score: tuple[tuple[NonNegativeInt, Fraction], ...] = Field(
+        default=(), description="Score thresholds of single classes, as person=0.5,car=0.3."
+    )
+    min_size: float = Field(
+        default=0, ge=0, le=1e6, description="Drop boxes with a side shorter than so many pixels."
+    )
     plus_one: bool = Field(default=False, description="Inclusive pixels: width = x2 - x1 + 1.")
     layout: LayoutName = Field(default="padded", description="The form of the outputs.")
     tunable: bool = Field(default=False, description="Make the thresholds optional inputs.")
+    require_thresholds: bool = Field(
+        default=False, description="Make the thresholds inputs that must be fed. Implies --tunable."
+    )
     standalone: bool = Field(
         default=False, description="Write only the post-processing, without the detector."
     )
@@ -63,13 +76,22 @@ class Options(Schema):
     preprocess: bool = Field(
         default=False, description="Take uint8 frames of any size, and answer in their pixels."
     )
-    pixels: Literal["rgb", "bgr", "rgba"] = Field(
+    pixels: PixelFormat = Field(
         default="rgb", description="The channels of the frames that --preprocess takes."
     )
     size: tuple[Side, Side] | None = Field(
         default=None, description="Height,width to fit images to, if the detector takes any."
     )
-    fit: Literal["letterbox", "corner", "stretch"] = Field(
+    batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = Field(
+        default=None, description="Rewrite the detector for this batch size, or for any."
+    )
+    tile: Annotated[int, Field(ge=32, le=LONGEST_SIDE)] | None = Field(
+        default=None, description="Also detect in tiles of this side. Implies --preprocess."
+    )
+    overlap: float = Field(
+        default=0.2, ge=0, le=0.9, description="The fraction by which neighbouring tiles overlap."
+    )
+    fit: Fit = Field(
         default="letterbox", description="Pad an image on both sides, right and below, or not."
     )
     fill: int = Field(default=114, ge=0, le=255, description="The grey of the padding.")
@@ -84,10 +106,20 @@ class Options(Schema):
         default=(255.0, 255.0, 255.0), description="What those values are then divided by."
     )
 
+    @field_validator("class_score", mode="before")
+    @classmethod
+    def _as_pairs(cls, scores: Any) -> Any:
+        return tuple(scores.items()) if isinstance(scores, Mapping) else scores
+
     @classmethod
     def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The user's `choices` over a family's `defaults`, completed and checked as a whole."""
         options = cls.parse({**(defaults or {}), **choices})
+        options = options.replace(
+            tunable=options.tunable or options.require_thresholds,
+            preprocess=options.preprocess or options.tile is not None,
+            class_score=sorted(options.class_score),
+        )
         if options.static:
             options = options.replace(top_k=options.top_k or STATIC_CANDIDATES, top_k_per="image")
         if conflict := options._conflict():
