@@ -1,7 +1,7 @@
 """Gaussian Soft-NMS as it is usually put on Loop, one pick a trip: the baseline for ours.
 
-It shares our screen, selection and IoU. It makes `max_det` trips or, with `stop_early`, ends when
-no score is left above the threshold.
+It shares our prefilter, selection and IoU. It makes `max_det` trips or, with `stop_early`, ends
+when no score is left above the threshold.
 """
 
 from dataclasses import replace

@@ -119,7 +119,7 @@ def _suppression(kind: str, static: bool) -> Variants:
 
 
 def _equal_scores() -> Variants:
-    """As a quantised detector gives them: at each cap, and among rivals."""
+    """As a quantised detector gives them: at each cap, and among overlapping boxes."""
     detector, variants = detectors.synthetic(17, 3, ties=True), {}
     for kind in _KINDS:
         variants[kind] = detector, {"nms": kind, "multi_label": True, "top_k": 51}

@@ -108,7 +108,7 @@ def two_stage(opset: int, boxes: int) -> BareDetector:
 
 
 def synthetic(opset: int, batch: int = 1, ties: bool = False) -> BareDetector:
-    """A host that hands on its inputs: clusters of boxes, some with a second label."""
+    """A detector that hands on its inputs: clusters of boxes, some with a second label."""
     crowd = synthetic_cases(Options(), _CLASSES, (SIDE, SIDE))["a crowd"]
     if not ties:
         crowd.scores[:] *= np.random.default_rng(0).uniform(0.9, 1, crowd.scores.shape)

@@ -10,7 +10,7 @@ from compatibility.worker import decode
 RIGHT = "yes"
 # Each runtime rounds the detector's convolutions in its own way.
 _SLACK = 2e-4  # of 1 plus the largest value in a column
-_MOST_MASK_FLIPS = 1e-3  # as a share of the pixels that are set
+_MOST_WRONG_PIXELS = 1e-3  # as a share of the pixels that are set
 
 
 class Verdict(NamedTuple):
@@ -34,7 +34,7 @@ def _difference(actual: np.ndarray, right: np.ndarray) -> str | None:
         return f"the shape is {actual.shape}, not {right.shape}"
     scale = 1 + abs(np.atleast_2d(right).astype(float)).max(-2, keepdims=True, initial=0)
     differs = ~(abs(actual.astype(float) - right) <= _SLACK * scale).reshape(right.shape)
-    if differs.sum() <= (_MOST_MASK_FLIPS * right.sum() if right.dtype == bool else 0):
+    if differs.sum() <= (_MOST_WRONG_PIXELS * right.sum() if right.dtype == bool else 0):
         return None
     first = tuple(np.argwhere(differs)[0].tolist())
     return f"{differs.sum()} values differ; at {first}, {actual[first]} should be {right[first]}"

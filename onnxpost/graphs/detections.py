@@ -1,4 +1,4 @@
-"""The whole post-processing: screen, decode, select, suppress, pad."""
+"""The whole post-processing: prefilter, decode, select, suppress, pad."""
 
 from collections.abc import Sequence
 from typing import TypeVar, Unpack, cast
@@ -36,11 +36,18 @@ Detections = dict[str, Value]
 
 
 def nms(boxes: Value, scores: Value, **options: Unpack[NmsKeywords[float | Value]]) -> Detections:
-    """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
+    """Suppress among corner `boxes` [B, N, 4] with class `scores` [B, N, C].
 
     `options` are those of `Options`; `score`, `iou` and `sigma` may be float32 scalar Values.
     Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
-    Rows past `count` are 0, with label and anchor -1.
+
+    The result has `boxes` [B, K, 4], `scores`, `labels` and `anchors` [B, K], best first, and
+    `count` [B]. K is `max_det`. Rows past `count` are 0, with label and anchor -1.
+
+    >>> graph = Graph()
+    >>> boxes, scores = graph.input("boxes", [1, 100, 4]), graph.input("scores", [1, 100, 3])
+    >>> graphs.nms(boxes, scores, iou=0.5, max_det=10)["boxes"].shape
+    (1, 10, 4)
     """
     if boxes.rank != 3 or scores.rank != 3 or scores.shape[2] is None:
         raise OnnxpostError(
@@ -63,14 +70,28 @@ def soft_nms(
     decay: Decay = "gaussian",
     **options: Unpack[SelectionKeywords[float | Value]],
 ) -> Detections:
-    """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
+    """`nms` in which an overlap lowers a score instead of removing the box.
+
+    The "linear" `decay` multiplies by 1 - IoU above `iou`, the "gaussian" by exp(-IoU² / sigma).
+
+    >>> graph = Graph()
+    >>> boxes, scores = graph.input("boxes", [1, 100, 4]), graph.input("scores", [1, 100, 3])
+    >>> graphs.soft_nms(boxes, scores, "linear", iou=0.3)["scores"].shape
+    (1, 300)
+    """
     return nms(boxes, scores, nms=cast(NmsName, f"soft-{decay}"), **options)
 
 
 def matrix_nms(
     boxes: Value, scores: Value, **options: Unpack[SelectionKeywords[float | Value]]
 ) -> Detections:
-    """`nms` in which all scores decay at once, each by its most telling overlap."""
+    """`nms` in which all scores decay at once, by the Gaussian weights of Matrix NMS.
+
+    >>> graph = Graph()
+    >>> boxes, scores = graph.input("boxes", [1, 100, 4]), graph.input("scores", [1, 100, 3])
+    >>> graphs.matrix_nms(boxes, scores, sigma=0.5)["scores"].shape
+    (1, 300)
+    """
     return nms(boxes, scores, nms="matrix", **options)
 
 
@@ -116,7 +137,7 @@ def detect(
 
 
 def _is_one_plain_class(head: Head, options: Options) -> bool:
-    """As in detectors of faces and poses, whose tails are so short that each node counts."""
+    """As in detectors of faces and poses, where each node counts."""
     one = head.foreground.stop - head.foreground.start == 1 and not head.has("angle")
     return one and options.nms_kind.is_hard and options.classes is None and options.top_k is None
 

@@ -36,14 +36,14 @@ def ultralytics(found: Tensors) -> Tensors:
 
 def flat(found: Tensors) -> Tensors:
     scores = found["scores"]
-    places = scores.graph.op("NonZero", scores > 0, shape=(2, None)).transpose()
+    positions = scores.graph.op("NonZero", scores > 0, shape=(2, None)).transpose()
 
     def rows(name: str) -> Value:
         return scores.graph.op(
-            "GatherND", found[name], places, shape=(None, *found[name].shape[2:])
+            "GatherND", found[name], positions, shape=(None, *found[name].shape[2:])
         )
 
-    image, label = places[:, :1].astype(np.float32), rows("labels").astype(np.float32)[:, None]
+    image, label = positions[:, :1].astype(np.float32), rows("labels").astype(np.float32)[:, None]
     table = ops.concat([image, rows("boxes"), label, rows("scores")[:, None]], 1)
     return {"output": table} | {name: rows(name) for name in EXTRAS if name in found}
 

@@ -18,10 +18,11 @@ Detections = dict[str, Array]
 
 
 def nms(boxes: Array, scores: Array, **options: Unpack[NmsKeywords[float]]) -> Detections:
-    """Suppress among corner boxes [B, N, 4] with class scores [B, N, C].
+    """`graphs.nms` in NumPy: suppress among `boxes` [B, N, 4 or 5] with `scores` [B, N, C].
 
-    Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
-    `options` are those of `Options`. Rows past `count` are 0, with label and anchor -1.
+    >>> boxes, scores = np.array([[[0, 0, 10, 10], [0, 0, 10, 5]]]), np.array([[[0.9], [0.8]]])
+    >>> reference.nms(boxes, scores, iou=0.4, max_det=2)["anchors"].tolist()
+    [[0, -1]]
     """
     return detect(boxes, scores, Options.choose(nms_choices(options)))
 
@@ -59,12 +60,22 @@ def soft_nms(
     decay: Decay = "gaussian",
     **options: Unpack[SelectionKeywords[float]],
 ) -> Detections:
-    """`nms` in which overlap lowers a score: by 1 - IoU above `iou`, or by exp(-IoU² / sigma)."""
+    """`graphs.soft_nms` in NumPy: `nms` with the "linear" or the "gaussian" `decay` of scores.
+
+    >>> boxes, scores = np.array([[[0, 0, 10, 10], [0, 0, 10, 5]]]), np.array([[[0.9], [0.8]]])
+    >>> print(reference.soft_nms(boxes, scores, "linear", iou=0.3, max_det=2)["scores"])
+    [[0.9 0.4]]
+    """
     return nms(boxes, scores, nms=cast(NmsName, f"soft-{decay}"), **options)
 
 
 def matrix_nms(
     boxes: Array, scores: Array, **options: Unpack[SelectionKeywords[float]]
 ) -> Detections:
-    """`nms` in which all scores decay at once, each by its most telling overlap."""
+    """`graphs.matrix_nms` in NumPy: `nms` in which all scores decay at once.
+
+    >>> boxes, scores = np.array([[[0, 0, 10, 10], [0, 0, 10, 5]]]), np.array([[[0.9], [0.8]]])
+    >>> print(reference.matrix_nms(boxes, scores, max_det=2)["scores"].round(2))
+    [[0.9  0.49]]
+    """
     return nms(boxes, scores, nms="matrix", **options)

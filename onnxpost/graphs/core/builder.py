@@ -28,7 +28,16 @@ R = TypeVar("R")
 
 
 class Graph:
-    """A graph under construction: declare inputs, compute with their Values, declare outputs."""
+    """A graph under construction: declare inputs, compute with their Values, declare outputs.
+
+    Every node is written for `opset`, which may be 11 or later.
+
+    >>> graph = Graph(opset=17)
+    >>> scores = graph.input("scores", ["n"])
+    >>> graph.output("confident", scores > 0.5)
+    >>> [node.op_type for node in graph.to_model().graph.node]
+    ['Constant', 'Greater']
+    """
 
     def __init__(self, opset: int = 17) -> None:
         if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():

@@ -12,7 +12,14 @@ from onnxpost.spec.conventions import DELTA_CLAMP, BoxFormat, check_box_formats
 def convert_boxes(
     boxes: Value, source: BoxFormat, target: BoxFormat, plus_one: bool = False
 ) -> Value:
-    """From one format to another. With `plus_one`, width = x2 - x1 + 1."""
+    """Convert `boxes` [..., 4] from the format `source` to the format `target`.
+
+    The formats are "xyxy" (corners), "xywh" (top left and size) and "cxcywh" (centre and size).
+    With `plus_one`, width = x2 - x1 + 1.
+
+    >>> graphs.convert_boxes(Graph().input("boxes", [8, 4]), "cxcywh", "xyxy").shape
+    (8, 4)
+    """
     check_box_formats(source, target)
     if source == target:
         return boxes
@@ -30,7 +37,14 @@ def convert_boxes(
 def encode_boxes(
     boxes: Value, anchors: Value, weights: Sequence[float] = (1, 1, 1, 1), plus_one: bool = False
 ) -> Value:
-    """The deltas (dx, dy, dw, dh) that take corner `anchors` to corner `boxes`."""
+    """The R-CNN deltas (dx, dy, dw, dh) that take `anchors` to `boxes`, times `weights`.
+
+    Both are corners [..., 4], and broadcast. With `plus_one`, width = x2 - x1 + 1.
+
+    >>> graph = Graph()
+    >>> graphs.encode_boxes(graph.input("boxes", [8, 4]), graph.input("anchors", [8, 4])).shape
+    (8, 4)
+    """
     centre, size = _centre_and_size(boxes, plus_one)
     anchor_centre, anchor_size = _centre_and_size(anchors, plus_one)
     deltas = concat([(centre - anchor_centre) / anchor_size, log(size / anchor_size)], -1)
@@ -45,7 +59,15 @@ def decode_boxes(
     clamp: float | None = DELTA_CLAMP,
     plus_one: bool = False,
 ) -> Value:
-    """Corner boxes from deltas and corner anchors, which broadcast. dw and dh stop at `clamp`."""
+    """Apply R-CNN `deltas` [..., 4] to corner `anchors`, which broadcast, and give corners.
+
+    The deltas are first divided by `weights`, and dw and dh are limited to `clamp`. With
+    `plus_one`, width = x2 - x1 + 1.
+
+    >>> graph = Graph()
+    >>> graphs.decode_boxes(graph.input("deltas", [2, 8, 4]), graph.input("anchors", [8, 4])).shape
+    (2, 8, 4)
+    """
     shift, growth = split(deltas / weights, [2, 2])
     if clamp is not None:
         growth = minimum(growth, clamp)

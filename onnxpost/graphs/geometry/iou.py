@@ -20,9 +20,13 @@ class Sides(NamedTuple):
 
 @scoped("iou")
 def iou(a: Value, b: Value, plus_one: bool = False) -> Value:
-    """Pairwise IoU of corner boxes: [..., N, 4], [..., M, 4] -> [..., N, M].
+    """The IoU of each corner box of `a` [..., N, 4] with each of `b` [..., M, 4]: [..., N, M].
 
     A box with x2 <= x1 or y2 <= y1 is empty and gives 0. With `plus_one`, width = x2 - x1 + 1.
+
+    >>> graph = Graph()
+    >>> graphs.iou(graph.input("a", [5, 4]), graph.input("b", [3, 4])).shape
+    (5, 3)
     """
     columns = Sides(*map(swap_last_axes, sides(extents(b, plus_one))))
     return overlap(sides(extents(a, plus_one)), columns)

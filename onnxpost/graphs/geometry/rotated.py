@@ -20,9 +20,14 @@ class Gaussians(NamedTuple):
 
 @scoped("rotated_iou")
 def rotated_iou(a: Value, b: Value, plus_one: bool = False) -> Value:
-    """Pairwise ProbIoU: [..., N, 5], [..., M, 5] -> [..., N, M]. Empty boxes give 0.
+    """The ProbIoU of each box of `a` [..., N, 5] with each of `b` [..., M, 5]: [..., N, M].
 
-    A box is its corners before rotation, then the angle in radians about its centre.
+    A box is its corners before rotation, then the angle in radians about its centre. Empty boxes
+    give 0. With `plus_one`, width = x2 - x1 + 1.
+
+    >>> graph = Graph()
+    >>> graphs.rotated_iou(graph.input("a", [5, 5]), graph.input("b", [3, 5])).shape
+    (5, 3)
     """
     columns = Gaussians(*map(swap_last_axes, gaussians(b, plus_one)))
     return rotated_overlap(gaussians(a, plus_one), columns)
@@ -45,11 +50,11 @@ def rotated_overlap(a: Gaussians, b: Gaussians) -> Value:
     """1 minus the Hellinger distance, in sums of squares, which lose nothing for thin boxes."""
     dx, dy = a.x - b.x, a.y - b.y
     cos, sin = a.cos * b.cos + a.sin * b.sin, a.sin * b.cos - a.cos * b.sin
-    spread_a, spread_b = a.along * a.across, b.along * b.across
-    if_equal = spread_a * 4 * spread_b
+    area_a, area_b = a.along * a.across, b.along * b.across
+    if_equal = area_a * 4 * area_b
     determinant = maximum(
         if_equal
-        + _square(spread_a - spread_b)
+        + _square(area_a - area_b)
         + _square((a.along * b.along - a.across * b.across) * sin)
         + _square((a.along * b.across - a.across * b.along) * cos),
         TINY,

@@ -11,7 +11,15 @@ from onnxpost.spec.style import Paste
 
 @scoped("class_masks")
 def class_masks(logits: Value, labels: Value) -> Value:
-    """The probabilities [R, h, w] of each region's own class, from logits [R, K or 1, h, w]."""
+    """Each region's mask for its own class, as probabilities [R, h, w].
+
+    `logits` is [R, K, h, w], or [R, 1, h, w] if the classes share a mask. `labels` is [R].
+
+    >>> graph = Graph()
+    >>> logits, labels = graph.input("logits", [5, 81, 28, 28]), graph.input("labels", [5], "int64")
+    >>> graphs.class_masks(logits, labels).shape
+    (5, 28, 28)
+    """
     channels = logits.shape[1]
     if channels == 1:
         return ops.sigmoid(logits.squeeze(1))
@@ -28,11 +36,17 @@ def paste_masks(
     paste: Paste = "torchvision",
     threshold: float = 0.5,
 ) -> Value:
-    """Probabilities [B, K, h, w] in finite boxes [B, K, 4] -> bool [B, M, *size].
+    """Paste probabilities `masks` [B, K, h, w] into their `boxes` [B, K, 4], which must be finite.
 
-    M is the largest of `count` [B]. Masks are sampled bilinearly at pixel centres, with 0 around
-    them. torchvision first snaps a box to whole pixels and sets a pixel above `threshold`;
-    detectron2 does not snap, and sets a pixel from `threshold` up.
+    The result is bool [B, M, *size], where `size` is (height, width) and M is the largest of
+    `count` [B]. Masks are sampled bilinearly at pixel centres, with 0 around them. With `paste`
+    "torchvision", a box is first snapped to whole pixels, and a pixel is set above `threshold`.
+    With "detectron2", it is not snapped, and a pixel is set from `threshold` up.
+
+    >>> graph = Graph()
+    >>> masks, boxes = graph.input("masks", [1, 9, 28, 28]), graph.input("boxes", [1, 9, 4])
+    >>> graphs.paste_masks(masks, boxes, graph.input("count", [1], "int32"), (480, 640)).dtype
+    dtype('bool')
     """
     graph = masks.graph
     cells = graph.pack([masks.size(3), masks.size(2)]).astype(np.float32)

@@ -16,9 +16,9 @@ class PairwiseIou:
         plus_one = params.options.plus_one
         self.rotated = boxes.shape[-1] == 5
         self.per_class = not params.options.agnostic and num_classes > 1
-        traits = gaussians(boxes, plus_one) if self.rotated else sides(extents(boxes, plus_one))
-        self._width = len(traits) + 1
-        self.table = ops.concat([*traits, labels.astype(np.float32)[..., None]], -1)
+        columns = gaussians(boxes, plus_one) if self.rotated else sides(extents(boxes, plus_one))
+        self._width = len(columns) + 1
+        self.table = ops.concat([*columns, labels.astype(np.float32)[..., None]], -1)
 
     def as_rows(self, table: Value) -> list[Value]:
         """Some of the table, [..., p, F], as F tensors [..., p, 1]."""

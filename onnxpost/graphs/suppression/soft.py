@@ -32,8 +32,8 @@ def _settle(found: Candidates, params: NmsParams) -> Value:
     reach = params.iou if kind.parameter == "iou" else graph.constant(0.0)
     boxes = found.boxes[found.rows]
     pairwise = PairwiseIou(boxes, found.labels, params, found.num_classes)
-    upright = _spread_classes(boxes[:, :4], found.labels) if pairwise.per_class else boxes[:, :4]
-    traits = pairwise.table.transpose()
+    upright = _offset_by_class(boxes[:, :4], found.labels) if pairwise.per_class else boxes[:, :4]
+    columns = pairwise.table.transpose()
     live = ops.arange(graph, found.scores.size()).named("live")
 
     def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
@@ -41,16 +41,16 @@ def _settle(found: Candidates, params: NmsParams) -> Value:
         proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach)
         leaders = proposed[:, 2].named("leaders")
         own = ops.take_along(live, leaders)
-        others = ops.take_along(traits, ops.broadcast_to(live, traits.size(), live.size()), 1)
+        others = ops.take_along(columns, ops.broadcast_to(live, columns.size(), live.size()), 1)
         overlaps = pairwise.overlaps(
             pairwise.as_rows(pairwise.table[own]), pairwise.as_columns(others)
         )
         interacts = (overlaps > reach).astype(np.float32).named("interacts")
 
-        # A leader is settled if it is the first best among itself and its rivals.
+        # A leader is settled if it is the first best among the boxes that it interacts with.
         own_scores = ops.take_along(scores, leaders)
-        rivals = ops.put_along(interacts * scores, leaders[:, None], own_scores[:, None], 1)
-        settled = ops.argmax(rivals, 1).equals(leaders).astype(np.float32).named("settled")
+        competing = ops.put_along(interacts * scores, leaders[:, None], own_scores[:, None], 1)
+        settled = ops.argmax(competing, 1).equals(leaders).astype(np.float32).named("settled")
         final = ops.put_along(final, own, own_scores * settled)
         if kind.weighting == "gaussian":  # a product of exps is one exp of a sum
             scores = scores * gaussian(settled @ (overlaps * overlaps), params)
@@ -67,7 +67,7 @@ def _settle(found: Candidates, params: NmsParams) -> Value:
     return graph.loop(trip, carried, params.options.max_det, ops.not_empty(live))[2]
 
 
-def _spread_classes(boxes: Value, labels: Value) -> Value:
+def _offset_by_class(boxes: Value, labels: Value) -> Value:
     """Boxes moved apart by class. Rounding here can cost a trip, but never decides an overlap."""
     farthest = ops.reduce_max(ops.concat([abs(boxes).reshape(-1), [0]]), 0)
     return boxes + labels.astype(np.float32)[:, None] * (farthest * 2)

@@ -1,7 +1,7 @@
 """Bounding the work in a crowd, for the kinds of NMS that decay scores.
 
 A box is decayed only by better ones, so a higher threshold gives a prefix of the same answer. Only
-the best candidates are admitted, and more of them if that leaves fewer detections than wanted.
+the best candidates take part, and more of them if that leaves fewer detections than wanted.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def with_top_k_prefilter(
 ) -> Candidates:
     """The candidates that stay above the threshold, by id; the best `max_det` are sure to be there.
 
-    `decay` gives each candidate's final score, or 0 if that is not above the rules' threshold.
+    `decay` gives each candidate's final score, or 0 if that is not above its threshold.
     """
     graph, wanted = found.graph, params.options.max_det
 

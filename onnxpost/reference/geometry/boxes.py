@@ -11,7 +11,11 @@ from onnxpost.spec.conventions import DELTA_CLAMP, BoxFormat, check_box_formats
 def convert_boxes(
     boxes: Array, source: BoxFormat, target: BoxFormat, plus_one: bool = False
 ) -> Array:
-    """From one format to another. With `plus_one`, width = x2 - x1 + 1."""
+    """`graphs.convert_boxes` in NumPy: `boxes` [..., 4] from the format `source` to `target`.
+
+    >>> reference.convert_boxes(np.array([5, 5, 10, 4]), "cxcywh", "xyxy").tolist()
+    [0.0, 3.0, 10.0, 7.0]
+    """
     check_box_formats(source, target)
     a, b, c, d = coordinates(boxes)
     extra = int(plus_one)
@@ -36,7 +40,11 @@ def convert_boxes(
 def encode_boxes(
     boxes: Array, anchors: Array, weights: Sequence[float] = (1, 1, 1, 1), plus_one: bool = False
 ) -> Array:
-    """The deltas (dx, dy, dw, dh) that take corner `anchors` to corner `boxes`."""
+    """`graphs.encode_boxes` in NumPy: the deltas that take corner `anchors` to corner `boxes`.
+
+    >>> reference.encode_boxes(np.array([5, 0, 15, 10]), np.array([0, 0, 10, 10])).tolist()
+    [0.5, 0.0, 0.0, 0.0]
+    """
     x, y, w, h = _centres_and_sizes(boxes, plus_one)
     ax, ay, aw, ah = _centres_and_sizes(anchors, plus_one)
     deltas = np.stack([(x - ax) / aw, (y - ay) / ah, np.log(w / aw), np.log(h / ah)], -1)
@@ -50,7 +58,11 @@ def decode_boxes(
     clamp: float | None = DELTA_CLAMP,
     plus_one: bool = False,
 ) -> Array:
-    """Corner boxes from deltas and corner anchors, which broadcast. dw and dh stop at `clamp`."""
+    """`graphs.decode_boxes` in NumPy: corner boxes from `deltas` and corner `anchors`.
+
+    >>> reference.decode_boxes(np.array([0.5, 0, 0, 0]), np.array([0, 0, 10, 10])).tolist()
+    [5.0, 0.0, 15.0, 10.0]
+    """
     dx, dy, dw, dh = coordinates(deltas / np.array(weights, np.float32))
     if clamp is not None:
         dw, dh = np.minimum(dw, clamp), np.minimum(dh, clamp)

@@ -7,7 +7,11 @@ from onnxpost.spec.conventions import FARTHEST, TINY
 
 
 def iou(a: Array, b: Array, plus_one: bool = False) -> Array:
-    """Pairwise IoU of corner boxes: [..., N, 4], [..., M, 4] -> [..., N, M]. Empty boxes give 0."""
+    """`graphs.iou` in NumPy: corners `a` [..., N, 4] and `b` [..., M, 4] give [..., N, M].
+
+    >>> reference.iou(np.array([[0, 0, 10, 10]]), np.array([[0, 0, 10, 5]])).tolist()
+    [[0.5]]
+    """
     ax1, ay1, ax2, ay2 = coordinates(a).clip(-FARTHEST, FARTHEST)[..., :, None]
     bx1, by1, bx2, by2 = coordinates(b).clip(-FARTHEST, FARTHEST)[..., None, :]
 

@@ -8,7 +8,12 @@ from onnxpost.spec.conventions import FARTHEST_ROTATED
 
 @np.errstate(all="ignore")
 def rotated_iou(a: Array, b: Array, plus_one: bool = False) -> Array:
-    """[..., N, 5], [..., M, 5] -> [..., N, M]: unrotated corners, then the angle in radians."""
+    """`graphs.rotated_iou` in NumPy: boxes `a` [..., N, 5] and `b` [..., M, 5] give [..., N, M].
+
+    >>> lying, standing = np.array([[0, 0, 40, 10, 0]]), np.array([[0, 0, 40, 10, np.pi / 2]])
+    >>> round(reference.rotated_iou(lying, standing).item(), 2)
+    0.27
+    """
     ax, ay, axx, ayy, axy, a_determinant = _gaussians(a, plus_one)[..., :, None]
     bx, by, bxx, byy, bxy, b_determinant = _gaussians(b, plus_one)[..., None, :]
     dx, dy, xx, yy, xy = ax - bx, ay - by, (axx + bxx) / 2, (ayy + byy) / 2, (axy + bxy) / 2

@@ -8,7 +8,11 @@ from onnxpost.spec.style import Paste
 
 @np.errstate(over="ignore")
 def class_masks(logits: Array, labels: Array) -> Array:
-    """The probabilities [R, h, w] of each region's own class, from logits [R, K or 1, h, w]."""
+    """`graphs.class_masks` in NumPy: `logits` [R, K or 1, h, w] and `labels` [R] give [R, h, w].
+
+    >>> reference.class_masks(np.zeros((1, 3, 1, 2)), np.array([2])).tolist()
+    [[[0.5, 0.5]]]
+    """
     channels = labels if logits.shape[1] > 1 else 0
     return sigmoid(logits[np.arange(len(logits)), channels])
 
@@ -21,18 +25,23 @@ def paste_masks(
     paste: Paste = "torchvision",
     threshold: float = 0.5,
 ) -> Array:
-    """Probabilities [B, K, h, w] in boxes [B, K, 4] -> bool [B, M, *size], M the largest count."""
+    """`graphs.paste_masks` in NumPy: `masks` [B, K, h, w] in `boxes` give bool [B, M, *size].
+
+    >>> masks, boxes = np.ones((1, 1, 28, 28)), np.array([[[2.0, 0, 5, 1]]])
+    >>> reference.paste_masks(masks, boxes, np.array([1]), (1, 6), "detectron2").tolist()
+    [[[[False, False, True, True, True, False]]]]
+    """
     result = np.zeros((len(masks), count.max(), *size), bool)
     for image, own_count in enumerate(count):
         for row in range(own_count):
-            pixels = spread(masks[image, row], boxes[image, row], size, paste)
+            pixels = paste_probabilities(masks[image, row], boxes[image, row], size, paste)
             result[image, row] = (
                 pixels > threshold if paste == "torchvision" else pixels >= threshold
             )
     return result
 
 
-def spread(mask: Array, box: Array, size: tuple[int, int], paste: Paste) -> Array:
+def paste_probabilities(mask: Array, box: Array, size: tuple[int, int], paste: Paste) -> Array:
     """One mask's probability at each pixel of an image of (height, width)."""
     result = np.pad(mask, 1)
     for axis, (start, end) in ((1, box[0::2]), (0, box[1::2])):
@@ -50,3 +59,6 @@ def spread(mask: Array, box: Array, size: tuple[int, int], paste: Paste) -> Arra
         share = np.expand_dims(at - before, 1 - axis).astype(np.float32)
         result = result.take(before, axis) * (1 - share) + result.take(before + 1, axis) * share
     return result
+
+
+spread = paste_probabilities

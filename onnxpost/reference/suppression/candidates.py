@@ -48,7 +48,7 @@ def cap_groups(found: Pairs, options: Options, levels: Array | None) -> Array:
 
 
 def ranks(scores: Array, groups: Array) -> Array:
-    """Each score's place in its group, 0 for the best. Of equal ones, the first is the better."""
+    """Each score's rank in its group, 0 for the best. Of equal ones, the first is the better."""
     order = np.lexsort((-scores, groups))
-    places = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return places[np.argsort(order)]
+    within = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return within[np.argsort(order)]

@@ -11,7 +11,7 @@ from onnxpost.spec.options import Options
 
 
 def matrix_nms(boxes: Array, found: Pairs, options: Options) -> Pairs:
-    """Decay each box by the better one that tells most, allowing for how suppressed that is."""
+    """Decay each box by its least weight over the better boxes, less their own overlaps."""
     order = np.argsort(-found.scores, kind="stable")
     ranked, decayed = found.at(order), np.zeros_like(found.scores)
     compensation, best = np.zeros_like(found.scores), [np.float32(0)] * options.max_det

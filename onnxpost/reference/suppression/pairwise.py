@@ -14,12 +14,12 @@ from onnxpost.spec.options import Options
 @np.errstate(invalid="ignore")
 def overlaps_with(pick: int, boxes: Array, found: Pairs, options: Options) -> Array:
     """The IoU of one candidate with each, or 0 where their classes keep them apart."""
-    rivals = options.agnostic | (found.labels == found.labels[pick])
-    overlaps = np.zeros(len(rivals), np.float32)
+    compared = options.agnostic | (found.labels == found.labels[pick])
+    overlaps = np.zeros(len(compared), np.float32)
     measure = partial(rotated_iou if boxes.shape[1] == 5 else iou, plus_one=options.plus_one)
-    own, anchors = boxes[found.anchors[pick], None], found.anchors[rivals]
+    own, anchors = boxes[found.anchors[pick], None], found.anchors[compared]
     if len(anchors) > len(boxes):  # many classes share each box
-        overlaps[rivals] = measure(own, boxes)[0, anchors]
+        overlaps[compared] = measure(own, boxes)[0, anchors]
     else:
-        overlaps[rivals] = measure(own, boxes[anchors])[0]
+        overlaps[compared] = measure(own, boxes[anchors])[0]
     return overlaps

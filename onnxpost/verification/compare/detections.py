@@ -8,7 +8,7 @@ from onnxpost.reference.arrays import Array
 from onnxpost.reference.detections import suppress
 from onnxpost.reference.suppression.candidates import Pairs, select
 from onnxpost.spec.options import Options
-from onnxpost.verification.compare.rounding import Answer, Field, replay
+from onnxpost.verification.compare.rounding import Answer, Decoded, replay
 from onnxpost.verification.report import Fault, Verification
 from onnxpost.verification.tolerances import boxes_agree, scores_agree
 
@@ -30,9 +30,9 @@ def compare(
     level. `shown` has the boxes as the model reports them, if that is in other coordinates.
     Returns, for each image, the anchors and classes that the model's rows stand for.
     """
-    matched = []
+    matched, shown = [], boxes if shown is None else shown
     for image, answer in enumerate(_answers(outputs, boxes.shape, options.max_det)):
-        own = Field(boxes[image], (boxes if shown is None else shown)[image], scores[image], levels)
+        own = Decoded(boxes[image], shown[image], scores[image], levels)
         kept = suppress(own.boxes, select(own.boxes, own.scores, options, levels), options)
         if not _agree(answer, own.shown, kept):
             try:

@@ -1,8 +1,9 @@
-"""Telling a float32 flip from a fault.
+"""Telling a rounding difference from a fault.
 
-One flip changes all that follows it, so no tolerance on the result can tell. Instead the model's
-answer is replayed pick by pick, with an interval for every score that covers the rounding. Each
-pick must be one that the rules allow within those intervals.
+A score or an IoU that rounds to the other side of a threshold changes every later pick, so no
+tolerance on the result can tell the two apart. Instead the model's answer is replayed pick by
+pick, with an interval for each score that covers the rounding. Each pick must be one that the
+rules allow within those intervals.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Answer(NamedTuple):
     labels: Array
 
 
-class Field(NamedTuple):
+class Decoded(NamedTuple):
     """What the reference decoded in one image."""
 
     boxes: Array  # [N, 4 or 5], between which overlaps are measured
@@ -35,19 +36,19 @@ class Field(NamedTuple):
     levels: Array | None  # [N]
 
 
-def replay(answer: Answer, field: Field, options: Options, exact: bool) -> Pairs:
+def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> Pairs:
     """The candidates that `answer` stands for, with the nearest scores that the rules allow.
 
-    With `exact`, the model has the very scores that we have, so only overlaps can flip.
+    With `exact`, the model has the very scores that we have, so only overlaps are rounded.
     """
-    boxes = field.shown
-    found, sure = _candidates(field, options, exact)
+    boxes = decoded.shown
+    found, sure = _candidates(decoded, options, exact)
     low, high = found.scores.copy(), found.scores.copy()
     if options.nms_kind.algorithm == "matrix":
         worst = answer.scores[-1] if len(answer.scores) == options.max_det else 0
         contend = found.scores + score_slack(found.scores) >= worst
         found, sure = found.at(contend), sure[contend]
-        low, high = _matrix_intervals(field.boxes, found, sure, options, exact)
+        low, high = _matrix_intervals(decoded.boxes, found, sure, options, exact)
     threshold = np.float32(options.score)
     picks, allowed = [], []
 
@@ -74,7 +75,7 @@ def replay(answer: Answer, field: Field, options: Options, exact: bool) -> Pairs
         picks.append(pick)
         allowed.append(nearest[pick])
         if options.nms_kind.algorithm != "matrix":
-            least, most = _overlap_interval(pick, field.boxes, found, options)
+            least, most = _overlap_interval(pick, decoded.boxes, found, options)
             low *= weights(most, options)
             high *= weights(least, options)
         low[pick] = high[pick] = 0
@@ -115,9 +116,9 @@ def _matrix_intervals(
     return low, high
 
 
-def _candidates(field: Field, options: Options, exact: bool) -> tuple[Pairs, Array]:
+def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs, Array]:
     """The pairs that may be candidates, and which of them surely are."""
-    scores = finite_scores(field.boxes, field.scores)
+    scores = finite_scores(decoded.boxes, decoded.scores)
     slack = np.zeros_like(scores) if exact else score_slack(scores)
     threshold, classes = np.float32(options.score), np.arange(scores.shape[1])
     possible, sure = (scores > 0) & (scores + slack > threshold), scores - slack > threshold
@@ -131,7 +132,7 @@ def _candidates(field: Field, options: Options, exact: bool) -> tuple[Pairs, Arr
     found, sure, slack = Pairs(anchors, labels, scores[possible]), sure[possible], slack[possible]
     if options.top_k is None or len(sure) <= options.top_k:
         return found, sure
-    groups = cap_groups(found, options, field.levels)
+    groups = cap_groups(found, options, decoded.levels)
     inside = ranks(found.scores, groups) < options.top_k
     for group in () if exact else np.unique(groups[~inside]):
         own = groups == group

@@ -25,22 +25,22 @@ def synthetic_cases(
 ) -> dict[str, Objects]:
     """Objects by the name of what they test, on a canvas of (height, width).
 
-    With `exact`, no rounding comes between a planted score and the threshold.
+    With `exact`, no rounding comes between a synthetic score and the threshold.
     """
-    stage = _Stage(options, num_classes, size)
+    cases = _Cases(options, num_classes, size)
     return {
-        "a crowd": stage.crowd(),
-        "no objects": stage.objects(np.zeros((0, 4)), [], []),
-        "scores around the threshold": stage.around_score(exact),
-        "equal classes": stage.equal_classes(),
-        **dict(stage.around_iou()),
-        **dict(stage.around_decayed_score()),
-        "objects across the edges": stage.across_edges(),
-        "more objects than the cap": stage.overflow(),
+        "a crowd": cases.crowd(),
+        "no objects": cases.objects(np.zeros((0, 4)), [], []),
+        "scores around the threshold": cases.around_score(exact),
+        "equal classes": cases.equal_classes(),
+        **dict(cases.around_iou()),
+        **dict(cases.around_decayed_score()),
+        "objects across the edges": cases.across_edges(),
+        "more objects than the cap": cases.overflow(),
     }
 
 
-class _Stage:
+class _Cases:
     def __init__(self, options: Options, num_classes: int, size: tuple[int, int]) -> None:
         self.options, self.num_classes = options, num_classes
         self.canvas = np.array(size[::-1], float)
