@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
-from onnxpost.inference.result import Framing, Result
+from onnxpost.inference.result import Result
 from onnxpost.model.interface import class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
-from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
@@ -25,9 +25,10 @@ class Preparer:
         self._options, self._session = options, None
         if options.preprocess and find_recipe(model) is not None:
             (frames,) = (value for value in model.graph.input if value.name == FRAME_INPUT)
-            self._name, batch = FRAME_INPUT, declared_shape(frames)[0]
+            self._name, batch, extras = FRAME_INPUT, declared_shape(frames)[0], []
         elif (image := image_input(model, options.size)) is not None:
-            self._name, batch, self._canvas = image.name, image.shape[0], image.size
+            self._name, batch, self._image = image.name, image.batch, image
+            extras = [extra.name for extra in image.extras]
             self._options = options.replace(pixels="rgb", static=False, preprocess=True)
             self._session = Session(preprocessing_model(image, self._options), threads)
         else:
@@ -35,7 +36,7 @@ class Preparer:
                 "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
                 "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
             )
-        ours = {self._name, *TUNABLE_INPUTS.values()}
+        ours = {self._name, *extras, *TUNABLE_INPUTS.values()}
         if others := [each.name for each in required_inputs(model.graph) if each.name not in ours]:
             raise OnnxpostError(
                 f"beside an image this model takes {', '.join(others)}, which only you can give: "
@@ -51,9 +52,11 @@ class Preparer:
             pixels = pixels.take(["rgb".find(channel) for channel in order], 2)
         frames = np.ascontiguousarray(np.broadcast_to(pixels, (self.batch, *pixels.shape)))
         if self._session is None:
-            return {self._name: frames}, Framing(Placement.of(size, size, "stretch"))
-        feeds = {self._name: self._session({FRAME_INPUT: frames})["pixels"]}
-        return feeds, Framing(Placement.of(size, self._canvas, self._options.fit))
+            return {self._name: frames}, Framing.identity(size)
+        feeds = self._session({FRAME_INPUT: frames})
+        top, left, height, width = feeds.pop("placement").tolist()
+        feeds[self._name] = feeds.pop("pixels")
+        return feeds, Framing(size, self._image.size_in(feeds), (top, left), (height, width))
 
 
 class Detector:

@@ -1,53 +1,134 @@
 """What a model says about itself: where the image goes in, and what its classes are called."""
 
 import ast
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from onnxpost.model.structure import declared_shape, metadata_of, required_inputs
+from onnxpost.model.structure import declared_shape, metadata_of, required_inputs, upstream
 from onnxpost.spec.conventions import LUMA
 from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS, Options
 
 USUAL_SIZE = (640, 640)
 _LONGEST_LITERAL = 2_000_000
+_SHORTEST_SIDE = 16  # of an image without a batch axis; other tensors have three axes too
+
+Shape = tuple[int | str | None, ...]
+Role = Literal["width_height", "height_width", "scale", "mask"]
+# The inputs that follow from the frame, by the names that exporters give them.
+_ROLES: dict[Role, str] = {
+    "width_height": r"(orig|original|target|orig_target)_sizes?",
+    "height_width": r"(im|img|image)_(shape|size|info)",
+    "scale": r"scale_factors?",
+    "mask": r"pixel_mask",
+}
+
+
+@dataclass(frozen=True)
+class ExtraInput:
+    """An input that describes the image, such as `scale_factor` or `pixel_mask`.
+
+    Sizes are those of the detector's input, and scales are 1. The detector then answers in the
+    pixels of its input like any other, and its boxes are mapped to the frame only once.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    role: Role
+
+    def row(self, height: Any, width: Any) -> list[Any]:
+        """The values for one image, unless this is a mask. Sides may be ints or graph Values."""
+        length = self.shape[-1] if isinstance(self.shape[-1], int) else 2
+        if self.role == "scale":
+            return [1] * length
+        sides = [width, height] if self.role == "width_height" else [height, width]
+        return [*sides, 1][:length]  # Detectron's im_info ends in the scale
+
+    def feed(self, on_image: NDArray[np.bool_], batch: int) -> NDArray[Any]:
+        """Its value for a batch of images whose padding is false in `on_image` [H, W]."""
+        values = np.array(self.row(*on_image.shape))
+        if self.role == "mask":
+            values = on_image
+            for axis, (length, side) in enumerate(zip(self.shape[-2:], values.shape, strict=True)):
+                if isinstance(length, int):  # some exports take a mask of 64 by 64 at any size
+                    values = values.take(np.arange(length) * side // length, axis)
+        leading = [n if isinstance(n, int) else batch for n in self.shape[: -values.ndim]]
+        return np.broadcast_to(values, (*leading, *values.shape)).astype(self.dtype, order="C")
 
 
 @dataclass(frozen=True)
 class ImageInput:
+    """The input that takes the image, and the other inputs that describe that image."""
+
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int | str | None, ...]
+    shape: Shape  # as declared: four axes, or three without the batch
     channels_last: bool
     size: tuple[int, int]  # height and width; the usual ones where they are dynamic
+    extras: tuple[ExtraInput, ...] = ()
+    # DETR counts positions along its mask, so its boxes span the image and not the padded input.
+    ignores_padding: bool = False
+
+    @property
+    def batched(self) -> bool:
+        return len(self.shape) == 4
+
+    @property
+    def batch(self) -> int | str:
+        """The number of images that it takes, or the name of that axis if it is dynamic."""
+        return (self.shape[0] or "batch") if self.batched else 1
 
     @property
     def spatial_axes(self) -> tuple[int, int]:
-        return (1, 2) if self.channels_last else (2, 3)
+        width = len(self.shape) - 1 - self.channels_last
+        return width - 1, width
+
+    @property
+    def fixed_size(self) -> bool:
+        return all(isinstance(self.shape[axis], int) for axis in self.spatial_axes)
 
     @property
     def grey(self) -> bool:
-        return self.shape[3 if self.channels_last else 1] == 1
+        return self.shape[-1 if self.channels_last else -3] == 1
+
+    @property
+    def scaling(self) -> dict[str, list[int]]:
+        """The options `mean` and `std` for an integer input, which the detector scales itself."""
+        if self.dtype.kind == "f":
+            return {}
+        return {"mean": [128 if self.dtype == np.int8 else 0] * 3, "std": [1] * 3}
 
     def size_in(self, feeds: Mapping[str, NDArray[Any]]) -> tuple[int, int]:
         """The height and width of the image that is fed."""
         height, width = (feeds[self.name].shape[axis] for axis in self.spatial_axes)
         return height, width
 
-    def feed(self, pixels: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """Prepared pixels [H, W, 3] as the input, repeated to fill a fixed batch."""
+    def feed(
+        self, pixels: NDArray[Any], region: tuple[slice, slice] | None = None, batch: int = 1
+    ) -> dict[str, NDArray[Any]]:
+        """The image input and all extra inputs, from prepared pixels [H, W, 3].
+
+        `region` holds the rows and columns that are not padding. The image is repeated to fill a
+        fixed batch, or else `batch` times.
+        """
+        on_image = np.zeros(pixels.shape[:2], bool)
+        on_image[region or ...] = True
         if self.grey:
             pixels = pixels @ np.array(LUMA, np.float32)[:, None]
         if self.dtype.kind != "f":
-            pixels = pixels.round()
+            pixels = pixels.round().clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         image = pixels if self.channels_last else pixels.transpose(2, 0, 1)
-        batch = self.shape[0] if isinstance(self.shape[0], int) else 1
-        return {self.name: np.repeat(image[None], batch, 0).astype(self.dtype, order="C")}
+        batch = self.batch if isinstance(self.batch, int) else batch
+        images = np.repeat(image[None], batch, 0) if self.batched else image
+        extras = {extra.name: extra.feed(on_image, batch) for extra in self.extras}
+        return {self.name: images.astype(self.dtype, order="C")} | extras
 
 
 def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
@@ -55,20 +136,70 @@ def dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
 
 
 def image_input(model: onnx.ModelProto, size: tuple[int, int] | None = None) -> ImageInput | None:
-    """The first input like [B, 3 or 1, H, W] or [B, H, W, 3 or 1]; `size` fills dynamic sides."""
-    for value in required_inputs(model.graph):
+    """The first input like [B, 3 or 1, H, W], [B, H, W, 3 or 1], [3, H, W] or [H, W, 3].
+
+    `size` is the height and width to take where the sides are dynamic.
+    """
+    inputs = required_inputs(model.graph)
+    extras = {value.name: extra for value in inputs if (extra := _extra_input(model.graph, value))}
+    for value in sorted(inputs, key=lambda value: len(declared_shape(value)) != 4):
         shape = declared_shape(value)
         if len(shape) == 4 and not any(isinstance(length, int) for length in shape[1:]):
             shape = (shape[0], 3, *shape[2:])  # Hugging Face exports leave the channels open too
-        if len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
-            channels_last = shape[1] not in (1, 3)
-            sides = shape[1:3] if channels_last else shape[2:]
-            height, width = (
-                side if isinstance(side, int) else usual
-                for side, usual in zip(sides, size or _usual_size(model), strict=True)
-            )
-            return ImageInput(value.name, dtype_of(value), shape, channels_last, (height, width))
+        if value.name in extras or not _holds_images(shape):
+            continue
+        channels_last = shape[-3] not in (1, 3)
+        sides = shape[-3:-1] if channels_last else shape[-2:]
+        height, width = (
+            side if isinstance(side, int) else usual
+            for side, usual in zip(sides, size or _usual_size(model), strict=True)
+        )
+        masks = {extra.name for extra in extras.values() if extra.role == "mask"}
+        sums = [node.input[0] for node in model.graph.node if masks and node.op_type == "CumSum"]
+        return ImageInput(
+            value.name,
+            dtype_of(value),
+            shape,
+            channels_last,
+            (height, width),
+            tuple(extras.values()),
+            ignores_padding=bool(sums and masks & upstream(model.graph, sums)),
+        )
     return None
+
+
+def unknown_inputs(model: onnx.ModelProto) -> list[str]:
+    """The required inputs beside an image that do not follow from it. The user must feed them."""
+    if (image := image_input(model)) is None:
+        return []
+    known = {image.name, *(extra.name for extra in image.extras), *TUNABLE_INPUTS.values()}
+    return [value.name for value in required_inputs(model.graph) if value.name not in known]
+
+
+def _holds_images(shape: Shape) -> bool:
+    if len(shape) == 4:
+        return bool({shape[1], shape[3]} & {1, 3})
+    short = [length for length in shape if isinstance(length, int) and length < _SHORTEST_SIDE]
+    named_batch = len(shape) == 3 and str(shape[0]).lower() in ("b", "n", "batch", "batch_size")
+    return len(shape) == 3 and short == [3] and shape[1] != 3 and not named_batch
+
+
+def _extra_input(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> ExtraInput | None:
+    shape, name = declared_shape(value), value.name
+    role = next((role for role, names in _ROLES.items() if re.fullmatch(names, name.lower())), None)
+    if role is None or len(shape) not in ((3, 4) if role == "mask" else (1, 2)):
+        return None
+    if role == "width_height" and _is_taken_apart(graph, name):
+        role = "height_width"
+    return ExtraInput(name, dtype_of(value), shape, role)
+
+
+def _is_taken_apart(graph: onnx.GraphProto, name: str) -> bool:
+    """RT-DETR multiplies its boxes by (width, height) as it is. DETR splits (height, width)."""
+    names = {name} | {n.output[0] for n in graph.node if n.op_type == "Cast" and name in n.input}
+    return any(
+        n.op_type in ("Split", "Gather", "Slice") and n.input[0] in names for n in graph.node
+    )
 
 
 def class_names(model: onnx.ModelProto) -> dict[int, str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,23 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.interface import dtype_of, image_input
-from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors
+from onnxpost.model.declarations import (
+    contradicts_outputs,
+    likely_sizes,
+    with_image_shape,
+    without_inner_shapes,
+    without_stale_shapes,
+)
+from onnxpost.model.interface import ImageInput, dtype_of, image_input
+from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Session, Tensors
 from onnxpost.model.structure import declared_shape, extract, required_inputs, tensor_names
 
 # For dynamic axes, in the first run and in the second. Sides are multiples of every usual stride.
 _LENGTHS = (2100, 1029)
 _SHORT_LENGTHS = (21, 12)  # where one input has several dynamic axes
-_SECOND_IMAGE_SIZE = (256, 384)
+_SECOND_IMAGE_SIZES = (256, 384), (384, 256)
+_STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
+_PLACEHOLDER_SIDE = 64  # nothing is detected in less, so a model that runs at more was meant to
 _MOST_INPUT_VALUES = 1 << 30
 
 
@@ -31,23 +41,105 @@ class Sample:
 
 
 class Probe:
-    """Some tensors of a model, on its usual input and, if that is dynamic, on another shape."""
+    """Some tensors of a model, on its usual input and, if that is dynamic, on another shape.
 
-    def __init__(self, model: onnx.ModelProto, names: Sequence[str]) -> None:
-        self.model, self.names = model, tuple(names)
-        self._run = Watcher(model, names)
-        usual = made_up_feeds(model)
+    A run is trusted over a declaration: `model` is the given model with its declared shapes
+    corrected, so build on that one. `size` is the height and width to take for dynamic sides.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, names: Sequence[str], size: tuple[int, int] | None = None
+    ) -> None:
+        self.names, self._size = tuple(names), size
+        image = image_input(model, size)
+        if image and image.fixed_size and max(image.size) < _PLACEHOLDER_SIDE:
+            with suppress(RuntimeRefusal):
+                self._load(with_image_shape(model, "batch", ("height", "width")))
+                if any(None in self.shape(name)[1:] for name in names):
+                    return
         try:
-            self.samples = [Sample(usual, self._run(usual))]
-        except RuntimeRefusal as refusal:
-            raise OnnxpostError(f"{refusal}\nExport it with the input shape it needs") from None
+            self._load(without_stale_shapes(model))
+        except RunFailure as failure:
+            self._load(self._at_size_that_runs(model, failure))
+
+    def _load(self, model: onnx.ModelProto) -> None:
+        self.model, self._run = model, Watcher(model, self.names)
+        usual = made_up_feeds(model, size=self._size)
+        self.samples = [Sample(usual, self._run(usual))]
         # Exports often declare an axis dynamic that is not, so try the two kinds apart too.
         for batch, resized in ((2, True), (2, False), (1, True)):
-            feeds = made_up_feeds(model, batch, resized)
+            feeds = made_up_feeds(model, batch, resized, self._size)
             if any(feeds[name].shape != usual[name].shape for name in feeds):
-                with suppress(RuntimeRefusal):
+                with suppress(RunFailure):
                     self.samples.append(Sample(feeds, self._run(feeds)))
                     break
+        if image := self.image:
+            self._fix_false_axes(image)
+        if contradicts_outputs(self.model, self.samples[0].tensors):
+            self.model = without_inner_shapes(self.model)
+
+    def _fix_false_axes(self, image: ImageInput) -> None:
+        """Give a length to each axis that is declared dynamic and takes no other."""
+        last = self.samples[-1].feeds
+        batch = len(last[image.name]) if image.batched else 1
+        batch_is_false = batch == 1 and isinstance(image.batch, str)
+        size_is_false = (
+            not image.fixed_size
+            and image.size_in(last) == image.size
+            and not self.runs_at((image.size[0] + 128, image.size[1] + 128))
+        )
+        if batch_is_false or size_is_false:
+            size = image.size if size_is_false else None
+            self.model = with_image_shape(self.model, 1 if batch_is_false else None, size)
+
+    def _at_size_that_runs(self, model: onnx.ModelProto, failure: RunFailure) -> onnx.ModelProto:
+        if (image := image_input(model, self._size)) is None:
+            raise OnnxpostError(f"{failure}\nExport it with the input shape it needs") from None
+        self.model = with_image_shape(model, None, ("height", "width"))
+        self._run = Watcher(self.model, self.names)
+        size = next(filter(self.runs_at, likely_sizes(model)), None)
+        wanted = "{},{}".format(*image.size)
+        if size is None:
+            raise OnnxpostError(
+                f"this detector runs neither at {wanted} nor at any usual size: give the size that "
+                f"it was exported for with --size HEIGHT,WIDTH\n({failure})"
+            ) from None
+        if self._size and not image.fixed_size and (stride := self.stride):
+            nearest = "{},{}".format(
+                *(max(round(side / stride), 1) * stride for side in image.size)
+            )
+            raise OnnxpostError(
+                f"this detector does not run at {wanted}: its sides must be multiples of {stride}, "
+                f"as in --size {nearest}"
+            ) from None
+        return with_image_shape(model, None, size)
+
+    @property
+    def image(self) -> ImageInput | None:
+        """The model's image input, at the size of the first sample."""
+        return image_input(self.model, self._size)
+
+    @cached_property
+    def stride(self) -> int | None:
+        """The least usual number at whose multiples the model runs; None if its size is fixed."""
+        image = self.image
+        strides = _STRIDES if image and not image.fixed_size else ()
+        return next((each for each in strides if self.runs_at((7 * each, 5 * each))), None)
+
+    def runs_at(self, size: tuple[int, int]) -> bool:
+        try:
+            self._run(made_up_feeds(self.model, size=size))
+        except RunFailure:
+            return False
+        return True
+
+    def feeds(self, pixels: NDArray[Any], region: tuple[slice, slice] | None = None) -> Tensors:
+        """All of the model's feeds for prepared pixels [H, W, 3]; see `ImageInput.feed`.
+
+        Inputs that do not follow from the image are made up.
+        """
+        assert self.image is not None
+        return self.samples[0].feeds | self.image.feed(pixels, region)
 
     def __call__(self, feeds: Tensors) -> Tensors:
         return self._run(feeds)
@@ -93,11 +185,23 @@ class Watcher:
         return {name: results[seen] for name, seen in self._seen.items()}
 
 
-def made_up_feeds(model: onnx.ModelProto, batch: int = 1, resized: bool = False) -> Tensors:
-    """Seeded noise from 0 to 1 for each input. `batch` and `resized` act on dynamic axes."""
-    image, rng, feeds = image_input(model), np.random.default_rng(0), {}
+def made_up_feeds(
+    model: onnx.ModelProto,
+    batch: int = 1,
+    resized: bool = False,
+    size: tuple[int, int] | None = None,
+) -> Tensors:
+    """Seeded noise for each input, and true values for those that describe the image.
+
+    The other arguments act on dynamic axes: `resized` takes other lengths than the usual ones, or
+    than the image's `size`.
+    """
+    if resized:
+        size = next(other for other in _SECOND_IMAGE_SIZES if other != size)
+    image, rng, feeds = image_input(model, size), np.random.default_rng(0), {}
     inputs = required_inputs(model.graph)
-    others = [value for value in inputs if not (image and value.name == image.name)]
+    extras = {extra.name: extra for extra in image.extras} if image else {}
+    others = [value for value in inputs if not (image and value.name in (image.name, *extras))]
     # One length serves all inputs, since they may share an axis.
     length = (_SHORT_LENGTHS if any(map(_has_free_sides, others)) else _LENGTHS)[resized]
     for value in inputs:
@@ -107,16 +211,20 @@ def made_up_feeds(model: onnx.ModelProto, batch: int = 1, resized: bool = False)
         free = [length if axis else batch for axis in range(len(declared))]
         if image and value.name == image.name:
             declared, (first, last) = image.shape, image.spatial_axes
-            free[first : last + 1] = _SECOND_IMAGE_SIZE if resized else image.size
-        elif image and len(declared) == 3 and _has_free_sides(value):  # a mask over the image
-            free[1:] = _SECOND_IMAGE_SIZE if resized else image.size
+            free[first : last + 1] = image.size
+        elif image and len(declared) == 3 and _has_free_sides(value):  # a map over the image
+            free[1:] = image.size
         shape = [d if isinstance(d, int) else f for d, f in zip(declared, free, strict=True)]
         if math.prod(shape) > _MOST_INPUT_VALUES:
             raise OnnxpostError(
                 f"the input {value.name!r} is {shape}, over the limit of {_MOST_INPUT_VALUES:,} "
                 "values: export the model with a smaller batch or size"
             )
-        feeds[value.name] = _noise(rng, shape, dtype_of(value))
+        if value.name not in extras:
+            feeds[value.name] = _noise(rng, shape, dtype_of(value))
+    if image:
+        count, whole = len(feeds[image.name]) if image.batched else 1, np.ones(image.size, bool)
+        feeds |= {name: extra.feed(whole, count) for name, extra in extras.items()}
     return feeds
 
 
@@ -126,8 +234,8 @@ def _has_free_sides(value: onnx.ValueInfoProto) -> bool:
 
 
 def _noise(rng: np.random.Generator, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype == np.uint8:
-        return rng.integers(0, 256, shape, np.uint8)
+    if dtype in (np.uint8, np.int8):
+        return rng.integers(0, 256, shape, np.uint8).view(dtype)
     if dtype.kind == "f":
         return np.asarray(rng.random(shape, np.float32), dtype)
     return np.ones(shape, dtype)

@@ -26,6 +26,10 @@ class RuntimeRefusal(OnnxpostError):
     """onnxruntime could not load or run a model."""
 
 
+class RunFailure(RuntimeRefusal):
+    """A model loaded, but does not run on the inputs that it was given."""
+
+
 class Session:
     """A loaded model on the CPU. `threads` = 0 leaves their number to onnxruntime."""
 
@@ -55,7 +59,7 @@ class Session:
             return dict(zip(self._outputs, self._session.run(None, used), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in used.items())
-            raise RuntimeRefusal(f"the model does not run on {shapes}: {error}") from None
+            raise RunFailure(f"the model does not run on {shapes}: {error}") from None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Building what a recipe describes, on a host or standing alone."""
+"""Building what a recipe describes, on a detector or standing alone."""
 
 from collections.abc import Callable, Sequence
 
@@ -75,7 +75,7 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
             f"a {recipe.head.name} head is decoded by the size of the image, and this model takes "
             "none: set input_size in a head file, or attach to the whole detector"
         )
-    if all(isinstance(image.shape[axis], int) for axis in image.spatial_axes):
+    if image.fixed_size:
         return image.size
     if recipe.options.standalone and recipe.options.size:
         return recipe.options.size
@@ -89,8 +89,10 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
 def declare_params(graph: Graph, options: Options) -> NmsParams:
     """The thresholds as constants, or as optional inputs of a tunable model."""
     inputs: dict[str, Value] = {
-        name: graph.input(TUNABLE_INPUTS[name], (), default=default)
-        for name, default in options.thresholds.items()
+        name: graph.input(
+            TUNABLE_INPUTS[name], (), default=None if options.require_thresholds else value
+        )
+        for name, value in options.thresholds.items()
         if options.tunable
     }
     return NmsParams.of(graph, options, **inputs)
@@ -101,6 +103,10 @@ def _shape(detector: BareDetector, name: str, tensor: Tensor) -> tuple[int | str
     graph = detector.model.graph
     inputs = [declared_shape(value) for value in required_inputs(graph)]
     batches = [shape[0] for shape in inputs if shape and not isinstance(shape[0], int)]
+    if image := image_input(
+        detector.model
+    ):  # it alone decides the batch, and may have no such axis
+        batches = [image.batch] if isinstance(image.batch, str) else []
     own = [declared_shape(value) for value in graph.output if value.name == name]
     resizable = any(not isinstance(length, int) for shape in inputs + own for length in shape[1:])
     shape: list[int | str] = []

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs import Graph, Value
+from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
-from onnxpost.model.interface import ImageInput, image_input
+from onnxpost.model.interface import ExtraInput, ImageInput, image_input
 from onnxpost.spec.options import FRAME_INPUT, Options
 
 
@@ -24,32 +25,52 @@ def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
 
 
 def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
-    """Declare the uint8 input. Returns the tensor for the detector, and where the frames lie."""
-    pixels, placement = _prepared(graph, image, options)
-    planes = [1 if image.grey else 3, *image.size]
-    with graph.scope("preprocess"):
-        # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
-        sizes = [*planes[1:], planes[0]] if image.channels_last else planes
-        return pixels.reshape(
-            image.shape[0] if isinstance(image.shape[0], int) else -1, *sizes
-        ), placement
+    """Declare the uint8 input, and compute the detector's extra inputs from it.
 
-
-def _prepared(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
-    shape = [image.shape[0] or "batch", "frame_height", "frame_width", len(options.pixels)]
+    Returns the tensor for the detector's image input, and the placement that maps the detector's
+    boxes back to the frames.
+    """
+    shape = [image.batch, "frame_height", "frame_width", len(options.pixels)]
     frames = graph.input(FRAME_INPUT, shape, np.uint8)
     with graph.scope("preprocess"):
         placement = place(frames, image.size, options.fit)
-        pixels = prepare(frames, placement, options, image.grey)
-        if image.channels_last:
-            pixels = pixels.transpose(0, 2, 3, 1)
-        if image.dtype.kind != "f":
-            pixels = graph.op("Round", pixels)
-        return pixels.astype(image.dtype), placement
+        pixels = _as_input(prepare(frames, placement, options, image.grey), image, placement)
+        for extra in image.extras:
+            graph.output(extra.name, _extra_input(extra, placement, frames.size(0)))
+        return pixels, placement.stretched() if image.ignores_padding else placement
+
+
+def _as_input(planes: Value, image: ImageInput, placement: Placement) -> Value:
+    sizes = [1 if image.grey else 3, *placement.canvas]
+    if image.channels_last:
+        planes, sizes = planes.transpose(0, 2, 3, 1), [*sizes[1:], sizes[0]]
+    if image.dtype.kind != "f":
+        limits = np.iinfo(image.dtype)
+        planes = ops.clip(planes.graph.op("Round", planes), limits.min, limits.max)
+    batch = [image.batch if isinstance(image.batch, int) else -1] if image.batched else []
+    # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
+    return planes.astype(image.dtype).reshape(*batch, *sizes)
+
+
+def _extra_input(extra: ExtraInput, placement: Placement, batch: Size) -> Value:
+    if extra.role == "mask":
+        values = placement.mask([n if isinstance(n, int) else None for n in extra.shape[-2:]])
+    else:
+        values = placement.graph.pack(extra.row(*placement.canvas))
+    leading = [n if isinstance(n, int) else batch for n in extra.shape[: -values.rank]]
+    sizes = [*leading, *map(values.size, range(values.rank))]
+    return ops.broadcast_to(values, *sizes).astype(extra.dtype)
 
 
 def preprocessing_model(image: ImageInput, options: Options) -> onnx.ModelProto:
-    """The preprocessing alone: from the input `image` to the output `pixels`."""
+    """The preprocessing alone, from the input `image` to the output `pixels`.
+
+    It also gives the detector's extra inputs, and `placement`: the top, left, height and width of
+    the part of the detector's coordinates that shows the frame.
+    """
     graph = Graph()
-    graph.output("pixels", _prepared(graph, image, options)[0])
+    pixels, placement = declare_frames(graph, image, options)
+    y, x = placement.y, placement.x
+    graph.output("pixels", pixels)
+    graph.output("placement", graph.pack([y.start, x.start, y.length, x.length]))
     return graph.to_model()

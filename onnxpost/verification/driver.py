@@ -12,7 +12,7 @@ from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
 from onnxpost.model.probe import Probe, Sample, Watcher
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import tensor_names
-from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.reference.frames.preprocess import Placement, prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, Options
 from onnxpost.spec.recipe import Recipe
@@ -34,7 +34,12 @@ class Run:
     feeds: Tensors  # of the spliced model
     tensors: Tensors  # what the original gives its head, by the original's names
     size: tuple[int, int]  # of the detector's input
-    frame: tuple[int, int] | None = None  # of the spliced model's input, if it preprocesses
+    placement: Placement | None = None  # maps boxes to the frame, if the model preprocesses
+
+    @property
+    def frame(self) -> tuple[int, int] | None:
+        """The size of the frame, if the model preprocesses."""
+        return self.placement.frame if self.placement else None
 
 
 @dataclass
@@ -108,22 +113,28 @@ class Driver:
         """Raises a Fault if the spliced model prepares the image otherwise than the reference."""
         options = self.recipe.options
         image = canvas_input(self.original.model, options)
-        feeds = self.original.samples[0].feeds | image.feed(prepare(pixels, image.size, options))
+        placed = Placement.of((pixels.shape[0], pixels.shape[1]), image.size, options.fit)
+        expected = image.feed(prepare(pixels, image.size, options), placed.region)
+        feeds = self.original.samples[0].feeds | expected
         if not options.preprocess:
             return self._on(Sample(feeds, self.original(feeds)))
-        expected = feeds[image.name]
         channels = np.dstack([pixels, ~pixels[..., 0]])[..., [*map("rgba".index, options.pixels)]]
-        frames = {FRAME_INPUT: np.repeat(channels[None], len(expected), 0)}
-        prepared = self._prepared(frames)[self.recipe.spliced_name(image.name)]
-        # Half-precision and integer inputs are rounded, and may be rounded either way.
-        step = np.spacing(abs(expected)) if image.dtype.kind == "f" else 1
-        slack = tolerances.GREY_LEVEL_SLACK / min(options.std) + step
-        if prepared.shape != expected.shape or (abs(prepared - expected) > slack).any():
-            raise Fault("the image is not prepared as the recipe says")
-        feeds[image.name] = prepared.astype(image.dtype)
-        frame = (pixels.shape[0], pixels.shape[1])
-        return self._with_proposals(
-            Run(self.renamed(feeds) | frames, self.original(feeds), image.size, frame)
+        batch = image.batch if isinstance(image.batch, int) else 1
+        frames = {FRAME_INPUT: np.repeat(channels[None], batch, 0)}
+        prepared = self._prepared(frames)
+        for name, wanted in expected.items():
+            actual, slack = prepared[self.recipe.spliced_name(name)], 0.0
+            if name == image.name:  # half-precision and integer pixels may be rounded either way
+                step = np.spacing(abs(wanted)) if image.dtype.kind == "f" else 1
+                slack = tolerances.GREY_LEVEL_SLACK / min(options.std) + step
+            if actual.shape != wanted.shape or (abs(actual - wanted) > slack).any():
+                what = "the image" if name == image.name else f"the input {name}"
+                raise Fault(f"{what} is not prepared as the recipe says")
+            feeds[name] = actual.astype(wanted.dtype)
+        if image.ignores_padding:
+            placed = Placement.of(placed.frame, placed.canvas, "stretch")
+        return self._completed(
+            Run(self.renamed(feeds) | frames, self.original(feeds), placed.canvas, placed)
         )
 
     def stored(self, tensors: Tensors) -> Tensors:
@@ -138,18 +149,25 @@ class Driver:
         if image := image_input(self.original.model):
             size = image.size_in(sample.feeds)
         if not self.recipe.options.standalone:
-            return self._with_proposals(Run(self.renamed(sample.feeds), sample.tensors, size))
+            return self._completed(Run(self.renamed(sample.feeds), sample.tensors, size))
         tensors = self.stored(sample.tensors)
-        return Run(self.renamed(tensors) | {SIZE_INPUT: np.array(size, np.int64)}, tensors, size)
+        feeds = self.renamed(tensors) | {SIZE_INPUT: np.array(size, np.int64)}
+        return self._completed(Run(feeds, tensors, size))
 
     @cached_property
     def _prepared(self) -> Watcher:
-        """Gives the tensor that the model's own preprocessing hands to the detector."""
+        """Gives the tensors that the model's own preprocessing hands to the detector."""
         image = canvas_input(self.original.model, self.recipe.options)
-        return Watcher(self.model, [self.recipe.spliced_name(image.name)])
+        names = [image.name, *(extra.name for extra in image.extras)]
+        return Watcher(self.model, [*map(self.recipe.spliced_name, names)])
 
-    def _with_proposals(self, run: Run) -> Run:
-        """A Fast R-CNN also gets overlapping proposals of all sizes, with padding between them."""
+    def _completed(self, run: Run) -> Run:
+        """Add the thresholds that must be fed, and the proposals that a Fast R-CNN takes.
+
+        The proposals overlap, have all sizes, and have rows of padding between them.
+        """
+        if self.recipe.options.require_thresholds:
+            run = replace(run, feeds=run.feeds | threshold_feeds(self.recipe.options))
         if self.recipe.chain is None or self.recipe.chain.deltas:
             return run
         rng = np.random.default_rng(0)

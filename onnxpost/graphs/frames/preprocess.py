@@ -1,5 +1,6 @@
 """From uint8 frames of any size to a detector's input, and its detections back to the frames."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +55,20 @@ class Placement:
     def to_frame(self, points: Value) -> Value:
         """Canvas coordinates [..., 2] as frame coordinates."""
         return (points - self.start) * self.scale
+
+    def stretched(self) -> "Placement":
+        """The same frames, spread over the whole canvas."""
+        spans = zip((self.y, self.x), self.canvas, strict=True)
+        return Placement(self.graph, self.canvas, *(Span(s.frame, side, 0) for s, side in spans))
+
+    def mask(self, cells: Sequence[int | None]) -> Value:
+        """Float32 [h, w]: 1 on the frames and 0 on the padding. None is a cell for each pixel."""
+        inside = []
+        for span, side, count in zip((self.y, self.x), self.canvas, cells, strict=True):
+            pixels = ops.arange(self.graph, count or side)
+            pixels = (quotient(pixels * side, count) if count else pixels) - span.start
+            inside.append(((pixels > -1) & (pixels < span.length)).astype(np.float32))
+        return inside[0][:, None] * inside[1]
 
     def _pair(self, x: Size, y: Size) -> Value:
         return self.graph.pack([x, y]).astype(np.float32)

@@ -25,6 +25,12 @@ class Placement(NamedTuple):
         centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
         return cls(frame, canvas, (height, width), centred if fit == "letterbox" else (0, 0))
 
+    @property
+    def region(self) -> tuple[slice, slice]:
+        """The rows and columns of the canvas that are not padding."""
+        (top, left), (height, width) = self.corner, self.size
+        return slice(top, top + height), slice(left, left + width)
+
     def points_to_frame(self, points: Array) -> Array:
         """[..., 2 or more]: x and y are mapped, and the rest is kept."""
         scale = np.divide(self.frame, self.size)[::-1]
@@ -58,9 +64,8 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
 def prepare(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
     """RGB uint8 [H, W, 3] -> resized, padded and normalised float32 [*canvas, 3]."""
     placed = Placement.of(frame.shape[:2], canvas, options.fit)
-    (height, width), (top, left) = placed.size, placed.corner
     pixels = np.full((*canvas, 3), options.fill, np.float32)
-    pixels[top : top + height, left : left + width] = resize(frame, (height, width))
+    pixels[placed.region] = resize(frame, placed.size)
     if options.channels == "bgr":
         pixels = pixels[..., ::-1]
     return (pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)

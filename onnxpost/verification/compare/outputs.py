@@ -25,7 +25,7 @@ def compare_outputs(
     """
     head, options, size, frame = recipe.head, recipe.options, run.size, run.frame
     tensors = [run.tensors[name] for name in recipe.outputs]
-    placement = Placement.of(frame or size, size, options.fit)
+    placement = run.placement or Placement.of(size, size, "stretch")
     boxes, scores = decode(head, tensors, size)
     extras = decode_extras(head, tensors, size)
     if "angles" in extras:
