@@ -11,7 +11,7 @@ from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.geometry.iou import iou
-from onnxpost.reference.masks.paste import class_masks, spread
+from onnxpost.reference.masks.paste import class_masks, paste_probabilities
 from onnxpost.reference.two_stage.box_head import pairs
 from onnxpost.reference.two_stage.proposals import Ranked, has_sides, rank
 from onnxpost.reference.two_stage.roi import roi_align, roi_levels, roi_pool
@@ -121,7 +121,8 @@ class StageComparison:
         small = class_masks(self.seen[Stage.MASK_LOGITS][: len(rows)], found["labels"][real])
         for index in _spaced(np.arange(len(rows)), _MASKS_PASTED * len(real)):
             at = images[index], rows[index]
-            margin = spread(small[index], boxes[at], frame, style.paste) - style.threshold
+            pasted = paste_probabilities(small[index], boxes[at], frame, style.paste)
+            margin = pasted - style.threshold
             if wrong := (
                 (masks[at] != (margin > 0)) & (abs(margin) > tolerances.MASK_PROBABILITY_SLACK)
             ).sum():
