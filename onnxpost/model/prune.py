@@ -18,19 +18,20 @@ def freeze(model: onnx.ModelProto) -> onnx.ModelProto:
     inputs = {value.name for value in required_inputs(model.graph)}
     if len(inputs) < len(model.graph.input):
         model = copy_of(model)
-        _keep(model.graph.input, lambda value: value.name in inputs)
+        keep(model.graph.input, lambda value: value.name in inputs)
         model.ir_version = max(model.ir_version, FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
 
 
 def prune(graph: onnx.GraphProto) -> None:
     needed = upstream(graph, [value.name for value in (*graph.output, *graph.input)])
-    _keep(graph.node, lambda node: bool(needed.intersection(node.output)))
-    _keep(graph.initializer, lambda tensor: tensor.name in needed)
-    _keep(graph.value_info, lambda value: value.name in needed)
+    keep(graph.node, lambda node: bool(needed.intersection(node.output)))
+    keep(graph.initializer, lambda tensor: tensor.name in needed)
+    keep(graph.value_info, lambda value: value.name in needed)
 
 
-def _keep(items: MutableSequence[Any], wanted: Callable[[Any], bool]) -> None:
+def keep(items: MutableSequence[Any], wanted: Callable[[Any], bool]) -> None:
+    """Delete the other items in place."""
     for index in reversed(range(len(items))):
         if not wanted(items[index]):
             del items[index]

@@ -1,0 +1,88 @@
+"""Adding nodes to a detector's graph, and finding where its network ends."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from onnxpost.model.structure import all_names, constant_value, producers, reads, upstream
+
+# These only rearrange the values of their first input, or of all inputs in the case of Concat.
+RESHAPING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
+MOVING = RESHAPING | {"Concat", "Slice", "Split", "Gather", "Expand", "Tile"}
+QUANTISING = {"QuantizeLinear", "DequantizeLinear"}
+_LAYERS = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Gemm", "QGemm", "RoiAlign"}
+_PRODUCTS = {"MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}  # where the weights are
+_LARGEST_FIXED_MATRIX = 256  # exports convert box formats by a product with a small matrix
+
+
+class Editor:
+    """Edits a graph in place. New nodes go to the end, under names that are free."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.graph, self.made_by, self._taken = graph, producers(graph), all_names(graph)
+
+    def add(self, op_type: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
+        """Append a node and return its output. Arrays become constants."""
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        return self.append(helper.make_node(op_type, names, [""], **attributes))[0]
+
+    def append(self, node: onnx.NodeProto) -> list[str]:
+        """Append a copy of a node, and return the new names of its outputs."""
+        self.graph.node.append(node)
+        node = self.graph.node[-1]
+        node.output[:] = [self._name(node.op_type) for _ in node.output]
+        node.name = node.output[0]
+        self.made_by |= dict.fromkeys(node.output, node)
+        return list(node.output)
+
+    def constant(self, values: NDArray[Any]) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(values))
+
+    def source(self, name: str, through: Collection[str]) -> onnx.NodeProto:
+        """The node that makes a tensor, looking past the operators `through`. Empty if none."""
+        while name in self.made_by and self.made_by[name].op_type in through:
+            name = self.made_by[name].input[0]
+        return self.made_by.get(name, onnx.NodeProto(output=[name]))
+
+    def value(self, name: str) -> NDArray[Any] | None:
+        """The values of a constant, which may have been reshaped, cast or quantised since."""
+        return constant_value(self.graph, self.source(name, RESHAPING | QUANTISING).output[0])
+
+    def is_layer(self, node: onnx.NodeProto) -> bool:
+        """Whether a node belongs to the network, and not to the decoding of its outputs."""
+        if node.op_type not in {*_LAYERS, *_PRODUCTS}:
+            return False
+        if node.op_type in _PRODUCTS:
+            weights = self.value(node.input[_PRODUCTS[node.op_type]])
+            return weights is not None and math.prod(weights.shape) > _LARGEST_FIXED_MATRIX
+        # YOLOv8 takes the mean of its distributions with a convolution.
+        return "Softmax" not in self.source(node.input[0], RESHAPING | QUANTISING).op_type
+
+    def network(self, names: Iterable[str]) -> set[str]:
+        """The tensors up to and including the last layers with weights that `names` depend on."""
+        needed = upstream(self.graph, names)
+        layers = [n for n in self.graph.node if n.output[0] in needed and self.is_layer(n)]
+        return upstream(self.graph, [node.output[0] for node in layers])
+
+    def downstream(self, names: Iterable[str], skip: Collection[str] = ()) -> set[str]:
+        """`names` and the tensors that depend on them, other than through the operators `skip`."""
+        found = set(names)
+        for node in self.graph.node:
+            if node.op_type not in skip and not found.isdisjoint(reads(node)):
+                found.update(filter(None, node.output))
+        return found
+
+    def _name(self, op_type: str) -> str:
+        count = 0
+        while (name := f"restored/{op_type}_{count}") in self._taken:
+            count += 1
+        self._taken.add(name)
+        return name
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}

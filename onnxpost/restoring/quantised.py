@@ -1,0 +1,97 @@
+"""Making the decoding of an int8 detector run in float.
+
+Quantisers treat the decoding like the network, so boxes move in steps of several pixels, and
+scores that share a scale with them are rounded to 0. The layers with weights stay in int8.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from onnxpost.model.prune import prune
+from onnxpost.model.structure import constant_value, copy_of, rename
+from onnxpost.restoring.edit import MOVING, QUANTISING, Editor, attributes_of
+
+# Where the operands of a quantised operator are. Each is followed by its scale and zero point.
+_OPERANDS = {
+    "QLinearConcat": slice(2, None, 3),
+    **dict.fromkeys(["QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"], slice(0, 4, 3)),
+    **dict.fromkeys(["QLinearSigmoid", "QLinearSoftmax", "QLinearLeakyRelu"], slice(0, 1)),
+}
+
+
+def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which nothing after the last layers with weights is quantised.
+
+    Takes QDQ and QOperator files. Returns the model itself if its decoding is in float already.
+    """
+    if not any(node.op_type in {"QuantizeLinear", *_OPERANDS} for node in model.graph.node):
+        return model
+    result = copy_of(model)
+    graph, edit = result.graph, Editor(result.graph)
+    network = edit.network(value.name for value in graph.output)
+    layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
+    after = edit.downstream(layers) - network
+    floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
+    for node in [node for node in graph.node if node.output[0] in after]:
+        # onnxruntime runs a layer in int8 only while its output is quantised.
+        if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
+            floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
+    outputs = {value.name: floats[value.name] for value in graph.output if value.name in floats}
+    if not outputs:
+        return model
+    outputs = {name: edit.add("Identity", new) for name, new in outputs.items()}
+    # The new tensors take the names of those that they replace, so that --outputs finds them.
+    swapped = {new: old for old, new in (floats | outputs).items() if new.startswith("restored/")}
+    for value in graph.output:
+        if value.name in outputs and edit.source(value.name, MOVING).op_type == "QuantizeLinear":
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        value.name = outputs.get(value.name, value.name)
+    prune(graph)
+    still_there = {name for node in graph.node for name in node.output}
+    rename(graph, {new: old for new, old in swapped.items() if old not in still_there})
+    return result
+
+
+def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> list[str]:
+    """The outputs of a node's float equivalent; none if it is to stay as it is."""
+    if node.op_type == "QuantizeLinear" or (node.op_type in QUANTISING and node.input[0] in floats):
+        return [floats.get(node.input[0], node.input[0])]
+    if node.op_type in _OPERANDS:
+        operands = [
+            floats.get(node.input[at]) or _dequantised(edit, *node.input[at : at + 3])
+            for at in range(len(node.input))[_OPERANDS[node.op_type]]
+        ]
+        attributes = {key: value for key, value in attributes_of(node).items() if key != "opset"}
+        return [edit.add(node.op_type.removeprefix("QLinear"), *operands, **attributes)]
+    if floats.keys().isdisjoint(node.input):
+        return []
+    twin = onnx.NodeProto()
+    twin.CopyFrom(node)
+    for position, name in enumerate(node.input):
+        source = edit.source(name, ())
+        if source.op_type == "DequantizeLinear" and edit.value(name) is not None:
+            name = _dequantised(edit, *source.input)
+        twin.input[position] = floats.get(name, name)
+    return edit.append(twin)
+
+
+def _dequantised(edit: Editor, *inputs: str) -> str:
+    """The float form of an integer tensor, given with its scale and any zero point."""
+    values = [constant_value(edit.graph, name) for name in inputs if name]
+    stored, scale, *zero = [each for each in values if each is not None] + [np.zeros(1)] * 2
+    if any(each is None for each in values) or scale.size > 1:
+        return edit.add("DequantizeLinear", *inputs)
+    rounded = (stored.astype(np.float64) - zero[0].item()) * scale.item()
+    return edit.constant(_before_rounding(rounded, scale.item()).astype(scale.dtype))
+
+
+def _before_rounding(values: NDArray[Any], step: float) -> NDArray[Any]:
+    """Strides, anchors and cells' corners are whole numbers, and cells' centres lie between."""
+    for offset in (0, 0.5) if step < 1 else ():
+        exact = np.round(values - offset) + offset
+        if (abs(exact - values) <= step * 0.501).all():
+            return exact
+    return values

@@ -1,0 +1,77 @@
+"""Taking our own post-processing off a model again."""
+
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.model.prune import keep
+from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
+from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.spec.recipe import RECIPE_KEY, Recipe
+
+_PREFIX = "onnxpost/"
+# What carries over to the next `attach`: the thresholds, and what the detector expects of images.
+_KEPT_OPTIONS = ("score", "iou", "sigma", "max_det", "fit", "fill", "channels", "mean", "std")
+_PREDICTOR_KEYS = ("stride", "imgsz", "batch", "channels", "end2end", "task", "kpt_shape")
+
+
+def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
+    """The detector that `model` was made from, with its own inputs, outputs and metadata."""
+    options = recipe.options
+    if recipe.chain or options.standalone or options.fuse or options.tile:
+        how = next(
+            (f"--{n}" for n in ("standalone", "fuse", "tile") if getattr(options, n)), "chain"
+        )
+        raise OnnxpostError(
+            f"onnxpost wrote this model with `{how}`, so it no longer holds the detector as it "
+            "was. Start again from the original file"
+        )
+    detector = copy_of(model)
+    graph = detector.graph
+    added = {FRAME_INPUT} if options.preprocess else set()
+    added |= set(TUNABLE_INPUTS.values()) if options.tunable else set()
+    keep(graph.node, lambda node: not node.name.startswith(_PREFIX))
+    for values in (graph.input, graph.initializer):
+        keep(values, lambda value: value.name not in added and not value.name.startswith(_PREFIX))
+    read = {name for node in graph.node for name in reads(node)}
+    _declare_inputs(graph, model, read - tensor_names(graph))
+    # The detector's outputs were kept as descriptions of tensors.
+    ours = set(map(recipe.spliced_name, recipe.outputs))
+    described = {value.name: value for value in graph.value_info}
+    ends = [name for name in described if name not in read or name in ours]
+    del graph.output[:]
+    graph.output.extend(described[name] for name in ends if name in tensor_names(graph))
+    rename(graph, {new: old for old, new in recipe.renamed.items()})
+    helper.set_model_props(detector, _own_metadata(model, recipe))
+    return detector
+
+
+def chosen_options(recipe: Recipe) -> dict[str, Any]:
+    """The thresholds and the image preparation of a recipe, where they are not its head's own."""
+    usual = Options.parse(recipe.head.defaults)
+    values = {name: getattr(recipe.options, name) for name in _KEPT_OPTIONS}
+    return {name: value for name, value in values.items() if value != getattr(usual, name)}
+
+
+def _declare_inputs(graph: onnx.GraphProto, spliced: onnx.ModelProto, names: set[str]) -> None:
+    """Make inputs again of the tensors that our preprocessing computed."""
+    described = list(graph.value_info)
+    if not names <= {value.name for value in described}:  # 0.1 kept no description of the image
+        described = list(onnx.shape_inference.infer_shapes(spliced).graph.value_info)
+    inputs = [value for value in described if value.name in names] + list(graph.input)
+    del graph.input[:]
+    graph.input.extend(inputs)
+    keep(graph.value_info, lambda value: value.name not in names)
+
+
+def _own_metadata(model: onnx.ModelProto, recipe: Recipe) -> dict[str, str]:
+    metadata = metadata_of(model)
+    before: dict[str, str | None] = getattr(recipe, "replaced_metadata", {})
+    if recipe.options.output_layout.for_ultralytics and not before:  # 0.1 did not record them
+        exported = metadata.get("author") == "Ultralytics"
+        own = {"end2end": str(recipe.head.has("label"))}
+        before = {**own} if exported else dict.fromkeys(_PREDICTOR_KEYS)
+    restored = metadata | before | {RECIPE_KEY: None}
+    return {key: value for key, value in restored.items() if value is not None}
