@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,12 +17,14 @@ from PIL import Image
 import onnxpost
 from onnxpost.scenes import CLASS_NAMES
 from tests.examples.test_detect import EXAMPLES, sideways_photo
-from tests.support.helpers import SHAPES, floats
+from tests.support.helpers import SHAPES, constant_detector, floats
+
+FOR_THE_PAGE = {"preprocess": True, "pixels": "rgba"}
 
 
 @pytest.fixture
-def visit(tmp_path, cli):
-    """Sets the page up as its users do, serves it on loopback, and picks photos on it."""
+def page(tmp_path, cli):
+    """The page as its users set it up, served on loopback. `visit` takes the steps of visit.cjs."""
     if not os.environ.get("ONNXPOST_RUNTIMES"):
         pytest.skip("ONNXPOST_RUNTIMES does not name a folder that .ci/runtimes has filled")
     modules, site = Path(os.environ["ONNXPOST_RUNTIMES"], "node_modules"), tmp_path / "site"
@@ -32,30 +35,45 @@ def visit(tmp_path, cli):
     )
     url = f"http://127.0.0.1:{server.server_port}/"
 
-    def run(flags, *photos):
-        assert cli("attach", SHAPES, "-o", site / "detector.onnx", *flags.split()).status == 0
-        (site / "detector.json").write_text(cli("inspect", site / "detector.onnx", "--json").out)
+    def install(name, detector=SHAPES, **options):
+        """The step that puts a model's two files beside the page, and opens it."""
+        (folder := tmp_path / name).mkdir()
+        onnxpost.attach(detector, folder / "detector.onnx", verify=False, **options)
+        (folder / "detector.json").write_text(
+            cli("inspect", folder / "detector.onnx", "--json").out
+        )
+        for file in folder.iterdir():
+            os.utime(file, (1e9, 1e9))  # browsers cache an old file for longest
+        return {"copy": [folder, site], "open": url}
+
+    def visit(*steps):
         browser = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-        script = EXAMPLES.parent / "compatibility" / "visit.cjs"
-        command = ["node", script, browser, url, tmp_path / "screenshot.png", *photos]
+        command = ["node", Path(__file__).with_name("visit.cjs"), browser]
+        command.append(json.dumps(steps, default=str))
         seen = json.loads(subprocess.check_output(command, env=os.environ | {"NODE_PATH": modules}))
-        assert all(request.startswith(url) for request in seen["requests"])
+        assert all(request.startswith((url, "file:", "blob:")) for request in seen["requests"])
+        assert not any(view["overflow"] for view in seen["views"])
         return seen["views"]
 
     Thread(target=server.serve_forever).start()
-    yield run
+    yield SimpleNamespace(install=install, visit=visit, file_url=(site / "index.html").as_uri())
     server.shutdown()
     server.server_close()
 
 
-def test_the_page_shows_what_detector_finds(visit, tmp_path):
-    photo = sideways_photo(tmp_path / "photo.jpg")
+def test_the_page_shows_what_detector_finds(page, tmp_path):
+    photo = sideways_photo(tmp_path / f"{'long' * 20}.jpg")
     (damaged := tmp_path / "damaged.jpg").write_text("not a photo")
     Image.new("RGBA", (50, 50)).save(blank := tmp_path / "blank.png")
-    flags = "--preprocess --pixels rgba --nms soft-gaussian"
-    _, first, refused, empty, again = visit(flags, photo, damaged, blank, photo)
+    soft = page.install("soft", nms="soft-gaussian", **FOR_THE_PAGE)
+    single = page.install("single", max_det=1, **FOR_THE_PAGE)
+    (tmp_path / "single/detector.json").write_text(
+        json.dumps({"names": dict.fromkeys(range(3), "<b>" * 40)}), "utf-16"
+    )
+    picks = ({"pick": each} for each in (photo, damaged, blank, photo))
+    _, first, refused, empty, again, replaced = page.visit(soft, *picks, single | {"pick": photo})
 
-    found = onnxpost.Detector(tmp_path / "site" / "detector.onnx")(photo)
+    found = onnxpost.Detector(tmp_path / "soft" / "detector.onnx")(photo)
     assert len(found) > 3
     assert [row[0] for row in first["rows"]] == [CLASS_NAMES[label] for label in found.labels]
     numbers = floats([row[1:] for row in first["rows"]])
@@ -65,8 +83,43 @@ def test_the_page_shows_what_detector_finds(visit, tmp_path):
     assert refused["rows"] == empty["rows"] == []
     assert "decoded" in refused["note"]
     assert "0 found" in empty["note"]
+    assert replaced["rows"] == [["<b>" * 40, *first["rows"][0][1:]]]
 
 
-def test_the_page_says_how_to_attach(visit):
-    (view,) = visit("--preprocess")
-    assert "--pixels rgba" in view["note"]
+def test_keypoints_masks_and_angles_are_drawn(page, tmp_path):
+    Image.new("RGB", (640, 640), "white").save(photo := tmp_path / "white.png")
+    prototypes = np.full((1, 1, 160, 160), 1, np.float32)
+    prototypes[..., :80] = -1
+    cases = {  # what follows the box and its score, a pixel that is drawn on, and one that is not
+        "yolov8-pose": ([[300, 330, 0.9, 350, 330, 0.1]], (300, 330), (350, 330)),
+        "yolov8-seg": ([[-3], prototypes], (300, 330), (350, 330)),
+        "yolov8-obb": ([[np.pi / 4]], (426, 426), (470, 320)),
+    }
+    steps = []
+    for name, ((extra, *more), _, _) in cases.items():
+        rows = np.zeros((1, 5 + len(extra), 8400), np.float32)
+        rows[0, :, 0] = [320, 320, 300, 100, 0.9, *extra]
+        head = {"extends": name} | ({"keypoints": [2, 3]} if "pose" in name else {})
+        step = page.install(name, constant_detector([rows, *more]), head=head, **FOR_THE_PAGE)
+        steps.append(step | {"pick": photo, "canvas": tmp_path / f"{name}.png"})
+    assert page.visit(*steps)[2]["rows"][0][-1] == "45.0°"
+    for name, (_, drawn, plain) in cases.items():
+        canvas = Image.open(tmp_path / f"{name}.png").convert("L")
+        assert canvas.getpixel(drawn) < 200 < canvas.getpixel(plain), name
+
+
+def test_each_mistake_gets_its_cause_and_fix(page, tmp_path):
+    steps = {
+        "python -m http.server": {"open": page.file_url},
+        "RGBA pixels. Write it with: onnxpost attach": page.install("rgb", preprocess=True),
+        "--layout": page.install("flat", layout="flat", **FOR_THE_PAGE),
+    }
+    for name, file, contents, words in [
+        ("empty", "detector.json", b"", "is empty. Write it again with: onnxpost inspect"),
+        ("bare", "detector.onnx", SHAPES.read_bytes(), "has no post-processing"),
+        ("damaged", "detector.onnx", b"version 1", "detector.onnx does not load"),
+    ]:
+        steps[words] = page.install(name, **FOR_THE_PAGE)
+        (tmp_path / name / file).write_bytes(contents)
+    for words, view in zip(steps, page.visit(*steps.values()), strict=True):
+        assert words in view["note"]
