@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.graphdiff.canonical import canonical_models
 from onnxpost.graphdiff.compare import compare
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.graphdiff.literals import Tolerance
-from onnxpost.graphdiff.outline import outlines_of
 from onnxpost.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
 from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
@@ -41,14 +41,20 @@ def assert_graphs_equal(
     rtol: float = 0.0,
     ignore: Sequence[str] = (),
 ) -> None:
-    """The models differ in nothing but inner names and node order. Options are those of `diff`."""
+    """The models differ in nothing but inner names and node order. Options are those of `diff`.
+
+    >>> assert_graphs_equal(onnxpost.attach("yolov8n.onnx"), "detector.onnx")
+    """
     if difference := diff(expected, actual, atol=atol, rtol=rtol, ignore=ignore):
         raise AssertionError(f"The graphs differ (expected → actual). {difference}")
 
 
 def assert_host_unchanged(original: ModelSource, spliced: ModelSource) -> None:
-    """`spliced` holds every node and weight of `original`, wired alike and at the same opset."""
-    old, new = outlines_of(load_model(original), load_model(spliced))
+    """`spliced` holds every node and weight of `original`, wired alike and at the same opset.
+
+    >>> assert_host_unchanged("yolov8n.onnx", "detector.onnx")
+    """
+    old, new = canonical_models(load_model(original), load_model(spliced))
     if old.spliced and not new.spliced:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     # The second may have been extended with `onnxpost.graphs`, which stores no recipe.
@@ -71,6 +77,9 @@ def assert_detections_close(
 
     Each side is a `Result`, a list of them, or the outputs by name of a model in the padded layout.
     Two sides with no detection fail unless `allow_empty`, since they prove nothing.
+
+    >>> detector = onnxpost.Detector("detector.onnx")
+    >>> assert_detections_close(detector("photo.jpg"), detector("photo.jpg"))
     """
     old, new = _results(expected), _results(actual)
     if len(old) != len(new):
@@ -94,7 +103,13 @@ def assert_matches_snapshot(
     post_processing: bool = False,
     ignore: Sequence[str] = (),
 ) -> None:
-    """The model's `dump` is the text in `path`. With `update`, make it so instead."""
+    """The model's `dump` is the text in `path`. With `update`, that text is written instead.
+
+    `post_processing` and `ignore` are those of `dump`.
+
+    >>> assert_matches_snapshot("detector.onnx", "snapshot.txt", update=True)
+    >>> assert_matches_snapshot("detector.onnx", "snapshot.txt")
+    """
     path, lines = Path(path), dump_lines(model, post_processing, ignore)
     stored = read_snapshot(path)
     if stored == [line.text for line in lines]:

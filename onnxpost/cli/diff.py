@@ -37,7 +37,7 @@ def diff(
         float | None, _tolerance("With --run: a box may move this far (0.1).")
     ] = None,
     score: Annotated[float | None, _tolerance("With --run: a score may, too (0.001).")] = None,
-    every: Annotated[bool, typer.Option("--all", help="List every change.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="List every change and weight.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show what differs between two models, whatever their inner names and node order.

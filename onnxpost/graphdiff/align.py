@@ -1,8 +1,9 @@
 """Pairing the nodes of two models, in time that grows with their size alone.
 
-Pairs spread from sure ones to their neighbours. Each clue files a node under a key, and two nodes
-that are alone under one key, one from each model, become a pair. Strong clues go first. A poor
-pairing can lengthen the report but never hide a change: every pair is compared afterwards.
+Pairing starts at the nodes that surely correspond, and grows to their neighbours. Each rule files
+a node under a key. Two nodes that are alone under a key, one from each model, become a pair. Strong
+rules go first. A poor pairing can lengthen the report, but cannot hide a change, because every pair
+is compared afterwards.
 """
 
 from collections import deque
@@ -14,9 +15,11 @@ from onnxpost.graphdiff.nodes import OPERATOR, Node
 Pairs = dict[Node, Node]  # both ways
 
 
-class Clue(IntEnum):
+class Rule(IntEnum):
+    """Why two nodes correspond. "Equal" means in operator, attributes and constants."""
+
     KEY = 0  # the name of an input or an output, or the position in paired bodies
-    PLACE = auto()  # all that they read is paired, and all downstream of them is equal
+    POSITION = auto()  # all that they read is paired, and all downstream of them is equal
     LINEAGE = auto()  # equal, and so is all upstream, as far as the nearest weights
     READS = auto()  # equal, and all that they read is paired
     FEEDS = auto()  # equal, and read by a pair
@@ -30,12 +33,12 @@ class Clue(IntEnum):
     ALONE = auto()  # equal, and like no other in their bodies or with such readers
 
 
-# Where to start, before the other clues in their usual order: from the inputs, or from the outputs.
+# Where to start, before the other rules in their usual order: from the inputs, or from the outputs.
 _STARTS = [
-    [Clue.KEY, Clue.LINEAGE, Clue.READS, Clue.FEEDS, Clue.HOLDS],
-    [Clue.KEY, Clue.FEEDS, Clue.HOLDS, Clue.PLACE, Clue.READS_ONE, Clue.OP_FEEDS],
+    [Rule.KEY, Rule.LINEAGE, Rule.READS, Rule.FEEDS, Rule.HOLDS],
+    [Rule.KEY, Rule.FEEDS, Rule.HOLDS, Rule.POSITION, Rule.READS_ONE, Rule.OP_FEEDS],
 ]
-_WHEN_SEVERAL = {Clue.READS: Clue.TWINS, Clue.OP_READS: Clue.OP_TWINS}
+_WHEN_SEVERAL = {Rule.READS: Rule.TWINS, Rule.OP_READS: Rule.OP_TWINS}
 
 _Bucket = tuple[list[Node], list[Node]]
 
@@ -47,7 +50,7 @@ def alignments(old: Sequence[Node], new: Sequence[Node]) -> Iterator[Pairs]:
         if all(a.role == b.role and _sources(a, pairs) == _sources(b) for a, b in pairs.items()):
             yield pairs
     for start in _STARTS:
-        yield _Aligner(old, new).run(start + [clue for clue in Clue if clue not in start])
+        yield _Aligner(old, new).run(start + [rule for rule in Rule if rule not in start])
 
 
 def _sources(node: Node, pairs: Pairs | None = None) -> list[Node]:
@@ -62,7 +65,7 @@ class _Aligner:
         self._waiting = {node: len(node.wires()) for node in self._labels}
         self._reads: dict[Node, int] = {}  # a hash of its sources, once they are all paired
         self._buckets: dict[Hashable, _Bucket] = {}
-        self._queues: list[deque[_Bucket]] = [deque() for _ in Clue]
+        self._queues: list[deque[_Bucket]] = [deque() for _ in Rule]
         self._downstream: dict[Node, int] = {}
         for node in reversed(self._labels):
             uses = ((self._labels[n], self._downstream[n], port) for n, port in node.readers)
@@ -73,33 +76,33 @@ class _Aligner:
             upstream = [] if has_weights else [(lineage[w.source], w.slot) for _, w in node.wires()]
             lineage[node] = hash((label, *upstream))
             if node.role == OPERATOR:
-                self._file(node, Clue.LINEAGE, lineage[node])
-                self._file(node, Clue.ALONE, label)
-                self._file(node, Clue.ALONE, label, self._downstream[node])
+                self._file(node, Rule.LINEAGE, lineage[node])
+                self._file(node, Rule.ALONE, label)
+                self._file(node, Rule.ALONE, label, self._downstream[node])
                 if not self._waiting[node]:
                     self._file_by_sources(node)
             elif not node.owner:
-                self._file(node, Clue.KEY, node.role, node.traits["key"].text)
+                self._file(node, Rule.KEY, node.role, node.attributes["key"].text)
 
-    def run(self, order: Sequence[Clue]) -> Pairs:
-        queues = [(clue, self._queues[clue]) for clue in order]
+    def run(self, order: Sequence[Rule]) -> Pairs:
+        queues = [(rule, self._queues[rule]) for rule in order]
         while True:
-            for clue, queue in queues:
+            for rule, queue in queues:
                 if queue:
-                    self._settle(clue, queue.popleft())
+                    self._settle(rule, queue.popleft())
                     break
             else:
                 return self.pairs
 
-    def _file(self, node: Node, clue: Clue, *details: Hashable) -> None:
-        key = clue, details
+    def _file(self, node: Node, rule: Rule, *details: Hashable) -> None:
+        key = rule, details
         if (bucket := self._buckets.get(key)) is None:
             bucket = self._buckets[key] = [], []
         bucket[node in self._new].append(node)
         if bucket[0] and bucket[1]:
-            self._queues[clue].append(bucket)
+            self._queues[rule].append(bucket)
 
-    def _settle(self, clue: Clue, bucket: _Bucket) -> None:
+    def _settle(self, rule: Rule, bucket: _Bucket) -> None:
         for side in bucket:  # only as far as tells none, one and several apart
             while side and side[-1] in self.pairs:
                 side.pop()
@@ -108,14 +111,14 @@ class _Aligner:
         old, new = bucket
         if not (old and new):
             return
-        if clue in _WHEN_SEVERAL.values():
-            self._queues[clue].append(bucket)
+        if rule in _WHEN_SEVERAL.values():
+            self._queues[rule].append(bucket)
         elif len(old) > 1 or len(new) > 1:
-            if clue in _WHEN_SEVERAL:
-                self._queues[_WHEN_SEVERAL[clue]].append(bucket)
+            if rule in _WHEN_SEVERAL:
+                self._queues[_WHEN_SEVERAL[rule]].append(bucket)
             return
         reads = self._reads.get(old[-1])
-        if clue != Clue.BETWEEN or (reads is not None and reads == self._reads.get(new[-1])):
+        if rule != Rule.BETWEEN or (reads is not None and reads == self._reads.get(new[-1])):
             self._pair(old[-1], new[-1])
 
     def _pair(self, old: Node, new: Node) -> None:
@@ -123,30 +126,30 @@ class _Aligner:
         for node in (old, new):
             for port, (source, _) in node.wires():
                 if source not in self.pairs:
-                    self._file(source, Clue.FEEDS, old, port, self._labels[source])
-                    self._file(source, Clue.OP_FEEDS, old, port, source.role, source.op)
+                    self._file(source, Rule.FEEDS, old, port, self._labels[source])
+                    self._file(source, Rule.OP_FEEDS, old, port, source.role, source.op)
                     if source.role == OPERATOR:
-                        self._file(source, Clue.BETWEEN, old, port)
+                        self._file(source, Rule.BETWEEN, old, port)
             for reader, port in node.readers:
                 if reader not in self.pairs:
                     self._waiting[reader] -= 1
-                    self._file(reader, Clue.READS_ONE, old, port, self._labels[reader])
+                    self._file(reader, Rule.READS_ONE, old, port, self._labels[reader])
                     if not self._waiting[reader]:
                         self._file_by_sources(reader)
             for member in node.members:
                 if member.role != OPERATOR:
-                    key = member.traits["key"].text
-                    self._file(member, Clue.KEY, old, member.branch, member.role, key)
+                    key = member.attributes["key"].text
+                    self._file(member, Rule.KEY, old, member.branch, member.role, key)
                 elif member not in self.pairs:
-                    self._file(member, Clue.ALONE, old, self._labels[member])
+                    self._file(member, Rule.ALONE, old, self._labels[member])
             if node.owner and node.owner not in self.pairs:
-                self._file(node.owner, Clue.HOLDS, old, node.owner.op)
+                self._file(node.owner, Rule.HOLDS, old, node.owner.op)
 
     def _file_by_sources(self, node: Node) -> None:
         is_new = node in self._new
         sources = [(self.pairs[w.source] if is_new else w.source, w.slot) for _, w in node.wires()]
         reads = self._reads[node] = hash(tuple(sources))
-        self._file(node, Clue.READS, reads, self._labels[node])
-        self._file(node, Clue.OP_READS, reads, node.role, node.op, node.branch)
+        self._file(node, Rule.READS, reads, self._labels[node])
+        self._file(node, Rule.OP_READS, reads, node.role, node.op, node.branch)
         if node.role == OPERATOR:
-            self._file(node, Clue.PLACE, reads, self._downstream[node], node.branch)
+            self._file(node, Rule.POSITION, reads, self._downstream[node], node.branch)

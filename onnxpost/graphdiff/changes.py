@@ -4,6 +4,7 @@ A node put between two others is one change, though its reader reads something e
 constant with five readers, and a whole stage that was added.
 """
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -14,6 +15,9 @@ from onnxpost.graphdiff.literals import Literal
 from onnxpost.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
 from onnxpost.graphdiff.report import Change, Kind
 from onnxpost.utils.text import counted, some
+
+# Operators whose constants come from training or calibration, even if they are only a few numbers.
+_TRAINED = re.compile(r"Conv|Gemm|MatMul|Norm|PRelu|[Qq]uantize|QLinear")
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
@@ -65,10 +69,10 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
     if old.op != new.op:
         yield None, Change("changed", "operator", _call(old), _call(new))
         operands = list(filter(_is_wiring, operands))
-    for trait in edit.traits if old.op == new.op else ():
-        renamed = trait == "key" and not old.is_operator
-        aspect = ("position" if old.owner else "name") if renamed else trait.strip("()")
-        values = old.traits.get(trait), new.traits.get(trait)
+    for attribute in edit.attributes if old.op == new.op else ():
+        renamed = attribute == "key" and not old.is_operator
+        aspect = ("position" if old.owner else "name") if renamed else attribute.strip("()")
+        values = old.attributes.get(attribute), new.attributes.get(attribute)
         yield None, _value_change(f"{_title(new)} {aspect}", *values)
     if _are_swapped(operands, edits):
         rewired = operands
@@ -76,7 +80,10 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
         rewired = list(filter(_is_wiring, operands))
         for port, before, after in operands:
             if isinstance(before, Literal) and isinstance(after, Literal):
-                yield (before, after), _value_change(f"{new.op} input {port}", before, after)
+                change = _value_change(f"{new.op} input {port}", before, after)
+                trained = not new.stage and bool(before.hashed or _TRAINED.search(new.op))
+                change.is_weight = trained and before.form == after.form
+                yield (before, after), change
     if rewired:
         ports = some([str(operand.port) for operand in rewired])
         subject = _title(new)
@@ -123,7 +130,7 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
 
 
 def _groups(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Ours by stage, and the others by what hangs together. An input or an output stands alone."""
+    """Our nodes by stage, and others by connected component. An input or output stands alone."""
     leaders = {node: node for node in nodes}
 
     def leader(node: Node) -> Node:
@@ -155,7 +162,7 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
     change, contents = Change(kind, _title(first)), ""
     _locate(change, shown)
     if not first.is_operator:
-        contents = ", ".join(value.text for key, value in first.traits.items() if key != "key")
+        contents = ", ".join(value.text for key, value in first.attributes.items() if key != "key")
     elif len(operators) == 1 and first.stage:
         change.subject, contents = first.stage, _call(first)
     elif len(operators) == 1:
@@ -163,29 +170,29 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
     else:
         commonest = Counter(node.op for node in operators).most_common()
         size = counted(len(operators), "node")
-        census = some([f"{op} ×{count}" if count > 1 else op for op, count in commonest])
+        operator_counts = some([f"{op} ×{count}" if count > 1 else op for op, count in commonest])
         change.subject = first.stage or size
-        contents = f"{size} of {census}" if first.stage else census
+        contents = f"{size} of {operator_counts}" if first.stage else operator_counts
     change.before, change.after = (contents, "") if kind == "removed" else ("", contents)
     return change
 
 
 def _title(node: Node) -> str:
-    return node.op if node.is_operator else f"{node.op} {node.traits['key'].text}"
+    return node.op if node.is_operator else f"{node.op} {node.attributes['key'].text}"
 
 
 def _call(node: Node) -> str:
     constants = [
         each.text for each in node.operands if isinstance(each, Literal) and each != ABSENT
     ]
-    settings = constants + [f"{key}={value.text}" for key, value in node.traits.items()]
+    settings = constants + [f"{key}={value.text}" for key, value in node.attributes.items()]
     return f"{node.op}({some(settings)})" if settings else node.op
 
 
 def _source(operand: Wire | Literal) -> str:
     if isinstance(operand, Literal):
         return operand.text
-    several = "(outputs)" in operand.source.traits
+    several = "(outputs)" in operand.source.attributes
     return f"{operand.source.name}[{operand.slot}]" if several else operand.source.name
 
 

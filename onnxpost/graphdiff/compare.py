@@ -1,15 +1,15 @@
-"""Two outlines in, their difference out."""
+"""The difference between two models in canonical form."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxpost.graphdiff.align import Pairs
+from onnxpost.graphdiff.canonical import CanonicalModel, collector_paused
 from onnxpost.graphdiff.changes import node_changes
 from onnxpost.graphdiff.detector_changes import touched_nodes
 from onnxpost.graphdiff.edits import fewest_edits
 from onnxpost.graphdiff.literals import Literal, Tolerance
 from onnxpost.graphdiff.nodes import INPUT, OUTPUT, Node
-from onnxpost.graphdiff.outline import Outline, collector_paused
 from onnxpost.graphdiff.report import Change, Difference, Kind
 
 _RECIPE_IN_BRIEF = ("recipe.head.name", "recipe.options.nms")
@@ -17,18 +17,18 @@ _UNUSED = "unused constant"
 
 
 @collector_paused()
-def compare(old: Outline, new: Outline, tolerance: Tolerance) -> Difference:
+def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> Difference:
     bare = new.spliced and not old.spliced
     # A splice replaces every output, even one whose name it takes.
     retired = [port for port in old.ports if bare and port.role == OUTPUT]
     edits = fewest_edits(_without(old.nodes, retired), new.nodes, tolerance)
     edits = replace(edits, removed=edits.removed + retired)
-    if bare:  # a detector that was built with `onnxpost.graphs` has names like ours
+    # Whether the detector can be told from our nodes. If it was built with `onnxpost.graphs`, its
+    # own nodes have names like ours.
+    if bare:
         judged = _has_detector(new) or _has_ours(old)
     else:
-        judged = all(
-            each.spliced and _has_ours(each) and _has_detector(each) for each in (old, new)
-        )
+        judged = all(m.spliced and _has_ours(m) and _has_detector(m) for m in (old, new))
     changes = [
         *_field_changes(old, new, judged),
         *node_changes(edits, touched_nodes(edits, bare) if judged else set()),
@@ -41,12 +41,12 @@ def compare(old: Outline, new: Outline, tolerance: Tolerance) -> Difference:
     return Difference(changes, (before, after), unchanged if judged else None)
 
 
-def _has_ours(outline: Outline) -> bool:
-    return any(node.stage for node in outline.nodes)
+def _has_ours(model: CanonicalModel) -> bool:
+    return any(node.stage for node in model.nodes)
 
 
-def _has_detector(outline: Outline) -> bool:
-    return any(node.is_operator and not node.stage for node in outline.nodes)
+def _has_detector(model: CanonicalModel) -> bool:
+    return any(node.is_operator and not node.stage for node in model.nodes)
 
 
 def _without(nodes: list[Node], outputs: list[Node]) -> list[Node]:
@@ -56,7 +56,7 @@ def _without(nodes: list[Node], outputs: list[Node]) -> list[Node]:
     return [node for node in nodes if node not in gone]
 
 
-def _field_changes(old: Outline, new: Outline, judged: bool) -> Iterator[Change]:
+def _field_changes(old: CanonicalModel, new: CanonicalModel, judged: bool) -> Iterator[Change]:
     sides = [old.fields, new.fields]
     if old.spliced != new.spliced:
         sides = list(map(_with_brief_recipe, sides))
@@ -77,7 +77,7 @@ def _with_brief_recipe(fields: dict[str, str]) -> dict[str, str]:
     return others | {"recipe": brief or "stored"}
 
 
-def _order_changes(old: Outline, new: Outline, pairs: Pairs) -> Iterator[Change]:
+def _order_changes(old: CanonicalModel, new: CanonicalModel, pairs: Pairs) -> Iterator[Change]:
     """Apps often take outputs by position."""
     for role in (INPUT, OUTPUT):
         before, after = ([p for p in s.ports if p.role == role and p in pairs] for s in (old, new))
@@ -86,7 +86,9 @@ def _order_changes(old: Outline, new: Outline, pairs: Pairs) -> Iterator[Change]
             yield Change("changed", f"order of {role}s", was, now)
 
 
-def _unused_changes(old: Outline, new: Outline, tolerance: Tolerance) -> Iterator[Change]:
+def _unused_changes(
+    old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance
+) -> Iterator[Change]:
     """Constants that nothing reads. One that only lost or gained its reader is reported there."""
     removed = [each for each in old.unused_constants() if each not in new.constants]
     added: dict[str, list[Literal]] = {}

@@ -19,7 +19,7 @@ _KINDS = ("lost", "new", "moved", "rescored")
 
 
 @dataclass(frozen=True)
-class Found:
+class Detection:
     box: list[float]
     score: float
 
@@ -29,8 +29,8 @@ class DetectionChange:
     kinds: list[str]  # lost, or new, or one or both of moved and rescored
     image: str
     label: int
-    before: Found | None
-    after: Found | None
+    before: Detection | None
+    after: Detection | None
     note: str = ""
 
     def __str__(self) -> str:
@@ -47,7 +47,10 @@ class DetectionChange:
 
 @dataclass
 class DetectionDifference:
-    """Boxes and keypoints within `pixels`, and scores within `score`, count as kept."""
+    """What `diff_runs` returns. It is true unless the detections are equal, and prints as a report.
+
+    Boxes and keypoints within `pixels`, and scores within `score`, count as kept.
+    """
 
     pixels: float = PIXELS
     score: float = SCORE
@@ -80,9 +83,9 @@ class DetectionDifference:
         for a, label in enumerate(old.labels.tolist()):
             if (b := pairs.get(a)) is None:
                 self.changes.append(DetectionChange(["lost"], image, label, _found(old, a), None))
-            elif faults := list(self._faults(old, a, new, b, shared)):
-                kinds = sorted({kind for kind, _ in faults})
-                note = ", ".join(note for _, note in faults if note)
+            elif differences := list(self._differences(old, a, new, b, shared)):
+                kinds = sorted({kind for kind, _ in differences})
+                note = ", ".join(note for _, note in differences if note)
                 sides = _found(old, a), _found(new, b)
                 self.changes.append(DetectionChange(kinds, image, label, *sides, note))
             else:
@@ -91,7 +94,7 @@ class DetectionDifference:
             label = int(new.labels[b])
             self.changes.append(DetectionChange(["new"], image, label, None, _found(new, b)))
 
-    def _faults(
+    def _differences(
         self, old: Result, a: int, new: Result, b: int, shared: list[str]
     ) -> Iterator[tuple[str, str]]:
         if (shift := gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
@@ -131,7 +134,6 @@ class DetectionDifference:
         return "\n".join(self.lines())
 
     def __bool__(self) -> bool:
-        """True unless the detections are equal."""
         return not self.equal
 
 
@@ -140,6 +142,6 @@ def _form(result: Result, name: str) -> tuple[int, ...] | None:
     return None if extra is None else extra.shape[1:]
 
 
-def _found(result: Result, row: int) -> Found:
+def _found(result: Result, row: int) -> Detection:
     box = result.boxes[row].astype(float).round(4).tolist()
-    return Found(box, round(float(result.scores[row]), 6))
+    return Detection(box, round(float(result.scores[row]), 6))

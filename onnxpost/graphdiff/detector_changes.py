@@ -13,7 +13,7 @@ def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
     def of_detector(node: Node) -> bool:
         return node.role not in (INPUT, OUTPUT) and (bare or node.stage is None)
 
-    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.traits) - {"key"}}
+    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.attributes) - {"key"}}
     replaced: dict[Wire, bool] = {}
 
     def is_replaced(feed: Wire, by: Wire) -> bool:
@@ -38,10 +38,10 @@ def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
 
     touched = set(filter(of_detector, edits.removed))
     touched |= {n for n in edits.added if of_detector(n) and (not bare or n.owner in edits.pairs)}
-    for old, new, traits, operands, moved in edits.changed:
+    for old, new, attributes, operands, moved in edits.changed:
         if of_detector(old):
             rewired = not all(map(harmless, operands))
-            if rewired or traits or moved or old.op != new.op:
+            if rewired or attributes or moved or old.op != new.op:
                 touched.add(old)
     for node in retyped:
         if not replaced.get(Wire(node, 0)) and any(of_detector(each) for each, _ in node.readers):

@@ -21,7 +21,7 @@ class Edit(NamedTuple):
 
     old: Node
     new: Node
-    traits: list[str]
+    attributes: list[str]
     operands: list[Operand]
     moved: bool  # into another body
 
@@ -40,7 +40,7 @@ class Edits:
 
     def cost(self) -> int:
         changed = sum(
-            (edit.old.op != edit.new.op or bool(edit.traits))
+            (edit.old.op != edit.new.op or bool(edit.attributes))
             + edit.moved
             + any(not self.unpaired_sources(operand) for operand in edit.operands)
             for edit in self.changed
@@ -67,10 +67,12 @@ def _changed(nodes: list[Node], pairs: Pairs, tolerance: Tolerance) -> Iterator[
     for old in nodes:
         if (new := pairs.get(old)) is None:
             continue
-        keys = old.traits | new.traits
-        traits = [key for key in keys if not same(old.traits.get(key), new.traits.get(key))]
+        keys = old.attributes | new.attributes
+        attributes = [
+            key for key in keys if not same(old.attributes.get(key), new.attributes.get(key))
+        ]
         both = enumerate(zip_longest(old.operands, new.operands, fillvalue=ABSENT))
         operands = [Operand(port, a, b) for port, (a, b) in both if not same(a, b)]
         moved = old.branch != new.branch or bool(old.owner and pairs.get(old.owner) != new.owner)
-        if traits or operands or moved or old.op != new.op:
-            yield Edit(old, new, traits, operands, moved)
+        if attributes or operands or moved or old.op != new.op:
+            yield Edit(old, new, attributes, operands, moved)

@@ -34,15 +34,17 @@ ABSENT = Literal("none")
 
 class Wire(NamedTuple):
     source: Node
-    slot: int  # which of its outputs
+    slot: int  # which of the source's outputs
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """An operator, a function, or an input or output of the model or of a body."""
+
     role: str
     op: str
     name: str  # for people only: no comparison reads it
-    traits: dict[str, Literal]  # attributes, and what else tells it from others of its `op`
+    attributes: dict[str, Literal]  # for an input or an output: its `key` and its `type`
     owner: Node | None = None  # the Loop, If or function that it is in
     branch: str = ""  # which of the owner's bodies
     operands: list[Wire | Literal] = field(default_factory=list)
@@ -53,14 +55,14 @@ class Node:
         return [(port, each) for port, each in enumerate(self.operands) if isinstance(each, Wire)]
 
     def literals(self) -> Iterator[Literal]:
-        yield from self.traits.values()
+        yield from self.attributes.values()
         yield from (each for each in self.operands if isinstance(each, Literal))
 
     def label(self) -> str:
-        """All that there is to the node but its wiring."""
+        """Equal for nodes that differ only in which nodes they read."""
         operands = ["" if isinstance(each, Wire) else each.text for each in self.operands]
-        traits = [f"{key}={value.text}" for key, value in self.traits.items()]
-        return "|".join([self.role, self.op, self.branch, *operands, *traits])
+        attributes = [f"{key}={value.text}" for key, value in self.attributes.items()]
+        return "|".join([self.role, self.op, self.branch, *operands, *attributes])
 
     @property
     def is_operator(self) -> bool:
@@ -104,8 +106,8 @@ class Reader:
     ) -> None:
         def port(roles: tuple[str, str], position: int, value: onnx.ValueInfoProto) -> Node:
             role, key = (roles[1], str(position)) if owner else (roles[0], word(value.name))
-            traits = {"key": Literal(key), "type": Literal(type_text(value.type, not owner))}
-            return self._add(Node(role, role, value.name, traits, owner, branch))
+            attributes = {"key": Literal(key), "type": Literal(type_text(value.type, not owner))}
+            return self._add(Node(role, role, value.name, attributes, owner, branch))
 
         stored = {tensor.name: tensor_literal(tensor) for tensor in graph.initializer}
         stored |= {each.values.name: sparse_literal(each) for each in graph.sparse_initializer}
@@ -114,7 +116,7 @@ class Reader:
         for position, value in enumerate(inputs):
             node = port((INPUT, PARAMETER), position, value)
             if value.name in stored:
-                node.traits["default"] = stored.pop(value.name)
+                node.attributes["default"] = stored.pop(value.name)
             self._define(scope, value.name, Wire(node, 0))
         for name, literal in stored.items():
             self._define(scope, name, literal)
@@ -124,11 +126,11 @@ class Reader:
 
     def _read_function(self, function: onnx.FunctionProto) -> None:
         key = _operator(function.domain, function.name, function.overload)
-        traits = {f"@{word(name)}": ABSENT for name in function.attribute}
-        traits |= {f"@{word(a.name)}": attribute_literal(a) for a in function.attribute_proto}
-        traits |= {name: Literal(text) for name, text in opsets(function).items()}
-        traits = {"key": Literal(key), **dict(sorted(traits.items()))}
-        owner = self._add(Node(FUNCTION, FUNCTION, key, traits))
+        attributes = {f"@{word(name)}": ABSENT for name in function.attribute}
+        attributes |= {f"@{word(a.name)}": attribute_literal(a) for a in function.attribute_proto}
+        attributes |= {name: Literal(text) for name, text in opsets(function).items()}
+        attributes = {"key": Literal(key), **dict(sorted(attributes.items()))}
+        owner = self._add(Node(FUNCTION, FUNCTION, key, attributes))
 
         def port(role: str, position: int, name: str) -> Node:
             return self._add(Node(role, role, name, {"key": Literal(str(position))}, owner, "body"))
@@ -150,20 +152,22 @@ class Reader:
             if op == "Constant" and len(outputs) == len(proto.attribute) == 1:
                 self._define(scope, outputs[0], constant_literal(proto.attribute[0]))
                 continue
-            attributes = sorted(proto.attribute, key=lambda attribute: attribute.name)
-            traits = {word(each.name): attribute_literal(each) for each in attributes}
+            by_name = sorted(proto.attribute, key=lambda attribute: attribute.name)
+            attributes = {word(each.name): attribute_literal(each) for each in by_name}
             if len(outputs) != 1 or not outputs[0]:
                 given = [str(slot) if name else ABSENT.text for slot, name in enumerate(outputs)]
-                traits["(outputs)"] = Literal(str(len(given)) if all(outputs) else ",".join(given))
+                attributes["(outputs)"] = Literal(
+                    str(len(given)) if all(outputs) else ",".join(given)
+                )
             name = proto.name or next(filter(None, outputs), op)
-            node = self._add(Node(OPERATOR, op, name, traits, owner, branch))
+            node = self._add(Node(OPERATOR, op, name, attributes, owner, branch))
             for slot, name in enumerate(outputs):
                 if name:
                     self._define(scope, name, Wire(node, slot))
             operators.append((node, proto))
         for node, proto in operators:
             _connect(node, proto.input[:], scope)
-            for attribute in proto.attribute if node.traits else ():
+            for attribute in proto.attribute if node.attributes else ():
                 if attribute.HasField("g"):
                     self._read_graph(attribute.g, scope, node, word(attribute.name))
                 for index, graph in enumerate(attribute.graphs):

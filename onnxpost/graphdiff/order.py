@@ -17,7 +17,7 @@ def arrange(nodes: Sequence[Node]) -> list[Node]:
     """
     _link(nodes)
     roots = [node for node in nodes if node.role in _ROOTS]
-    roots.sort(key=lambda node: (_ROOTS.index(node.role), node.traits["key"].text))
+    roots.sort(key=lambda node: (_ROOTS.index(node.role), node.attributes["key"].text))
     live = _walk_back(roots, ())
     dead = _walk_back(_dead_ends(_walk_back(nodes, live), live), live)
     ordered = live + dead
@@ -44,7 +44,7 @@ def _needs(node: Node) -> list[Node]:
     if not node.members:
         return sources
     ports = [member for member in node.members if member.role != OPERATOR]
-    return sources + sorted(ports, key=lambda p: (p.branch, p.role, int(p.traits["key"].text)))
+    return sources + sorted(ports, key=lambda p: (p.branch, p.role, int(p.attributes["key"].text)))
 
 
 def _walk_back(roots: Iterable[Node], known: Iterable[Node]) -> list[Node]:

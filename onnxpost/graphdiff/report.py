@@ -10,6 +10,7 @@ from onnxpost.utils.text import capped, counted, some
 Kind = Literal["added", "removed", "changed", "rewired", "moved"]
 SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": "~", "moved": "~"}
 MOST_LINES = 40
+_MOST_LISTED_WEIGHTS = 3
 _LONGEST_VALUE = 90
 
 
@@ -26,6 +27,7 @@ class Change:
     inside: str = ""  # the Loop, If or function that holds them
     stage: str | None = None  # the step of onnxpost's that it belongs to
     in_detector: bool = False
+    is_weight: bool = False  # a weight that has other values, and the same shape and type
 
     def __str__(self) -> str:
         before, after = _shortened(self.before, self.after)
@@ -42,6 +44,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Difference:
+    """What `diff` returns. It is true if the models differ, and prints as the report."""
+
     changes: list[Change]
     nodes: tuple[int, int]  # the operators of each model, at every depth and without Constant
     detector_unchanged: bool | None = None  # None unless both hold a detector and one is spliced
@@ -51,6 +55,7 @@ class Difference:
         return not self.changes
 
     def lines(self, most: int | None = MOST_LINES) -> Iterator[str]:
+        """The report. Unless `most` is None, it is cut there, and weights are only counted."""
         if self.equal:
             yield f"Equal: {counted(self.nodes[0], 'node')}"
             return
@@ -62,13 +67,16 @@ class Difference:
         else:
             inside = sum(change.in_detector for change in self.changes)
             yield f"Detector changed: {total}, {inside:,} in the detector"
-        yield from capped([str(change) for change in self.changes], most)
+        listed, weights = self.changes, sum(change.is_weight for change in self.changes)
+        if most is not None and weights > _MOST_LISTED_WEIGHTS:
+            yield f"~ weights: {weights:,} tensors have other values"
+            listed = [change for change in listed if not change.is_weight]
+        yield from capped(list(map(str, listed)), most)
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
     def __bool__(self) -> bool:
-        """True if there is a difference."""
         return not self.equal
 
 

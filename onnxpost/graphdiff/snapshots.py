@@ -1,7 +1,8 @@
-"""Holding a model against its canonical text in a file."""
+"""Snapshots: a model's canonical text in a file, and how a model differs from it."""
 
 import re
 from difflib import SequenceMatcher
+from os.path import commonprefix
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
@@ -41,23 +42,14 @@ def line_changes(stored: list[str], lines: list[Line]) -> list[str]:
     """A unified diff, in which each new line also says what the model calls its node."""
     texts, shown = [line.text for line in lines], []
     # difflib is slow and inexact among many equal lines, so spare it what both begin and end with.
-    head = _shared(stored, texts)
-    tail = _shared(stored[head:][::-1], texts[head:][::-1])
-    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
-    stored, lines = (
-        stored[head : len(stored) - tail],
-        lines[head : len(lines) - tail],
-    )
+    first = max(len(commonprefix([stored, texts])) - _CONTEXT, 0)  # noqa: RUF071
+    last = max(len(commonprefix([stored[first:][::-1], texts[first:][::-1]])) - _CONTEXT, 0)  # noqa: RUF071
+    stored, lines = stored[first : len(stored) - last], lines[first : len(lines) - last]
     matcher = SequenceMatcher(None, stored, [line.text for line in lines])
     for group in matcher.get_grouped_opcodes(_CONTEXT):
-        shown.append(f"@@ line {head + group[0][1] + 1}")
+        shown.append(f"@@ line {first + group[0][1] + 1}")
         for tag, start, stop, new_start, new_stop in group:
             shown += [f"{' ' if tag == 'equal' else '-'} {text}" for text in stored[start:stop]]
             if tag != "equal":
                 shown += [f"+ {line.annotated()}" for line in lines[new_start:new_stop]]
     return shown
-
-
-def _shared(a: list[str], b: list[str]) -> int:
-    parting = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(parting, min(len(a), len(b)))

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from onnxpost.graphdiff.canonical import CanonicalModel
 from onnxpost.graphdiff.literals import GRAPH, Literal, digest, quote
 from onnxpost.graphdiff.nodes import FUNCTION, INPUT, OUTPUT, PARAMETER, RESULT, Node, Wire
-from onnxpost.graphdiff.outline import Outline
 
 FORMAT_VERSION = 1
 FIRST_WORDS = "onnxpost graph, format"
@@ -30,17 +30,17 @@ class Line(NamedTuple):
         return f"{self.text}  # {quote(self.name)[1:-1]}" if self.name else self.text
 
 
-def lines_of(outline: Outline) -> list[Line]:
-    writer = _Writer(outline.nodes)
-    top = [node for node in outline.nodes if not node.owner]
+def lines_of(model: CanonicalModel) -> list[Line]:
+    writer = _Writer(model.nodes)
+    top = [node for node in model.nodes if not node.owner]
     sections = [
         [Line(f"{FIRST_WORDS} {FORMAT_VERSION}")],
-        [Line(f"{key} = {text}") for key, text in outline.fields.items()],
-        writer.write([port for port in outline.ports if port.role == INPUT]),
+        [Line(f"{key} = {text}") for key, text in model.fields.items()],
+        writer.write([port for port in model.ports if port.role == INPUT]),
         writer.write([node for node in top if node.is_operator]),
-        writer.write([port for port in outline.ports if port.role == OUTPUT]),
+        writer.write([port for port in model.ports if port.role == OUTPUT]),
         *(writer.write([node]) for node in top if node.role == FUNCTION),
-        [Line(f"unused {literal.text}") for literal in outline.unused_constants()],
+        [Line(f"unused {literal.text}") for literal in model.unused_constants()],
     ]
     return [line for section in sections if section for line in (Line(""), *section)][1:]
 
@@ -70,14 +70,14 @@ class _Writer:
 
     def _statement(self, node: Node) -> str:
         operands = list(map(self._operand, node.operands))
-        traits = {key: value.text for key, value in node.traits.items() if value != GRAPH}
+        texts = {key: value.text for key, value in node.attributes.items() if value != GRAPH}
         if node.is_operator:
-            call = f"{node.op}({', '.join(operands + _settings(traits))})"
+            call = f"{node.op}({', '.join(operands + _settings(texts))})"
             return f"{self._names[node]} = {call}" if node in self._names else call
-        words = [node.role, traits.pop("key")]
+        words = [node.role, texts.pop("key")]
         if node.role == PARAMETER:
             words.append(self._names[node])
-        words += [traits.pop("type", ""), *_settings(traits), *(f"= {each}" for each in operands)]
+        words += [texts.pop("type", ""), *_settings(texts), *(f"= {each}" for each in operands)]
         return " ".join(filter(None, words))
 
     def _operand(self, operand: Wire | Literal) -> str:
@@ -85,23 +85,23 @@ class _Writer:
             return operand.text
         source = operand.source
         if source.role == INPUT:
-            return f"${source.traits['key'].text}"
+            return f"${source.attributes['key'].text}"
         name = "^" if source in self._piped else self._names[source]
         return name if _single(source) else f"{name}[{operand.slot}]"
 
 
 def _single(node: Node) -> bool:
-    return "(outputs)" not in node.traits
+    return "(outputs)" not in node.attributes
 
 
-def _settings(traits: dict[str, str]) -> list[str]:
-    return [f"{key}={text}" for key, text in traits.items()]
+def _settings(texts: dict[str, str]) -> list[str]:
+    return [f"{key}={text}" for key, text in texts.items()]
 
 
 def _rank_in_body(member: Node) -> tuple[int, int]:
     if member.is_operator:
         return 1, 0
-    return 2 if member.role == RESULT else 0, int(member.traits["key"].text)
+    return 2 if member.role == RESULT else 0, int(member.attributes["key"].text)
 
 
 def _names(nodes: Sequence[Node], piped: set[Node]) -> dict[Node, str]:
@@ -109,7 +109,7 @@ def _names(nodes: Sequence[Node], piped: set[Node]) -> dict[Node, str]:
     shapes = {}
     for node in nodes:
         forms = [each.form if isinstance(each, Literal) else each.slot for each in node.operands]
-        key = "" if node.is_operator else node.traits["key"].text
+        key = "" if node.is_operator else node.attributes["key"].text
         shapes[node] = f"{node.op} {node.branch} {key} {' '.join(map(str, forms))}"
     for _ in range(_NAMING_DEPTH - 1):
         shapes = {
@@ -121,7 +121,7 @@ def _names(nodes: Sequence[Node], piped: set[Node]) -> dict[Node, str]:
         if node.role == PARAMETER or (node.is_operator and node.readers and node not in piped):
             kind = re.sub(r"[^a-z0-9]", "", node.op.rpartition("::")[2].lower())
             stem = f"%{kind}_{shapes[node][:_NAME_DIGITS]}"
-            stem = stem if node.is_operator else f"%arg{node.traits['key'].text}"
+            stem = stem if node.is_operator else f"%arg{node.attributes['key'].text}"
             uses[stem] += 1
             names[node] = stem if uses[stem] == 1 else f"{stem}_{uses[stem]}"
     return names

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from onnxpost.graphdiff.canonical import canonical_models
 from onnxpost.graphdiff.compare import compare
 from onnxpost.graphdiff.literals import Tolerance
-from onnxpost.graphdiff.outline import outlines_of
 from onnxpost.graphdiff.report import Difference
 from onnxpost.model.load import ModelSource, load_model
 
@@ -17,11 +17,14 @@ def diff(
     rtol: float = 0.0,
     ignore: Sequence[str] = (),
 ) -> Difference:
-    """The changes that lead from `a` to `b`, blind to inner names and to the order of nodes.
+    """The changes that lead from `a` to `b`, whatever their inner names and node order.
 
     Floats within `atol + rtol * |a|` count as equal. `ignore` holds patterns of fields to leave
     out, such as "metadata.date" or "producer_*". The result is true if the models differ.
+
+    >>> found = onnxpost.diff("yolov8n.onnx", "detector.onnx")
+    >>> found.equal, found.detector_unchanged
+    (False, True)
     """
-    tolerance = Tolerance(atol, rtol)
-    old, new = outlines_of(load_model(a), load_model(b), ignore=ignore)
-    return compare(old, new, tolerance)
+    old, new = canonical_models(load_model(a), load_model(b), ignore=ignore)
+    return compare(old, new, Tolerance(atol, rtol))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import onnx
+from PIL import Image
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
@@ -36,7 +37,10 @@ def diff_runs(
     """The detections of two spliced models on files, folders or arrays, matched in any order.
 
     A detection is kept if it stays within `pixels` and `score`. With no images, generated scenes
-    and planted objects take their place. Raises OnnxpostError if nothing could be compared.
+    and synthetic head outputs take their place. Raises OnnxpostError if nothing could be compared.
+
+    >>> onnxpost.diff_runs("detector.onnx", "detector.onnx", "photos").equal
+    True
     """
     found = DetectionDifference(pixels, score)
     old, new = load_model(a), load_model(b)
@@ -48,7 +52,7 @@ def diff_runs(
     if named := [(each.title, each.source) for each in named_images(images)]:
         _add_images(found, old, new, tracked(named, "Comparing", progress))
     else:
-        _add_made_up(found, old, new)
+        _add_generated(found, old, new)
     if not (found.kept or found.changes):
         raise OnnxpostError(
             "neither model detects anything here, so there is nothing to compare: give photos "
@@ -65,12 +69,12 @@ def _add_images(
 ) -> None:
     before, after = Detector(old), Detector(new)
     for name, source in images:
-        image = read_image(source)
+        image = Image.fromarray(read_image(source))  # RGB to both, whatever their `pixels`
         found.add(name, before(image), after(image))
 
 
-def _add_made_up(found: DetectionDifference, old: onnx.ModelProto, new: onnx.ModelProto) -> None:
-    if all(not read_recipe(m).options.standalone and image_input(m) for m in (old, new)):
+def _add_generated(found: DetectionDifference, old: onnx.ModelProto, new: onnx.ModelProto) -> None:
+    if _takes_images(old) and _takes_images(new):
         height, width = _SCENE_SIZE
         scenes = (generate_scene(seed, width).image[:height] for seed in range(_SCENES))
         _add_images(found, old, new, ((f"scene {i}", scene) for i, scene in enumerate(scenes)))
@@ -78,14 +82,19 @@ def _add_made_up(found: DetectionDifference, old: onnx.ModelProto, new: onnx.Mod
     tried_detectors = bool(found.kept or found.changes)
     if graphs.detector_unchanged is not False:
         for name, before, after in synthetic_results(old, new):
-            found.add(f'the trial "{name}"', before, after)
+            found.add(f'the test case "{name}"', before, after)
     if found.equal and not tried_detectors and any(map(_is_before_head, graphs.changes)):
         raise OnnxpostError(
             "these models differ before their post-processing, which only photos with objects in "
             "them can show: give some"
         )
-    counts = {"generated scene": scenes_run, "planted trial": found.images - scenes_run}
+    counts = {"generated scene": scenes_run, "synthetic test case": found.images - scenes_run}
     found.source = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+
+def _takes_images(model: onnx.ModelProto) -> bool:
+    options = read_recipe(model).options
+    return options.preprocess or (not options.standalone and image_input(model) is not None)
 
 
 def _is_before_head(change: Change) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxpost.graphdiff.outline import only_post_processing, outlines_of
+from onnxpost.graphdiff.canonical import canonical_models, only_post_processing
 from onnxpost.graphdiff.text import Line, lines_of
 from onnxpost.model.load import ModelSource, load_model, parse_model
 
@@ -22,6 +22,10 @@ def dump(
 
     `post_processing` leaves the detector out. `names` adds what the model calls each node, as a
     comment. `skip_external` reads no data file, and so gives no hash for the weights in one.
+    `ignore` is as in `diff`.
+
+    >>> onnxpost.dump("detector.onnx", post_processing=True).splitlines()[0]
+    'onnxpost graph, format 1'
     """
     lines = dump_lines(model, post_processing, ignore, skip_external)
     return "".join(f"{line.annotated() if names else line.text}\n" for line in lines)
@@ -34,5 +38,5 @@ def dump_lines(
         model = load_model(model)
     elif not isinstance(model, onnx.ModelProto):
         model = parse_model(Path(model))
-    (outline,) = outlines_of(model, ignore=ignore)
-    return lines_of(only_post_processing(outline) if post_processing else outline)
+    (canonical,) = canonical_models(model, ignore=ignore)
+    return lines_of(only_post_processing(canonical) if post_processing else canonical)

@@ -260,6 +260,21 @@ def test_a_changed_weight_of_a_splice_comes_first(spliced):
         assert found.changes[0].subject == "Conv input 1"
 
 
+def test_the_weights_of_another_training_are_counted_in_one_line():
+    other = onnx.load(SHAPES)
+    convolutions = [node for node in other.graph.node if node.op_type == "Conv"]
+    names = {name for node in convolutions for name in node.input[1:]}
+    for tensor in other.graph.initializer:
+        if tensor.name in names:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) + 1, tensor.name))
+    next(node for node in other.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
+    found = onnxpost.diff(SHAPES, other)
+    _, weights, operator = str(found).splitlines()
+    assert weights == f"~ weights: {len(names)} tensors have other values"
+    assert operator.startswith("~ operator: Sigmoid → Tanh")
+    assert len(list(found.lines(None))) == len(names) + 2
+
+
 def test_the_command(cli, tmp_path, monkeypatch):
     old, new = tmp_path / "old.onnx", tmp_path / "new.onnx"
     onnx.save(edited(), old)

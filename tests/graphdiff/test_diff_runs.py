@@ -83,13 +83,20 @@ def test_no_detections_are_not_equal():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"layout": "flat"}, {"tunable": True}, {"preprocess": True}, {"standalone": True}],
+    [
+        {},
+        {"layout": "flat"},
+        {"tunable": True},
+        {"preprocess": True},
+        {"standalone": True},
+        {"preprocess": True, "pixels": "rgba"},
+    ],
 )
 def test_other_forms_of_one_recipe_behave_alike_without_images(options):
     found = onnxpost.diff_runs(attached(**options), attached())
     assert found.equal, str(found)
     assert found.kept > 300
-    assert "planted" in str(found)
+    assert "synthetic" in str(found)
 
 
 @pytest.mark.parametrize("detector", [SHAPES, boxes_detector()], ids=["shapes", "no image"])
@@ -115,7 +122,7 @@ def test_other_weights_show_without_images():
     assert found.source == "6 generated scenes"
 
 
-def test_planting_does_not_vouch_for_what_it_skips():
+def test_synthetic_outputs_do_not_vouch_for_what_they_skip():
     blind = {"score": 0.9999}
     with pytest.raises(OnnxpostError, match="only photos"):
         onnxpost.diff_runs(attached(**blind), attached(**blind, channels="bgr"))

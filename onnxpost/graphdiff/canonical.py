@@ -1,4 +1,4 @@
-"""All that counts of a model, with its names and its node order taken out."""
+"""The canonical form of a model, which does not depend on inner names or the order of nodes."""
 
 import gc
 import json
@@ -22,7 +22,7 @@ _TENSOR_NAMES_IN_RECIPE = ("outputs", "renamed", "tags")
 
 
 @dataclass(frozen=True)
-class Outline:
+class CanonicalModel:
     fields: dict[str, str]  # opsets, metadata, the recipe and the like
     nodes: list[Node]  # in canonical order
     ports: list[Node]  # the inputs, then the outputs, as the model orders them
@@ -47,14 +47,14 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def outlines_of(*models: onnx.ModelProto, ignore: Sequence[str] = ()) -> list[Outline]:
+def canonical_models(*models: onnx.ModelProto, ignore: Sequence[str] = ()) -> list[CanonicalModel]:
     """`ignore` holds patterns of fields to leave out, such as "metadata.date" or "producer_*"."""
     # That weights can be fed in only one of the models is one change, and not one for each.
     fixed = set[str]().union(*map(fixed_weights, models))
-    return [_outline(model, fixed, ignore) for model in models]
+    return [_canonical(model, fixed, ignore) for model in models]
 
 
-def _outline(model: onnx.ModelProto, fixed: set[str], ignore: Sequence[str]) -> Outline:
+def _canonical(model: onnx.ModelProto, fixed: set[str], ignore: Sequence[str]) -> CanonicalModel:
     patterns = [ignore] if isinstance(ignore, str) else ignore
     fields = {
         key: text
@@ -64,10 +64,10 @@ def _outline(model: onnx.ModelProto, fixed: set[str], ignore: Sequence[str]) -> 
     reader = Reader(model, fixed)
     ports = [node for node in reader.nodes if node.role in (INPUT, OUTPUT)]
     spliced = RECIPE_KEY in metadata_of(model)
-    return Outline(fields, arrange(reader.nodes), ports, reader.constants, spliced)
+    return CanonicalModel(fields, arrange(reader.nodes), ports, reader.constants, spliced)
 
 
-def only_post_processing(whole: Outline) -> Outline:
+def only_post_processing(whole: CanonicalModel) -> CanonicalModel:
     """Our nodes alone. What passes between them and the detector becomes inputs and outputs.
 
     It takes the nodes of `whole`, which is of no use afterwards.
