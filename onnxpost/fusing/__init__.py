@@ -1,9 +1,14 @@
 """Fusing: computing the end of a detector only for the anchors that pass the score threshold.
 
-`survey` measures the host's tensors. `trace` follows the cells of its last feature maps through the
-`rules`, which gives each number that the head reads as one of the `terms`. `plan` decides what
-stays whole, by their `costs`. A fused `table` then evaluates the terms at the candidates, `level`
-by level, and `prune` removes the nodes that this leaves unread.
+A cell is one position of a feature map. A dense tensor is one that is computed for every cell.
+
+1. `tensor_info` runs the detector to learn the shapes and constants of its last tensors.
+2. `trace` applies the `rules` node by node. They describe each tensor by an `index_map`, which says
+   where each cell's values lie in it, and by `expressions`, which say how they are computed.
+3. `plan` decides, by the `costs`, which tensors stay dense.
+4. `table` gives the post-processing the same interface as for an unfused head, but evaluates the
+   expressions only at the candidates' cells (`level`, `cells`).
+5. The detector's nodes that nothing reads any more are removed.
 """
 
 from collections import defaultdict
@@ -14,15 +19,15 @@ from functools import partial
 import onnx
 
 from onnxpost.fusing.costs import fusing_pays
-from onnxpost.fusing.expressions import Everywhere
+from onnxpost.fusing.expressions import DenseChannels
 from onnxpost.fusing.index_map import IndexMap
 from onnxpost.fusing.maps import Maps
 from onnxpost.fusing.plan import Plan, plan
-from onnxpost.fusing.table import Bundle, FusedTable
+from onnxpost.fusing.table import FusedTable, OutputGroup
 from onnxpost.fusing.tags import SCOPE
 from onnxpost.fusing.targets import AllCells
-from onnxpost.fusing.tensor_info import TensorInfo, UnprovenError, measure_tensors
-from onnxpost.fusing.trace import within_reach
+from onnxpost.fusing.tensor_info import NotFusableError, TensorInfo, measure_tensors
+from onnxpost.fusing.trace import traceable
 from onnxpost.graphs import Value
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables
@@ -38,7 +43,7 @@ from onnxpost.splicing.upgrade import upgrade
 
 @dataclass(frozen=True)
 class Fusion:
-    """What fusing did to the host."""
+    """What fusing did to the detector."""
 
     nodes: int  # those that now run only for the candidates
     convolutions: int  # of them
@@ -54,19 +59,22 @@ class Fusion:
 
 
 def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusion]:
-    """What `build` makes, with as much of the host behind the threshold as is equal and faster."""
+    """Splice like `build`, but move the score threshold as far into the detector as is faster.
+
+    Returns the model, which is the unfused one if nothing can be gained, and a report.
+    """
     model = freeze(upgrade(detector.model))
     unfused = build(replace(detector, model=model), recipe)
     model = inlined(model)
     try:
-        names = within_reach(model.graph, recipe.outputs)
+        names = traceable(model.graph, recipe.outputs)
         feeds = [sample.feeds for sample in detector.probe.samples]
         found = measure_tensors(model, names, feeds, recipe.options.size)
-    except (UnprovenError, RuntimeRefusal) as error:
+    except (NotFusableError, RuntimeRefusal) as error:
         return unfused, Fusion(0, 0, [str(error)])
     chosen = plan(model, found, recipe.head, recipe.outputs)
     fused = build(
-        replace(detector, model=chosen.model), recipe, partial(_read, chosen, found, recipe)
+        replace(detector, model=chosen.model), recipe, partial(_make_tables, chosen, found, recipe)
     )
     prune(fused.graph)
     kept = tensor_names(fused.graph)
@@ -83,21 +91,21 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     return fused, Fusion(len(gone), sum(node.op_type == "Conv" for node in gone), chosen.left)
 
 
-def _read(
+def _make_tables(
     chosen: Plan, found: TensorInfo, recipe: Recipe, head: Head, tensors: Sequence[Value]
 ) -> list[Table]:
     graph, tables = tensors[0].graph, dense_tables(head, tensors)
-    alike = defaultdict[tuple[int, Hashable], dict[int, IndexMap]](dict)
+    groups = defaultdict[tuple[int, Hashable], dict[int, IndexMap]](dict)
     for output, name in enumerate(recipe.outputs):
         if index_map := chosen.tables.get(name):
-            anchors = tuple(piece.columns.shape[1] for piece in index_map.pieces)
-            alike[output // len(head.tensors), (index_map.cut, anchors)][output] = index_map
+            anchors = tuple(segment.columns.shape[1] for segment in index_map.segments)
+            groups[output // len(head.tensors), (index_map.cell_order, anchors)][output] = index_map
     with graph.scope(SCOPE):
         maps = Maps(graph, found, chosen.exprs, recipe.spliced_name)
-        for expr in (expr for expr in chosen.exprs if isinstance(expr, Everywhere)):
+        for expr in (expr for expr in chosen.exprs if isinstance(expr, DenseChannels)):
             maps.tables[expr] = AllCells(maps, expr.grid).read(expr.source)
-        for (level, _), index_maps in alike.items():
-            bundle = Bundle(maps, index_maps, level)
+        for (level, _), index_maps in groups.items():
+            group = OutputGroup(maps, index_maps, level)
             for output in index_maps:
-                tables[output] = FusedTable(bundle, output)
+                tables[output] = FusedTable(group, output)
     return tables

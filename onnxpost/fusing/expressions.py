@@ -1,4 +1,7 @@
-"""What the host computes for one cell, as an expression that can be evaluated at any cells."""
+"""What the detector computes for one cell, as an expression that can be evaluated at any cells.
+
+The leaves are dense tensors. A column is one of the values that an expression has for each cell.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ class Column:
 class Expression:
     """`width` numbers for each cell."""
 
-    name: str  # the host's tensor that they belong to
+    name: str  # the detector's tensor that they belong to
     width: int
 
     @property
@@ -42,37 +45,38 @@ class Expression:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Expression):
-    """Numbers of a tensor that the host goes on computing whole.
+class DenseTensor(Expression):
+    """A tensor that the detector still computes for every cell, or one level's segment of it.
 
-    Along `joint` they lie after the stretches in `before`, each a grid, its letters and a count.
+    `axes` and `counts` are the segment's axes and its columns along each. `before` lists the
+    segments that precede it along `concat_axis`, each as its grid, dims and number of columns.
     """
 
     grid: Grid
     axes: tuple[Axis, ...]
     counts: tuple[int, ...]
-    joint: int | None = None
+    concat_axis: int | None = None
     before: tuple[tuple[Grid, str, int], ...] = ()
     is_map: bool = False  # whether the tensor is [B, C, H, W]
 
     @property
-    def letters(self) -> str:
-        return "".join(axis.letters for axis in self.axes)
+    def dims(self) -> str:
+        return "".join(axis.dims for axis in self.axes)
 
     def at(self, target: Target) -> Value:
         return target.look_up(self)
 
 
 @dataclass(frozen=True, eq=False)
-class Everywhere(Expression):
-    """Numbers that the screen needs at every cell, and that the candidates then only look up."""
+class DenseChannels(Expression):
+    """Channels that the prefilter computes for every cell, so that candidates only look them up."""
 
     source: Columns
     grid: Grid
 
     @property
-    def letters(self) -> str:
-        return self.grid.only("BHW")
+    def dims(self) -> str:
+        return self.grid.varying("BHW")
 
     @property
     def inputs(self) -> Sequence[Columns]:
@@ -84,7 +88,7 @@ class Everywhere(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Expression):
-    """An operator on each number. An operand is columns, a constant for each, or one constant."""
+    """An elementwise operator. An operand is columns, a constant for each column, or a scalar."""
 
     op_type: str
     attributes: dict[str, Any]
@@ -118,7 +122,7 @@ class Grouped(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Expression):
-    """One that keeps the size of its map. Beyond the border it reads zeros."""
+    """A convolution with stride 1 whose zero padding keeps the size of the map."""
 
     channels: Columns
     weights: NDArray[np.float32]
@@ -131,7 +135,7 @@ class Convolution(Expression):
         return (self.channels,)
 
     @property
-    def reach(self) -> int:
+    def radius(self) -> int:
         """How many cells away it looks."""
         return max(self.pads)
 
@@ -154,7 +158,7 @@ def expressions_in(*arrays: Columns) -> list[Expression]:
 def expressions_under(
     exprs: Iterable[Expression], stop: Callable[[Expression], bool] = lambda _: False
 ) -> list[Expression]:
-    """These terms and all that they read, looking no further than where `stop` holds."""
+    """These expressions and all that they read, looking no further than where `stop` holds."""
     found, pending = dict[Expression, None](), list(exprs)
     while pending:
         if (expr := pending.pop()) not in found:
@@ -163,10 +167,10 @@ def expressions_under(
     return list(found)
 
 
-def windows_under(exprs: Iterable[Expression]) -> list[Convolution]:
-    """The last convolutions before these terms that look at neighbouring cells."""
+def spatial_convolutions(exprs: Iterable[Expression]) -> list[Convolution]:
+    """The last convolutions with a kernel above 1×1 that these expressions depend on."""
 
-    def is_window(expr: Expression) -> TypeGuard[Convolution]:
-        return isinstance(expr, Convolution) and expr.reach > 0
+    def is_spatial(expr: Expression) -> TypeGuard[Convolution]:
+        return isinstance(expr, Convolution) and expr.radius > 0
 
-    return list(filter(is_window, expressions_under(exprs, is_window)))
+    return list(filter(is_spatial, expressions_under(exprs, is_spatial)))

@@ -1,4 +1,8 @@
-"""Where the cells of feature maps lie in a tensor, however it has been reshaped and joined."""
+"""Where the cells of feature maps lie in a tensor, however it has been reshaped and concatenated.
+
+`dims` is a string of the dims B, H and W. For example, YOLOv8's output [1, 84, 8400] is three
+segments along axis 2, one for each level. In each, axis 1 has no dims and axis 2 has the dims "HW".
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.fusing.tensor_info import Length, Lengths, UnprovenError, fixed
+from onnxpost.fusing.tensor_info import Length, Lengths, NotFusableError, fixed
 
-# An array of `terms.Column`: which of a cell's numbers stands at each place.
+# An array of `expressions.Column`: which of a cell's values stands at each position.
 Columns = NDArray[Any]
 
 
@@ -23,30 +27,30 @@ class Grid:
 
     @classmethod
     def of(cls, shape: Lengths) -> Grid:
-        """That of a map [B, C, H, W]."""
+        """The grid of a feature map [B, C, H, W]."""
         return cls(tuple(map(tuple, shape[[0, 2, 3]].tolist())))
 
-    def length(self, letters: str) -> Length:
+    def length(self, dims: str) -> Length:
         """The product of these lengths."""
-        return np.array(self.lengths)[["BHW".index(letter) for letter in letters]].prod(0)
+        return np.array(self.lengths)[["BHW".index(dim) for dim in dims]].prod(0)
 
-    def only(self, letters: str) -> str:
-        """Without those that are always 1, which have no place of their own in a tensor."""
-        return "".join(letter for letter in letters if (self.length(letter) > 1).any())
+    def varying(self, dims: str) -> str:
+        """These dims without those whose length is always 1, which have no position in a tensor."""
+        return "".join(dim for dim in dims if (self.length(dim) > 1).any())
 
 
 class Axis(NamedTuple):
-    """An axis runs through outer columns, then the cells along `letters`, then `inner` columns."""
+    """One axis as the product of outer columns, the cells along `dims`, and `inner` columns."""
 
-    letters: str = ""
+    dims: str = ""
     inner: int = 1
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
-    """A tensor in which every cell of one grid has the same numbers at the same places.
+class Segment:
+    """The part of a tensor that belongs to one level, with the same columns for every cell.
 
-    `columns` is that tensor for a single cell, so NumPy can move it as the host moves the whole.
+    `columns` is that part for a single cell, so NumPy can apply the detector's reshaping to it.
     """
 
     grid: Grid
@@ -54,108 +58,112 @@ class Piece:
     columns: Columns
 
     @classmethod
-    def of_map(cls, grid: Grid, channels: Columns) -> Piece:
-        axes = tuple(Axis(grid.only(letters)) for letters in ("B", "", "H", "W"))
+    def of_map(cls, grid: Grid, channels: Columns) -> Segment:
+        axes = tuple(Axis(grid.varying(dims)) for dims in ("B", "", "H", "W"))
         return cls(grid, axes, channels.reshape(1, -1, 1, 1))
 
     @property
     def shape(self) -> Lengths:
-        cells = np.array([self.grid.length(axis.letters) for axis in self.axes])
+        cells = np.array([self.grid.length(axis.dims) for axis in self.axes])
         return cells * np.array(self.columns.shape)[:, None]
 
     @property
     def is_map(self) -> bool:
         """Whether it is [B, C, H, W]."""
-        usual = Piece.of_map(self.grid, self.columns)
+        usual = Segment.of_map(self.grid, self.columns)
         return self.axes == usual.axes and self.columns.shape == usual.columns.shape
 
-    def holding(self, columns: Columns) -> Piece:
+    def with_columns(self, columns: Columns) -> Segment:
         return replace(self, columns=columns)
 
-    def transposed(self, order: Sequence[int]) -> Piece:
-        return Piece(self.grid, tuple(self.axes[i] for i in order), self.columns.transpose(order))
+    def transposed(self, order: Sequence[int]) -> Segment:
+        return Segment(self.grid, tuple(self.axes[i] for i in order), self.columns.transpose(order))
 
-    def reshaped(self, shape: Lengths) -> Piece:
-        """Each letter keeps its stride, and must fall within one of the new axes."""
+    def reshaped(self, shape: Lengths) -> Segment:
+        """Each of B, H and W keeps its stride in memory, and must fall within one new axis."""
         strides, new_strides = {}, _strides(shape)
         for axis, stride in zip(self.axes, _strides(self.shape), strict=True):
-            for at, letter in enumerate(axis.letters):
-                strides[letter] = stride * axis.inner * self.grid.length(axis.letters[at + 1 :])
+            for at, dim in enumerate(axis.dims):
+                strides[dim] = stride * axis.inner * self.grid.length(axis.dims[at + 1 :])
         axes, counts = [], []
         for length, stride in zip(shape, new_strides, strict=True):
-            letters = "".join(
-                letter
-                for letter, own in strides.items()
+            dims = "".join(
+                dim
+                for dim, own in strides.items()
                 if not (own % stride).any()
-                and not (stride * length % (own * self.grid.length(letter))).any()
+                and not (stride * length % (own * self.grid.length(dim))).any()
             )
-            last = strides[letters[-1]] if letters else stride
-            if letters and (strides[letters[0]] != last * self.grid.length(letters[1:])).any():
-                raise UnprovenError("it interleaves cells and channels")
-            axes.append(Axis(letters, fixed(last // stride)))
-            counts.append(length // self.grid.length(letters))
-        if "".join(axis.letters for axis in axes) != "".join(strides):
-            raise UnprovenError("it cuts across the cells")
-        return Piece(self.grid, tuple(axes), self.columns.reshape([*map(fixed, counts)]))
+            last = strides[dims[-1]] if dims else stride
+            if dims and (strides[dims[0]] != last * self.grid.length(dims[1:])).any():
+                raise NotFusableError("it interleaves cells and channels")
+            axes.append(Axis(dims, fixed(last // stride)))
+            counts.append(length // self.grid.length(dims))
+        if "".join(axis.dims for axis in axes) != "".join(strides):
+            raise NotFusableError("it cuts across the cells")
+        return Segment(self.grid, tuple(axes), self.columns.reshape([*map(fixed, counts)]))
 
 
 @dataclass(frozen=True, eq=False)
 class IndexMap:
-    """A tensor as pieces, one after the other along the axis `joint`."""
+    """A tensor as segments that are concatenated along `concat_axis`."""
 
-    pieces: tuple[Piece, ...]
-    joint: int | None = None  # None where there is one piece
+    segments: tuple[Segment, ...]
+    concat_axis: int | None = None  # None where there is one segment
 
     @property
     def rank(self) -> int:
-        return len(self.pieces[0].axes)
+        return len(self.segments[0].axes)
 
     @property
     def shape(self) -> Lengths:
-        shape = self.pieces[0].shape
-        if self.joint is not None:
-            shape[self.joint] = sum(piece.shape[self.joint] for piece in self.pieces)
+        shape = self.segments[0].shape
+        if self.concat_axis is not None:
+            shape[self.concat_axis] = sum(
+                segment.shape[self.concat_axis] for segment in self.segments
+            )
         return shape
 
     @property
-    def cut(self) -> Hashable:
-        """Equal for spreads whose cells lie alike, whatever numbers each cell holds."""
+    def cell_order(self) -> Hashable:
+        """Equal for two tensors whose cells lie at the same positions, whatever their columns."""
         crossing = [axis for axis in range(self.rank) if self.crosses_cells(axis)]
-        return self.joint, *(
-            (piece.grid, piece.axes, *(piece.columns.shape[axis] for axis in crossing))
-            for piece in self.pieces
+        return self.concat_axis, *(
+            (segment.grid, segment.axes, *(segment.columns.shape[axis] for axis in crossing))
+            for segment in self.segments
         )
 
     def crosses_cells(self, axis: int) -> bool:
-        return axis == self.joint or any(piece.axes[axis].letters for piece in self.pieces)
+        return axis == self.concat_axis or any(segment.axes[axis].dims for segment in self.segments)
 
     def within_cells(self, axis: int) -> int:
         """`axis`, made positive, which must hold nothing but a cell's own numbers."""
         if self.crosses_cells(axis % self.rank):
-            raise UnprovenError("it works across cells")
+            raise NotFusableError("it works across cells")
         return axis % self.rank
 
-    def each(self, change: Callable[[Columns], Columns]) -> IndexMap:
-        """With the columns of each piece changed, on axes that lie within cells."""
-        return replace(self, pieces=tuple(p.holding(change(p.columns)) for p in self.pieces))
+    def map_columns(self, change: Callable[[Columns], Columns]) -> IndexMap:
+        """With the columns of each segment changed, on axes that lie within cells."""
+        return replace(
+            self, segments=tuple(p.with_columns(change(p.columns)) for p in self.segments)
+        )
 
     def transposed(self, order: Sequence[int]) -> IndexMap:
-        joint = None if self.joint is None else list(order).index(self.joint)
-        return IndexMap(tuple(piece.transposed(order) for piece in self.pieces), joint)
+        concat_axis = None if self.concat_axis is None else list(order).index(self.concat_axis)
+        return IndexMap(tuple(segment.transposed(order) for segment in self.segments), concat_axis)
 
     def reshaped(self, shape: Lengths) -> IndexMap:
-        if self.joint is None:
-            return IndexMap((self.pieces[0].reshaped(shape),))
-        kept = self.shape[self.joint], _strides(self.shape)[self.joint]
-        for joint, found in enumerate(zip(shape, _strides(shape), strict=True)):
+        if self.concat_axis is None:
+            return IndexMap((self.segments[0].reshaped(shape),))
+        kept = self.shape[self.concat_axis], _strides(self.shape)[self.concat_axis]
+        for concat_axis, found in enumerate(zip(shape, _strides(shape), strict=True)):
             if np.array_equal(found, kept):
-                before, after = shape[:joint], shape[joint + 1 :]
-                pieces = tuple(
-                    piece.reshaped(np.vstack([before, piece.shape[self.joint], after]))
-                    for piece in self.pieces
+                before, after = shape[:concat_axis], shape[concat_axis + 1 :]
+                segments = tuple(
+                    segment.reshaped(np.vstack([before, segment.shape[self.concat_axis], after]))
+                    for segment in self.segments
                 )
-                return IndexMap(pieces, joint)
-        raise UnprovenError("it reshapes the axis along which the levels are joined")
+                return IndexMap(segments, concat_axis)
+        raise NotFusableError("it reshapes the axis along which the levels are joined")
 
 
 def _strides(shape: Lengths) -> list[Length]:

@@ -1,14 +1,14 @@
-"""The rows of one level's candidates: from patches if they are few, else from the whole maps."""
+"""The rows of one level's candidates: from patches if they are few, else by dense convolutions."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpost.fusing.cells import Cells, mark, number
-from onnxpost.fusing.costs import crowded_share
-from onnxpost.fusing.expressions import expressions_in, windows_under
-from onnxpost.fusing.index_map import Piece
+from onnxpost.fusing.cells import SelectedCells, indicator, inverse_index
+from onnxpost.fusing.costs import break_even_share
+from onnxpost.fusing.expressions import expressions_in, spatial_convolutions
+from onnxpost.fusing.index_map import Segment
 from onnxpost.fusing.maps import Maps
 from onnxpost.fusing.tags import FEW
 from onnxpost.fusing.targets import AllCells, Target
@@ -16,25 +16,25 @@ from onnxpost.graphs import Value, ops
 from onnxpost.graphs.core.value import Size, quotient
 
 
-def level_rows(maps: Maps, pieces: Sequence[Piece], image: Size, anchors: Value) -> list[Value]:
-    """[n, C] for each of some pieces [B, N, C] that have the same anchors."""
-    graph, first = maps.graph, pieces[0]
+def level_rows(maps: Maps, segments: Sequence[Segment], image: Size, anchors: Value) -> list[Value]:
+    """The rows [n, C] at `anchors` of each segment [B, N, C]. The segments share their anchors."""
+    graph, first = maps.graph, segments[0]
     grid, stacked, inner = first.grid, first.columns.shape[1], first.axes[1].inner
     size = maps.size(grid, "HW")
-    exprs = expressions_in(*(piece.columns for piece in pieces))
+    exprs = expressions_in(*(segment.columns for segment in segments))
 
     def read(target: Target, positions: Value | None = None) -> list[Value]:
         """A cell is computed once for all of its anchors; `positions` then choose among them."""
-        rows = [target.read(piece.columns.ravel()) for piece in pieces]
+        rows = [target.read(segment.columns.ravel()) for segment in segments]
         if positions is None:
             return rows
-        widths = [piece.columns.shape[2] for piece in pieces]
+        widths = [segment.columns.shape[2] for segment in segments]
         return [
             each.reshape(-1, width)[positions] for each, width in zip(rows, widths, strict=True)
         ]
 
     def cell_by_cell() -> Value:
-        """The anchors, were those of a cell side by side."""
+        """The positions of `anchors` in an order in which the anchors of a cell are adjacent."""
         if stacked == inner:
             return anchors
         order = ops.arange(graph, size * stacked).reshape(size, stacked // inner, inner)
@@ -42,22 +42,22 @@ def level_rows(maps: Maps, pieces: Sequence[Piece], image: Size, anchors: Value)
 
     def by_patches() -> list[Value]:
         if stacked == 1:
-            return read(Cells(maps, grid, image, anchors))
+            return read(SelectedCells(maps, grid, image, anchors))
         positions = cell_by_cell()
-        marked = mark(positions, size * stacked).reshape(size, stacked)
+        marked = indicator(positions, size * stacked).reshape(size, stacked)
         cells = ops.nonzero(marked @ np.ones((stacked, 1)) > 0)
         positions = (
-            number(cells, size)[quotient(positions, stacked)] * stacked + positions % stacked
+            inverse_index(cells, size)[quotient(positions, stacked)] * stacked + positions % stacked
         )
-        return read(Cells(maps, grid, image, cells), positions)
+        return read(SelectedCells(maps, grid, image, cells), positions)
 
     def nothing() -> list[Value]:
-        return [ops.full(graph, [0, piece.columns.shape[2]], 0) for piece in pieces]
+        return [ops.full(graph, [0, segment.columns.shape[2]], 0) for segment in segments]
 
-    if stacked == 1 and not windows_under(exprs):
+    if stacked == 1 and not spatial_convolutions(exprs):
         return by_patches()
     # The candidates of one object share cells, but not all of their anchors.
-    most = crowded_share(exprs) * math.sqrt(stacked)
+    most = break_even_share(exprs) * math.sqrt(stacked)
     limit = quotient(size * round(100 * most), 100)
     few = (graph.pack([anchors.size()]) < limit + 1).tagged(FEW)
     return graph.branch(

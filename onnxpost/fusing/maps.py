@@ -1,9 +1,9 @@
-"""The tensors that stay whole, as tables with a row for each cell."""
+"""The dense tensors, rearranged as tables with a row for each cell."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from onnxpost.fusing.expressions import Everywhere, Expression, Stored
+from onnxpost.fusing.expressions import DenseChannels, DenseTensor, Expression
 from onnxpost.fusing.index_map import Grid
 from onnxpost.fusing.tensor_info import TensorInfo
 from onnxpost.graphs import Graph, Value
@@ -11,7 +11,7 @@ from onnxpost.graphs.core.value import Size
 
 
 class Maps:
-    """Make it outside the loop over images, so that a batch is rearranged only once."""
+    """Those tables and the sizes of their grids. Make it outside the loop over images."""
 
     def __init__(
         self,
@@ -22,39 +22,44 @@ class Maps:
     ) -> None:
         self.graph, self._info, self._rename = graph, info, rename
         self._sizes: dict[Grid, dict[str, Size]] = {}
-        self.tables: dict[Stored | Everywhere, Value] = {}  # [cells, width]
-        stored = [expr for expr in exprs if isinstance(expr, Stored)]
+        self.tables: dict[DenseTensor | DenseChannels, Value] = {}  # [cells, width]
+        stored = [expr for expr in exprs if isinstance(expr, DenseTensor)]
         for expr in sorted(stored, key=lambda expr: not expr.is_map):
             table = self._from_map(expr) if expr.is_map else self._rearranged(expr)
             self.tables[expr] = table.reshape(-1, expr.width).named("cells")
 
-    def size(self, grid: Grid, letters: str) -> Size:
+    def size(self, grid: Grid, dims: str) -> Size:
         """The product of these lengths of a grid."""
-        return math.prod(self._sizes[grid][letter] for letter in letters)
+        return math.prod(self._sizes[grid][dim] for dim in dims)
 
     def _tensor(self, name: str) -> Value:
         shape = [None if len({*each}) > 1 else each[0] for each in self._info.shapes[name].tolist()]
         return self.graph.existing(self._rename(name), shape, self._info.dtypes[name])
 
-    def _from_map(self, expr: Stored) -> Value:
-        # onnxruntime folds this into the step that leaves its blocked layout.
+    def _from_map(self, expr: DenseTensor) -> Value:
+        # onnxruntime folds this into the step that leaves its NCHWc format.
         table = self._tensor(expr.name).transpose(0, 2, 3, 1)
-        self._sizes.setdefault(expr.grid, {letter: table.size(i) for i, letter in enumerate("BHW")})
+        self._sizes.setdefault(expr.grid, {dim: table.size(i) for i, dim in enumerate("BHW")})
         return table
 
-    def _rearranged(self, expr: Stored) -> Value:
+    def _rearranged(self, expr: DenseTensor) -> Value:
         tensor = self._tensor(expr.name)
-        if expr.joint is not None:
-            joint = expr.joint - (len(expr.axes) - tensor.rank)  # it may have been broadcast
-            start = sum(self.size(grid, letters) * count for grid, letters, count in expr.before)
-            length = self.size(expr.grid, expr.axes[expr.joint].letters) * expr.counts[expr.joint]
-            tensor = tensor[(*[slice(None)] * joint, slice(start, start + length))]
+        if expr.concat_axis is not None:
+            concat_axis = expr.concat_axis - (
+                len(expr.axes) - tensor.rank
+            )  # it may have been broadcast
+            start = sum(self.size(grid, dims) * count for grid, dims, count in expr.before)
+            length = (
+                self.size(expr.grid, expr.axes[expr.concat_axis].dims)
+                * expr.counts[expr.concat_axis]
+            )
+            tensor = tensor[(*[slice(None)] * concat_axis, slice(start, start + length))]
         factors: list[str | int] = []
         for axis, count in zip(expr.axes, expr.counts, strict=True):
-            factors += [f for f in (count // axis.inner, *axis.letters, axis.inner) if f != 1]
-        if not expr.letters:
+            factors += [f for f in (count // axis.inner, *axis.dims, axis.inner) if f != 1]
+        if not expr.dims:
             return tensor
         sizes = [self.size(expr.grid, f) if isinstance(f, str) else f for f in factors]
-        cells = [factors.index(letter) for letter in "BHW" if letter in factors]
+        cells = [factors.index(dim) for dim in "BHW" if dim in factors]
         numbers = [at for at, factor in enumerate(factors) if isinstance(factor, int)]
         return tensor.reshape(*sizes).transpose(*cells, *numbers)

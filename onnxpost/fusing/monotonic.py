@@ -1,4 +1,4 @@
-"""The largest score is that of the largest logit, so the screen can skip the activation."""
+"""The largest score is that of the largest logit, so the prefilter can skip the activation."""
 
 import numpy as np
 
@@ -10,8 +10,8 @@ _RISING = {"Sigmoid", "Relu", "Exp", "Sqrt", "Tanh", "Softplus", "Clip", "Add", 
 _RISING_IF_POSITIVE = {"Mul", "Div"}
 
 
-def peel(columns: Columns) -> tuple[Columns, list[Pointwise]]:
-    """What `columns` are a rising function of, and the steps of that function, first to last."""
+def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
+    """Split `columns` into their source and the increasing functions applied to it, in order."""
     steps: list[Pointwise] = []
     while len(exprs := expressions_in(columns)) == 1 and isinstance(step := exprs[0], Pointwise):
         if not _rises(step):
@@ -21,7 +21,7 @@ def peel(columns: Columns) -> tuple[Columns, list[Pointwise]]:
     return columns, steps
 
 
-def reapply(steps: list[Pointwise], value: Value) -> Value:
+def apply_all(steps: list[Pointwise], value: Value) -> Value:
     graph = value.graph
     for step in steps:
         others = [None if c is None else graph.constant(c, c.dtype) for c in step.operands[1:]]

@@ -1,4 +1,4 @@
-"""A node of the host as a rule sees it."""
+"""A node of the detector with all that a rule needs to know about its inputs and outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from onnxpost.fusing.expressions import Stored
-from onnxpost.fusing.index_map import Axis, Grid, IndexMap, Piece
-from onnxpost.fusing.tensor_info import Lengths, TensorInfo, UnprovenError
+from onnxpost.fusing.expressions import DenseTensor
+from onnxpost.fusing.index_map import Axis, Grid, IndexMap, Segment
+from onnxpost.fusing.tensor_info import Lengths, NotFusableError, TensorInfo
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class NodeView:
         return self.followed(self.node.input[:1])[0]
 
     def followed(self, names: Sequence[str]) -> list[IndexMap]:
-        """Those of these inputs whose cells are known: at least one."""
+        """The index maps of those of these inputs that have one. At least one must."""
         if not (found := [self.index_maps[name] for name in names if name in self.index_maps]):
-            raise UnprovenError("it reads no float32 feature map")
+            raise NotFusableError("it reads no float32 feature map")
         return found
 
     def shape(self, output: int = 0) -> Lengths:
@@ -49,7 +49,7 @@ class NodeView:
 
     def weights(self, index: int) -> NDArray[Any]:
         if (values := self.info.constant(self.node.input[index])) is None:
-            raise UnprovenError("its weights are not constant")
+            raise NotFusableError("its weights are not constant")
         return values
 
     def setting(self, index: int, default: Any = None) -> Any:
@@ -57,11 +57,11 @@ class NodeView:
         if not self.has(index):
             return default
         if self.node.input[index] not in self.info.settings:
-            raise UnprovenError("its settings change with the input")
+            raise NotFusableError("its settings change with the input")
         return self.info.settings[self.node.input[index]].tolist()
 
     def aligned(self, names: Sequence[str]) -> list[IndexMap]:
-        """These inputs cut into the same pieces, with the rank of the output."""
+        """The index maps of these inputs, in the same segments and with the rank of the output."""
         rank = len(self.shape())
         own = {
             name: index_map.reshaped(_widened(index_map.shape, rank))
@@ -69,34 +69,44 @@ class NodeView:
             if (index_map := self.index_maps.get(name))
         }
         self.followed(names)
-        whole = [index_map for index_map in own.values() if _spans(index_map, self.shape())]
-        if not whole:
-            raise UnprovenError("it repeats cells")
-        lead = max(whole, key=lambda index_map: len(index_map.pieces))
+        complete = [index_map for index_map in own.values() if _spans(index_map, self.shape())]
+        if not complete:
+            raise NotFusableError("it repeats cells")
+        template = max(complete, key=lambda index_map: len(index_map.segments))
         return [
-            own[name] if name in own and own[name].cut == lead.cut else self._stored(name, lead)
+            own[name]
+            if name in own and own[name].cell_order == template.cell_order
+            else self._as_dense(name, template)
             for name in names
         ]
 
-    def _stored(self, name: str, lead: IndexMap) -> IndexMap:
-        """A tensor that stays whole, such as a grid of anchor points, cut as `lead` is."""
-        shape = _widened(self.info.shapes[name], lead.rank)
+    def _as_dense(self, name: str, template: IndexMap) -> IndexMap:
+        """A dense tensor, such as a grid of anchor points, in the same segments as `template`."""
+        shape = _widened(self.info.shapes[name], template.rank)
         repeated = (shape == 1).all(1)
-        joint = None if lead.joint is None or repeated[lead.joint] else lead.joint
-        pieces, before = [], list[tuple[Grid, str, int]]()
-        for piece in lead.pieces:
-            axes = tuple(Axis() if one else a for a, one in zip(piece.axes, repeated, strict=True))
+        concat_axis = (
+            None
+            if template.concat_axis is None or repeated[template.concat_axis]
+            else template.concat_axis
+        )
+        segments, before = [], list[tuple[Grid, str, int]]()
+        for segment in template.segments:
+            axes = tuple(
+                Axis() if one else a for a, one in zip(segment.axes, repeated, strict=True)
+            )
             counts = tuple(
-                piece.columns.shape[at] if axis.letters or at == joint else int(shape[at, 0])
+                segment.columns.shape[at] if axis.dims or at == concat_axis else int(shape[at, 0])
                 for at, axis in enumerate(axes)
             )
-            expr = Stored(name, int(np.prod(counts)), piece.grid, axes, counts, joint, (*before,))
-            pieces.append(Piece(piece.grid, axes, expr.columns.reshape(counts)))
-            if joint is not None:
-                before.append((piece.grid, axes[joint].letters, counts[joint]))
-        if not np.array_equal(IndexMap(tuple(pieces), joint).shape, shape):
-            raise UnprovenError("its inputs are not laid out alike")
-        return IndexMap(tuple(pieces), lead.joint)
+            expr = DenseTensor(
+                name, int(np.prod(counts)), segment.grid, axes, counts, concat_axis, (*before,)
+            )
+            segments.append(Segment(segment.grid, axes, expr.columns.reshape(counts)))
+            if concat_axis is not None:
+                before.append((segment.grid, axes[concat_axis].dims, counts[concat_axis]))
+        if not np.array_equal(IndexMap(tuple(segments), concat_axis).shape, shape):
+            raise NotFusableError("its inputs are not laid out alike")
+        return IndexMap(tuple(segments), template.concat_axis)
 
 
 Rule = Callable[[NodeView], list[IndexMap]]
@@ -108,7 +118,7 @@ def _widened(shape: Lengths, rank: int) -> Lengths:
 
 
 def _spans(index_map: IndexMap, shape: Lengths) -> bool:
-    """Whether a result of this shape has as many cells as `spread`, and no other varying axis."""
+    """Whether this shape has as many cells as `index_map`, and no other varying axis."""
     return all(
         (own == length).all() or not (index_map.crosses_cells(axis) or (length != length[0]).any())
         for axis, (own, length) in enumerate(zip(index_map.shape, shape, strict=True))

@@ -1,4 +1,4 @@
-"""A dynamic export reads the size of maps that are about to go. Have it read one that stays."""
+"""A dynamic export reads the shapes of maps that fusing removes. Redirect it to maps that stay."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,9 +13,9 @@ from onnxpost.model.structure import copy_of, producers
 
 
 def redirect_shapes(
-    model: onnx.ModelProto, info: TensorInfo, whole: Collection[str]
+    model: onnx.ModelProto, info: TensorInfo, dense: Collection[str]
 ) -> onnx.ModelProto:
-    """A copy in which Shape reads a map of `whole` where an earlier one has the same cells."""
+    """A copy in which Shape reads a map of `dense` where an earlier one has the same cells."""
     made_by, nodes = producers(model.graph), list[onnx.NodeProto]()
 
     def grid(name: str) -> Grid | None:
@@ -23,10 +23,10 @@ def redirect_shapes(
 
     for node in model.graph.node:
         name = source = node.input[0] if node.op_type == "Shape" else ""
-        while source not in whole and source in made_by and grid(name):
+        while source not in dense and source in made_by and grid(name):
             inputs = made_by[source].input
             source = next((each for each in inputs if grid(each) == grid(name)), "")
-        moved = source != name and source in whole
+        moved = source != name and source in dense
         nodes += _shape_like(node, source, int(info.shapes[name][1, 0])) if moved else [node]
     model = copy_of(model)
     del model.graph.node[:]
@@ -47,7 +47,7 @@ def _shape_like(node: onnx.NodeProto, source: str, channels: int) -> list[onnx.N
         return add("Constant", label, value=numpy_helper.from_array(np.array(values, np.int64)))
 
     span = {attribute.name: attribute.i for attribute in node.attribute}
-    places = [0, 4, 2, 3][span.get("start") : span.get("end")]
+    positions = [0, 4, 2, 3][span.get("start") : span.get("end")]
     lengths = add("Shape", "shape", source), constant("channels", [channels])
-    inputs = add("Concat", "lengths", *lengths, axis=0), constant("places", places)
+    inputs = add("Concat", "lengths", *lengths, axis=0), constant("places", positions)
     return [*nodes, helper.make_node("Gather", inputs, node.output, node.name)]

@@ -1,4 +1,4 @@
-"""Where terms are evaluated. Columns lie on axis 1, of rows [n, K] or of a map [B, K, H, W]."""
+"""Evaluating an expression on rows [n, K], one for each cell, or on a feature map [B, K, H, W]."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.fusing.expressions import Convolution, Everywhere, Expression, Stored, expressions_in
+from onnxpost.fusing.expressions import (
+    Convolution,
+    DenseChannels,
+    DenseTensor,
+    Expression,
+    expressions_in,
+)
 from onnxpost.fusing.index_map import Columns, Grid
 from onnxpost.fusing.maps import Maps
 from onnxpost.graphs import Value, ops
@@ -18,7 +24,7 @@ _MOST_SLICES = 16
 
 
 class Target(ABC):
-    """Some cells of one grid."""
+    """The cells of one grid at which expressions are evaluated. Each is evaluated once."""
 
     def __init__(self, maps: Maps, grid: Grid) -> None:
         self.maps, self.grid, self.graph = maps, grid, maps.graph
@@ -26,7 +32,7 @@ class Target(ABC):
         self._values: dict[Expression, Value] = {}
 
     @abstractmethod
-    def look_up(self, expr: Stored | Everywhere) -> Value: ...
+    def look_up(self, expr: DenseTensor | DenseChannels) -> Value: ...
 
     @abstractmethod
     def convolve(self, expr: Convolution) -> Value: ...
@@ -42,7 +48,7 @@ class Target(ABC):
         return self.graph.constant(operand, operand.dtype)
 
     def read(self, columns: Columns) -> Value:
-        """Flat `columns`, side by side."""
+        """The values of a flat array of `columns`, concatenated along axis 1."""
         runs: list[tuple[Expression, list[int]]] = []
         for column in columns:
             if not runs or (runs[-1][0], runs[-1][1][-1] + 1) != (column.expr, column.index):
@@ -59,42 +65,42 @@ class Target(ABC):
 
 
 class AllCells(Target):
-    """Every cell as a row: of one image or, for None, of the batch."""
+    """Evaluates to a row for every cell: of one image or, if `image` is None, of the batch."""
 
     def __init__(self, maps: Maps, grid: Grid, image: Size | None = None) -> None:
         super().__init__(maps, grid)
-        self._map = WholeMap(maps, grid, image)
+        self._map = FeatureMap(maps, grid, image)
 
-    def look_up(self, expr: Stored | Everywhere) -> Value:
+    def look_up(self, expr: DenseTensor | DenseChannels) -> Value:
         table = self._map.unfolded(expr)
-        own = self.grid.only("BHW" if self._map.image is None else "HW")
-        if expr.letters and not set(own) <= set(expr.letters):
+        own = self.grid.varying("BHW" if self._map.image is None else "HW")
+        if expr.dims and not set(own) <= set(expr.dims):
             sizes = [self.maps.size(self.grid, each) if each in own else 1 for each in "BHW"]
             table = ops.broadcast_to(table, *sizes, expr.width)
         return table.reshape(-1, expr.width)
 
     def convolve(self, expr: Convolution) -> Value:
-        if not expr.reach and self._map.image is None:  # the screen's few channels
-            return weigh(self.read(expr.channels), expr)
+        if not expr.radius and self._map.image is None:  # the prefilter's few channels
+            return conv_as_matmul(self.read(expr.channels), expr)
         return self._map.value(expr).transpose(0, 2, 3, 1).reshape(-1, expr.width)
 
 
-class WholeMap(Target):
-    """The same cells as a map, on which the host's own convolutions run."""
+class FeatureMap(Target):
+    """Evaluates to a feature map, so that convolutions run as Conv nodes."""
 
     def __init__(self, maps: Maps, grid: Grid, image: Size | None) -> None:
         super().__init__(maps, grid)
         self.image = image
 
-    def unfolded(self, expr: Stored | Everywhere) -> Value:
-        """[B, H, W, width], with a length of 1 where the term does not vary."""
-        sizes = [self.maps.size(self.grid, each) if each in expr.letters else 1 for each in "BHW"]
+    def unfolded(self, expr: DenseTensor | DenseChannels) -> Value:
+        """[B, H, W, width], with a length of 1 where the expression does not vary."""
+        sizes = [self.maps.size(self.grid, each) if each in expr.dims else 1 for each in "BHW"]
         table = self.maps.tables[expr].reshape(*sizes, expr.width)
-        if self.image is None or "B" not in expr.letters:
+        if self.image is None or "B" not in expr.dims:
             return table
         return table[self.image : self.image + 1]
 
-    def look_up(self, expr: Stored | Everywhere) -> Value:
+    def look_up(self, expr: DenseTensor | DenseChannels) -> Value:
         return self.unfolded(expr).transpose(0, 3, 1, 2)
 
     def operand(self, operand: NDArray[Any]) -> Value:
@@ -110,7 +116,7 @@ class WholeMap(Target):
         )
 
 
-def weigh(patches: Value, expr: Convolution) -> Value:
+def conv_as_matmul(patches: Value, expr: Convolution) -> Value:
     """A convolution of patches [n, taps * channels]; its groups become blocks of one matrix."""
     outputs, inputs = expr.width // expr.groups, expr.weights.shape[1]
     matrix = np.zeros((*expr.weights.shape[2:], len(expr.channels), expr.width), np.float32)

@@ -1,4 +1,4 @@
-"""What is known of each tensor of the host: its type, its lengths and, if constant, its values."""
+"""The types and shapes of the detector's tensors, and the values of those that are constant."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -22,13 +22,13 @@ Lengths = NDArray[np.int64]
 _ONE_MORE_SHAPE = (3, 384, 128)  # batch, height, width
 
 
-class UnprovenError(Exception):
-    """A node cannot be shown to act on each cell by itself. The message says why."""
+class NotFusableError(Exception):
+    """A node cannot be computed for single cells. The message says why."""
 
 
 def fixed(length: Length) -> int:
     if (length != length[0]).any():
-        raise UnprovenError("a length that should be fixed follows the input's shape")
+        raise NotFusableError("a length that should be fixed follows the input's shape")
     return int(length[0])
 
 
@@ -100,7 +100,7 @@ def _refuse_unvaried(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> None:
         for axis, length in enumerate(declared_shape(value)):
             tried = {each[value.name].shape[axis] for each in feeds}
             if not isinstance(length, int) and len(tried) == 1:
-                raise UnprovenError(
+                raise NotFusableError(
                     f"axis {axis} of {value.name} is declared dynamic, but the model runs only "
                     f"with a length of {tried.pop()}. Export it with that length fixed"
                 )

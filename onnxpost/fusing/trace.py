@@ -1,4 +1,4 @@
-"""Following the cells from the last maps that stay whole to the tensors that the head reads."""
+"""Following the cells from the last dense feature maps to the tensors that the head reads."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from onnxpost.fusing.expressions import Stored
-from onnxpost.fusing.index_map import Grid, IndexMap, Piece
+from onnxpost.fusing.expressions import DenseTensor
+from onnxpost.fusing.index_map import Grid, IndexMap, Segment
 from onnxpost.fusing.node_view import NodeView
 from onnxpost.fusing.rules import RULES
-from onnxpost.fusing.tensor_info import TensorInfo, UnprovenError, fixed
+from onnxpost.fusing.tensor_info import NotFusableError, TensorInfo, fixed
 from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upstream
 
-# Terms are evaluated by recursion.
+# Expressions are evaluated by recursion.
 _MOST_NODES_IN_A_ROW = 80
 
 
@@ -23,12 +23,12 @@ class Trace:
     obstacles: dict[str, str] = field(default_factory=dict)  # where the rules stopped, up to here
 
 
-def within_reach(
-    graph: onnx.GraphProto, outputs: Iterable[str], whole: Collection[str] = ()
+def traceable(
+    graph: onnx.GraphProto, outputs: Iterable[str], dense: Collection[str] = ()
 ) -> set[str]:
     """The tensors that lead to `outputs` through nodes that have a rule."""
     made_by = producers(graph)
-    stop = {name for name, node in made_by.items() if not _has_rule(node)}.union(whole)
+    stop = {name for name, node in made_by.items() if not _has_rule(node)}.union(dense)
     names = upstream(graph, outputs, stop)
     return names.union(
         *(filter(None, made_by[name].output) for name in names - stop if name in made_by)
@@ -39,15 +39,15 @@ def trace(
     model: onnx.ModelProto,
     info: TensorInfo,
     outputs: Iterable[str],
-    whole: Collection[str],
+    dense: Collection[str],
     prefiltered: Mapping[str, list[int]],
 ) -> Trace:
-    """Apply the rules to the nodes between the maps `whole` and `outputs`.
+    """Apply the rules to the nodes between the maps `dense` and `outputs`.
 
-    `screened` names convolutions, and those of their channels that are needed at every cell.
+    `prefiltered` names convolutions, and those of their channels that are needed at every cell.
     """
     found, opset, depths = Trace(), opset_of(model), dict[str, int]()
-    wanted = within_reach(model.graph, outputs, whole) & info.from_pixels
+    wanted = traceable(model.graph, outputs, dense) & info.from_pixels
 
     def keep(name: str) -> None:
         if name in wanted and name not in found.index_maps and (index_map := _as_map(name, info)):
@@ -56,17 +56,17 @@ def trace(
     for value in model.graph.input:
         keep(value.name)
     for node in (node for node in model.graph.node if wanted.intersection(node.output)):
-        if not any(name in whole for name in node.output):
+        if not any(name in dense for name in node.output):
             # The first obstacle on a path is the cause of those after it.
             reasons = [found.obstacles[name] for name in node.input if name in found.obstacles]
             depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
             try:
                 if depth > _MOST_NODES_IN_A_ROW:
-                    raise UnprovenError(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
+                    raise NotFusableError(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
                 results = _apply(NodeView(node, opset, info, found.index_maps, prefiltered))
                 found.index_maps.update(zip(node.output, results, strict=True))
                 depths.update(dict.fromkeys(node.output, depth))
-            except UnprovenError as error:
+            except NotFusableError as error:
                 reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
             found.obstacles.update({name: reasons[0] for name in node.output if reasons})
         for name in node.output:
@@ -80,13 +80,13 @@ def _has_rule(node: onnx.NodeProto) -> bool:
 
 def _apply(view: NodeView) -> list[IndexMap]:
     if not _has_rule(view.node):
-        raise UnprovenError("there is no rule for this operator")
+        raise NotFusableError("there is no rule for this operator")
     if any(name not in view.info.shapes for name in (*view.node.input, view.name) if name):
-        raise UnprovenError("the rank of a tensor changes with the input")
+        raise NotFusableError("the rank of a tensor changes with the input")
     if not all(view.shape(output).all() for output in range(len(view.node.output))):
-        raise UnprovenError("it gives an empty tensor")
+        raise NotFusableError("it gives an empty tensor")
     if view.info.dtypes[view.name] != np.float32:
-        raise UnprovenError("it does not compute in float32")
+        raise NotFusableError("it does not compute in float32")
     return RULES[view.node.op_type](view)
 
 
@@ -96,6 +96,6 @@ def _as_map(name: str, info: TensorInfo) -> IndexMap | None:
         return None
     shape = info.shapes[name]
     grid, width = Grid.of(shape), fixed(shape[1])
-    axes = Piece.of_map(grid, np.empty(width)).axes
-    expr = Stored(name, width, grid, axes, (1, width, 1, 1), is_map=True)
-    return IndexMap((Piece.of_map(grid, expr.columns),))
+    axes = Segment.of_map(grid, np.empty(width)).axes
+    expr = DenseTensor(name, width, grid, axes, (1, width, 1, 1), is_map=True)
+    return IndexMap((Segment.of_map(grid, expr.columns),))

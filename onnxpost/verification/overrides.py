@@ -36,6 +36,7 @@ def with_overrides(
 
 
 def override_input(tag: str) -> str:
+    """The name of the input that replaces the tensors with this tag."""
     return f"onnxpost/override/{tag}"
 
 

@@ -1,7 +1,7 @@
-"""How the selection of cells passes each operator.
+"""One rule for each operator that can be computed for single cells.
 
-A rule is given a node whose inputs are known cell by cell, and says the same of its outputs. Where
-that does not hold it raises UnprovenError, and the node stays as it is.
+A rule takes a node whose inputs have index maps, and returns those of its outputs. If it cannot, it
+raises NotFusableError, and the node stays as it is.
 """
 
 from onnxpost.fusing.node_view import Rule

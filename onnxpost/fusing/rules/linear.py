@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from onnxpost.fusing.expressions import Grouped
 from onnxpost.fusing.index_map import Columns, IndexMap
 from onnxpost.fusing.node_view import NodeView
-from onnxpost.fusing.tensor_info import UnprovenError, fixed
+from onnxpost.fusing.tensor_info import NotFusableError, fixed
 
 
 def along(view: NodeView, axis: int, matrix: NDArray[np.float32] | None) -> IndexMap:
@@ -20,19 +20,19 @@ def along(view: NodeView, axis: int, matrix: NDArray[np.float32] | None) -> Inde
         results = Grouped(view.name, width, groups, matrix).columns
         return np.moveaxis(results.reshape(*moved.shape[:-1], -1), -1, axis)
 
-    return view.source.each(apply)
+    return view.source.map_columns(apply)
 
 
 def matmul(view: NodeView) -> list[IndexMap]:
     if (matrix := view.weights(1)).ndim > 2:
-        raise UnprovenError("it has a stack of matrices")
+        raise NotFusableError("it has a stack of matrices")
     return [along(view, -1, matrix.reshape(len(matrix), -1)).reshaped(view.shape())]
 
 
 def reduce_sum(view: NodeView) -> list[IndexMap]:
     axes = view.attributes.get("axes") or view.setting(1, [])
     if len(axes) != 1:
-        raise UnprovenError("it spans several axes")
+        raise NotFusableError("it spans several axes")
     length = fixed(view.source.shape[view.source.within_cells(axes[0])])
     return [along(view, axes[0], np.ones((length, 1), np.float32)).reshaped(view.shape())]
 

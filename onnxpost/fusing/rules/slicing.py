@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxpost.fusing.index_map import IndexMap
 from onnxpost.fusing.node_view import NodeView
-from onnxpost.fusing.tensor_info import UnprovenError, fixed
+from onnxpost.fusing.tensor_info import NotFusableError, fixed
 
 
 def slice_(view: NodeView) -> list[IndexMap]:
@@ -15,14 +15,14 @@ def slice_(view: NodeView) -> list[IndexMap]:
     axes, steps = view.setting(3, range(len(starts))), view.setting(4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
-            raise UnprovenError("it steps backwards")
+            raise NotFusableError("it steps backwards")
         if (view.shape()[axis] != index_map.shape[axis]).any():
             length = fixed(index_map.shape[index_map.within_cells(axis)])
             index_map = _take(index_map, axis, range(length)[start:end:step])
         elif index_map.crosses_cells(axis % index_map.rank) and (
             start or step > 1 or end < 2**31 - 1
         ):
-            raise UnprovenError("it could cut cells from a larger input")
+            raise NotFusableError("it could cut cells from a larger input")
     return [index_map]
 
 
@@ -39,7 +39,7 @@ def gather(view: NodeView) -> list[IndexMap]:
 
 def _take(index_map: IndexMap, axis: int, indices: Sequence[int]) -> IndexMap:
     axis = index_map.within_cells(axis)
-    return index_map.each(lambda columns: columns.take(np.ravel(indices), axis))
+    return index_map.map_columns(lambda columns: columns.take(np.ravel(indices), axis))
 
 
 RULES = {"Slice": slice_, "Split": split, "Gather": gather}
