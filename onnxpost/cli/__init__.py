@@ -1,11 +1,15 @@
 """The command line: thin shells over the public functions, which load only when one runs."""
 
 import io
+import os
+import signal
 import sys
+from typing import Annotated
 
 import typer
 
 from onnxpost.cli import attach, chain, demo, diff, dump, evaluate, inspect, run, tune, verify
+from onnxpost.cli.help import GroupedCommand
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
 
@@ -18,22 +22,50 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(inspect.inspect)
-app.command()(attach.attach)
-app.command()(chain.chain)
+app.command(cls=GroupedCommand, epilog=attach.EXAMPLES)(attach.attach)
+app.command(cls=GroupedCommand)(chain.chain)
 app.command()(verify.verify)
 app.command()(run.run)
 app.command()(diff.diff)
 app.command()(dump.dump)
-app.command("eval")(evaluate.evaluate)
-app.command()(tune.tune)
+app.command("eval", cls=GroupedCommand)(evaluate.evaluate)
+app.command(cls=GroupedCommand)(tune.tune)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"onnxpost {version('onnxpost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 if all is well, 1 if a check found a difference, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    # An exception, unlike the signal's default action, lets a half-written file be removed.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(arguments, prog_name="onnxpost")
+        try:
+            app(arguments, prog_name="onnxpost")
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            sys.stdout.flush()
+    except OSError as error:  # files are guarded where they are used, so this is standard output
+        # Python flushes once more as it exits, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        complain(f"cannot write {error.filename or 'the report'}: {error.strerror}")
+        sys.exit(2)
     except VerificationError as error:
         complain(f"{error}\nNothing was written")
         sys.exit(1)

@@ -6,6 +6,7 @@ import typer
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
+    NamesFlag,
     OutputsFlag,
     option_fields,
     output_flag,
@@ -15,6 +16,13 @@ from onnxpost.cli.flags import (
 )
 from onnxpost.cli.output import say, say_fields, say_json
 
+EXAMPLES = """\b
+Examples:
+  onnxpost attach yolov8n.onnx -o detector.onnx
+  onnxpost attach yolov8n.onnx -o camera.onnx --preprocess --pixels bgr \\
+      --nms soft-gaussian --classes person,car
+"""
+
 
 @with_options
 def attach(
@@ -22,18 +30,19 @@ def attach(
     output: Annotated[Path, output_flag("The model to write.")],
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
+    names: NamesFlag = None,
     verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Splice decoding and suppression onto a detector.
+    """Add box decoding and NMS to a detector, verify the result, and write it.
 
-    Options that you leave out are the head family's own.
+    An option that you leave out gets the value that suits the detector. The values are printed.
     """
     from onnxpost.workflows.attach import attach_and_report
 
     result = attach_and_report(
-        model, output, head=head, outputs=split_list(outputs), verify=verify, **options
+        model, output, head=head, outputs=split_list(outputs), names=names, verify=verify, **options
     )
     recipe, fusion = result.recipe, result.fusion
     timing = result.time() if fusion and verify else None

@@ -5,6 +5,7 @@ import typer
 
 from onnxpost.cli.flags import (
     AsJson,
+    NamesFlag,
     option_fields,
     output_flag,
     split_list,
@@ -32,6 +33,7 @@ def chain(
             help="The backbone's tensors, level by level: feature map, objectness, deltas.",
         ),
     ] = None,
+    names: NamesFlag = None,
     verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
     as_json: AsJson = False,
     **options: Any,
@@ -47,6 +49,7 @@ def chain(
         style=style,
         output=output,
         outputs=split_list(outputs),
+        names=names,
         verify=verify,
         **options,
     )

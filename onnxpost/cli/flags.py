@@ -40,8 +40,9 @@ LabelsFlag = Annotated[
 NamesFlag = Annotated[
     str | None,
     typer.Option(
-        metavar="A,B,...|FILE|coco80|coco91|voc20",
-        help="The model's classes in its own order, in the labels' words.",
+        metavar="A,B,...|FILE|coco80",
+        help="The model's class names in its own order: a list, a text or YAML file, or coco80, "
+        "coco91 or voc20.",
     ),
 ]
 SkipMissingFlag = Annotated[
@@ -57,6 +58,12 @@ IgnoreFlag = Annotated[
 
 _OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
 _LISTS = ("classes", "size", "mean", "std")
+_METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
+    "classes": "A,B,...",
+    "class_score": "A=SCORE,...",
+    "size": "H,W",
+    "batch": "N|any",
+}
 
 
 def split_list(text: str | None) -> list[str] | None:
@@ -64,6 +71,19 @@ def split_list(text: str | None) -> list[str] | None:
     if text is None:
         return None
     return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
+
+
+def _split_pairs(text: str | None) -> dict[str, str] | None:
+    """`a=1, b=2` as a dict."""
+    if text is None:
+        return None
+    pairs = [item.rpartition("=") for item in split_list(text) or [""]]
+    scores = {name.strip(): value.strip() for name, _, value in pairs}
+    if "" in scores or len(scores) < len(pairs):
+        raise OnnxpostError(
+            f"--class-score is {text!r}: name each class once, as in person=0.5,car=0.3"
+        )
+    return scores
 
 
 def with_options(command: Command) -> Command:
@@ -88,7 +108,7 @@ def as_flags(choices: Mapping[str, Any]) -> list[str]:
         if value is True:
             words.append(_spelled(name))
         elif value is not False:
-            words += [_spelled(name), ",".join(value) if isinstance(value, list) else str(value)]
+            words += [_spelled(name), _spelled_value(value)]
         elif name in _OPPOSITES:
             words.append(_OPPOSITES[name])
     return words
@@ -101,19 +121,31 @@ def describe_options(options: Options) -> str:
     words.append("multi-label" if options.multi_label else "best-class")
     words.append("agnostic" if options.agnostic else "per-class")
     if options.classes:
-        words.append(f"classes {','.join(map(str, options.classes))}")
+        words.append(f"classes {_spelled_value(options.classes)}")
+    if options.class_score:
+        words.append(f"class-score {_spelled_value(options.class_score)}")
+    if options.min_size:
+        words.append(f"min-size {options.min_size:g}")
     if options.top_k:
-        words.append(f"top-k {options.top_k}")
+        words.append(f"top-k {options.top_k} per {options.top_k_per}")
     switches = [name for name, value in options if value is True and name not in _OPPOSITES]
     return ", ".join(words + [name.replace("_", "-") for name in switches])
 
 
 def option_fields(options: Options) -> list[tuple[str, object]]:
     """What a command prints of the options, for `say_fields`."""
-    mean, std = (",".join(f"{value:g}" for value in each) for each in (options.mean, options.std))
-    fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {options.fill}"
+    mean, std, fill = map(_spelled_value, (options.mean, options.std, options.fill))
+    fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {fill}"
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
-    return [("NMS", describe_options(options)), ("Image", image)]
+    frames = {
+        "pixels": options.pixels if options.preprocess else None,
+        "size": options.size,
+        "batch": options.batch,
+        "tile": options.tile,
+        "overlap": options.overlap if options.tile else None,
+    }
+    inputs = ", ".join(f"{name} {_spelled_value(each)}" for name, each in given(frames).items())
+    return [("NMS", describe_options(options)), ("Image", image), ("Input", inputs or [])]
 
 
 def unused_field(choices: Mapping[str, Any], options: Options) -> tuple[str, object]:
@@ -129,13 +161,22 @@ def _flag(name: str) -> Any:
     if field.annotation is bool:
         flag += f"/{_OPPOSITES[name]}" if name in _OPPOSITES else ""
         return Annotated[bool | None, typer.Option(flag, help=field.description)]
-    metavar = "A,B,..." if name in _LISTS else "NUMBER"
+    metavar = _METAVARS.get(name, "NUMBER")
     if get_origin(field.annotation) is Literal:
         metavar = "|".join(get_args(field.annotation))
-    callback = split_list if name in _LISTS else None
+    callback = _split_pairs if name == "class_score" else split_list if name in _LISTS else None
     option = typer.Option(flag, metavar=metavar, help=field.description, callback=callback)
     return Annotated[str | None, option]
 
 
 def _spelled(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _spelled_value(value: Any, separator: str = ",") -> str:
+    """A number, a list such as `1,2`, or pairs such as `0=0.5,2=0.3`."""
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return separator.join(_spelled_value(each, "=") for each in value)
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -13,7 +13,7 @@ EXTRAS = ("keypoints", "angles", "masks")
 class Layout:
     """`graphs/layouts.py` writes each layout, and `inference/layouts.py` reads it back."""
 
-    outputs: tuple[str, ...]  # those that every model has
+    outputs: tuple[str, ...]  # those that every model has, in their order
     optional: tuple[str, ...] = EXTRAS  # those that depend on the head
     batched: bool = True  # False if the first axis counts the detections of all images
     # True if Ultralytics' predictor reads it. Masks then stay coefficients and prototypes.
@@ -24,8 +24,18 @@ class Layout:
 
 LAYOUTS: dict[LayoutName, Layout] = {
     "padded": Layout(("boxes", "scores", "labels", "count")),
-    "ultralytics": Layout(("output0",), ("output1",), for_ultralytics=True),
-    "efficientnms": Layout(("det_boxes", "det_scores", "det_classes", "num_dets")),
+    "ultralytics": Layout(
+        ("output0",),
+        ("output1",),
+        for_ultralytics=True,
+        conflicts={
+            "preprocess": "--layout ultralytics is for Ultralytics' predictor, which prepares "
+            "images itself and cannot feed frames: drop --preprocess, or choose another layout",
+            "require_thresholds": "Ultralytics' predictor feeds no thresholds: drop "
+            "--require-thresholds, or choose another layout",
+        },
+    ),
+    "efficientnms": Layout(("num_dets", "det_boxes", "det_scores", "det_classes")),
     "flat": Layout(
         ("output",),
         batched=False,
@@ -35,4 +45,9 @@ LAYOUTS: dict[LayoutName, Layout] = {
     ),
 }
 # EfficientNMS's name for each output of the padded layout.
-EFFICIENT_NAMES = dict(zip(LAYOUTS["padded"].outputs, LAYOUTS["efficientnms"].outputs, strict=True))
+EFFICIENT_NAMES = {
+    "boxes": "det_boxes",
+    "scores": "det_scores",
+    "labels": "det_classes",
+    "count": "num_dets",
+}

@@ -1,4 +1,4 @@
-"""Every choice about the post-processing: the one source of keywords, flags and stored JSON."""
+"""Every choice about the post-processing: the one source of defaults, flags and stored JSON."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -25,8 +25,15 @@ Fit = Literal["letterbox", "corner", "stretch", "tight"]
 
 
 class Options(Schema):
-    """Stored recipes hold every field, so a new one needs a default that changes nothing."""
+    """Every option of `attach`, with its default, its range and its meaning.
 
+    A head's family may have other defaults. `inspect` shows those that a model was built with.
+
+    >>> onnxpost.Options(nms="soft-gaussian").thresholds
+    {'score': 0.25, 'sigma': 0.5}
+    """
+
+    # Stored recipes hold every field, so a new one needs a default that changes nothing.
     nms: NmsName = Field(default="hard", description="The kind of suppression.")
     score: float = Field(
         default=0.25, ge=0, lt=1, description="A detection scores above this fraction, as 0.25."
@@ -47,7 +54,7 @@ class Options(Schema):
         default=False, description="Boxes suppress those of any class, or only of their own."
     )
     classes: tuple[NonNegativeInt, ...] | None = Field(
-        default=None, min_length=1, description="The classes to report, as 0,2."
+        default=None, min_length=1, description="The classes to report, as 0,2 or person,car."
     )
     top_k: int | None = Field(
         default=None, ge=1, le=MOST_CANDIDATES, description="The most candidates to suppress among."
@@ -70,7 +77,9 @@ class Options(Schema):
     standalone: bool = Field(
         default=False, description="Write only the post-processing, without the detector."
     )
-    fuse: bool = Field(default=False, description="Rewrite the detector's own tail for CPU speed.")
+    fuse: bool = Field(
+        default=False, description="Compute the detector's last layers only where a score passes."
+    )
     static: bool = Field(default=False, description="No shape depends on the data.")
 
     preprocess: bool = Field(
@@ -132,6 +141,10 @@ class Options(Schema):
         for name, reason in self.output_layout.conflicts.items():
             if getattr(self, name):
                 return reason
+        if self.top_k is None and self.top_k_per != "image":
+            return f"--top-k-per {self.top_k_per} says what --top-k counts within: add --top-k N"
+        if len(dict(self.class_score)) < len(self.class_score):
+            return "--class-score names a class twice: give each one threshold"
         if self.preprocess and self.standalone:
             return "--preprocess goes before the detector, which --standalone leaves out: drop one"
         if self.fuse and self.standalone:

@@ -27,6 +27,9 @@ class Recipe(Schema):
     options: Options
     renamed: dict[str, str] = Field(default_factory=dict)  # tensors whose names ours took
     chain: Chain | None = None  # of a two-stage detector, whose original is its backbone
+    names: dict[int, str] | None = None  # of the classes, where the user gave them
+    # The original's metadata that ours replaced. None stands for a key that it did not have.
+    replaced_metadata: dict[str, str | None] | None = None
     # In a fused model: for each tag, the tensors that verification sets or watches.
     tags: dict[str, tuple[str, ...]] | None = None
 

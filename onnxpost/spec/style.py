@@ -17,6 +17,8 @@ MOST_SAMPLES = 256
 _INAPPLICABLE = {
     "fuse": "it rewrites the dense head of a one-stage detector",
     "standalone": "their post-processing lies between the networks",
+    "tile": "it puts a one-stage detector in a Loop",
+    "batch": "export the backbone with that batch instead",
     "static": "the number of regions, and the cells of each, depend on the image",
 }
 

@@ -1,1 +1,1 @@
-"""Work on the host: making it ready, finding its head, and appending our graph."""
+"""Building the post-processing that a recipe describes, and appending it to a detector."""

@@ -1,4 +1,4 @@
-"""Appending a built graph to a host, which keeps its nodes, weights, opset and metadata."""
+"""Appending a built graph to a detector, which keeps its nodes, weights, opset and metadata."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,7 @@ from onnxpost.splicing.outputs import layout_metadata
 
 
 def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
-    """New names for the host's tensors that are called what our inputs and outputs must be."""
+    """New names for the detector's tensors that have the name of one of our inputs or outputs."""
     taken, renamed = all_names(detector), {}
     tensors = {name for graph in all_graphs(detector) for name in tensor_names(graph)}
     for name in sorted(tensors.intersection(wanted)):
@@ -33,18 +33,16 @@ def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str
     return renamed
 
 
-def append(
-    detector: onnx.ModelProto, postprocessing: Graph, renamed: dict[str, str]
-) -> onnx.ModelProto:
-    """A copy of the host, with its tensors `renamed` and the tail's outputs for its own."""
+def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) -> onnx.ModelProto:
+    """A copy of the detector, with its tensors `renamed` and the addition's outputs as its own."""
     model = copy_of(detector)
     graph = model.graph
     rename(graph, renamed)
-    added = postprocessing.to_graph(taken=all_names(graph))
+    added = addition.to_graph(taken=all_names(graph))
     _shield(graph, added)
     described = {value.name for value in (*graph.input, *graph.value_info)}
     graph.value_info.extend(value for value in graph.output if value.name not in described)
-    # An output of ours that has the name of an input of the host feeds it.
+    # An output of ours that has the name of an input of the detector feeds it.
     fed = {value.name for value in added.output} & {value.name for value in graph.input}
     before = upstream(added, fed)
     inputs = [value for value in graph.input if value.name not in fed]
@@ -62,7 +60,7 @@ def append(
 
 
 def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
-    """Put a Reshape, which costs nothing, between the host's tensors and bodies that read them.
+    """Put a Reshape, which costs nothing, between the detector and subgraphs that read it.
 
     onnxruntime 1.18 to 1.22 crash on loading a Conv whose only reader is inside a Loop or an If.
     """
@@ -78,6 +76,11 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
 
 
 def stamp(model: onnx.ModelProto, detector: onnx.ModelProto, recipe: Recipe) -> None:
-    """Give a model the host's metadata and the recipe."""
-    ours = layout_metadata(detector, recipe) | {RECIPE_KEY: recipe.model_dump_json()}
-    helper.set_model_props(model, metadata_of(detector) | ours)
+    """Give a model the detector's metadata and the recipe."""
+    theirs = metadata_of(detector)
+    ours = ({"names": str(recipe.names)} if recipe.names else {}) | layout_metadata(
+        detector, recipe
+    )
+    replaced = {key: theirs.get(key) for key, value in ours.items() if theirs.get(key) != value}
+    stored = recipe.replace(replaced_metadata=replaced).model_dump_json()
+    helper.set_model_props(model, theirs | ours | {RECIPE_KEY: stored})

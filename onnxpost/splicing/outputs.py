@@ -36,7 +36,7 @@ def layout_metadata(detector: onnx.ModelProto, recipe: Recipe) -> dict[str, str]
     """What Ultralytics' predictor needs to be told, as Python literals. Other layouts need none."""
     if not recipe.options.output_layout.for_ultralytics:
         return {}
-    head, names = recipe.head, class_names(detector)
+    head, names = recipe.head, recipe.names or class_names(detector)
     tasks = {"obb": head.has("angle"), "pose": head.keypoints, "segment": head.has("coefficients")}
     usual: dict[str, object] = {"stride": _USUAL_STRIDE}
     if image := image_input(detector, recipe.options.size):

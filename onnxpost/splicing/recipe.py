@@ -1,28 +1,57 @@
 """Deciding what to build: the user's choices, completed and checked against the detector."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import Head
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import class_names, image_input
+from onnxpost.model.structure import required_inputs
+from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.schema import given
 from onnxpost.splicing.append import make_room
 from onnxpost.splicing.bare_detector import BareDetector
+from onnxpost.splicing.classes import (
+    CLASS_OPTIONS,
+    check_classes,
+    names_by_label,
+    with_class_numbers,
+)
 from onnxpost.splicing.frames import canvas_input
 
 
-def write_recipe(detector: BareDetector, choices: dict[str, Any]) -> Recipe:
-    """The user's `choices` over the head's own defaults."""
+def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given. A mistake is refused now, before any model is loaded."""
+    choices = given(options)
+    Options.parse({name: each for name, each in choices.items() if name not in CLASS_OPTIONS})
+    return choices
+
+
+def write_recipe(
+    detector: BareDetector, choices: dict[str, Any], names: Names | None = None
+) -> Recipe:
+    """The user's `choices` over the head's own defaults. `names` are those of the classes."""
     head, outputs = detector.recognition.head, detector.recognition.outputs
     image = image_input(detector.model)
     # A detector that takes integers normalises them itself.
     unscaled = {"mean": [0] * 3, "std": [1] * 3} if image and image.dtype.kind != "f" else {}
+    count = head.width("classes")
+    foreground = range(count)[head.foreground]
+    stored = (
+        None if names is None else names_by_label(names, count, foreground, not head.has("label"))
+    )
+    choices = with_class_numbers(choices, stored or class_names(detector.model))
     options = Options.choose(choices, head.defaults | unscaled)
     if options.preprocess or options.size:
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
-    check_classes(options, range(head.width("classes"))[head.foreground])
+    check_classes(options, foreground)
+    if options.output_layout.for_ultralytics and not options.standalone:
+        _refuse_unless_ultralytics_can_feed(detector.model, options)
     own_outputs = {value.name for value in detector.model.graph.output}
     if options.standalone and (inner := set(outputs) - own_outputs - set(detector.named)):
         raise OnnxpostError(
@@ -30,25 +59,27 @@ def write_recipe(detector: BareDetector, choices: dict[str, Any]) -> Recipe:
             f"read it. Export the detector ending at {', '.join(sorted(inner))}"
         )
     renamed = make_room(detector.model.graph, options.reserved_names)
-    return Recipe(head=head, outputs=outputs, options=options, renamed=renamed)
-
-
-def check_classes(options: Options, foreground: range) -> None:
-    for label in options.classes or ():
-        if label not in foreground:
-            problem = f"there is no class {label} to report"
-            if label < foreground.start:
-                problem = f"class {label} is the background"
-            raise OnnxpostError(
-                f"{problem}: choose classes from {foreground[0]} to {foreground[-1]}"
-            )
+    return Recipe(head=head, outputs=outputs, options=options, renamed=renamed, names=stored)
 
 
 def _refuse_unmappable(head: Head, options: Options) -> None:
     if options.preprocess and head.has("angle") and options.fit == "stretch":
         raise OnnxpostError("stretching turns rotated boxes into parallelograms: use another --fit")
-    if options.preprocess and head.has("coefficients") and options.output_layout.for_ultralytics:
+
+
+def _refuse_unless_ultralytics_can_feed(model: onnx.ModelProto, options: Options) -> None:
+    """Its predictor feeds one input, float [B, C, H, W], with RGB values from 0 to 1."""
+    if (image := image_input(model)) is None:
+        return
+    takes = {
+        "a second input": len(required_inputs(model.graph)) > 1,
+        f"{image.dtype} pixels": image.dtype.kind != "f",
+        "its channels last": image.channels_last,
+        "BGR pixels": options.channels != "rgb",
+        "another mean or std": any(options.mean) or {*options.std} != {255},
+    }
+    if problem := next((what for what, found in takes.items() if found), None):
         raise OnnxpostError(
-            "the ultralytics layout leaves masks as prototypes, which are not in the frame's "
-            "pixels: drop --preprocess, or choose another layout"
+            "--layout ultralytics is for Ultralytics' predictor, which feeds only RGB / 255, but "
+            f"this detector takes {problem}: choose another layout"
         )

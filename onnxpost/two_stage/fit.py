@@ -3,21 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.builder import OLDEST_OPSET
 from onnxpost.heads import HEADS
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import opset_of
-from onnxpost.spec.options import Options
+from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.style import PROPOSALS_INPUT, STYLES, Style
 from onnxpost.splicing.append import make_room
+from onnxpost.splicing.classes import check_classes, names_by_label, with_class_numbers
 from onnxpost.splicing.frames import canvas_input
-from onnxpost.splicing.recipe import check_classes
 from onnxpost.two_stage.backbone import read_backbone
 from onnxpost.two_stage.part import Part
 
@@ -32,7 +33,11 @@ class Parts:
 
 
 def fit(
-    models: Sequence[onnx.ModelProto], style: Style, options: Options, named: Sequence[str] = ()
+    models: Sequence[onnx.ModelProto],
+    style: Style,
+    choices: dict[str, Any],
+    named: Sequence[str] = (),
+    names: Names | None = None,
 ) -> tuple[Parts, Recipe]:
     """`models` are the backbone, the box head and any mask head; `named` the backbone's tensors."""
     backbone, opset = models[0], max(OLDEST_OPSET, *map(opset_of, models))
@@ -43,13 +48,16 @@ def fit(
             "the backbone takes no image [B, 3, H, W]. Give the parts in the order backbone, box "
             "head, mask head"
         )
-    canvas_input(backbone, options)
     box_head = Part("box head", models[1], opset, "Softmax")
     mask_head = Part("mask head", models[2], opset, "Sigmoid") if len(models) > 2 else None
     classes, logits_first = _read_box_head(box_head, style)
     if mask_head:
         _check_mask_head(mask_head, box_head, classes, style)
-    check_classes(options, style.boxes.foreground(classes))
+    foreground = style.boxes.foreground(classes)
+    stored = None if names is None else names_by_label(names, classes, foreground)
+    options = style.options(with_class_numbers(choices, stored or class_names(backbone)))
+    check_classes(options, foreground)
+    canvas_input(backbone, options)
     probe = Probe(backbone, named or [value.name for value in backbone.graph.output])
     chain = read_backbone(probe, box_head, mask_head, style, ordered=bool(named))
     ours = options.reserved_names + ([] if chain.deltas else [PROPOSALS_INPUT])
@@ -59,6 +67,7 @@ def fit(
         options=options,
         renamed=make_room(backbone.graph, ours),
         chain=chain,
+        names=stored,
     )
     return Parts(probe, box_head, mask_head, opset, logits_first), recipe
 

@@ -97,3 +97,15 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 
 def _unwritable(path: PathLike, error: OSError) -> OnnxpostError:
     return OnnxpostError(f"cannot write {path}: {error.strerror}. Choose another place")
+
+
+def read_text(path: PathLike, most_bytes: int = 1 << 26) -> str:
+    """A UTF-8 file, with or without a byte order mark."""
+    with reading(path), Path(path).open("rb") as stream:
+        if os.fstat(stream.fileno()).st_size > most_bytes:
+            raise OnnxpostError(f"{path} is over the limit of {most_bytes:,} bytes. Check the path")
+        contents = stream.read(most_bytes)
+    try:
+        return contents.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise OnnxpostError(f"{path} is not UTF-8 text: save it as UTF-8") from None

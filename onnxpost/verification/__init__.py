@@ -9,6 +9,7 @@ from onnxpost.spec.recipe import read_recipe
 from onnxpost.two_stage.fit import Parts
 from onnxpost.utils.images import ImageSource
 from onnxpost.verification.checks import chained, fused, plain
+from onnxpost.verification.checks.interface import check_interface
 from onnxpost.verification.driver import Driver
 from onnxpost.verification.report import Verification
 
@@ -30,6 +31,6 @@ def verify_model(
     else:
         checks = fused.CHECKS if fused.row_tensors(driver) else plain.CHECKS
     with driver.case("the model"):
-        for check in checks:
+        for check in (check_interface, *checks):
             check(driver)
     return driver.report

@@ -10,16 +10,16 @@ from onnxpost.fusing import Fusion, fuse
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.spec.keywords import OptionKeywords
-from onnxpost.spec.options import Options
+from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.spec.schema import given
-from onnxpost.splicing.bare_detector import BareDetector, examine
+from onnxpost.splicing.bare_detector import BareDetector
 from onnxpost.splicing.build import build
-from onnxpost.splicing.recipe import write_recipe
+from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
+from onnxpost.workflows.prepare import prepare
 from onnxpost.workflows.save import save_if_verified
 
 
@@ -44,6 +44,7 @@ def attach(
     *,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
+    names: Names | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
@@ -54,7 +55,7 @@ def attach(
     VerificationError if the result differs from the reference; nothing is written then.
     """
     return attach_and_report(
-        model, output, head=head, outputs=outputs, verify=verify, **options
+        model, output, head=head, outputs=outputs, names=names, verify=verify, **options
     ).model
 
 
@@ -64,16 +65,16 @@ def attach_and_report(
     *,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
+    names: Names | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
-    choices = given(options)
-    Options.parse(choices)  # a typing error should not wait for the model to load
+    choices = checked_choices(options)
     if output is not None:
-        check_destination(output, files_of(model) + files_among(head))
-    detector = examine(load_model(model), head, outputs)
-    recipe = write_recipe(detector, choices)
+        check_destination(output, files_of(model) + files_among(head, names))
+    prepared = prepare(load_model(model), choices, head, outputs, names)
+    detector, recipe = prepared.detector, prepared.recipe
     spliced, fusion = (
         fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
     )

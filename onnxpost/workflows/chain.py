@@ -8,9 +8,10 @@ import onnx
 
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.spec.schema import given
 from onnxpost.spec.style import Style, load_style
+from onnxpost.splicing.recipe import checked_choices
 from onnxpost.two_stage.build import build
 from onnxpost.two_stage.fit import fit
 from onnxpost.utils.files import PathLike, check_destination, files_among
@@ -34,6 +35,7 @@ def chain(
     style: Style | PathLike,
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
+    names: Names | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
@@ -46,7 +48,7 @@ def chain(
     """
     sources = [backbone, box_head] if mask_head is None else [backbone, box_head, mask_head]
     return chain_and_report(
-        sources, style=style, output=output, outputs=outputs, verify=verify, **options
+        sources, style=style, output=output, outputs=outputs, names=names, verify=verify, **options
     ).model
 
 
@@ -56,17 +58,18 @@ def chain_and_report(
     style: Style | PathLike,
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
+    names: Names | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
     conventions = load_style(style)
-    chosen = conventions.options(given(options))
+    chosen = checked_choices(options)
     if output is not None:
         models = [path for source in sources for path in files_of(source)]
-        check_destination(output, models + files_among(style))
+        check_destination(output, models + files_among(style, names))
     named = [outputs] if isinstance(outputs, str) else outputs or ()
-    parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named)
+    parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named, names)
     model = build(parts, recipe)
     verification = verify_model(parts.backbone, model, parts=parts) if verify else None
     save_if_verified(model, verification, output)

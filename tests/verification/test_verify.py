@@ -1,4 +1,4 @@
-"""`verify` must fail on broken models, and pass on float32 flips."""
+"""`verify` must fail on broken models, and pass on rounding differences."""
 
 from dataclasses import replace
 
@@ -19,16 +19,16 @@ from onnxpost.verification.compare.rounding import Fault
 from onnxpost.verification.report import Verification
 from tests.support.helpers import KINDS, SHAPES, boxes_detector, floats, passthrough
 
-HOST = passthrough([[1, 9, 2100]])
+DETECTOR = passthrough([[1, 9, 2100]])
 
 
 def attach(**options):
-    return onnxpost.attach(HOST, head="yolov8", verify=False, **options)
+    return onnxpost.attach(DETECTOR, head="yolov8", verify=False, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sound_model_passes(kind):
-    report = onnxpost.verify(HOST, attach(nms=kind))
+    report = onnxpost.verify(DETECTOR, attach(nms=kind))
     assert report.ok
     assert report.compared > 300
     assert f"{report.compared} detections" in str(report)
@@ -67,7 +67,7 @@ def test_a_sound_model_passes(kind):
 def test_a_model_that_differs_from_its_recipe_fails(claimed, built):
     model = attach(**claimed | built)
     helper.set_model_props(model, metadata_of(attach(**claimed)))
-    report = onnxpost.verify(HOST, model)
+    report = onnxpost.verify(DETECTOR, model)
     assert report.faults
     assert not report
 
@@ -78,14 +78,14 @@ def test_swapped_axes_fail():
     last.output[0] = "unswapped"
     model.graph.initializer.append(numpy_helper.from_array(np.array([1, 0, 3, 2]), "order"))
     model.graph.node.append(helper.make_node("Gather", ["unswapped", "order"], ["boxes"], axis=2))
-    assert "should not be there" in str(onnxpost.verify(HOST, model))
+    assert "should not be there" in str(onnxpost.verify(DETECTOR, model))
 
 
 def test_a_score_equal_to_the_threshold_must_not_pass():
     model = attach()
     (node,) = (node for node in all_nodes(model) if node.name == "onnxpost/select/greater")
     node.op_type = "GreaterOrEqual"
-    assert "scores around the threshold" in str(onnxpost.verify(HOST, model))
+    assert "scores around the threshold" in str(onnxpost.verify(DETECTOR, model))
 
 
 def test_the_wrong_class_among_equals_fails():
@@ -93,7 +93,7 @@ def test_the_wrong_class_among_equals_fails():
     for node in all_nodes(model):
         if node.op_type == "ArgMax":
             node.attribute.append(helper.make_attribute("select_last_index", 1))
-    assert "equal classes" in str(onnxpost.verify(HOST, model))
+    assert "equal classes" in str(onnxpost.verify(DETECTOR, model))
 
 
 @pytest.mark.parametrize("kind", ["soft-linear", "soft-gaussian", "matrix"])
@@ -105,7 +105,7 @@ def test_a_wrong_threshold_for_decayed_scores_fails(kind, error, monkeypatch):
         return sound(found, replace(rules, score=rules.score * error))
 
     monkeypatch.setattr(detections, "suppress", miswired)
-    assert "a score that decays to" in " ".join(onnxpost.verify(HOST, attach(nms=kind)).faults)
+    assert "a score that decays to" in " ".join(onnxpost.verify(DETECTOR, attach(nms=kind)).faults)
 
 
 def test_a_detector_with_an_output_that_is_not_read():
@@ -140,7 +140,7 @@ def test_no_detections_is_no_pass():
 
 
 def test_attach_writes_nothing_that_fails(tmp_path, monkeypatch, cli):
-    monkeypatch.setitem(detections._SUPPRESSORS, "hard", lambda found, _: found)
+    monkeypatch.setattr(detections.hard, "hard_nms", lambda found, _: found)
     with pytest.raises(VerificationError):
         onnxpost.attach(SHAPES, tmp_path / "out.onnx")
     assert cli("attach", SHAPES, "-o", tmp_path / "out.onnx").status == 1
@@ -151,8 +151,8 @@ def test_attach_writes_nothing_that_fails(tmp_path, monkeypatch, cli):
 
 def test_the_wrong_files_are_named():
     for first, second, message in [
-        (attach(), HOST, "original first"),
-        (HOST, HOST, "no onnxpost recipe"),
+        (attach(), DETECTOR, "original first"),
+        (DETECTOR, DETECTOR, "no onnxpost recipe"),
         (onnx.load(SHAPES), attach(), "no tensor out0"),
     ]:
         with pytest.raises(OnnxpostError, match=message):

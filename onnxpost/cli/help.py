@@ -1,0 +1,34 @@
+"""Help that lists a command's flags by purpose, the common ones first."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+_GROUPS = {
+    "Common options": "output nms score iou max_det preprocess",
+    "Classes and sizes": "names classes class_score multi_label agnostic min_size",
+    "Frames": "pixels fit tile overlap",
+    "Speed": "fuse size batch",
+    "What the detector gives and takes": "head outputs images channels mean std fill",
+    "More about suppression": "sigma top_k top_k_per plus_one",
+    "The written model": "layout tunable require_thresholds static standalone",
+    "Reporting": "verify as_json help",
+}
+_GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.split()}
+
+
+class GroupedCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Required": []}
+        sections |= {title: [] for title in ("Options of this command", *_GROUPS)}
+        order = {name: place for place, name in enumerate(_GROUP_OF)}
+        for each in sorted(self.get_params(ctx), key=lambda each: order.get(each.name or "", -1)):
+            title = _GROUP_OF.get(each.name or "", "Options of this command")
+            if each.required or each.param_type_name == "argument":
+                title = "Required" if each.param_type_name == "option" else "Arguments"
+            if record := each.get_help_record(ctx):
+                sections[title].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)

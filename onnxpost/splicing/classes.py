@@ -1,0 +1,55 @@
+"""The options that speak of classes: from the user's names to the model's own numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.spec.names import Names, labels_of, load_names
+from onnxpost.spec.options import Options
+from onnxpost.spec.vocabularies import UNUSED
+
+CLASS_OPTIONS = ("classes", "class_score")
+
+
+def names_by_label(
+    source: Names, count: int, foreground: range, exact: bool = True
+) -> dict[int, str]:
+    """The user's names for a model of `count` classes. They may leave out its background.
+
+    Unless `exact`, the model gives labels and not a score for each class, so `count` is a bound.
+    """
+    names = load_names(source)
+    given = max(names) + 1
+    if exact and given == len(foreground):
+        names = {foreground[number]: name for number, name in names.items()}
+    elif given > count or (exact and given < count):
+        raise OnnxpostError(
+            f"--names has {given} names, but the model has {len(foreground)} classes: give a name "
+            f"for each, in the model's order, and {UNUSED} for a class that has none"
+        )
+    return {label: name for label, name in names.items() if name != UNUSED}
+
+
+def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
+    """The choices, with each class name in `classes` and `class_score` replaced by its number."""
+    result = dict(choices)
+    if isinstance(classes := choices.get("classes"), str):
+        classes = classes.split(",")
+    if isinstance(classes, list | tuple):
+        result["classes"] = [label for name in classes for label in labels_of(name, names)]
+    if isinstance(scores := choices.get("class_score"), Mapping):
+        result["class_score"] = [
+            (label, score) for name, score in scores.items() for label in labels_of(name, names)
+        ]
+    return result
+
+
+def check_classes(options: Options, foreground: range) -> None:
+    for label in (*(options.classes or ()), *dict(options.class_score)):
+        if label not in foreground:
+            problem = f"there is no class {label} to report"
+            if label < foreground.start:
+                problem = f"class {label} is the background"
+            raise OnnxpostError(
+                f"{problem}: choose classes from {foreground[0]} to {foreground[-1]}"
+            )
