@@ -1,6 +1,7 @@
 """Imports run one way, and the reference stays independent of the graphs."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -56,4 +57,11 @@ def test_onnxruntime_is_imported_only_where_its_telemetry_is_switched_off():
 @pytest.mark.parametrize("name", onnxpost.__all__)
 def test_every_public_name_loads_and_is_documented(name):
     assert getattr(onnxpost, name).__doc__
-    assert f"{name}" in (PACKAGE.parent / "docs" / "api.md").read_text("utf-8")
+    page = (PACKAGE.parent / "docs" / "api.md").read_text("utf-8")
+    entries = [row.split("|")[1] for row in page.splitlines() if row.startswith("|")]
+    assert name in re.findall(r"`(\w+)[(`]", " ".join(entries))
+
+
+def test_what_runs_a_model_shares_no_code_with_what_checks_it():
+    users = {m.parts[0] for m in MODULES for name in imports(m) if name[1:2] == ["reference"]}
+    assert not users & {"inference", "graphs", "splicing", "fusing", "two_stage"}

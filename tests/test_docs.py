@@ -1,5 +1,6 @@
 """The examples in the README and in docs/ run as written, and their links lead somewhere."""
 
+from tests.support.examples import fill_folder
 import json
 import os
 import re
@@ -28,12 +29,7 @@ def examples(page):
 @pytest.mark.skipif(not shutil.which("bash"), reason="the examples are written for a POSIX shell")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples_run(page, tmp_path):
-    shutil.copy(SHAPES, tmp_path / "yolov8n.onnx")
-    for folder in ("models", "examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=lambda *_: ["node_modules"])
-    (tmp_path / "photos").mkdir()
-    for seed, name in enumerate(["photo.jpg", "photos/a.jpg", "photos/b.jpg"]):
-        Image.fromarray(generate_scene(seed).image).save(tmp_path / name)
+    fill_folder(tmp_path)
     # One interpreter runs the whole page, so that later examples see the names of earlier ones.
     script = f"""
 import json, subprocess

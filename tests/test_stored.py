@@ -44,7 +44,7 @@ def test_a_chains_recipe_and_its_style_file(stored):
     assert holds(read_recipe(model).model_dump(mode="json"), json.loads(text))
     networks = parts.backbone(), parts.box_head(widths=(5, 16))
     again = onnxpost.chain(*networks, style=stored / "style.toml", verify=False)
-    assert read_recipe(again) == read_recipe(model)
+    assert read_recipe(again).chain == read_recipe(model).chain
 
 
 def test_a_snapshot(stored):

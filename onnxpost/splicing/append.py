@@ -45,6 +45,8 @@ def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) 
     # An output of ours that has the name of an input of the detector feeds it.
     fed = {value.name for value in added.output} & {value.name for value in graph.input}
     before = upstream(added, fed)
+    # The inputs that we replace stay described, last, so that `restoring` can bring them back.
+    graph.value_info.extend(value for value in graph.input if value.name in fed)
     inputs = [value for value in graph.input if value.name not in fed]
     inputs = [*added.input[: len(fed)], *inputs, *added.input[len(fed) :]]
     for position, node in enumerate(n for n in added.node if before.intersection(n.output)):

@@ -8,7 +8,6 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import Head
 from onnxpost.model.interface import class_names, image_input
-from onnxpost.model.structure import required_inputs
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
@@ -37,15 +36,13 @@ def write_recipe(
     """The user's `choices` over the head's own defaults. `names` are those of the classes."""
     head, outputs = detector.recognition.head, detector.recognition.outputs
     image = image_input(detector.model)
-    # A detector that takes integers normalises them itself.
-    unscaled = {"mean": [0] * 3, "std": [1] * 3} if image and image.dtype.kind != "f" else {}
     count = head.width("classes")
     foreground = range(count)[head.foreground]
     stored = (
         None if names is None else names_by_label(names, count, foreground, not head.has("label"))
     )
     choices = with_class_numbers(choices, stored or class_names(detector.model))
-    options = Options.choose(choices, head.defaults | unscaled)
+    options = Options.choose(choices, head.defaults | (image.scaling if image else {}))
     if options.preprocess or options.size:
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
@@ -69,10 +66,11 @@ def _refuse_unmappable(head: Head, options: Options) -> None:
 
 def _refuse_unless_ultralytics_can_feed(model: onnx.ModelProto, options: Options) -> None:
     """Its predictor feeds one input, float [B, C, H, W], with RGB values from 0 to 1."""
-    if (image := image_input(model)) is None:
+    image = image_input(model)
+    if image is None:
         return
     takes = {
-        "a second input": len(required_inputs(model.graph)) > 1,
+        "a second input": bool(image.extras),
         f"{image.dtype} pixels": image.dtype.kind != "f",
         "its channels last": image.channels_last,
         "BGR pixels": options.channels != "rgb",

@@ -8,6 +8,7 @@ import onnx
 
 from onnxpost.heads import HeadSource
 from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.bare_detector import BareDetector, examine
 from onnxpost.splicing.recipe import write_recipe
@@ -27,5 +28,5 @@ def prepare(
     names: Names | None = None,
 ) -> Prepared:
     """Find the detector's head, and complete the user's `choices` with its defaults."""
-    detector = examine(model, head, outputs)
+    detector = examine(model, head, outputs, size=Options.parse({"size": choices.get("size")}).size)
     return Prepared(detector, write_recipe(detector, choices, names))

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 
+import onnx
+
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
-from onnxpost.model.structure import tensor_names
+from onnxpost.model.structure import all_nodes, tensor_names
+from onnxpost.model.support import is_ours
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.verification import verify_model
@@ -15,22 +18,37 @@ from onnxpost.verification.report import Verification
 def verify(
     original: ModelSource, spliced: ModelSource, images: ImageSource | Iterable[ImageSource] = ()
 ) -> Verification:
-    """Check that `spliced` is `original` followed by what its recipe says.
+    """Check that a spliced model is its original followed by what its recipe says.
 
-    It is always tried on objects of our own making, and also on `images`: files, folders or arrays.
-    The result is true if it passed.
+    Args:
+        original: The model that `attach` was given, or the backbone that `chain` was given.
+        spliced: The model that it wrote.
+        images: Files, folders or arrays to try, besides the synthetic objects.
+
+    The report is true if detections were compared and all of them agree with the reference.
+
+    >>> onnxpost.verify("yolov8n.onnx", "detector.onnx", "photo.jpg").ok
+    True
     """
     detector, model = load_model(original), load_model(spliced)
     if find_recipe(detector) is not None:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     recipe = read_recipe(model)
+    _refuse_optimised(model)
     if missing := set(recipe.outputs) - tensor_names(detector.graph):
         raise OnnxpostError(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
-    return verify_model(
-        Probe(detector, recipe.outputs),
-        model,
-        [each.source for each in named_images(images)],
-    )
+    sources = [each.source for each in named_images(images)]
+    return verify_model(Probe(detector, recipe.outputs, recipe.options.size), model, sources)
+
+
+def _refuse_optimised(model: onnx.ModelProto) -> None:
+    """We write our constants as nodes, and every optimiser turns those into initializers."""
+    if not any(node.op_type == "Constant" and is_ours(node.name) for node in all_nodes(model)):
+        raise OnnxpostError(
+            "this model has been rewritten since onnxpost wrote it, probably by onnxruntime's "
+            "optimiser or a simplifier, so the tensors that verification reads may be gone. Verify "
+            "the model as it was written, and compare the two with `onnxpost diff A B --run PHOTOS`"
+        )

@@ -1,5 +1,6 @@
 """Kills, full disks and absurd sizes, each in a real process."""
 
+from pathlib import Path
 import signal
 import subprocess
 import sys
@@ -90,3 +91,19 @@ def test_running_out_of_memory_is_no_traceback(tmp_path):
     done = command("attach", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx")
     assert done.returncode == 2, done.stderr
     assert "memory" in done.stderr
+
+
+def test_sigterm_during_a_write_leaves_no_temporary_file(earlier):
+    stop = "import os, signal; os.fsync = lambda _: os.kill(os.getpid(), signal.SIGTERM)"
+    done = command("attach", SHAPES, "-o", earlier, before=stop)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, "")
+    assert earlier.read_text() == "an earlier result"
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no full device")
+@pytest.mark.parametrize("arguments", [("dump", SHAPES), ("--version",)], ids=["long", "short"])
+def test_a_full_standard_output_is_no_traceback(arguments):
+    done = command(*arguments, before="import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 1)")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No space left" in done.stderr

@@ -1,5 +1,8 @@
 """`verify` must fail on broken models, and pass on rounding differences."""
 
+import onnxruntime
+from itertools import combinations
+from onnxpost.model.structure import rename
 from dataclasses import replace
 
 import numpy as np
@@ -202,3 +205,31 @@ def test_a_near_tie_may_rounding_difference_but_an_exact_one_may_not(kind):
     assert judge({}, {"nms": kind}, tied, tipped).rounding_differences == 1
     with pytest.raises(Fault, match="row 0"):
         judge({}, {"nms": kind}, tied, tipped, exact=True)
+
+
+@pytest.mark.parametrize("layout", ["padded", "efficientnms"])
+@pytest.mark.parametrize("pair", list(combinations(range(4), 2)), ids=str)
+@pytest.mark.parametrize("fault", ["order", "names"])
+def test_outputs_that_change_places_fail(layout, pair, fault):
+    model = attach(layout=layout, max_det=4)
+    first, second = (model.graph.output[at].name for at in pair)
+    if fault == "names":
+        rename(model.graph, {first: second, second: first})
+    else:
+        places = [value.name for value in model.graph.output]
+        places[pair[0]], places[pair[1]] = second, first
+        model.graph.output.sort(key=lambda value: places.index(value.name))
+    assert "its outputs are" in str(onnxpost.verify(DETECTOR, model))
+
+
+@pytest.mark.parametrize("level", ["BASIC", "ALL"])
+def test_a_model_that_onnxruntime_has_optimised_is_explained(level, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.graph_optimization_level = getattr(
+        onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"
+    )
+    onnxruntime.InferenceSession(onnxpost.attach(SHAPES, fuse=True).SerializeToString(), options)
+    with pytest.raises(OnnxpostError, match="optimiser"):
+        onnxpost.verify(SHAPES, tmp_path / "optimised.onnx")

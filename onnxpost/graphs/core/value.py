@@ -150,7 +150,8 @@ class Value:
             fits = other.dtype == self.dtype
         else:
             fits = self.dtype.kind == "f" or (
-                _kind(other) != "f" and np.array_equal(np.asarray(other).astype(self.dtype), other)
+                _kind(other) in "biu"
+ and np.array_equal(np.asarray(other).astype(self.dtype), other)
             )
         if not fits:
             raise TypeError(

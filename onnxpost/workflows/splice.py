@@ -1,0 +1,91 @@
+"""Append a graph of the user's own to a model."""
+
+from collections.abc import Callable, Mapping
+
+import onnx
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphs import Graph, Value
+from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.probe import Probe
+from onnxpost.model.runtime import Session
+from onnxpost.model.save import fits_one_file, save_model
+from onnxpost.model.structure import declared_shape, opset_of
+from onnxpost.splicing.append import append, make_room
+from onnxpost.splicing.upgrade import upgrade
+from onnxpost.utils.files import PathLike, check_destination
+
+
+def splice(
+    model: ModelSource,
+    build: Callable[[dict[str, Value]], Mapping[str, Value]],
+    output: PathLike | None = None,
+) -> onnx.ModelProto:
+    """Append a graph of your own to a model, and return the result.
+
+    Args:
+        model: A path or a ModelProto. It can be a bare detector, or one that `attach` wrote.
+        build: Gets the model's outputs as `Value`s by name, and returns the new outputs by name.
+            It can declare further inputs with `value.graph.input`.
+        output: Where to write the result, if anywhere.
+
+    >>> best = lambda found: {"best": graphs.ops.reduce_max(found["scores"], 1)}
+    >>> [each.name for each in onnxpost.splice("detector.onnx", best).graph.output]
+    ['best']
+    """
+    if output is not None:
+        check_destination(output, files_of(model))
+    base = upgrade(load_model(model))
+    probe = Probe(base, [value.name for value in base.graph.output])
+    base, graph = probe.model, Graph(opset_of(base))
+    shapes = {value.name: _true_shape(value, probe) for value in base.graph.output}
+    given = {name: graph.existing(name, shape, probe.dtype(name)) for name, shape in shapes.items()}
+    results = build(dict(given))
+    if not _are_named_values(results, graph):
+        raise OnnxpostError(
+            "build must return a dict of names and Values, which it has computed from its argument"
+        )
+    for name, value in results.items():
+        graph.output(name, value, shapes[name] if given.get(name) is value else None)
+
+    added = graph.to_graph()
+    inputs, outputs = ([value.name for value in each] for each in (added.input, added.output))
+    ports = [*inputs, *outputs, *(value.name for value in base.graph.input)]
+    if twice := [name for name in ports if ports.count(name) > 1]:
+        raise OnnxpostError(f"the model has an input {twice[0]!r} already: choose another name")
+    renamed = make_room(base.graph, inputs + outputs)
+    for name, value in given.items():
+        value.name = renamed.get(name, name)
+    spliced = append(base, graph, renamed)
+    _check(spliced)
+    if output is not None:
+        save_model(spliced, output)
+    return spliced
+
+
+def _true_shape(value: onnx.ValueInfoProto, probe: Probe) -> list[int | str | None]:
+    """The declared shape. A length that a run contradicts, or that is not declared, is open."""
+    seen, declared = probe.shape(value.name), declared_shape(value)
+    if len(seen) != len(declared):
+        return [None] * len(seen)
+    return [
+        stated if isinstance(stated, str) or stated == real else None
+        for stated, real in zip(declared, seen, strict=True)
+    ]
+
+
+def _are_named_values(results: object, graph: Graph) -> bool:
+    pairs = results.items() if isinstance(results, Mapping) else ()
+    return bool(pairs) and all(
+        isinstance(name, str) and name and isinstance(value, Value) and value.graph is graph
+        for name, value in pairs
+    )
+
+
+def _check(model: onnx.ModelProto) -> None:
+    Session(model)
+    if fits_one_file(model):  # the checker takes a larger model only from a file
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            raise OnnxpostError(f"ONNX's checker refuses the spliced model: {error}") from None

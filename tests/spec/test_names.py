@@ -1,0 +1,66 @@
+"""Class names, as users have them."""
+
+import onnx
+import pytest
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.model.interface import class_names
+from onnxpost.spec.names import labels_of, load_names
+from onnxpost.spec.recipe import read_recipe
+from onnxpost.splicing.classes import names_by_label
+from tests.support.helpers import SHAPES
+
+NAMES = {0: "hard hat", 1: "no", 2: "gilet é"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "hard hat\nno\ngilet é"),
+        ("a.TXT", "\ufeffhard hat \r\n\r\nno\r\ngilet é\r\n\r\n"),
+        ("obj.names", "hard hat\rno\rgilet é\r"),
+        ("data.yaml", "nc: 3\nnames: ['hard hat', no, gilet é]"),
+        ("DATA.YML", "\ufeffnames:\r\n  2: gilet é\r\n  0: hard hat\r\n  1: no\r\n"),
+    ],
+)
+def test_files(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert load_names(tmp_path / name) == load_names(str(tmp_path / name)) == NAMES
+
+
+def test_lists():
+    assert load_names("hard hat, no,gilet é") == load_names(list(NAMES.values())) == NAMES
+    assert load_names("COCO80")[79] == "toothbrush"
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [(b"", "no names"), ("a\nb".encode("utf-16"), "UTF-8"), (b"a\n" * (1 << 22), "over the limit")],
+    ids=["empty", "utf-16", "huge"],
+)
+def test_bad_files(tmp_path, contents, cause):
+    (tmp_path / "a.txt").write_bytes(contents)
+    with pytest.raises(OnnxpostError, match=cause):
+        load_names(tmp_path / "a.txt")
+
+
+def test_a_background_may_be_named_or_left_out():
+    assert names_by_label("a,b", 3, range(1, 3)) == {1: "a", 2: "b"}
+    assert names_by_label("-,a,b", 3, range(1, 3)) == {1: "a", 2: "b"}
+
+
+def test_a_name_finds_its_class():
+    assert labels_of("Hard_Hat", NAMES) == [0]
+    with pytest.raises(OnnxpostError, match="Did you mean 'hard hat'"):
+        labels_of("hardhats", NAMES)
+    with pytest.raises(OnnxpostError, match="--names"):
+        labels_of("hat", {})
+
+
+def test_the_command_stores_names_and_chooses_by_them(cli, tmp_path):
+    flags = "--names", "ball,box,cone", "--classes", "cone,0"
+    assert cli("attach", SHAPES, "-o", tmp_path / "out.onnx", *flags).status == 0
+    model = onnx.load(tmp_path / "out.onnx")
+    assert class_names(model) == onnxpost.Detector(model).names == {0: "ball", 1: "box", 2: "cone"}
+    assert read_recipe(model).options.classes == (2, 0)
