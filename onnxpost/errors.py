@@ -1,4 +1,4 @@
-"""The two ways in which onnxpost says no."""
+"""The two exceptions that onnxpost raises."""
 
 from collections.abc import Iterable
 

@@ -31,6 +31,10 @@ def attach(
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     names: NamesFlag = None,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
+    ] = None,
     verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
     as_json: AsJson = False,
     **options: Any,
@@ -39,10 +43,11 @@ def attach(
 
     An option that you leave out gets the value that suits the detector. The values are printed.
     """
+    from onnxpost.model.interface import unknown_inputs
     from onnxpost.workflows.attach import attach_and_report
 
     result = attach_and_report(
-        model, output, head=head, outputs=split_list(outputs), names=names, verify=verify, **options
+        model, output, head=head, outputs=split_list(outputs), names=names, images=images, verify=verify, **options
     )
     recipe, fusion = result.recipe, result.fusion
     timing = result.time() if fusion and verify else None
@@ -52,10 +57,12 @@ def attach(
         return
     say_fields(
         [
+            ("Model", result.prepared.restored.notes),
             ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
             ("Reads", ", ".join(recipe.outputs)),
             *option_fields(recipe.options),
             unused_field(options, recipe.options),
+            ("You feed", unknown_inputs(result.prepared.detector.model)),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),

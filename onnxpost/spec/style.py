@@ -127,6 +127,7 @@ class Chain(Schema):
     rpn_strides: tuple[float, ...]
     box_size: tuple[PositiveInt, PositiveInt]  # of the regions that the box head takes
     mask_size: tuple[PositiveInt, PositiveInt] | None = None
+    clips_to_image: bool = False  # True: to the frame within the padded input. False: to that input
 
     def summary(self) -> list[tuple[str, str]]:
         """The stages, each with a line about it."""

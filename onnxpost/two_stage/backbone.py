@@ -54,6 +54,7 @@ def read_backbone(
         rpn_strides=rpn_strides,
         box_size=box_head.bins,
         mask_size=mask_head.bins if mask_head else None,
+        clips_to_image=True,
     )
 
 

@@ -63,7 +63,7 @@ class _Stages:
         self.parts, self.chain, self.options = parts, recipe.chain, recipe.options
         self.graph = graph = ChainGraph(parts.opset)
         image = canvas_input(parts.backbone.model, recipe.options)
-        self.batch_axis = image.shape[0] or "batch"
+        self.batch_axis = image.batch or "batch"
         if recipe.options.preprocess:
             pixels, self.placement = declare_frames(graph, image, recipe.options)
             graph.output(recipe.spliced_name(image.name), pixels)
@@ -79,6 +79,9 @@ class _Stages:
             )
             for name in recipe.outputs
         }
+        y, x = self.placement.y, self.placement.x
+        corners = [x.start, y.start, x.start + x.length, y.start + y.length]
+        self.bounds = graph.pack(corners).astype(np.float32)  # of the image, without its padding
         self.batch: Size = self.maps[recipe.outputs[0]].size(0)
 
     def propose(self) -> Value:
@@ -88,7 +91,7 @@ class _Stages:
             objectness = [self.maps[name] for name in chain.objectness]
             deltas = [self.maps[name] for name in chain.deltas]
             boxes = rpn_proposals(
-                objectness, deltas, chain.rpn_strides, placement.canvas, chain.style
+                objectness, deltas, chain.rpn_strides, placement.canvas, chain.style, self.bounds
             )["boxes"]
         else:
             boxes = self.graph.input(PROPOSALS_INPUT, [self.batch_axis, "proposals", 4])
@@ -114,7 +117,7 @@ class _Stages:
             self.batch,
             _staged(Stage.LOGITS, logits),
             _staged(Stage.DELTAS, deltas),
-            self.placement.canvas,
+            self.bounds,
             self.chain.style.boxes,
             declare_params(self.graph, self.options),
         )

@@ -58,7 +58,7 @@ def fit(
     options = style.options(with_class_numbers(choices, stored or class_names(backbone)))
     check_classes(options, foreground)
     canvas_input(backbone, options)
-    probe = Probe(backbone, named or [value.name for value in backbone.graph.output])
+    probe = Probe(backbone, named or [value.name for value in backbone.graph.output], options.size)
     chain = read_backbone(probe, box_head, mask_head, style, ordered=bool(named))
     ours = options.reserved_names + ([] if chain.deltas else [PROPOSALS_INPUT])
     recipe = Recipe(

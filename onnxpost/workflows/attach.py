@@ -1,5 +1,6 @@
 """Splice decoding and suppression onto a detector."""
 
+from onnxpost.utils.images import ImageSource
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Unpack
@@ -19,23 +20,24 @@ from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
-from onnxpost.workflows.prepare import prepare
+from onnxpost.workflows.prepare import Prepared, prepare
 from onnxpost.workflows.save import save_if_verified
 
 
 @dataclass(frozen=True)
 class Attachment:
+    """The spliced model, with what the command reports about it."""
+
     model: onnx.ModelProto
     recipe: Recipe
     verification: Verification | None
     fusion: Fusion | None
-    detector: BareDetector = field(repr=False)
+    prepared: Prepared = field(repr=False)
 
     def time(self) -> Timing:
         """How long the detector takes alone, and with the post-processing unfused and fused."""
-        return time_fusion(
-            self.detector.probe, build(self.detector, self.recipe), self.model, self.recipe
-        )
+        detector = self.prepared.detector
+        return time_fusion(detector.probe, build(detector, self.recipe), self.model, self.recipe)
 
 
 def attach(
@@ -45,17 +47,31 @@ def attach(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
-    """A copy of a detector that returns its detections, also written to `output` if given.
+    """Add box decoding and NMS to a detector, and return the result.
 
-    `outputs` names the tensors to read, in the head's order. `options` are those of `Options`;
-    one that is left out, or None, is the head's own. Raises OnnxpostError for bad input, and
-    VerificationError if the result differs from the reference; nothing is written then.
+    Args:
+        model: The exported detector, as a path or a ModelProto. NMS inside it is replaced.
+        output: Where to write the result, if anywhere.
+        head: What the detector's outputs mean: "auto", a family's name, a TOML file or a `Head`.
+        outputs: The tensors to read, in the head's order, if they are not the model's outputs.
+        names: Class names to store: a list, a text or YAML file, or "coco80".
+        images: Unlabelled photos or folders, on which to confirm the head and the preparation.
+        verify: Whether to compare the result with the NumPy reference.
+        options: See `Options`. One that is left out, or None, gets the detector's own value.
+
+    Raises OnnxpostError for bad input, and VerificationError if the result differs from the
+    reference. Nothing is written then.
+
+    >>> model = onnxpost.attach("yolov8n.onnx", nms="soft-gaussian", preprocess=True)
+    >>> [each.name for each in model.graph.output]
+    ['boxes', 'scores', 'labels', 'count']
     """
     return attach_and_report(
-        model, output, head=head, outputs=outputs, names=names, verify=verify, **options
+        model, output, head=head, outputs=outputs, names=names, images=images, verify=verify, **options
     ).model
 
 
@@ -66,6 +82,7 @@ def attach_and_report(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Attachment:
@@ -73,11 +90,11 @@ def attach_and_report(
     choices = checked_choices(options)
     if output is not None:
         check_destination(output, files_of(model) + files_among(head, names))
-    prepared = prepare(load_model(model), choices, head, outputs, names)
+    prepared = prepare(load_model(model), choices, head, outputs, names, images)
     detector, recipe = prepared.detector, prepared.recipe
     spliced, fusion = (
         fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
     )
     verification = verify_model(detector.probe, spliced) if verify else None
     save_if_verified(spliced, verification, output)
-    return Attachment(spliced, recipe, verification, fusion, detector)
+    return Attachment(spliced, recipe, verification, fusion, prepared)

@@ -39,12 +39,26 @@ def chain(
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
-    """One Fast, Faster or Mask R-CNN from its networks, also written to `output` if given.
+    """Join the networks of a Fast, Faster or Mask R-CNN into one model, and return it.
 
-    `style` is "torchvision", "detectron2" or a TOML file. `outputs` names the backbone's tensors
-    to read. `options` are those of `Options`; one that is left out, or None, is the style's own.
+    Args:
+        backbone: Takes images, and gives feature maps and the RPN's maps.
+        box_head: Takes pooled regions, and gives class logits and box deltas.
+        mask_head: Takes pooled regions, and gives mask logits.
+        style: The detector's conventions: "torchvision", "detectron2" or a TOML file.
+        output: Where to write the result, if anywhere.
+        outputs: The backbone's tensors, level by level: feature map, objectness, deltas.
+        names: Class names to store: a list, a text or YAML file, or "coco91".
+        verify: Whether to compare the result with the NumPy reference.
+        options: See `Options`. One that is left out, or None, gets the style's value.
+
     Raises OnnxpostError for bad input, and VerificationError if the result differs from the
-    reference; nothing is written then.
+    reference. Nothing is written then.
+
+    >>> parts = "models/shapes_rcnn/backbone.onnx", "models/shapes_rcnn/box_head.onnx"
+    >>> model = onnxpost.chain(*parts, style="models/shapes_rcnn/style.toml")
+    >>> [each.name for each in model.graph.output]
+    ['boxes', 'scores', 'labels', 'count']
     """
     sources = [backbone, box_head] if mask_head is None else [backbone, box_head, mask_head]
     return chain_and_report(

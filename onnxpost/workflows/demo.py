@@ -44,7 +44,13 @@ def bundled_detector() -> Path:
 
 
 def demo(output: PathLike = "demo.png") -> Demo:
-    """Attach, verify and run three ways on a crowded scene, and draw them side by side."""
+    """Attach, verify and run three ways on a crowded scene, and draw them side by side.
+
+    `output` is the PNG file to write.
+
+    >>> onnxpost.demo("demo.png").detections["soft-gaussian"]
+    8
+    """
     check_destination(output)
     scene = generate_scene(_SCENE)
     attached = {kind: attach_and_report(bundled_detector(), nms=kind, iou=_IOU) for kind in _TITLES}

@@ -6,18 +6,21 @@ from typing import Any
 
 import onnx
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
+from onnxpost.restoring import Restored, restore
 from onnxpost.spec.names import Names
-from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.bare_detector import BareDetector, examine
 from onnxpost.splicing.recipe import write_recipe
+from onnxpost.utils.images import ImageSource
 
 
 @dataclass(frozen=True)
 class Prepared:
     detector: BareDetector
     recipe: Recipe
+    restored: Restored  # what was removed to get the bare detector
 
 
 def prepare(
@@ -26,7 +29,18 @@ def prepare(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
 ) -> Prepared:
-    """Find the detector's head, and complete the user's `choices` with its defaults."""
-    detector = examine(model, head, outputs, size=Options.parse({"size": choices.get("size")}).size)
-    return Prepared(detector, write_recipe(detector, choices, names))
+    """Remove old post-processing, find the head, and complete the user's `choices` for it."""
+    restored = restore(model, outputs)
+    choices = restored.options(choices)
+    if head == "auto" and restored.head:
+        head = restored.head
+    detector = examine(restored.model, head, restored.outputs, images=images, choices=choices)
+    recipe = write_recipe(detector, choices, names)
+    if recipe.options.standalone and restored.model is not model:
+        raise OnnxpostError(
+            "--standalone leaves the detector out, but this one must be changed first, because it "
+            "has NMS inside or its decoding is quantised: drop --standalone"
+        )
+    return Prepared(detector, recipe, restored)

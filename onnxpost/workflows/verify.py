@@ -1,5 +1,6 @@
 """Prove a spliced model against the NumPy reference."""
 
+from onnxpost.restoring import restore_for
 from collections.abc import Iterable
 
 import onnx
@@ -30,11 +31,12 @@ def verify(
     >>> onnxpost.verify("yolov8n.onnx", "detector.onnx", "photo.jpg").ok
     True
     """
-    detector, model = load_model(original), load_model(spliced)
-    if find_recipe(detector) is not None:
+    given, model = load_model(original), load_model(spliced)
+    if find_recipe(given) is not None and find_recipe(model) is None:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     recipe = read_recipe(model)
     _refuse_optimised(model)
+    detector = restore_for(given, model).model
     if missing := set(recipe.outputs) - tensor_names(detector.graph):
         raise OnnxpostError(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "

@@ -22,6 +22,11 @@ def make_anchors(
     """Corner anchors [N, 4] for maps [B, C, h, w] of an input of (height, width).
 
     They go by level, then by row, column and shape. `style` has sizes for each level.
+
+    >>> graph = Graph()
+    >>> maps = [graph.input(f"map{n}", [1, 8, n, n]) for n in (16, 8, 4, 2, 1)]
+    >>> graphs.make_anchors(maps, [4, 8, 16, 32, 64], (64, 64)).shape
+    (1023, 4)
     """
     style, graph = style or AnchorStyle(), maps[0].graph
     check_levels(len(maps), strides, style)
@@ -81,6 +86,10 @@ def match_anchors(
 
     It is -1 (background) where that IoU < `low`, and -2 (ignored) where `low` <= IoU < `high`.
     With `rescue`, the anchors that overlap a box best, and at all, are matched whatever their IoU.
+
+    >>> graph = Graph()
+    >>> graphs.match_anchors(graph.input("anchors", [9, 4]), graph.input("boxes", ["m", 4])).shape
+    (9,)
     """
     if low > high:
         raise OnnxpostError(f"low is {low} and high {high}: low must not be above high")

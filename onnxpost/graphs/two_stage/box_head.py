@@ -1,4 +1,4 @@
-"""From the box head's answers about regions to detections."""
+"""From the box head's outputs to detections."""
 
 from typing import Unpack
 
@@ -12,7 +12,7 @@ from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.detections import Detections, pad, suppress
 from onnxpost.graphs.geometry.iou import extents
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, narrow
-from onnxpost.graphs.two_stage.proposals import refine
+from onnxpost.graphs.two_stage.proposals import refine, whole_input
 from onnxpost.spec.keywords import NmsKeywords, nms_choices
 from onnxpost.spec.style import STYLES, BoxStyle, Style
 
@@ -31,11 +31,18 @@ def box_detections(
 
     `images` [R] says which of `batch` images of (height, width) each region is in. `options` are
     those of `Options`, over the style's. The result's `anchors` [B, max_det] index the regions.
+
+    >>> graph = Graph()
+    >>> regions, logits = graph.input("regions", ["r", 4]), graph.input("logits", ["r", 91])
+    >>> deltas = graph.input("deltas", ["r", 364])
+    >>> graphs.box_detections(regions, logits, deltas, (800, 1088))["boxes"].shape
+    (1, 100, 4)
     """
     params = NmsParams.of(regions.graph, style.options(nms_choices(options)))
     if images is None:
         images = ops.full(regions.graph, [regions.size()], 0, np.int64)
-    return detect_in_regions(regions, images, batch, logits, deltas, size, style.boxes, params)
+    bounds = whole_input(regions.graph, size)
+    return detect_in_regions(regions, images, batch, logits, deltas, bounds, style.boxes, params)
 
 
 def detect_in_regions(
@@ -44,7 +51,7 @@ def detect_in_regions(
     batch: Size,
     logits: Value,
     deltas: Value,
-    size: tuple[Size, Size],
+    bounds: Value,
     style: BoxStyle,
     params: NmsParams,
 ) -> Detections:
@@ -58,7 +65,7 @@ def detect_in_regions(
         owners = own[pairs.rows]
         per_region = columns // 4
         moves = deltas.reshape(-1, 4)[owners * per_region + pairs.labels % per_region]
-        boxes, usable = refine(regions[owners], moves, style.weights, size, style.min_side)
+        boxes, usable = refine(regions[owners], moves, style.weights, bounds, style.min_side)
         # Each pair has a box of its own, and so becomes a row.
         ids = ops.arange(boxes.graph, owners.size()) * classes + pairs.labels
         found = narrow(Candidates(boxes, ids, pairs.scores, classes).where(usable), params)

@@ -1,4 +1,4 @@
-"""From the maps of a region proposal network to the regions worth a second look."""
+"""From the maps of a region proposal network to the proposals."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
-from onnxpost.graphs.core.builder import scoped
+from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.geometry.boxes import decode_boxes
 from onnxpost.graphs.suppression.hard import native_nms
@@ -22,15 +22,23 @@ def rpn_proposals(
     strides: Sequence[float],
     size: tuple[Size, Size],
     style: Style = STYLES["torchvision"],
+    bounds: Value | None = None,
 ) -> dict[str, Value]:
-    """`boxes` [B, P, 4], best first and 0 past `count` [B], in an input of (height, width).
+    """The RPN's proposals: `boxes` [B, P, 4], best first and 0 past `count` [B].
 
-    Each level has logits [B, A or 2A, h, w] and deltas [B, 4A, h, w]. Its best `top_k` anchors
-    are decoded, clipped and suppressed among themselves; the best P of all levels remain.
+    Each level has logits [B, A or 2A, h, w], deltas [B, 4A, h, w] and a stride. Its best `top_k`
+    anchors are decoded, clipped and suppressed among themselves. The best P of all levels remain.
+    Boxes are clipped to `bounds` (x1, y1, x2, y2), or else to the input's (height, width) `size`.
+
+    >>> graph, sides = Graph(), (16, 8, 4, 2, 1)
+    >>> logits = [graph.input(f"logits{n}", [1, 3, n, n]) for n in sides]
+    >>> deltas = [graph.input(f"deltas{n}", [1, 12, n, n]) for n in sides]
+    >>> graphs.rpn_proposals(logits, deltas, [4, 8, 16, 32, 64], (64, 64))["boxes"].shape
+    (1, 1000, 4)
     """
     graph = objectness[0].graph
     check_levels(len(objectness), strides, style.anchors)
-    most = style.proposals.count
+    most, bounds = style.proposals.count, whole_input(graph, size) if bounds is None else bounds
 
     def one_image(image: Size) -> dict[str, Value]:
         kept = [
@@ -45,7 +53,7 @@ def rpn_proposals(
     with graph.scope("proposals"):
         # Outside the Loop: onnxruntime 1.20 aborts if only a Loop reads two Convs.
         levels = [
-            _best_anchors(objectness[level], deltas[level], level, stride, size, style)
+            _best_anchors(objectness[level], deltas[level], level, stride, size, style, bounds)
             for level, stride in enumerate(strides)
         ]
         return for_each_image(graph, objectness[0].size(0), one_image)
@@ -59,6 +67,7 @@ def _best_anchors(
     stride: float,
     size: tuple[Size, Size],
     style: Style,
+    bounds: Value,
 ) -> tuple[Value, Value, Value]:
     """One level's `top_k`, best first: boxes [B, k, 4], logits [B, k], and which of them pass."""
     rules, shapes = style.proposals, len(style.anchors.sizes[level]) * len(style.anchors.ratios)
@@ -73,7 +82,7 @@ def _best_anchors(
     places = channels * (deltas.size(2) * deltas.size(3)) + quotient(chosen, shapes)[..., None]
     moves = ops.take_along(deltas.reshape(0, -1), places.reshape(0, -1), 1).reshape(0, -1, 4)
     anchors = anchors_at(chosen, deltas, level, stride, size, style.anchors)
-    boxes, usable = refine(anchors, moves.astype(np.float32), rules.weights, size, rules.min_side)
+    boxes, usable = refine(anchors, moves.astype(np.float32), rules.weights, bounds, rules.min_side)
     floor = math.log(rules.score / (1 - rules.score)) if rules.score else -math.inf
     return boxes, logits, usable & (logits > floor)
 
@@ -106,14 +115,18 @@ def _foreground(logits: Value, shapes: int, rules: ProposalStyle) -> Value:
 
 @scoped("refine")
 def refine(
-    boxes: Value, deltas: Value, weights: Sequence[float], size: tuple[Size, Size], min_side: float
+    boxes: Value, deltas: Value, weights: Sequence[float], bounds: Value, min_side: float
 ) -> tuple[Value, Value]:
     """Boxes [..., 4] moved by deltas and clipped, and which are finite and large enough."""
     moved = decode_boxes(deltas, boxes, weights)
-    limits = boxes.graph.pack([size[1], size[0]] * 2).astype(np.float32)
-    clipped = ops.minimum(ops.relu(moved), limits)
+    clipped = ops.clip(moved, bounds[[0, 1, 0, 1]], bounds[[2, 3, 2, 3]])
     # Clamping and clipping would hide an infinity; adding 0 times it gives NaN.
     return clipped, has_sides(clipped + (moved + deltas) * 0, min_side)
+
+
+def whole_input(graph: Graph, size: tuple[Size, Size]) -> Value:
+    """The bounds x1, y1, x2, y2 of an input of (height, width)."""
+    return graph.pack([0, 0, size[1], size[0]]).astype(np.float32)
 
 
 def has_sides(boxes: Value, least: float = 0) -> Value:

@@ -38,6 +38,9 @@ def roi_levels(
     """Which of the ascending `strides` each box [R, 4] is pooled at: int64 [R].
 
     It is the last with √area / stride >= `canonical_size` / `canonical_stride`, else the first.
+
+    >>> graphs.roi_levels(Graph().input("boxes", [5, 4]), [4, 8, 16, 32]).shape
+    (5,)
     """
     start, end = ops.split(boxes, [2, 2])
     width, height = ops.split(end - start, [1, 1])
@@ -64,6 +67,11 @@ def roi_align(
     which image of the batch each is in (the first), and `levels` [R] on which map (`roi_levels`).
     `samples` = 0 takes one for each cell. Unless `aligned`, cells have their values at their
     top left corners and a region spans one cell at least.
+
+    >>> graph = Graph()
+    >>> features, boxes = graph.input("features", [1, 8, 32, 32]), graph.input("boxes", [5, 4])
+    >>> graphs.roi_align(features, boxes, strides=16).shape
+    (5, 8, 7, 7)
     """
     regions = _Regions.of(maps, boxes, strides, images, levels)
     shape, opset = _pair(bins), boxes.graph.opset
@@ -95,7 +103,13 @@ def roi_pool(
     images: Value | None = None,
     levels: Value | None = None,
 ) -> Value:
-    """The maximum of the whole cells in each bin, or 0 if it has none. Shapes as in `roi_align`."""
+    """The maximum of the whole cells in each bin, or 0 if it has none. Shapes as in `roi_align`.
+
+    >>> graph = Graph()
+    >>> features, boxes = graph.input("features", [1, 8, 32, 32]), graph.input("boxes", [5, 4])
+    >>> graphs.roi_pool(features, boxes, strides=16).shape
+    (5, 8, 7, 7)
+    """
     regions, shape = _Regions.of(maps, boxes, strides, images, levels), _pair(bins)
     y, x = (_Cells.along(regions, axis, shape[axis]) for axis in (0, 1))
 

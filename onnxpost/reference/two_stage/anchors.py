@@ -15,7 +15,12 @@ def make_anchors(
     size: tuple[int, int],
     style: AnchorStyle | None = None,
 ) -> Array:
-    """Corner anchors [N, 4] for maps [B, C, h, w]: by level, then by row, column and shape."""
+    """Corner anchors [N, 4] for maps [B, C, h, w]: by level, then by row, column and shape.
+
+    >>> maps = [np.zeros((1, 8, n, n)) for n in (16, 8, 4, 2, 1)]
+    >>> reference.make_anchors(maps, [4, 8, 16, 32, 64], (64, 64))[1].tolist()
+    [-16.0, -16.0, 16.0, 16.0]
+    """
     style, levels = style or AnchorStyle(), []
     for grid, stride, sizes in zip(maps, strides, style.sizes, strict=True):
         rows, columns = grid.shape[2:]
@@ -36,7 +41,12 @@ def make_anchors(
 def match_anchors(
     anchors: Array, boxes: Array, low: float = 0.3, high: float = 0.7, rescue: bool = True
 ) -> Array:
-    """For each anchor, the box that it overlaps most; -1 below `low`, and -2 below `high`."""
+    """For each anchor, the box that it overlaps most; -1 below `low`, and -2 below `high`.
+
+    >>> anchors = np.float32([[0, 0, 10, 10], [0, 0, 10, 5], [20, 20, 30, 30]])
+    >>> reference.match_anchors(anchors, anchors[:1]).tolist()
+    [0, -2, -1]
+    """
     overlaps, matches = iou(anchors, boxes), np.full(len(anchors), -1)
     column_best = overlaps.max(0, initial=0)
     for index, row in enumerate(overlaps if len(boxes) else ()):

@@ -1,4 +1,4 @@
-"""From the box head's answers about regions to detections."""
+"""From the box head's outputs to detections."""
 
 from typing import Unpack
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array, softmax
 from onnxpost.reference.detections import Detections, detect
-from onnxpost.reference.two_stage.proposals import has_sides, refine
+from onnxpost.reference.two_stage.proposals import has_sides, refine, whole_input
 from onnxpost.spec.keywords import NmsKeywords, nms_choices
 from onnxpost.spec.options import Options
 from onnxpost.spec.style import STYLES, BoxStyle, Style
@@ -22,12 +22,19 @@ def box_detections(
     batch: int = 1,
     **options: Unpack[NmsKeywords[float]],
 ) -> Detections:
-    """Padded detections from regions [R, 4], logits [R, K] and deltas [R, 4 a class, or 4]."""
+    """Padded detections from regions [R, 4], logits [R, K] and deltas [R, 4 a class, or 4].
+
+    The arguments are those of `graphs.box_detections`, as arrays.
+
+    >>> region, logits = np.float32([[0, 0, 9, 9]]), np.float32([[0, 0, 9]])
+    >>> reference.box_detections(region, logits, np.zeros((1, 12)), (64, 64))["labels"][0, :2]
+    array([ 2, -1], dtype=int32)
+    """
     rules, results = style.options(nms_choices(options)), []
     for image in range(batch):
         own = np.flatnonzero(np.equal(np.zeros(len(regions)) if images is None else images, image))
         boxes, scores, rows = pairs(
-            regions[own], logits[own], deltas[own], size, style.boxes, rules
+            regions[own], logits[own], deltas[own], whole_input(size), style.boxes, rules
         )
         found = detect(boxes[None], scores[None], rules)
         results.append(found | {"anchors": np.append(own[rows], -1)[found["anchors"]]})
@@ -39,7 +46,7 @@ def pairs(
     regions: Array,
     logits: Array,
     deltas: Array,
-    size: tuple[int, int],
+    bounds: Array,
     style: BoxStyle,
     options: Options,
 ) -> tuple[Array, Array, Array]:
@@ -56,7 +63,7 @@ def pairs(
     rows, labels = np.nonzero(wanted & (scores > options.score * 0.999))
     moves = deltas.reshape(len(deltas), deltas.shape[1] // 4, 4)
     moves = moves[rows, labels if moves.shape[1] > 1 else 0]
-    boxes = refine(regions[rows], moves, style.weights, size)
+    boxes = refine(regions[rows], moves, style.weights, bounds)
     table = np.zeros((len(rows), classes), np.float32)
     table[np.arange(len(rows)), labels] = scores[rows, labels] * has_sides(boxes, style.min_side)
     return boxes, table, rows

@@ -1,4 +1,4 @@
-"""From the maps of a region proposal network to the regions worth a second look."""
+"""From the maps of a region proposal network to the proposals."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,12 +25,22 @@ def rpn_proposals(
     strides: Sequence[float],
     size: tuple[int, int],
     style: Style = STYLES["torchvision"],
+    bounds: Array | None = None,
 ) -> dict[str, Array]:
-    """`boxes` [B, P, 4], best first and 0 past `count` [B], from each level's maps."""
+    """`boxes` [B, P, 4], best first and 0 past `count` [B], from each level's maps.
+
+    The arguments are those of `graphs.rpn_proposals`, as arrays.
+
+    >>> logits = [np.ones((1, 3, n, n), np.float32) for n in (16, 8, 4, 2, 1)]
+    >>> deltas = [np.zeros((1, 12, n, n), np.float32) for n in (16, 8, 4, 2, 1)]
+    >>> reference.rpn_proposals(logits, deltas, [4, 8, 16, 32, 64], (64, 64))["boxes"][0, 0]
+    array([ 0.,  0., 23., 11.], dtype=float32)
+    """
+    bounds = whole_input(size) if bounds is None else bounds
     rules, batch = style.proposals, len(deltas[0])
     result, count = np.zeros((batch, rules.count, 4), np.float32), np.zeros(batch, np.int32)
     for image in range(batch):
-        boxes, levels = rank(objectness, deltas, image, strides, size, style)
+        boxes, levels = rank(objectness, deltas, image, strides, size, style, bounds)
         alive = has_sides(boxes, rules.min_side)
         for index, box in enumerate(boxes):
             if alive[index] and count[image] < rules.count:
@@ -48,6 +58,7 @@ def rank(
     strides: Sequence[float],
     size: tuple[int, int],
     style: Style,
+    bounds: Array,
 ) -> Ranked:
     rules, parts, first = style.proposals, [], 0
     all_anchors = make_anchors(deltas, strides, size, style.anchors)
@@ -62,7 +73,7 @@ def rank(
         logits = np.where(np.isfinite(logits), logits, -np.inf).ravel()
         best = np.argsort(-logits, kind="stable")[: rules.top_k]
         best = best[logits[best] > np.float32(np.log(rules.score / (1 - rules.score)))]
-        boxes = refine(all_anchors[first + best], moves.reshape(-1, 4)[best], rules.weights, size)
+        boxes = refine(all_anchors[first + best], moves.reshape(-1, 4)[best], rules.weights, bounds)
         parts.append((boxes, logits[best], np.full(len(best), level)))
         first += len(logits)
     boxes, logits, levels = map(np.concatenate, zip(*parts, strict=True))
@@ -71,11 +82,16 @@ def rank(
 
 
 @np.errstate(all="ignore")
-def refine(boxes: Array, deltas: Array, weights: Sequence[float], size: tuple[int, int]) -> Array:
-    """Boxes moved by deltas and clipped to (height, width); empty where anything is not finite."""
+def refine(boxes: Array, deltas: Array, weights: Sequence[float], bounds: Array) -> Array:
+    """Boxes moved by deltas and clipped to `bounds`; empty where anything is not finite."""
     moved = decode_boxes(deltas, boxes, weights)
     finite = (np.isfinite(moved) & np.isfinite(deltas)).all(-1, keepdims=True)
-    return np.where(finite, moved.clip(0, np.array(size[::-1] * 2, np.float32)), 0)
+    return np.where(finite, moved.clip(np.tile(bounds[:2], 2), np.tile(bounds[2:], 2)), 0)
+
+
+def whole_input(size: tuple[int, int]) -> Array:
+    """The bounds x1, y1, x2, y2 of an input of (height, width)."""
+    return np.array([0, 0, *size[::-1]], np.float32)
 
 
 @np.errstate(all="ignore")

@@ -19,7 +19,11 @@ def roi_levels(
     canonical_size: float = 224,
     canonical_stride: float = 16,
 ) -> Array:
-    """Which of the ascending `strides` each box [R, 4] is pooled at."""
+    """Which of the ascending `strides` each box [R, 4] is pooled at.
+
+    >>> reference.roi_levels(np.float32([[0, 0, 224, 224]]), [4, 8, 16, 32]).tolist()
+    [2]
+    """
     x1, y1, x2, y2 = coordinates(boxes)
     sides = np.sqrt((x2 - x1) * (y2 - y1)).astype(float)
     wanted = np.log2(canonical_stride * sides / canonical_size) + 1e-6
@@ -36,7 +40,14 @@ def roi_align(
     images: Array | None = None,
     levels: Array | None = None,
 ) -> Array:
-    """The mean of `samples`² samples in each bin: [B, C, h, w], [R, 4] -> [R, C, *bins]."""
+    """The mean of `samples`² samples in each bin: [B, C, h, w], [R, 4] -> [R, C, *bins].
+
+    The arguments are those of `graphs.roi_align`, as arrays.
+
+    >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
+    >>> reference.roi_align(ramp, np.float32([[0, 0, 2, 2]]), strides=1, bins=1).item()
+    5.0
+    """
 
     def points(start: Array, end: Array, count: int) -> Array:
         if aligned:
@@ -62,7 +73,14 @@ def roi_pool(
     images: Array | None = None,
     levels: Array | None = None,
 ) -> Array:
-    """The maximum of the whole cells in each bin, or 0 if it has none."""
+    """The maximum of the whole cells in each bin, or 0 if it has none.
+
+    The arguments are those of `graphs.roi_pool`, as arrays.
+
+    >>> ramp = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
+    >>> reference.roi_pool(ramp, np.float32([[0, 0, 2, 2]]), strides=1, bins=1).item()
+    10.0
+    """
 
     def spans(start: int, end: int, count: int) -> list[slice]:
         step = np.float32(max(end - start + 1, 1)) / count

@@ -13,7 +13,7 @@ from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.reference.masks.paste import class_masks, paste_probabilities
 from onnxpost.reference.two_stage.box_head import pairs
-from onnxpost.reference.two_stage.proposals import Ranked, has_sides, rank
+from onnxpost.reference.two_stage.proposals import Ranked, has_sides, rank, whole_input
 from onnxpost.reference.two_stage.roi import roi_align, roi_levels, roi_pool
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT, ProposalStyle
@@ -37,6 +37,10 @@ class StageComparison:
         self.recipe, self.chain, self.style = recipe, recipe.chain, recipe.chain.style
         self.run, self.seen, self.report = run, seen, report
         self.placement = Placement.of(run.frame or run.size, run.size, recipe.options.fit)
+        rows, columns = self.placement.region
+        self.bounds = np.array([columns.start, rows.start, columns.stop, rows.stop], np.float32)
+        if not self.chain.clips_to_image:
+            self.bounds = whole_input(run.size)
 
     def check(self, outputs: Tensors) -> None:
         """Add to the report, or raise a Fault."""
@@ -67,7 +71,7 @@ class StageComparison:
             raise Fault(f"there should be room for {self.style.proposals.count} proposals")
         rpn = self._maps(chain.objectness), self._maps(chain.deltas)
         for image, boxes in enumerate(proposed):
-            ranked = rank(*rpn, image, chain.rpn_strides, self.run.size, self.style)
+            ranked = rank(*rpn, image, chain.rpn_strides, self.run.size, self.style, self.bounds)
             _replay_proposals(boxes[has_sides(boxes)], ranked, self.style.proposals, self.run.size)
 
     def _check_pooling(
@@ -100,7 +104,7 @@ class StageComparison:
             # Scores only fall, so pairs below a full answer's last have no part in it.
             last = float(found["scores"][image, -1])
             near = options.replace(score=last) if options.score < last < 1 else options
-            boxes, scores, _ = pairs(regions[own], *answers, self.run.size, self.style.boxes, near)
+            boxes, scores, _ = pairs(regions[own], *answers, self.bounds, self.style.boxes, near)
             shown = self.placement.boxes_to_frame(boxes[None]) if self.run.frame else None
             outputs = {name: values[image : image + 1] for name, values in found.items()}
             compare(outputs, boxes[None], scores[None], options, self.report, shown=shown)
