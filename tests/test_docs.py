@@ -1,6 +1,5 @@
 """The examples in the README and in docs/ run as written, and their links lead somewhere."""
 
-from tests.support.examples import fill_folder
 import json
 import os
 import re
@@ -10,10 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
-from onnxpost.scenes import generate_scene
-from tests.support.helpers import SHAPES
+from tests.support.examples import fill_folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from onnxpost.cli import attach, chain, demo, diff, dump, evaluate, inspect, run, tune, verify
-from onnxpost.cli.help import GroupedCommand
+from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
-app.command()(inspect.inspect)
+app.command(cls=GroupedCommand)(inspect.inspect)
 app.command(cls=GroupedCommand, epilog=attach.EXAMPLES)(attach.attach)
 app.command(cls=GroupedCommand)(chain.chain)
 app.command()(verify.verify)

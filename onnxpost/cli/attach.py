@@ -47,7 +47,14 @@ def attach(
     from onnxpost.workflows.attach import attach_and_report
 
     result = attach_and_report(
-        model, output, head=head, outputs=split_list(outputs), names=names, images=images, verify=verify, **options
+        model,
+        output,
+        head=head,
+        outputs=split_list(outputs),
+        names=names,
+        images=images,
+        verify=verify,
+        **options,
     )
     recipe, fusion = result.recipe, result.fusion
     timing = result.time() if fusion and verify else None

@@ -1,6 +1,5 @@
 """Splice decoding and suppression onto a detector."""
 
-from onnxpost.utils.images import ImageSource
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Unpack
@@ -13,10 +12,10 @@ from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.splicing.bare_detector import BareDetector
 from onnxpost.splicing.build import build
 from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destination, files_among
+from onnxpost.utils.images import ImageSource
 from onnxpost.verification import verify_model
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
@@ -71,7 +70,14 @@ def attach(
     ['boxes', 'scores', 'labels', 'count']
     """
     return attach_and_report(
-        model, output, head=head, outputs=outputs, names=names, images=images, verify=verify, **options
+        model,
+        output,
+        head=head,
+        outputs=outputs,
+        names=names,
+        images=images,
+        verify=verify,
+        **options,
     ).model
 
 

@@ -36,7 +36,7 @@ def prepare(
     choices = restored.options(choices)
     if head == "auto" and restored.head:
         head = restored.head
-    detector = examine(restored.model, head, restored.outputs, images=images, choices=choices)
+    detector = examine(restored.model, head, restored.outputs)
     recipe = write_recipe(detector, choices, names)
     if recipe.options.standalone and restored.model is not model:
         raise OnnxpostError(

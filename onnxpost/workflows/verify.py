@@ -1,6 +1,5 @@
 """Prove a spliced model against the NumPy reference."""
 
-from onnxpost.restoring import restore_for
 from collections.abc import Iterable
 
 import onnx
@@ -10,6 +9,7 @@ from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
+from onnxpost.restoring import restore_for
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.verification import verify_model

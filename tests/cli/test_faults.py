@@ -1,9 +1,9 @@
 """Kills, full disks and absurd sizes, each in a real process."""
 
-from pathlib import Path
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest

@@ -30,7 +30,9 @@ def assert_numpy_or_refused(function, *arrays, opset=17):
 
 @pytest.mark.parametrize("name", BINARY.split())
 @settings(max_examples=25)
-@given(ARRAYS, ARRAYS | NUMBERS | st.sampled_from([1.0, 1.5, -0.5, True]), st.sampled_from([11, 17]))
+@given(
+    ARRAYS, ARRAYS | NUMBERS | st.sampled_from([1.0, 1.5, -0.5, True]), st.sampled_from([11, 17])
+)
 def test_binary_operators(name, a, b, opset):
     apply = getattr(operator, name)
     if isinstance(b, np.ndarray):

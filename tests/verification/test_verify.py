@@ -1,12 +1,11 @@
 """`verify` must fail on broken models, and pass on rounding differences."""
 
-import onnxruntime
-from itertools import combinations
-from onnxpost.model.structure import rename
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
@@ -14,7 +13,7 @@ from PIL import Image
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError, reference
 from onnxpost.graphs import detections
-from onnxpost.model.structure import all_nodes, metadata_of
+from onnxpost.model.structure import all_nodes, metadata_of, rename
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.verification.compare.detections import compare

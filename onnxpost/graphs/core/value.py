@@ -151,7 +151,7 @@ class Value:
         else:
             fits = self.dtype.kind == "f" or (
                 _kind(other) in "biu"
- and np.array_equal(np.asarray(other).astype(self.dtype), other)
+                and np.array_equal(np.asarray(other).astype(self.dtype), other)
             )
         if not fits:
             raise TypeError(

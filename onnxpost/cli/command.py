@@ -1,4 +1,4 @@
-"""Help that lists a command's flags by purpose, the common ones first."""
+"""A command whose help lists its flags by purpose, and whose `--images` takes several paths."""
 
 from typing import Any
 
@@ -18,6 +18,16 @@ _GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.s
 
 
 class GroupedCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Repeat `--images` before each of its paths, so that a shell's `*.jpg` works."""
+        if not any(each.name == "images" and each.multiple for each in self.params):
+            return super().parse_args(ctx, args)
+        words: list[str] = []
+        for word in args:
+            is_path = not (word.startswith("-") or word.lower().endswith(".onnx"))
+            words += ["--images", word] if is_path and words[-2:-1] == ["--images"] else [word]
+        return super().parse_args(ctx, words)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Required": []}
         sections |= {title: [] for title in ("Options of this command", *_GROUPS)}
