@@ -2,6 +2,7 @@
 
 from onnxpost.heads.families import HEADS
 from onnxpost.heads.lookup import HeadSource
-from onnxpost.spec.head import Head, Priors, Tensor
+from onnxpost.spec.head import Head, Tensor
+from onnxpost.spec.priors import Coding, Priors
 
-__all__ = ["HEADS", "Head", "HeadSource", "Priors", "Tensor"]
+__all__ = ["HEADS", "Coding", "Head", "HeadSource", "Priors", "Tensor"]

@@ -10,7 +10,8 @@ from typing import Any
 
 from onnxpost.heads.evidence import Evidence, ImageSize, Misfit, Output
 from onnxpost.reference.decode.tables import as_table
-from onnxpost.spec.head import Head, Priors, Tensor
+from onnxpost.spec.head import Head, Tensor
+from onnxpost.spec.priors import Priors
 
 # Runs of doubling strides, the commonest first.
 _PYRAMIDS = [

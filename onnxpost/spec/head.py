@@ -4,21 +4,22 @@ Recipes store a head whole, so a new field needs a default that changes nothing.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from operator import floordiv
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from onnxpost.spec.options import Options
+from onnxpost.spec.priors import Coding, Count, Priors
 from onnxpost.spec.schema import Schema
 
 T = TypeVar("T")
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
 # B is the batch and C the columns; the other letters, in their order, count the anchors.
-Axes = Literal["BNC", "BCN", "NC", "BCHW", "BHWC", "BAHWC"]
+Axes = Literal["BNC", "BCN", "BN", "BNAC", "NC", "CN", "N", "BCHW", "BHWC", "BAHWC"]
 Column = Literal[
     "box",
+    "position",  # with "size": the two halves of "box", where they lie apart
+    "size",
     "classes",
     "objectness",  # a factor of the score, low wherever there is nothing
     "centreness",  # a factor that may be high anywhere
@@ -29,13 +30,23 @@ Column = Literal[
     "angle",
     "unused",
 ]
+BoxKind = Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "custom"]
 FACTORS: tuple[Column, ...] = ("objectness", "centreness")
 SCORE_COLUMNS: tuple[Column, ...] = ("classes", "score", *FACTORS)
-MOST_LEVELS = 16
+_SHARING_AXES = ("BCHW", "BHWC", "BNC", "NC")
+_CODINGS = {
+    "deltas": Coding(),
+    "yolov3": Coding(centre="sigmoid", unit="step"),
+    "yolov5": Coding(centre="wide-sigmoid", unit="step", size="squared-sigmoid"),
+}
 
 
 class Tensor(Schema):
-    """One output of the detector: a table with a row for each anchor."""
+    """One output of the detector: a table with a row for each anchor.
+
+    >>> Tensor(axes="BCHW", columns=("box", "classes")).is_map
+    True
+    """
 
     axes: Axes
     columns: tuple[Column, ...] = Field(min_length=1)
@@ -44,70 +55,28 @@ class Tensor(Schema):
     def is_map(self) -> bool:
         return "H" in self.axes
 
-
-class Priors(Schema):
-    """The boxes that predictions start from: a few in each cell of each level, fine to coarse."""
-
-    # Read from the model where None.
-    strides: tuple[Count, ...] | None = Field(default=None, min_length=1, max_length=MOST_LEVELS)
-    # For each level, a (width, height) for each prior of a cell. None: squares of one stride.
-    sizes: tuple[tuple[tuple[PositiveFloat, PositiveFloat], ...], ...] | None = Field(
-        default=None, min_length=1, max_length=MOST_LEVELS
-    )
-    per_cell: int = Field(default=1, ge=1, le=64)  # where there are no sizes
-    offset: float = 0.0  # a centre lies at (cell + offset) · step
-    # The step is the stride, the image's side over the map's, or that rounded down.
-    step: Literal["stride", "spread", "spread-floor"] = "stride"
-    # A map's side is ceil(size / stride), or what a halving convolution and then pooling leave.
-    sides: Literal["ceil", "pooled"] = "ceil"
-    # Whether a flat tensor runs through the priors of a cell, or through the cells for a prior.
-    order: Literal["cell", "prior"] = "cell"
-    relative: bool = False  # sizes are fractions of the image
-    clamp: bool = False  # no centre or size exceeds the image's side
-
-    @field_validator("sizes", mode="before")
-    @classmethod
-    def _refuse_flat_lists(cls, sizes: Any) -> Any:
-        match sizes:
-            case [int() | float(), *_] | [[int() | float(), *_], *_]:
-                raise ValueError(
-                    "give each level a list of [width, height], as [[10, 13], [16, 30]]"
-                )
-        return sizes
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.sizes and not all(self.sizes):
-            raise ValueError("each level of sizes needs a [width, height]")
-        if self.sizes and self.strides and len(self.sizes) != len(self.strides):
-            raise ValueError(f"sizes has {len(self.sizes)} levels and strides {len(self.strides)}")
-        if self.relative and not self.sizes:
-            raise ValueError("relative needs sizes")
-        return self
-
-    @property
-    def levels(self) -> list[tuple[int, tuple[tuple[float, float], ...]]]:
-        """The stride of each level, and the sizes of the priors in one of its cells."""
-        assert self.strides is not None, "the head is not fitted to a model yet"
-        squares = [((stride, stride),) * self.per_cell for stride in self.strides]
-        return list(zip(self.strides, self.sizes or squares, strict=True))
-
-    def side(self, length: Any, stride: Any, divide: Callable[..., Any] = floordiv) -> Any:
-        """The cells along an image's side: an int, an array or a graph's Value."""
-        return divide(length + (stride - 1 if self.sides == "ceil" else 1), stride)
+    def channels(self, shape: Sequence[T]) -> T | int:
+        """The length of the axis C in a tensor of this shape. Without that axis it is 1."""
+        return shape[self.axes.index("C")] if "C" in self.axes else 1
 
 
 class Head(Schema):
     """`tensors` describes one level, or all levels joined. Several levels come one by one.
 
     A head with mask coefficients has one more output, the last: prototypes [B, C, H, W].
+
+    >>> head = Head(name="own", tensors=[{"axes": "BNC", "columns": ["box", "classes"]}])
+    >>> head.replace(num_classes=3).spans(head.tensors[0])
+    {'box': slice(0, 4, None), 'classes': slice(4, 7, None)}
     """
 
     name: str = Field(min_length=1, max_length=100)
     tensors: tuple[Tensor, ...] = Field(min_length=1, max_length=6)
     extends: str | None = None  # the built-in head that this one was made from
 
-    box: Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5"] = "xyxy"
+    box: BoxKind = "xyxy"
+    coding: Coding | None = None  # of box = "custom"
+    y_first: bool = False  # y comes before x and height before width, in keypoints too
     normalised: bool = False  # plain boxes and keypoints are fractions of the image
     priors: Priors | None = None  # beside plain boxes, they only tell the levels apart
     weights: tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat] = (1, 1, 1, 1)
@@ -115,14 +84,22 @@ class Head(Schema):
     bins: Count | None = 1  # logits for each distance; read from the model where None
     clip: bool = False  # to the image, before suppression
     input_size: tuple[Count, Count] | None = None  # height and width, if the model takes no image
+    # The height and width that fractions of the image refer to, in a detector that was resized.
+    export_size: tuple[Count, Count] | None = None
 
     num_classes: Count | None = None  # with any background; read from the model where None
     activation: Literal["none", "sigmoid", "softmax"] = "none"  # still to be applied to scores
     background: Literal["none", "first", "last"] = "none"
     square_root: bool = False  # of the product of class score and objectness or centreness
+    powers: tuple[PositiveFloat, PositiveFloat] = (1, 1)  # of that factor, and of the class score
+    # A row is a cell: each group of columns holds its priors in turn, and they share the classes.
+    shared_classes: bool = False
 
     keypoints: tuple[Count, Literal[2, 3]] | None = None  # how many, and x, y or x, y, score
-    # Beside coded boxes, a keypoint is the prior's centre + (value · gain + shift) · its size.
+    # Beside coded boxes, a keypoint is origin + (value · gain + shift) · unit.
+    # The origin is the prior's centre, or the top left corner of its cell or of the box.
+    keypoint_origin: Literal["centre", "cell", "box"] = "centre"
+    keypoint_unit: Literal["prior", "step", "box"] = "prior"
     keypoint_gain: float = 1.0
     keypoint_shift: float = 0.0
     coefficients: Count = 32
@@ -145,14 +122,20 @@ class Head(Schema):
         scoring = {"classes", "score", "label"}.intersection(columns)
         if len(set(columns)) < len(columns):
             yield "tensors: only 'unused' may stand twice in columns"
-        if "box" not in columns:
-            yield "tensors: one must have the column 'box'"
+        if {"box", "position", "size"}.intersection(columns) not in ({"box"}, {"position", "size"}):
+            yield "tensors: one must have the column 'box', or else give 'position' and 'size'"
         if scoring not in ({"classes"}, {"score", "label"}):
             yield "tensors: give the column 'classes', or else 'score' and 'label'"
         if len({"B" in tensor.axes for tensor in self.tensors}) > 1:
             yield "tensors: give all of them the batch axis, or none"
         if (self.activation == "softmax" or self.background != "none") and "classes" not in columns:
             yield "activation = 'softmax' and background need the column 'classes'"
+        if self.shared_classes and not (self.priors and "classes" in columns):
+            yield "shared_classes needs priors and the column 'classes'"
+        if self.shared_classes and any(t.axes not in _SHARING_AXES for t in self.tensors):
+            yield f"shared_classes needs the axes {', '.join(_SHARING_AXES)}"
+        if self.powers != (1, 1) and "objectness" not in columns:
+            yield "powers needs the column 'objectness'"
         if self.keypoints and "keypoints" not in columns:
             yield "keypoints needs the column 'keypoints'"
 
@@ -161,8 +144,10 @@ class Head(Schema):
             yield f"priors is missing, and box = {self.box!r} needs it"
         if self.coded and self.normalised:
             yield "normalised is for plain boxes: leave it out"
-        if self.bins != 1 and self.box != "distances":
-            yield "bins needs box = 'distances'"
+        if (self.box == "custom") != (self.coding is not None):
+            yield "box = 'custom' and coding go together"
+        if self.bins != 1 and not (self.box == "distances" and self.has("box")):
+            yield "bins needs box = 'distances', in the column 'box'"
         if (self.weights != (1, 1, 1, 1) or self.max_growth) and self.box != "deltas":
             yield "weights and max_growth need box = 'deltas'"
 
@@ -172,12 +157,28 @@ class Head(Schema):
             return self.num_classes
         if column == "keypoints":
             return math.prod(self.keypoints or [0])
+        if column in ("position", "size"):
+            return 2
         return {"box": 4 * (self.bins or 1), "coefficients": self.coefficients}.get(column, 1)
 
     @property
     def kind(self) -> str:
         """The name by which clues to this head are known."""
         return self.extends or self.name
+
+    @property
+    def box_coding(self) -> Coding:
+        """How the centre and the size are coded, for any coded box but distances."""
+        return self.coding or _CODINGS[self.box]
+
+    @property
+    def box_sigmoid_applied(self) -> bool:
+        """YOLO's exports apply the sigmoid to scores and boxes alike, or to neither."""
+        return self.box in ("yolov3", "yolov5") and self.activation == "none"
+
+    def fraction_size(self, size: tuple[T, T]) -> tuple[T | int, T | int]:
+        """The height and width that fractions of the image refer to, for an input of `size`."""
+        return self.export_size or self.input_size or size
 
     @property
     def coded(self) -> bool:
@@ -193,7 +194,7 @@ class Head(Schema):
     @property
     def exact_scores(self) -> bool:
         """Whether every runtime computes the same scores, to the last bit, from these tensors."""
-        return self.activation == "none" and not self.square_root
+        return self.activation == "none" and not self.square_root and self.powers == (1, 1)
 
     @property
     def foreground(self) -> slice:
@@ -209,8 +210,8 @@ class Head(Schema):
     @property
     def prior_by_prior(self) -> bool:
         """Whether a level's rows go through all its cells for one prior, then for the next."""
-        if (first := self.tensors[0]).is_map:
-            return first.axes != "BHWC"
+        if (first := self.tensors[0]).is_map or self.shared_classes:
+            return first.axes in ("BCHW", "BAHWC")
         return self.priors is not None and self.priors.order == "prior"
 
     def spans(self, tensor: Tensor) -> dict[Column, slice]:
@@ -223,6 +224,22 @@ class Head(Schema):
 
     def row_width(self, tensor: Tensor) -> int:
         return sum(map(self.width, tensor.columns))
+
+    def unshared(self, tensor: Tensor) -> list[int]:
+        """With `shared_classes`: the channels that make a row for each prior of a cell in turn."""
+        assert self.priors is not None
+        per_cell, start = (
+            len(self.priors.sizes[0]) if self.priors.sizes else self.priors.per_cell,
+            0,
+        )
+        rows: list[list[int]] = [[] for _ in range(per_cell)]
+        for column in tensor.columns:
+            width = self.width(column)
+            for prior, row in enumerate(rows):
+                first = start + (0 if column == "classes" else prior * width)
+                row += range(first, first + width)
+            start = rows[-1][-1] + 1
+        return [channel for row in rows for channel in row]
 
     def has(self, column: Column) -> bool:
         return any(column in tensor.columns for tensor in self.tensors)

@@ -1,7 +1,8 @@
 """The detector that we splice onto, and what its head is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
@@ -12,8 +13,10 @@ from onnxpost.heads.recognise import Recognition, recognise
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import all_nodes, metadata_of
 from onnxpost.spec.head import SCORE_COLUMNS
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import RECIPE_KEY
 from onnxpost.splicing.quantised import COARSEST_SCORE_STEP, quantisation_step, readable_outputs
+from onnxpost.utils.images import ImageSource
 
 _MOST_OUTPUTS = 100
 
@@ -31,6 +34,8 @@ def examine(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     *,
+    images: ImageSource | Iterable[ImageSource] | None = None,
+    choices: Mapping[str, Any] | None = None,
     complete: bool = True,
 ) -> BareDetector:
     """Run a detector and recognise its head. `outputs` are the tensors to read, if not its own.
@@ -45,18 +50,19 @@ def examine(
             f"{len(asked):,} outputs are over the limit of {_MOST_OUTPUTS}: name those of the head "
             "with --outputs"
         )
+    size = Options.parse(choices or {}).size
     names = readable_outputs(model.graph, asked)
-    probe = Probe(model, names)
+    probe = Probe(model, names, size)
     recognition = recognise(gather_evidence(probe, ordered=bool(outputs)), head)
     # Only now is it known whether the scores are logits, which need no rescue from quantisation.
     plain = readable_outputs(model.graph, asked, logits=True)
     if recognition.head.activation != "none" and plain != names:
-        probe = Probe(model, plain)
+        probe = Probe(model, plain, size)
         recognition = recognise(gather_evidence(probe, ordered=bool(outputs)), head)
     _refuse_spoilt_scores(model.graph, recognition)
     if complete and recognition.question:
         raise OnnxpostError(recognition.question)
-    return BareDetector(model, probe, recognition, tuple(outputs or ()))
+    return BareDetector(probe.model, probe, recognition, tuple(outputs or ()))
 
 
 def _refuse_finished(model: onnx.ModelProto, reading_inside: bool) -> None:

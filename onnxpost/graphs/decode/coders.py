@@ -1,7 +1,7 @@
 """From the columns that a head gives to corner boxes, scores and keypoints."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
@@ -23,38 +23,60 @@ def known_size(head: Head, size: InputSize) -> tuple[Size, Size]:
     return size
 
 
-def boxes(head: Head, codes: Value, anchors: Value, size: InputSize) -> Value:
-    """Corners [n, 4] in pixels, from the box columns of `anchors`."""
+def boxes(head: Head, columns: Mapping[Column, Value], anchors: Value, size: InputSize) -> Value:
+    """Corners [n, 4] in pixels, from the columns of `anchors`."""
     if head.coded:
-        start, end = _corners(head, codes, prior_boxes(head, anchors, known_size(head, size)))
+        start, end = _corners(head, columns, prior_boxes(head, anchors, known_size(head, size)))
         corners = ops.concat([start, end], 1)
     else:
-        corners = convert_boxes(codes, cast(BoxFormat, head.box), "xyxy")
+        corners = convert_boxes(_codes(head, columns), cast(BoxFormat, head.box), "xyxy")
     if head.normalised:
-        corners = corners * _extent(head, codes, size, repeats=2)
+        corners = corners * _extent(corners, head.export_size or known_size(head, size), 2)
     if head.clip:
         # Min and Max may swallow a NaN, and do make infinity finite; such a box is to be dropped.
-        inside = ops.minimum(ops.relu(corners), _extent(head, codes, size, repeats=2))
+        inside = ops.minimum(ops.relu(corners), _extent(corners, known_size(head, size), 2))
         return inside + corners * 0
     return corners
 
 
-def _corners(head: Head, codes: Value, priors: PriorBoxes) -> tuple[Value, Value]:
-    if head.box == "distances":
-        before, after = ops.split(_expected(codes, head.width("box") // 4), [2, 2])
-        return priors.centres - before * priors.sizes, priors.centres + after * priors.sizes
-    if head.box == "deltas":
-        shift, growth = ops.split(codes if {*head.weights} == {1} else codes / head.weights, [2, 2])
-        if head.max_growth:
-            growth = ops.minimum(growth, math.log(head.max_growth)) + growth * 0
-        centre, half = priors.centres + shift * priors.sizes, ops.exp(growth) * 0.5
-    elif head.box == "yolov5":
-        shift, growth = ops.split(_squashed(head, codes), [2, 2])
-        centre, half = priors.centres + (shift * 2 - 1) * priors.steps, growth * growth * 2
+def _codes(head: Head, columns: Mapping[Column, Value]) -> Value:
+    """The four numbers of each box, x before y."""
+    if "box" in columns:
+        codes = _expected(columns["box"], head.width("box") // 4)
     else:
-        shift, growth = ops.split(codes, [2, 2])
-        centre = priors.centres + (_squashed(head, shift) - 0.5) * priors.steps
-        half = ops.exp(growth) * 0.5
+        codes = ops.concat([columns["position"], columns["size"]], 1)
+    return _swap_xy(codes, [1, 0, 3, 2]) if head.y_first else codes
+
+
+def _swap_xy(values: Value, order: list[int]) -> Value:
+    places = values.graph.constant(order, np.int64)
+    return values.graph.op("Gather", values, places, axis=values.rank - 1, shape=values.shape)
+
+
+def _corners(
+    head: Head, columns: Mapping[Column, Value], priors: PriorBoxes
+) -> tuple[Value, Value]:
+    codes = _codes(head, columns)
+    if head.box == "distances":
+        before, after = ops.split(codes, [2, 2])
+        return priors.centres - before * priors.sizes, priors.centres + after * priors.sizes
+    coding = head.box_coding
+    sigmoid = (lambda t: t) if head.box_sigmoid_applied else ops.sigmoid
+    shift, growth = ops.split(codes if {*head.weights} == {1} else codes / head.weights, [2, 2])
+    if head.max_growth:
+        growth = ops.minimum(growth, math.log(head.max_growth)) + growth * 0
+    functions: dict[str, Callable[[Value], Value]] = {
+        "linear": lambda t: t,
+        "tanh": lambda t: t.graph.op("Tanh", t, shape=t.shape),
+        "exp": ops.exp,
+        "sigmoid": sigmoid,
+        "wide-sigmoid": lambda t: sigmoid(t) * 2 - 1,
+        "squared-sigmoid": lambda t: sigmoid(t) * sigmoid(t) * 4,
+    }
+    shift, half = functions[coding.centre](shift), functions[coding.size](growth) * 0.5
+    if coding.centre == "sigmoid":
+        shift = shift - 0.5
+    centre = priors.centres + shift * (priors.sizes if coding.unit == "prior" else priors.steps)
     return centre - half * priors.sizes, centre + half * priors.sizes
 
 
@@ -69,7 +91,13 @@ def _squashed(head: Head, values: Value) -> Value:
     if head.activation == "none":
         return values
     # onnxruntime's Sigmoid is off by 1e-7, which a root would make visible.
-    return 1 / (1 + ops.exp(-values)) if head.square_root else ops.sigmoid(values)
+    rooted = head.square_root or head.powers != (1, 1)
+    return 1 / (1 + ops.exp(-values)) if rooted else ops.sigmoid(values)
+
+
+def power(values: Value, exponent: float) -> Value:
+    """`values` to the power of `exponent`."""
+    return values.graph.op("Pow", values, values.like(exponent), shape=values.shape)
 
 
 def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
@@ -83,28 +111,52 @@ def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
         result = ops.softmax(columns["classes"])
     else:
         result = _squashed(head, columns["classes"])
-    for factor in FACTORS:
-        if factor in columns:
-            result = result * _squashed(head, columns[factor])
+    factors = [_squashed(head, columns[factor]) for factor in FACTORS if factor in columns]
+    if head.powers != (1, 1):
+        factors, result = [power(f, head.powers[0]) for f in factors], power(result, head.powers[1])
+    for factor in factors:
+        result = result * factor
     if head.background != "none":
         result = result * np.isin(classes, classes[head.foreground])
     return ops.sqrt(result) if head.square_root else result
 
 
-def keypoints(head: Head, codes: Value, anchors: Value, size: InputSize) -> Value:
-    """[n, P, 2 or 3] in pixels, from the keypoint columns of `anchors`."""
+def keypoints(
+    head: Head, columns: Mapping[Column, Value], anchors: Value, size: InputSize
+) -> Value:
+    """[n, P, 2 or 3] in pixels, from the columns of `anchors`."""
     assert head.keypoints is not None
-    points = codes.reshape(-1, *head.keypoints)
+    points = columns["keypoints"].reshape(-1, *head.keypoints)
+    if head.y_first:
+        points = _swap_xy(points, [1, 0, 2][: head.keypoints[1]])
     if not (head.coded or head.normalised):
         return points
     places, *confidence = ops.split(points, [2, 1][: head.keypoints[1] - 1])
     if head.normalised:
-        return ops.concat([places * _extent(head, codes, size), *confidence], 2)
-    priors = prior_boxes(head, anchors, known_size(head, size))
-    offsets = (places * head.keypoint_gain + head.keypoint_shift) * priors.sizes[:, None]
-    return ops.concat([priors.centres[:, None] + offsets, *map(ops.sigmoid, confidence)], 2)
+        extent = _extent(points, head.export_size or known_size(head, size))
+        return ops.concat([places * extent, *confidence], 2)
+    origin, unit = _keypoint_frame(
+        head, columns, prior_boxes(head, anchors, known_size(head, size))
+    )
+    offsets = (places * head.keypoint_gain + head.keypoint_shift) * unit[:, None]
+    return ops.concat([origin[:, None] + offsets, *map(ops.sigmoid, confidence)], 2)
 
 
-def _extent(head: Head, like: Value, size: InputSize, repeats: int = 1) -> Value:
-    """The input's width and height."""
-    return like.graph.pack(known_size(head, size)[::-1] * repeats).astype(np.float32)
+def _keypoint_frame(
+    head: Head, columns: Mapping[Column, Value], priors: PriorBoxes
+) -> tuple[Value, Value]:
+    """The origin and the unit of coded keypoints, each [n, 2]."""
+    assert head.priors is not None
+    origin, unit = priors.centres, priors.steps if head.keypoint_unit == "step" else priors.sizes
+    if head.keypoint_origin == "cell":
+        origin = origin - priors.steps * head.priors.offset
+    if "box" in (head.keypoint_origin, head.keypoint_unit):
+        start, end = _corners(head, columns, priors)
+        origin = start if head.keypoint_origin == "box" else origin
+        unit = end - start if head.keypoint_unit == "box" else unit
+    return origin, unit
+
+
+def _extent(like: Value, size: tuple[Size, Size], repeats: int = 1) -> Value:
+    """Width and height, from a (height, width)."""
+    return like.graph.pack(size[::-1] * repeats).astype(np.float32)

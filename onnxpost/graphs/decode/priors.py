@@ -8,7 +8,8 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value, quotient
-from onnxpost.spec.head import Head, Priors
+from onnxpost.spec.head import Head
+from onnxpost.spec.priors import Priors
 
 
 class PriorBoxes(NamedTuple):
@@ -67,10 +68,11 @@ def _compute(head: Head, priors: Priors, anchors: Value, size: tuple[Size, Size]
         "spread": extent / sides.astype(np.float32),
         "spread-floor": quotient(image, sides).astype(np.float32),
     }[priors.step][level]
-    centres = (place.astype(np.float32) + priors.offset) * steps
+    offset = graph.constant(np.concatenate(priors.offsets))[shape] if priors.offsets else None
+    centres = (place.astype(np.float32) + (priors.offset if offset is None else offset)) * steps
     sizes = graph.constant(np.concatenate([shapes for _, shapes in priors.levels]))
     if priors.relative:
-        sizes = sizes * extent
+        sizes = sizes * (head.export_size[::-1] if head.export_size else extent)
     if priors.clamp:
         centres, sizes = ops.minimum(centres, extent), ops.minimum(sizes, extent)
     return PriorBoxes(centres, sizes[shape], steps)

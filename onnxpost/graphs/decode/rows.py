@@ -39,6 +39,8 @@ def prefilter(head: Head, tables: Sequence[Table], threshold: Value) -> list[Val
     single = head.activation != "softmax" and (head.deciding_column != "classes" or reported == 1)
     with threshold.graph.scope("screen"):
         floor = threshold * threshold if head.square_root else threshold
+        if head.powers != (1, 1):
+            floor = coders.power(floor, 1 / head.powers[0])
         # Under a root the absolute margin would let all pass, and a sigmoid is computed exactly.
         exact = head.square_root and (head.activation == "sigmoid" or single)
         floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN * (not exact)
@@ -71,7 +73,7 @@ def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
 
 
 def gather(head: Head, tables: Sequence[Table], prefiltered: Sequence[Value], image: Size) -> Rows:
-    """The rows of one image that passed the screen."""
+    """The rows of one image that passed the prefilter."""
     anchors: list[Value] = []
     first_anchor: Size = 0
     parts: list[list[Value]] = [[] for _ in head.tensors]
@@ -83,7 +85,7 @@ def gather(head: Head, tables: Sequence[Table], prefiltered: Sequence[Value], im
                 part.append(table.rows(image, local))
             first_anchor = first_anchor + table.anchors
     with prefiltered[0].graph.scope("gather"):
-        return _join(head, parts, ops.concat(anchors))
+        return join_rows(head, parts, ops.concat(anchors))
 
 
 def _positions(passed: Value) -> Value:
@@ -113,10 +115,10 @@ def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
     anchors = ops.broadcast_to(ops.arange(joined[0].graph, count), batch, count).reshape(-1)
     widths = map(head.row_width, head.tensors)
     parts = [[rows.reshape(-1, width)] for rows, width in zip(joined, widths, strict=True)]
-    return _join(head, parts, anchors)
+    return join_rows(head, parts, anchors)
 
 
-def _join(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
+def join_rows(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
     """`parts` has, for each of the head's tensors, its rows at each level."""
     columns: dict[Column, Value] = {}
     for tensor, part in zip(head.tensors, parts, strict=True):
@@ -128,7 +130,7 @@ def _join(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
 def decode(head: Head, rows: Rows, size: InputSize) -> tuple[Value, Value]:
     """Corner boxes [n, 4], before any rotation, and class scores [n, C]."""
     with rows.anchors.graph.scope("decode"):
-        boxes = coders.boxes(head, rows.columns["box"], rows.anchors, size)
+        boxes = coders.boxes(head, rows.columns, rows.anchors, size)
         return boxes, coders.scores(head, rows.columns)
 
 
@@ -136,7 +138,7 @@ def decode_extras(head: Head, rows: Rows, size: InputSize) -> dict[str, Value]:
     """Of keypoints [n, P, 2 or 3], angles [n] and mask coefficients [n, C], those of this head."""
     extras = {}
     if head.keypoints:
-        extras["keypoints"] = coders.keypoints(head, rows.columns["keypoints"], rows.anchors, size)
+        extras["keypoints"] = coders.keypoints(head, rows.columns, rows.anchors, size)
     if head.has("angle"):
         extras["angles"] = rows.columns["angle"].squeeze(1)
     if head.has("coefficients"):

@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.spec.conventions import TINY
-from onnxpost.spec.head import Axes
+from onnxpost.spec.head import Axes, Head, Tensor
 
 
 class Table(Protocol):
@@ -27,7 +27,7 @@ class Table(Protocol):
         """
 
     def rows(self, image: Size, anchors: Value) -> Value:
-        """[n, width]: the rows of one image at ascending `anchors`."""
+        """[n, width]: the rows of one image at ascending `anchors`; or an image for each anchor."""
 
     def all_rows(self) -> Value:
         """[B, N, width]: every row."""
@@ -38,14 +38,24 @@ class DenseTable:
 
     def __init__(self, tensor: Value, axes: Axes, width: int) -> None:
         self._tensor = tensor.astype(np.float32)
-        self._width = width
-        self._columns_last = axes.endswith("C")
+        self._axes, self._width = axes, width
+        self._columns_last = "C" not in axes[:-1]
         self.batch: Size = tensor.size(0) if "B" in axes else 1
         lengths = [tensor.size(axis) for axis, letter in enumerate(axes) if letter not in "BC"]
         # Maps may stack several anchors of a cell along the channels.
-        self._stacked = (tensor.shape[axes.index("C")] or width) // width
+        self._stacked = (tensor.shape[axes.index("C")] or width) // width if "C" in axes else 1
         self._cells: Size = math.prod(lengths)
         self.anchors = self._cells * self._stacked
+
+    @classmethod
+    def of(cls, head: Head, tensor: Tensor, value: Value) -> "DenseTable":
+        """The table of one of a head's tensors. Classes that priors share are repeated for each."""
+        if head.shared_classes:
+            axis, channels = tensor.axes.index("C"), head.unshared(tensor)
+            shape = (*value.shape[:axis], len(channels), *value.shape[axis + 1 :])
+            places = value.graph.constant(channels, np.int64)
+            value = value.graph.op("Gather", value, places, axis=axis, shape=shape)
+        return cls(value, tensor.axes, head.row_width(tensor))
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
         count = columns.stop - columns.start
@@ -72,9 +82,9 @@ class DenseTable:
         return bound.reshape(self.batch, self.anchors)
 
     def rows(self, image: Size, anchors: Value) -> Value:
-        if self._columns_last and self._tensor.rank == 3 and isinstance(image, Value):
+        if self._axes == "BNC" and self._stacked == 1 and isinstance(image, Value):
             # The tables of a level share these places, and need no lengths.
-            places = anchors[:, None] * [0, 1] + image * [1, 0]
+            places = anchors[:, None] * [0, 1] + image.reshape(-1, 1) * [1, 0]
             return image.graph.op("GatherND", self._tensor, places, shape=(None, self._width))
         if self._columns_last:
             return self._tensor.reshape(-1, self._width)[anchors + image * self.anchors]
@@ -105,6 +115,6 @@ class DenseTable:
         return ops.take_along(flat, places.astype(np.int32), 1)  # faster than a Slice with a step
 
     def _shaped(self, *sizes: Size) -> Value:
-        if self._tensor.rank == len(sizes) and self._stacked == 1:
+        if self._axes in ("BNC", "BCN") and self._stacked == 1:
             return self._tensor
         return self._tensor.reshape(*sizes)

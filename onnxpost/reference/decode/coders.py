@@ -1,13 +1,13 @@
 """From a head's tensors to boxes and scores, for every anchor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
 
 from onnxpost.reference.arrays import Array, sigmoid, softmax
 from onnxpost.reference.decode.priors import prior_boxes, prior_levels
-from onnxpost.reference.decode.tables import as_table
+from onnxpost.reference.decode.tables import head_table
 from onnxpost.reference.geometry.boxes import convert_boxes
 from onnxpost.spec.conventions import BoxFormat
 from onnxpost.spec.head import FACTORS, Column, Head
@@ -18,7 +18,7 @@ def read_columns(head: Head, tensors: Sequence[Array]) -> dict[Column, Array]:
     parts: dict[Column, list[Array]] = {}
     for level in head.by_level(tensors):
         for tensor, array in level:
-            table = as_table(np.asarray(array, np.float32), tensor.axes, head.row_width(tensor))
+            table = head_table(head, tensor, np.asarray(array, np.float32))
             for column, span in head.spans(tensor).items():
                 parts.setdefault(column, []).append(table[..., span])
     parts.pop("unused", None)
@@ -29,44 +29,81 @@ def read_columns(head: Head, tensors: Sequence[Array]) -> dict[Column, Array]:
 def decode(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> tuple[Array, Array]:
     """Corner boxes [B, N, 4] and class scores [B, N, C], for an input of (height, width)."""
     columns = read_columns(head, tensors)
-    return _boxes(head, columns["box"], size), _scores(head, columns)
+    priors = prior_boxes(head, size) if head.coded else None
+    return decode_boxes(head, columns, priors, size), decode_scores(head, columns)
 
 
-def _boxes(head: Head, codes: Array, size: tuple[int, int]) -> Array:
-    if head.coded:
-        boxes = _coded_boxes(head, codes, *prior_boxes(head, size))
-    else:
-        boxes = convert_boxes(codes, cast(BoxFormat, head.box), "xyxy")
-    extent = np.tile(_extent(head, size), 2)
+def decode_boxes(
+    head: Head, columns: dict[Column, Array], priors: Array | None, size: tuple[int, int]
+) -> Array:
+    """Corners [..., 4] from rows of columns. Coded boxes need the rows' `prior_boxes`."""
+    boxes = _unclipped(head, columns, priors)
     if head.normalised:
-        boxes = boxes * extent
+        boxes = boxes * np.tile(_extent(head.fraction_size(size)), 2)
     if head.clip:
-        boxes = np.where(np.isfinite(boxes), boxes.clip(0, extent), np.nan)
+        inside = boxes.clip(0, np.tile(_extent(head.input_size or size), 2))
+        boxes = np.where(np.isfinite(boxes), inside, np.nan)
     return boxes
 
 
-def _coded_boxes(head: Head, codes: Array, centres: Array, sizes: Array, steps: Array) -> Array:
+def _unclipped(head: Head, columns: dict[Column, Array], priors: Array | None) -> Array:
+    halves: tuple[Column, ...] = ("box",) if "box" in columns else ("position", "size")
+    codes = np.concatenate([columns[name] for name in halves], -1)
+    if (bins := head.width("box") // 4) > 1:
+        shares = softmax(codes.reshape(*codes.shape[:-1], 4, bins))
+        codes = (shares * np.arange(bins, dtype=np.float32)).sum(-1)
+    if head.y_first:
+        codes = codes[..., [1, 0, 3, 2]]
+    if not head.coded:
+        return convert_boxes(codes, cast(BoxFormat, head.box), "xyxy")
+    assert priors is not None
+    centres, sizes, steps = priors
+    codes = codes / np.array(head.weights, np.float32)
+    first, second = codes[..., :2], codes[..., 2:]
     if head.box == "distances":
-        if (bins := head.width("box") // 4) > 1:
-            shares = softmax(codes.reshape(*codes.shape[:2], 4, bins))
-            codes = (shares * np.arange(bins, dtype=np.float32)).sum(-1)
-        return np.dstack([centres - codes[..., :2] * sizes, centres + codes[..., 2:] * sizes])
-    if head.box == "deltas":
-        shift, growth = np.split(codes / np.array(head.weights, np.float32), 2, -1)
-        growth = np.exp(growth)
-        if head.max_growth:
-            growth = np.where(np.isfinite(codes[..., 2:]), growth.clip(0, head.max_growth), np.nan)
-        centres, sizes = centres + shift * sizes, growth * sizes
-    elif head.box == "yolov5":
-        shift, growth = np.split(2 * _squashed(head, codes), 2, -1)
-        centres, sizes = centres + (shift - 1) * steps, growth**2 * sizes
-    else:
-        shift, growth = np.split(codes, 2, -1)
-        centres, sizes = centres + (_squashed(head, shift) - 0.5) * steps, np.exp(growth) * sizes
-    return convert_boxes(np.dstack([centres, sizes]), "cxcywh", "xyxy")
+        return np.concatenate([centres - first * sizes, centres + second * sizes], -1)
+    squash = np.asarray if head.box_sigmoid_applied else sigmoid
+    functions: dict[str, Callable[[Array], Array]] = {
+        "linear": np.asarray,
+        "tanh": np.tanh,
+        "exp": np.exp,
+        "sigmoid": squash,
+        "wide-sigmoid": lambda t: 2 * squash(t) - 1,
+        "squared-sigmoid": lambda t: (2 * squash(t)) ** 2,
+    }
+    coding = head.box_coding
+    shift = functions[coding.centre](first) - 0.5 * (coding.centre == "sigmoid")
+    growth = functions[coding.size](second)
+    if head.max_growth:
+        growth = np.where(np.isfinite(second), growth.clip(0, head.max_growth), np.nan)
+    centres = centres + shift * (sizes if coding.unit == "prior" else steps)
+    return convert_boxes(np.concatenate([centres, growth * sizes], -1), "cxcywh", "xyxy")
 
 
-def _scores(head: Head, columns: dict[Column, Array]) -> Array:
+def decode_keypoints(
+    head: Head, columns: dict[Column, Array], priors: Array | None, size: tuple[int, int]
+) -> Array:
+    """Keypoints [..., P, 2 or 3] from rows of columns, as `decode_boxes` gives boxes."""
+    assert head.keypoints is not None
+    points = columns["keypoints"].reshape(*columns["keypoints"].shape[:-1], *head.keypoints)
+    places, confidences = points[..., [1, 0] if head.y_first else [0, 1]], points[..., 2:]
+    if head.normalised:
+        places = places * _extent(head.fraction_size(size))
+    if head.coded:
+        assert priors is not None and head.priors is not None
+        (centres, sizes, steps), boxes = priors, _unclipped(head, columns, priors)
+        cells = centres - head.priors.offset * steps
+        origins = {"centre": centres, "cell": cells, "box": boxes[..., :2]}
+        units = {"prior": sizes, "step": steps, "box": boxes[..., 2:] - boxes[..., :2]}
+        origin, unit = origins[head.keypoint_origin], units[head.keypoint_unit]
+        offsets = places * head.keypoint_gain + head.keypoint_shift
+        places = origin[..., None, :] + offsets * unit[..., None, :]
+        confidences = sigmoid(confidences)
+    return np.concatenate([places, confidences], -1)
+
+
+def decode_scores(head: Head, columns: dict[Column, Array]) -> Array:
+    """Class scores [..., C] from rows of columns. A background scores 0."""
     if head.has("label"):
         own = abs(columns["label"] - np.arange(head.width("classes"), dtype=np.float32)) < 0.5
         scores = _squashed(head, columns["score"]) * own
@@ -74,9 +111,11 @@ def _scores(head: Head, columns: dict[Column, Array]) -> Array:
         scores = softmax(columns["classes"])
     else:
         scores = _squashed(head, columns["classes"])
-    for factor in FACTORS:
-        if factor in columns:
-            scores = scores * _squashed(head, columns[factor])
+    factors = [_squashed(head, columns[factor]) for factor in FACTORS if factor in columns]
+    if head.powers != (1, 1):
+        factors, scores = [each ** head.powers[0] for each in factors], scores ** head.powers[1]
+    for factor in factors:
+        scores = scores * factor
     if head.background != "none":
         scores[..., 0 if head.background == "first" else -1] = 0
     return np.sqrt(scores) if head.square_root else scores
@@ -87,14 +126,8 @@ def decode_extras(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -
     """Of keypoints [B, N, P, 2 or 3], angles [B, N] and coefficients [B, N, C], the head's."""
     columns, extras = read_columns(head, tensors), {}
     if head.keypoints:
-        points = columns["keypoints"].reshape(*columns["box"].shape[:2], *head.keypoints)
-        if head.coded:
-            centres, sizes, _ = prior_boxes(head, size)[:, :, None]
-            offsets = points[..., :2] * head.keypoint_gain + head.keypoint_shift
-            points = np.concatenate([centres + offsets * sizes, sigmoid(points[..., 2:])], -1)
-        elif head.normalised:
-            points[..., :2] *= _extent(head, size)
-        extras["keypoints"] = points
+        priors = prior_boxes(head, size) if head.coded else None
+        extras["keypoints"] = decode_keypoints(head, columns, priors, size)
     if head.has("angle"):
         extras["angles"] = columns["angle"][..., 0]
     if head.has("coefficients"):
@@ -108,12 +141,12 @@ def levels_of(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> Ar
     if head.priors and len(firsts) == 1:
         counts = [len(level) for level in prior_levels(head, size)]
     else:
-        counts = [as_table(array, t.axes, head.row_width(t)).shape[1] for t, array in firsts]
+        counts = [head_table(head, *first).shape[1] for first in firsts]
     return np.repeat(np.arange(len(counts)), counts)
 
 
-def _extent(head: Head, size: tuple[int, int]) -> Array:
-    return np.array((head.input_size or size)[::-1], np.float32)
+def _extent(size: tuple[int, int]) -> Array:
+    return np.array(size[::-1], np.float32)
 
 
 def _squashed(head: Head, values: Array) -> Array:

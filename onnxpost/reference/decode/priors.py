@@ -13,7 +13,8 @@ def prior_levels(head: Head, size: tuple[int, int]) -> list[Array]:
     priors, (height, width) = head.priors, head.input_size or size
     assert priors is not None
     image, levels = np.array([width, height]), []
-    for stride, shapes in priors.levels:
+    whole = np.array(head.fraction_size(size)[::-1])
+    for index, (stride, shapes) in enumerate(priors.levels):
         if priors.sides == "ceil":
             columns, rows = math.ceil(width / stride), math.ceil(height / stride)
         else:
@@ -21,9 +22,10 @@ def prior_levels(head: Head, size: tuple[int, int]) -> list[Array]:
         spread = image / [columns, rows]
         step = {"stride": stride, "spread": spread, "spread-floor": np.floor(spread)}[priors.step]
         cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1).reshape(-1, 2)
+        offsets = np.array(priors.offsets[index] if priors.offsets else priors.offset)
         level = np.empty((len(cells), len(shapes), 3, 2), np.float32)
-        level[:, :, 0] = (cells[:, None] + priors.offset) * step
-        level[:, :, 1] = np.array(shapes) * (image if priors.relative else 1)
+        level[:, :, 0] = (cells[:, None] + offsets) * step
+        level[:, :, 1] = np.array(shapes) * (whole if priors.relative else 1)
         level[:, :, 2] = step
         if priors.clamp:
             level[:, :, :2] = np.minimum(level[:, :, :2], image)
