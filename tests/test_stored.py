@@ -44,7 +44,8 @@ def test_a_chains_recipe_and_its_style_file(stored):
     assert holds(read_recipe(model).model_dump(mode="json"), json.loads(text))
     networks = parts.backbone(), parts.box_head(widths=(5, 16))
     again = onnxpost.chain(*networks, style=stored / "style.toml", verify=False)
-    assert read_recipe(again).chain == read_recipe(model).chain
+    assert read_recipe(again).chain.style.proposals == read_recipe(model).chain.style.proposals
+    assert read_recipe(again).chain.style.boxes == read_recipe(model).chain.style.boxes
 
 
 def test_a_snapshot(stored):

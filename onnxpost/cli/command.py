@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 _GROUPS = {
     "Common options": "output nms score iou max_det preprocess",
     "Classes and sizes": "names classes class_score multi_label agnostic min_size",
-    "Frames": "pixels fit tile overlap",
+    "Frames": "pixels fit stride tile overlap",
     "Speed": "fuse size batch",
     "What the detector gives and takes": "head outputs images channels mean std fill",
     "More about suppression": "sigma top_k top_k_per plus_one",

@@ -57,11 +57,12 @@ IgnoreFlag = Annotated[
 ]
 
 _OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
-_LISTS = ("classes", "size", "mean", "std")
+_LISTS = ("classes", "size", "fill", "mean", "std")
 _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
     "classes": "A,B,...",
     "class_score": "A=SCORE,...",
     "size": "H,W",
+    "fill": "GREY|A,B,C|mean",
     "batch": "N|any",
 }
 
@@ -140,6 +141,7 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
     frames = {
         "pixels": options.pixels if options.preprocess else None,
         "size": options.size,
+        "stride": options.stride,
         "batch": options.batch,
         "tile": options.tile,
         "overlap": options.overlap if options.tile else None,

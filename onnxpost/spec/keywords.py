@@ -55,7 +55,8 @@ class OptionKeywords(NmsKeywords[float], total=False):
     tile: int | None
     overlap: float | None
     fit: Fit | None
-    fill: int | None
+    stride: int | None
+    fill: int | Sequence[float] | Literal["mean"] | None
     channels: Literal["rgb", "bgr"] | None
     mean: Sequence[float] | None
     std: Sequence[float] | None

@@ -17,9 +17,12 @@ STATIC_CANDIDATES = 1000
 MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
+_LEAST_STD = 0.05  # of pixels from 0 to 1; ncnn and MNN state smaller numbers, as factors
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+Grey = Annotated[int, Field(ge=0, le=255)]
+Level = Annotated[float, Field(ge=0, le=255)]
 PixelFormat = Literal["rgb", "bgr", "rgba", "nv12", "nv21", "grey"]
 Fit = Literal["letterbox", "corner", "stretch", "tight"]
 
@@ -89,7 +92,7 @@ class Options(Schema):
         default="rgb", description="The channels of the frames that --preprocess takes."
     )
     size: tuple[Side, Side] | None = Field(
-        default=None, description="Height,width to fit images to, if the detector takes any."
+        default=None, description="The detector's input size. A fixed export is rewritten for it."
     )
     batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = Field(
         default=None, description="Rewrite the detector for this batch size, or for any."
@@ -101,15 +104,22 @@ class Options(Schema):
         default=0.2, ge=0, le=0.9, description="The fraction by which neighbouring tiles overlap."
     )
     fit: Fit = Field(
-        default="letterbox", description="Pad an image on both sides, right and below, or not."
+        default="letterbox",
+        description="How a frame is fitted: padded on both sides, padded right and below, stretched, or padded "
+        "only to a multiple of the stride.",
     )
-    fill: int = Field(default=114, ge=0, le=255, description="The grey of the padding.")
+    stride: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        default=None, description="--fit tight pads to multiples of this. Default: measured."
+    )
+    fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = Field(
+        default=114, description="The padding: a grey, three values like --mean, or mean."
+    )
     channels: Literal["rgb", "bgr"] = Field(
         default="rgb", description="The channel order that the detector takes."
     )
     mean: tuple[float, float, float] = Field(
         default=(0.0, 0.0, 0.0),
-        description="Subtracted from 0-255 values, in the detector's order.",
+        description="Subtracted from pixels, in the detector's order: as 123.675 or as 0.485.",
     )
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
         default=(255.0, 255.0, 255.0), description="What those values are then divided by."
@@ -120,10 +130,15 @@ class Options(Schema):
     def _as_pairs(cls, scores: Any) -> Any:
         return tuple(scores.items()) if isinstance(scores, Mapping) else scores
 
+    @field_validator("fill", mode="before")
+    @classmethod
+    def _unwrap_one(cls, fill: Any) -> Any:
+        return fill[0] if isinstance(fill, list | tuple) and len(fill) == 1 else fill
+
     @classmethod
     def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The user's `choices` over a family's `defaults`, completed and checked as a whole."""
-        options = cls.parse({**(defaults or {}), **choices})
+        options = cls.parse({**(defaults or {}), **in_pixel_units(choices)})
         options = options.replace(
             tunable=options.tunable or options.require_thresholds,
             preprocess=options.preprocess or options.tile is not None,
@@ -151,11 +166,24 @@ class Options(Schema):
             return "--fuse rewrites the detector, which --standalone leaves out: drop one"
         if self.fuse and self.static:
             return "--fuse works on the anchors that pass, whose number --static forbids: drop one"
+        if self.tile and self.static:
+            return "--tile runs a number of tiles that follows the frame, unlike --static: drop one"
+        if self.tile and self.batch not in (None, 1):
+            return "--tile takes one frame at a time: leave out --batch"
+        if self.tile and self.tile % 2 and self.pixels in ("nv12", "nv21"):
+            return f"{self.pixels} frames are cut at even pixels: give an even --tile"
         if self.pixels != "rgb" and not self.preprocess:
             return (
                 "--pixels describes the frames that --preprocess takes: add it, or use --channels"
             )
         return None
+
+    @property
+    def fill_colour(self) -> tuple[float, float, float]:
+        """The padding, from 0 to 255, in the detector's channel order."""
+        if isinstance(self.fill, int):
+            return self.fill, self.fill, self.fill
+        return self.mean if self.fill == "mean" else self.fill
 
     @property
     def nms_kind(self) -> NmsKind:
@@ -179,6 +207,27 @@ class Options(Schema):
         if self.tunable:
             names += TUNABLE_INPUTS.values()
         return names
+
+
+def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices, with a `mean` and `std` for pixels from 0 to 1 restated for 0 to 255."""
+    given = Options.parse({name: choices[name] for name in ("mean", "std") if name in choices})
+    largest_mean, largest_std = max(map(abs, given.mean)), max(given.std)
+    if largest_std < _LEAST_STD:
+        divisors = ",".join(f"{1 / factor:.4g}" for factor in given.std)
+        raise OnnxpostError(f"--std divides, and yours looks like a factor: give --std {divisors}")
+    if largest_std < 1 < largest_mean:
+        divisors = ",".join(f"{255 * value:.5g}" for value in given.std)
+        raise OnnxpostError(
+            f"--mean is for pixels from 0 to 255, and --std for 0 to 1: give --std {divisors}"
+        )
+    small_mean = 0 < largest_mean < 1
+    fractions = {"mean": small_mean, "std": largest_std < 1 or (small_mean and largest_std == 1)}
+    return dict(choices) | {
+        name: [round(255 * value, 6) for value in getattr(given, name)]
+        for name, is_fraction in fractions.items()
+        if is_fraction
+    }
 
 
 # The inputs of a tunable model, by option name.

@@ -9,7 +9,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads import Head
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.spec.names import Names
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import Options, in_pixel_units
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.schema import given
 from onnxpost.splicing.append import make_room
@@ -26,7 +26,7 @@ from onnxpost.splicing.frames import canvas_input
 def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given. A mistake is refused now, before any model is loaded."""
     choices = given(options)
-    Options.parse({name: each for name, each in choices.items() if name not in CLASS_OPTIONS})
+    Options.parse(in_pixel_units({k: v for k, v in choices.items() if k not in CLASS_OPTIONS}))
     return choices
 
 
@@ -43,7 +43,10 @@ def write_recipe(
     )
     choices = with_class_numbers(choices, stored or class_names(detector.model))
     options = Options.choose(choices, head.defaults | (image.scaling if image else {}))
-    if options.preprocess or options.size:
+    if options.fit == "tight" and options.stride is None:
+        strides = head.priors.strides if head.priors else None
+        options = options.replace(stride=max([detector.probe.stride or 1, *(strides or ())]))
+    if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
     check_classes(options, foreground)

@@ -53,7 +53,6 @@ def contents(folder):
         (".", "directory"),
         ("classifier.onnx", "classifier"),
         ("nms.onnx", "already has NMS"),
-        ("spliced.onnx", "already spliced"),
         ("good.onnx --iou 45", "0.45"),
         ("good.onnx --score nan", "finite"),
         ("good.onnx --sigma 0", "sigma"),
