@@ -109,17 +109,16 @@ def test_extras_come_back_in_the_frames_pixels():
     expected = np.zeros((1, 1, 48, 96), bool)
     expected[..., 24:48, 24:48] = True
     assert_array_equal(found["masks"], expected)
-    with pytest.raises(OnnxpostError, match="prototypes"):
+    with pytest.raises(OnnxpostError, match="cannot feed frames"):
         onnxpost.attach(detector, head=head, preprocess=True, layout="ultralytics")
 
 
 def test_rotated_boxes_are_mapped_but_not_clipped():
     detector = constant_detector([[[[-4, 8, 16, 12, 0.9, 1]] * 2]], (1, 3, 32, 32))
-    model = onnxpost.attach(
-        detector, head=head_with("angle"), preprocess=True, layout="ultralytics"
-    )
-    rows = session(model)(image=np.zeros((1, 48, 96, 3), np.uint8))["output0"]
-    assert_allclose(rows[0, :2], [[18, 6, 60, 12, 0.9, 0, 1], [0] * 7])
+    model = onnxpost.attach(detector, head=head_with("angle"), preprocess=True)
+    found = session(model)(image=np.zeros((1, 48, 96, 3), np.uint8))
+    assert_allclose(found["boxes"][0, :2], [[-12, 0, 48, 12], [0] * 4])
+    assert_allclose(found["angles"][0, :2], [1, 0])
     with pytest.raises(OnnxpostError, match="parallelograms"):
         onnxpost.attach(detector, head=head_with("angle"), preprocess=True, fit="stretch")
 
