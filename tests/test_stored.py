@@ -1,16 +1,19 @@
 """Files that earlier releases wrote or read open whole. They are never regenerated."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
 import onnxpost
 from onnxpost.model.structure import metadata_of
+from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import RECIPE_KEY, read_recipe
-from onnxpost.testing import assert_matches_snapshot
+from onnxpost.testing import assert_detections_close, assert_matches_snapshot
 from tests.support import parts
 
 
@@ -50,3 +53,15 @@ def test_a_chains_recipe_and_its_style_file(stored):
 
 def test_a_snapshot(stored):
     assert_matches_snapshot(stored / "spliced.onnx", stored / "snapshot.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "original"), [("fused", "network"), ("static", "network"), ("chained", "backbone")]
+)
+def test_models_verify_and_detect_as_they_did(stored, name, original):
+    model = stored / f"{name}.onnx"
+    assert onnxpost.verify(stored / f"{original}.onnx", model)
+    then = json.loads((stored / "detections.json").read_text())[name]
+    now = onnxpost.Detector(model)(generate_scene(0).image[:100])
+    expected = onnxpost.Result(*(np.array(then[key]) for key in ("boxes", "scores", "labels")))
+    assert_detections_close(replace(now, masks=None), expected)

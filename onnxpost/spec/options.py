@@ -105,8 +105,8 @@ class Options(Schema):
     )
     fit: Fit = Field(
         default="letterbox",
-        description="How a frame is fitted: padded on both sides, padded right and below, stretched, or padded "
-        "only to a multiple of the stride.",
+        description="Pad a frame on both sides, or right and below; stretch it; or pad it only to "
+        "a multiple of the stride.",
     )
     stride: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         default=None, description="--fit tight pads to multiples of this. Default: measured."
