@@ -1,6 +1,6 @@
 """Every choice about the post-processing: the one source of defaults, flags and stored JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
@@ -130,10 +130,13 @@ class Options(Schema):
     def _as_pairs(cls, scores: Any) -> Any:
         return tuple(scores.items()) if isinstance(scores, Mapping) else scores
 
-    @field_validator("fill", mode="before")
+    @field_validator("fill", mode="wrap")
     @classmethod
-    def _unwrap_one(cls, fill: Any) -> Any:
-        return fill[0] if isinstance(fill, list | tuple) and len(fill) == 1 else fill
+    def _check_fill(cls, fill: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(fill[0] if isinstance(fill, list | tuple) and len(fill) == 1 else fill)
+        except ValueError:
+            raise ValueError("give a grey from 0 to 255, three such values, or mean") from None
 
     @classmethod
     def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
