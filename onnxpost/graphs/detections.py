@@ -104,10 +104,7 @@ def described(head: Head, outputs: Sequence[T]) -> list[tuple[Tensor, T]]:
 
 def dense_tables(head: Head, tensors: Sequence[Value]) -> list[Table]:
     """A table for each of a detector's outputs."""
-    return [
-        DenseTable(value, tensor.axes, head.row_width(tensor))
-        for tensor, value in described(head, tensors)
-    ]
+    return [DenseTable.of(head, tensor, value) for tensor, value in described(head, tensors)]
 
 
 def detect(
