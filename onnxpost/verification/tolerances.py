@@ -18,9 +18,14 @@ def score_slack(scores: Array) -> Array:
     return 1e-6 + 1e-4 * abs(scores)
 
 
+def box_slack(boxes: Array) -> Array:
+    """[..., 1]: rounding follows a box's largest coordinate."""
+    return 1e-5 + 3e-5 * abs(boxes).max(-1, keepdims=True, initial=0)
+
+
 def boxes_agree(a: Array, b: Array) -> Array:
-    """For each row. Rounding follows a box's largest coordinate."""
-    return (abs(a - b) <= 1e-5 + 3e-5 * abs(b).max(-1, keepdims=True, initial=0)).all(-1)
+    """For each row."""
+    return np.asarray((abs(a - b) <= box_slack(b)).all(-1))
 
 
 def scores_agree(a: Array, b: Array) -> Array:
