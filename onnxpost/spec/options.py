@@ -12,8 +12,7 @@ from onnxpost.spec.schema import Schema
 
 MOST_DETECTIONS = 100_000
 MOST_CANDIDATES = 10_000_000
-# A static graph always works on `top_k` candidates, and Matrix NMS on their square.
-STATIC_CANDIDATES = 1000
+# Static Matrix NMS holds the IoU of every pair of its candidates.
 MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
@@ -147,15 +146,16 @@ class Options(Schema):
             preprocess=options.preprocess or options.tile is not None,
             class_score=sorted(options.class_score),
         )
-        if options.static:
-            options = options.replace(top_k=options.top_k or STATIC_CANDIDATES, top_k_per="image")
         if conflict := options._conflict():
             raise OnnxpostError(conflict)
         return options
 
     def _conflict(self) -> str | None:
-        if self.static and (self.top_k or 0) > MOST_STATIC_CANDIDATES:
-            return f"--static takes at most {MOST_STATIC_CANDIDATES:,} candidates: lower --top-k"
+        if self.static and self.nms_kind.algorithm == "matrix" and self.top_k is None:
+            return (
+                "--static Matrix NMS compares a fixed number of candidates, and loses any beyond "
+                "it: choose that number, as in --top-k 1000, or use another kind of NMS"
+            )
         for name, reason in self.output_layout.conflicts.items():
             if getattr(self, name):
                 return reason
