@@ -1,6 +1,7 @@
 """The whole post-processing: prefilter, decode, select, suppress, pad."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar, Unpack, cast
 
 import numpy as np
@@ -113,17 +114,17 @@ def detect(
     """The detections of each image of a batch, from the tables of a head."""
     if params.options.static:
         return detect_static(head, tables, params, size)
-    prefiltered = prefilter(head, tables, params.score)
+    prefiltered = prefilter(head, tables, params.lowest(head.width("classes")))
+    if head.foreground.stop - head.foreground.start == 1:
+        # With one class neither option changes the result, and each saves nodes.
+        params = replace(params, options=params.options.replace(multi_label=True, agnostic=True))
 
     def one_image(image: Size) -> Detections:
         rows, most = gather(head, tables, prefiltered, image), params.options.max_det
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
-        if _is_one_plain_class(head, params.options):
-            kept = hard.one_class_nms(boxes, scores, head.foreground.start, params)
-        else:
-            kept = suppress(select(boxes, scores, params, levels), params)
+        kept = suppress(select(boxes, scores, params, levels), params)
         padded = pad(kept, most, rows.anchors)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
@@ -133,23 +134,23 @@ def detect(
     return for_each_image(params.score.graph, tables[0].batch, one_image)
 
 
-def _is_one_plain_class(head: Head, options: Options) -> bool:
-    """As in detectors of faces and poses, where each node counts."""
-    one = head.foreground.stop - head.foreground.start == 1 and not head.has("angle")
-    return one and options.nms_kind.is_hard and options.classes is None and options.top_k is None
-
-
 def suppress(found: Candidates, params: NmsParams) -> Candidates:
     """The detections of one image, best first."""
-    kind, kept = params.options.nms_kind, found
-    if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
-        kept = hard.hard_nms(found, params)
-    elif kind.algorithm == "greedy":
-        kept = soft.soft_nms(found, params)
-    elif kind.algorithm == "matrix":
-        kept = matrix.matrix_nms(found, params)
-    with found.graph.scope("rank"):
-        return kept.best(params.options.max_det)
+    kind, most = params.options.nms_kind, params.options.max_det
+
+    def among_some(found: Candidates) -> Candidates:
+        if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
+            kept = hard.hard_nms(found, params)
+        elif kind.algorithm == "greedy":
+            kept = soft.soft_nms(found, params)
+        elif kind.algorithm == "matrix":
+            kept = matrix.matrix_nms(found, params)
+        else:
+            kept = found.capped(most)
+        with found.graph.scope("rank"):
+            return kept.best(most)
+
+    return found.if_more_than(0, among_some)
 
 
 @scoped("pad")

@@ -87,7 +87,8 @@ def not_empty(x: Value) -> Value:
 def top_k(x: Value, k: Size, largest: bool = True) -> tuple[Value, Value]:
     """The best `k` of the last axis, or all if there are fewer, and their positions.
 
-    Equal values come in the order of their positions. `x` must hold no NaN.
+    The axis must not be empty, and `x` must hold no NaN. OpenVINO orders equal values in its own
+    way; where that matters, use `stable_top_k` or `best_positions`.
     """
     k = least(k, x.size(-1))
     shape = (*x.shape[:-1], k if isinstance(k, int) else None)
@@ -97,13 +98,31 @@ def top_k(x: Value, k: Size, largest: bool = True) -> tuple[Value, Value]:
     return values, positions
 
 
+def stable_top_k(x: Value, k: Size) -> tuple[Value, Value]:
+    """`top_k` in which equal values come in the order of their positions. It sorts all of `x`."""
+    graph, length = x.graph, x.size(-1)
+    values, positions = top_k(x, length)
+    falls = (values < concat([values[..., :1], values[..., :-1]], -1)).astype(np.int64)
+    ranks = graph.op("CumSum", falls, graph.constant(x.rank - 1, np.int64))
+    _, order = top_k(ranks * length + positions, k, largest=False)
+    return take_along(values, order, -1), take_along(positions, order, -1)
+
+
+def best_positions(x: Value, k: Size) -> Value:
+    """Where the best `k` of the last axis are, ascending. Of equal values, the first are taken."""
+    cut, length = reduce_min(top_k(x, k)[0], -1, keepdims=True), x.size(-1)
+    earliness = (length - arange(x.graph, length)).astype(np.int32)
+    keys = where(x > cut, np.iinfo(np.int32).max, earliness * (x >= cut).astype(np.int32))
+    return sort(top_k(keys, k)[1])
+
+
 def sort(x: Value) -> Value:
     """Ascending along the last axis."""
     return top_k(x, x.size(-1), largest=False)[0]
 
 
 def argsort(x: Value, descending: bool = False) -> Value:
-    """Along the last axis; equal values keep their order."""
+    """Along the last axis. Of equal values, see `top_k`."""
     return top_k(x, x.size(-1), largest=descending)[1]
 
 

@@ -9,6 +9,9 @@ from onnxpost.errors import OnnxpostError
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Decay = Literal["linear", "gaussian"]
 
+# The least and the most of each threshold. A graph clamps the values that it is fed to these.
+THRESHOLD_RANGES = {"score": (0, 1), "iou": (0, 1), "sigma": (1e-6, 1e6)}
+
 # R-CNN deltas grow a box by at most 1000 / 16, so that exp cannot overflow.
 DELTA_CLAMP = math.log(1000 / 16)
 # Overlaps are measured within ±this, where no float32 area overflows.

@@ -18,6 +18,8 @@ def batch_nms(request):
         if request.param == "reference":
             return reference.nms(boxes, scores, **options)
         options["static"] = request.param == "static"
+        if options["static"] and options.get("nms") == "matrix":
+            options.setdefault("top_k", 1000)
         return evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, dynamic=2)
 
     return run

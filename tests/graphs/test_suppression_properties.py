@@ -24,11 +24,18 @@ OPTIONS = st.fixed_dictionaries(
         "agnostic": st.booleans(),
         "plus_one": st.booleans(),
         "classes": st.sampled_from([None, (0,), (0, 2)]),
+        "class_score": st.sampled_from([{}, {0: 0.125}, {0: 0.6}]),
+        "min_size": st.sampled_from([0, 0, 3]),
         "top_k": st.sampled_from([None, 1, 9, 1000]),
         "top_k_per": st.sampled_from(["image", "class"]),
         "static": st.booleans(),
     }
 )
+
+
+def of_kind(kind, options):
+    needs_cap = options["top_k_per"] == "class" or (kind == "matrix" and options["static"])
+    return options | {"nms": kind, "top_k": options["top_k"] or (200 if needs_cap else None)}
 
 
 def awkward(seed, batch, anchors, classes):
@@ -56,7 +63,7 @@ def awkward(seed, batch, anchors, classes):
 )
 def test_graph_equals_reference(kind, options, opset, seed, shape, dynamic):
     boxes, scores = awkward(seed, *shape)
-    options = options | {"nms": kind}
+    options = of_kind(kind, options)
     build = lambda b, s: graphs.nms(b, s, **options)  # noqa: E731
     found = evaluate(build, boxes, scores, opset=opset, dynamic=dynamic)
     if kind not in ("hard", "none"):  # decays round differently, which can tip a tie
@@ -84,7 +91,7 @@ def test_every_opset(kind, opset):
 def test_rotated_graph_equals_reference(kind, options, opset, seed):
     boxes, scores = crowd(seed, batch=2)
     boxes = floats(np.dstack([boxes, np.random.default_rng(seed).uniform(-2, 2, (2, 60))]))
-    options = options | {"nms": kind, "iou": options["iou"] or 0.1, "classes": None}
+    options = of_kind(kind, options) | {"iou": options["iou"] or 0.1, "classes": None}
     found = evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, opset=opset)
     report = Verification()
     compare(found, boxes, scores, Options.choose(options), report, exact=True)

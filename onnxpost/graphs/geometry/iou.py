@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.ops import clip, concat, maximum, minimum, relu, split, swap_last_axes
-from onnxpost.spec.conventions import FARTHEST, TINY
+from onnxpost.graphs.ops import clip, maximum, minimum, relu, split, swap_last_axes, where
+from onnxpost.spec.conventions import FARTHEST
+
+# In these units the area of a box from 0.5 to 11,000 pixels a side fits float16. A power of two
+# changes no rounding.
+_SCALE = 1 / 64
 
 
 class Sides(NamedTuple):
@@ -34,14 +40,16 @@ def iou(a: Value, b: Value, plus_one: bool = False) -> Value:
 
 def extents(boxes: Value, plus_one: bool) -> Value:
     """The corners between which overlap is measured: the end exclusive, never before the start."""
-    start, end = split(clip(boxes, -FARTHEST, FARTHEST), [2, 2])
-    return concat([start, maximum(end + int(plus_one), start)], -1)
+    boxes = clip(boxes, -FARTHEST, FARTHEST)
+    return maximum(boxes + np.array([0, 0, 1, 1]) if plus_one else boxes, boxes[..., [0, 1, 0, 1]])
 
 
 def sides(extents: Value) -> Sides:
     """[..., 4] -> five of [..., 1]."""
-    x1, y1, x2, y2 = split(extents, [1, 1, 1, 1])
-    return Sides(x1, y1, x2, y2, maximum((x2 - x1) * (y2 - y1), TINY).named("area"))
+    x1, y1, x2, y2 = split(extents * _SCALE, [1, 1, 1, 1])
+    area = (x2 - x1) * (y2 - y1)
+    # An empty box intersects nothing, so any area above 0 gives it an IoU of 0 and not NaN.
+    return Sides(x1, y1, x2, y2, where(area > 0, area, 1).named("area"))
 
 
 def overlap(a: Sides, b: Sides) -> Value:

@@ -6,7 +6,12 @@ from typing import NamedTuple
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.ops import clip, concat, exp, maximum, relu, split, sqrt, swap_last_axes
-from onnxpost.spec.conventions import FARTHEST_ROTATED, TINY
+from onnxpost.spec.conventions import FARTHEST_ROTATED
+
+_UNITS_IN_A_PAIR = 16
+_LEAST_SIZE = 1e-3
+_FAR = 1e3  # units, at which a pair no longer overlaps
+_LEAST_DETERMINANT = 1e-4  # reached by parallel boxes 10,000 times as long as they are wide
 
 
 class Gaussians(NamedTuple):
@@ -48,7 +53,10 @@ def gaussians(boxes: Value, plus_one: bool) -> Gaussians:
 
 def rotated_overlap(a: Gaussians, b: Gaussians) -> Value:
     """1 minus the Hellinger distance, in sums of squares, which lose nothing for thin boxes."""
-    dx, dy = a.x - b.x, a.y - b.y
+    # In units that follow each pair's size, fourth powers of the sides fit float16.
+    unit = (a.along + a.across + _LEAST_SIZE + (b.along + b.across)) / _UNITS_IN_A_PAIR
+    a, b = (g._replace(along=g.along / unit, across=g.across / unit) for g in (a, b))
+    dx, dy = (clip(offset / unit, -_FAR, _FAR) for offset in (a.x - b.x, a.y - b.y))
     cos, sin = a.cos * b.cos + a.sin * b.sin, a.sin * b.cos - a.cos * b.sin
     area_a, area_b = a.along * a.across, b.along * b.across
     if_equal = area_a * 4 * area_b
@@ -57,7 +65,7 @@ def rotated_overlap(a: Gaussians, b: Gaussians) -> Value:
         + _square(area_a - area_b)
         + _square((a.along * b.along - a.across * b.across) * sin)
         + _square((a.along * b.across - a.across * b.along) * cos),
-        TINY,
+        _LEAST_DETERMINANT,
     )
 
     def distance(g: Gaussians) -> Value:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Self
 
 import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Value, quotient
-
-if TYPE_CHECKING:
-    from onnxpost.spec.options import Options
+from onnxpost.spec.conventions import THRESHOLD_RANGES
+from onnxpost.spec.options import Options
 
 
 @dataclass(frozen=True)
@@ -24,14 +23,36 @@ class NmsParams:
     score: Value
     iou: Value
     sigma: Value
+    # Maps boxes [n, 4 or 5] to those that the model would report, on which `min_size` is measured.
+    to_output: Callable[[Value], Value] = lambda boxes: boxes
 
     @classmethod
     def of(cls, graph: Graph, options: Options, **inputs: Value) -> NmsParams:
-        constants = {
-            name: graph.constant(getattr(options, name)).tagged(name)
-            for name in ("score", "iou", "sigma")
-        }
-        return cls(options, **(constants | inputs))
+        """An input is clamped to the range of its option, and NaN leaves the option's value."""
+        thresholds = []
+        for name, (low, high) in THRESHOLD_RANGES.items():
+            stored, fed = getattr(options, name), inputs.get(name)
+            if fed is None:
+                thresholds.append(graph.constant(stored).tagged(name))
+                continue
+            with graph.scope("thresholds"):
+                is_number = (fed > low) | (fed < high)
+                thresholds.append(ops.where(is_number, ops.clip(fed, low, high), stored))
+        score, iou, sigma = thresholds
+        return cls(options, score, iou, sigma)
+
+    def threshold(self, num_classes: int, labels: Value | None = None) -> Value:
+        """The score threshold of each of `labels`, or of each class. A scalar if all share one."""
+        if not (scores := dict(self.options.class_score)):
+            return self.score
+        own = self.score.like([scores.get(label, -1) for label in range(num_classes)])
+        each = ops.where(own.tagged("class_score") < 0, self.score, own)
+        return each if labels is None else each[labels]
+
+    def lowest(self, num_classes: int) -> Value:
+        """The lowest threshold of any class."""
+        each = self.threshold(num_classes)
+        return ops.reduce_min(each, 0) if each.rank else each
 
 
 @dataclass(frozen=True)
@@ -55,16 +76,31 @@ class Candidates:
     def labels(self) -> Value:
         return self.ids % self.num_classes
 
-    def __getitem__(self, positions: Value) -> Candidates:
-        ids, scores = (ops.take_along(values, positions) for values in (self.ids, self.scores))
+    def __getitem__(self, positions: Value) -> Self:
+        ids, scores = (ops.take_along(x, positions, -1) for x in (self.ids, self.scores))
         return replace(self, ids=ids, scores=scores)
 
     def where(self, condition: Value) -> Candidates:
         return self[ops.nonzero(condition)]
 
-    def best(self, count: int) -> Candidates:
-        """At most `count`, best first."""
-        scores, positions = ops.top_k(self.scores, count)
+    def if_more_than(self, count: int, step: Callable[[Candidates], Candidates]) -> Candidates:
+        """`step(self)` if there are more than `count`, else these. TopK cannot take none."""
+
+        def then() -> list[Value]:
+            result = step(self)
+            return [result.ids, result.scores]
+
+        more = self.graph.pack([self.scores.size()]) > count
+        ids, scores = self.graph.branch(more, then, lambda: [self.ids, self.scores])
+        return replace(self, ids=ids, scores=scores)
+
+    def capped(self, count: int) -> Candidates:
+        """The best `count` at most, by id."""
+        return self.if_more_than(count, lambda _: self[ops.best_positions(self.scores, count)])
+
+    def best(self, count: int) -> Self:
+        """The best `count` at most, best first. There must be one at least."""
+        scores, positions = ops.stable_top_k(self.scores, count)
         return replace(self[positions], scores=scores)
 
 
@@ -72,22 +108,21 @@ class Candidates:
 def select(
     boxes: Value, scores: Value, params: NmsParams, levels: Sequence[Value] = ()
 ) -> Candidates:
-    """The pairs that score above the threshold, by ascending id: boxes [n, 4], scores [n, C].
+    """The pairs that score above their threshold, by ascending id: boxes [n, 4], scores [n, C].
 
     `levels` says which rows lie on each level of the pyramid, for a cap that counts by level.
     """
     graph, options, num_classes = boxes.graph, params.options, scores.shape[1]
     assert num_classes is not None
-    scores = nan_unless_finite(boxes, scores)
+    scores = usable_scores(boxes, scores, params)
     if options.multi_label or num_classes == 1:
-        scores = scores.reshape(-1)
-        ids = ops.nonzero(scores > params.score)
-        found = Candidates(boxes, ids, ops.take_along(scores, ids), num_classes)
+        ids = ops.nonzero(scores > params.threshold(num_classes))
+        found = Candidates(boxes, ids, ops.take_along(scores.reshape(-1), ids), num_classes)
     else:
         scores = graph.op("ThresholdedRelu", scores, alpha=0.0).named("nan_to_zero")
-        best = ops.reduce_max(scores, 1)
-        rows = ops.nonzero(best > params.score)
-        ids = rows * num_classes + ops.take_along(ops.argmax(scores, 1), rows)
+        best, labels = ops.reduce_max(scores, 1), ops.argmax(scores, 1)
+        rows = ops.nonzero(best > params.threshold(num_classes, labels))
+        ids = rows * num_classes + ops.take_along(labels, rows)
         found = Candidates(boxes, ids, ops.take_along(best, rows), num_classes)
     return narrow(found, params, levels)
 
@@ -97,14 +132,14 @@ def narrow(found: Candidates, params: NmsParams, levels: Sequence[Value] = ()) -
     options = params.options
     if options.classes is not None:
         found = found.where(class_mask(found.graph, options, found.num_classes)[found.labels])
-    if options.top_k is None:
+    if (most := options.top_k) is None:
         return found
     if options.top_k_per == "class":
-        return _best_of_each(found, found.labels, options.top_k)
+        return found.if_more_than(most, lambda _: _best_of_each(found, found.labels, most))
     if options.top_k_per == "level" and len(levels) > 1:
         level = ops.argmax(ops.concat([on[:, None] for on in levels], 1).astype(np.float32), 1)
-        return _best_of_each(found, level[found.rows], options.top_k)
-    return found[ops.sort(ops.top_k(found.scores, options.top_k)[1])]
+        return found.if_more_than(most, lambda _: _best_of_each(found, level[found.rows], most))
+    return found.capped(most)
 
 
 def class_mask(graph: Graph, options: Options, num_classes: int) -> Value:
@@ -114,20 +149,28 @@ def class_mask(graph: Graph, options: Options, num_classes: int) -> Value:
 
 
 def _best_of_each(found: Candidates, groups: Value, most: int) -> Candidates:
-    graph, count = found.graph, found.scores.size()
-
-    def capped() -> list[Value]:
-        order = ops.argsort(found.scores, descending=True)
-        order = order[ops.group_order(groups[order])]
-        # In this order, a candidate is beyond the cap if the one `most` before it is of its group.
-        earlier = ops.concat([ops.full(graph, [most], -1, np.int64), groups[order][:-most]])
-        return [ops.sort(order[ops.nonzero(earlier < groups[order])])]
-
-    (kept,) = graph.branch(graph.pack([count]) > most, capped, lambda: [ops.arange(graph, count)])
-    return found[kept]
+    _, order = ops.stable_top_k(found.scores, found.scores.size())
+    order = order[ops.group_order(groups[order])]
+    # In this order, a candidate is beyond the cap if the one `most` before it is of its group.
+    earlier = ops.concat([ops.full(found.graph, [most], -1, np.int64), groups[order][:-most]])
+    return found[ops.sort(order[ops.nonzero(earlier < groups[order])])]
 
 
-def nan_unless_finite(boxes: Value, scores: Value) -> Value:
-    """Infinity times 0 is NaN, and NaN is above no threshold."""
+def usable_scores(boxes: Value, scores: Value, params: NmsParams) -> Value:
+    """`scores` [n, C], with NaN or 0 for a score or box that is not finite, or a box too small.
+
+    Infinity times 0 is NaN, and NaN is above no threshold.
+    """
     zero_or_nan = ops.reduce_sum(boxes - boxes, 1, keepdims=True)
-    return (scores + scores * zero_or_nan).named("finite_scores")
+    scores = (scores + scores * zero_or_nan).named("finite_scores")
+    if params.options.min_size:
+        return scores * large_enough(boxes, params).astype(np.float32)[:, None]
+    return scores
+
+
+@scoped("min_size")
+def large_enough(boxes: Value, params: NmsParams) -> Value:
+    """[n]: whether both sides of a box, as the model would report it, reach `min_size`."""
+    reported, options = params.to_output(boxes), params.options
+    sides = reported[:, 2:4] - reported[:, :2] + int(options.plus_one)
+    return ops.reduce_min(sides, 1) >= boxes.like(options.min_size).tagged("min_size")

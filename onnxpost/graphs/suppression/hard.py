@@ -2,11 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Operand, Size, Value
+from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.geometry.iou import extents
-from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, nan_unless_finite
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.spec.conventions import TINY
+
+# In a table of scores, marks the pairs that are no candidates.
+BLANK = -1
 
 
 @scoped("hard_nms")
@@ -17,27 +23,24 @@ def hard_nms(found: Candidates, params: NmsParams) -> Candidates:
     if options.agnostic or classes == 1:
         kept = native_nms(boxes[found.rows], found.scores[None], options.max_det, params.iou)
         return found[ops.sort(kept[:, 2])]
-    # The operator keeps classes apart by itself, given a table in which 0 is no candidate.
-    blank = ops.full(found.graph, [boxes.size() * classes], 0)
+    # The operator keeps classes apart by itself, given a table with a row for each.
+    blank = ops.full(found.graph, [boxes.size() * classes], BLANK)
     table = ops.put_along(blank, found.ids, found.scores)
-    kept = native_nms(boxes, table.reshape(-1, classes).transpose(), options.max_det, params.iou)
-    ids = ops.sort(kept[:, 2] * classes + kept[:, 1])
+    by_class = table.reshape(1, -1, classes).transpose(0, 2, 1)
+    kept = native_nms(boxes, by_class, options.max_det, params.iou)
+    ids = ops.sort(ops.reduce_sum(kept * [0, 1, classes], 1))
     return replace(found, ids=ids, scores=ops.take_along(table, ids))
 
 
-@scoped("one_class_nms")
-def one_class_nms(boxes: Value, scores: Value, label: int, params: NmsParams) -> Candidates:
-    """Where only `label` has scores [n, C], the operator itself selects, ranks and caps."""
-    options, classes = params.options, scores.shape[1]
-    assert classes is not None
-    own = nan_unless_finite(boxes, scores[:, label : label + 1]).reshape(-1)
-    corners = extents(boxes, options.plus_one)
-    rows = native_nms(corners, own[None], options.max_det, params.iou, params.score)[:, 2]
-    return Candidates(boxes, rows * classes + label, ops.take_along(own, rows), classes)
+def native_nms(boxes: Value, scores: Value, most: int, iou: Value) -> Value:
+    """Rows of (image, group, box), at most `most` a group, in an order that ONNX leaves open.
 
-
-def native_nms(boxes: Value, scores: Value, most: Size, iou: Value, floor: Operand = 0.0) -> Value:
-    """Boxes [n, 4] and scores [G, n] -> rows of (0, group, box), at most `most` a group."""
+    `boxes` is [B, n, 4] and `scores` [B, G, n]; either may lack the first axis. A score must be
+    above 0 or `BLANK`, since ONNX does not say what becomes of one that equals the threshold.
+    """
     graph = boxes.graph
-    limits = graph.pack([most]), iou, graph.constant(floor)
-    return graph.op("NonMaxSuppression", boxes[None], scores[None], *limits, shape=(None, 3))
+    boxes, scores = (x if x.rank == 3 else x[None] for x in (boxes, scores))
+    # OpenVINO suppresses at the threshold too. One step up is within the rounding of any IoU.
+    above = ops.minimum(iou * float(1 + np.finfo(np.float32).eps) + TINY, 1)
+    limits = graph.constant(most, np.int64), above, graph.constant(0.0)
+    return graph.op("NonMaxSuppression", boxes, scores, *limits, shape=(None, 3))

@@ -33,9 +33,9 @@ def matrix_nms(found: Candidates, params: NmsParams) -> Candidates:
     return with_top_k_prefilter(found, params, _decay)
 
 
-def _decay(found: Candidates, params: NmsParams) -> Value:
+def _decay(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
     graph = found.graph
-    order = ops.argsort(found.scores, descending=True)
+    _, order = ops.stable_top_k(found.scores, found.scores.size())
     # In order of class, a band needs only the columns from its first row's class on.
     groups = found.labels[order] * (0 if params.options.agnostic else 1)
     ranks, by_group = ops.arange(graph, groups.size()), ops.group_order(groups)
@@ -57,6 +57,5 @@ def _decay(found: Candidates, params: NmsParams) -> Value:
 
     nothing = ranked.scores[:0].shaped(None)
     _, weights = graph.loop(band, [nothing, nothing], quotient(order.size() + _BAND - 1, _BAND))
-    decayed = ranked.scores * weights
-    final = ops.where(decayed > params.score, decayed, 0)
-    return ops.put_along(found.scores, order[by_group], final)
+    decayed = ops.put_along(found.scores, order[by_group], ranked.scores * weights)
+    return ops.where(decayed > thresholds, decayed, 0)

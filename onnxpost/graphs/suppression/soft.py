@@ -25,8 +25,8 @@ def soft_nms(found: Candidates, params: NmsParams) -> Candidates:
     return with_top_k_prefilter(found, params, _settle)
 
 
-def _settle(found: Candidates, params: NmsParams) -> Value:
-    """Each candidate's final score, or 0 if that is not above the threshold."""
+def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
+    """Each candidate's final score, or 0 if that is not above its threshold."""
     graph, kind = found.graph, params.options.nms_kind
     # Boxes interact above this IoU.
     reach = params.iou if kind.parameter == "iou" else graph.constant(0.0)
@@ -58,7 +58,7 @@ def _settle(found: Candidates, params: NmsParams) -> Value:
             scores = scores * ops.reduce_prod(weights(overlaps, params)[ops.nonzero(settled)], 0)
 
         # No score exceeds its final one, so this drops the settled along with the faded.
-        staying = ops.nonzero(scores.named("decayed") > params.score + ops.take_along(final, live))
+        staying = ops.nonzero(scores.named("decayed") > ops.take_along(thresholds + final, live))
         live, scores = ops.take_along(live, staying), ops.take_along(scores, staying)
         return [ops.not_empty(live), live, scores, final]
 

@@ -1,140 +1,148 @@
 """The post-processing in shapes that no data changes, on the whole batch at once.
 
-There are always `top_k` candidates; those that fill the number up score 0.
+Candidates are never taken out of a tensor: those that do not count score 0. Positions and counts
+stay integers, so that the graph survives a conversion to float16.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Size, Value, quotient
-from onnxpost.graphs.decode.rows import InputSize, decode, decode_extras, gather_all
+from onnxpost.graphs.core.value import Size, Value
+from onnxpost.graphs.decode.rows import (
+    InputSize,
+    Rows,
+    decode,
+    decode_extras,
+    gather_all,
+    join_rows,
+    levels_of,
+    prefilter,
+)
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.geometry.rotated import with_angles
-from onnxpost.graphs.suppression.candidates import NmsParams, class_mask, nan_unless_finite
-from onnxpost.graphs.suppression.matrix import matrix_weights, squared_with_better
-from onnxpost.graphs.suppression.pairwise import PairwiseIou
-from onnxpost.graphs.suppression.weightings import weights
-from onnxpost.spec.conventions import FARTHEST
+from onnxpost.graphs.suppression.candidates import NmsParams, class_mask, usable_scores
+from onnxpost.graphs.suppression.static_nms import Slots, suppress, where_scored
 from onnxpost.spec.head import Head
+
+# While no image has more anchors that can pass, only so many of each level are decoded.
+_FEW_ANCHORS = 256
 
 
 def detect_static(
     head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize
 ) -> dict[str, Value]:
+    """Padded detections, equal to those of the default graph."""
     graph, batch, classes = params.score.graph, tables[0].batch, head.width("classes")
-    anchors = sum(level[0][1].anchors for level in head.by_level(tables))
-    # Without a grid there may be no anchor at all, and padding needs a row to start from.
-    blanks = int(isinstance(anchors, Value) and head.priors is None)
+    anchors: Size = sum(level[0][1].anchors for level in head.by_level(tables))
+    names: list[str] = []
+
+    def among(rows: Rows, count: Size) -> list[Value]:
+        """`rows` has `count` anchors of each image."""
+        boxes, scores = decode(head, rows, size)
+        boxes = with_angles(boxes, decode_extras(head, rows, size))
+        scores = usable_scores(boxes, scores, params).reshape(batch, count, classes)
+        levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
+        by_image = boxes.reshape(batch, count, boxes.size(1))
+        kept = suppress(_select(by_image, scores, params, levels), params)
+        chosen = kept.rows + (ops.arange(graph, batch) * count)[:, None]
+        with graph.scope("pad"):
+            detections = {
+                "boxes": where_scored(kept.scores, boxes[:, :4][chosen]),
+                "scores": kept.scores,
+                "labels": where_scored(kept.scores, kept.labels.astype(np.int32), -1),
+                "count": ops.reduce_sum((kept.scores > 0).astype(np.int32), 1),
+                "anchors": where_scored(kept.scores, rows.anchors[chosen], -1),
+            }
+            for name, extra in decode_extras(head, rows[chosen.reshape(-1)], size).items():
+                rest = (extra.size(axis) for axis in range(1, extra.rank))
+                extra = extra.reshape(batch, params.options.max_det, *rest)
+                detections[name] = where_scored(kept.scores, extra)
+        names[:] = detections
+        return list(detections.values())
+
+    def among_all() -> list[Value]:
+        # Without a grid there may be no anchor at all, and padding needs a row to start from.
+        blanks = int(isinstance(anchors, Value) and head.priors is None)
+        with graph.scope("gather"):
+            rows = gather_all(head, tables, blanks)
+        return among(rows, anchors + blanks)
+
+    # The other kinds need no Loop, and get no If either: many accelerators have neither.
+    small = isinstance(anchors, int) and anchors <= _FEW_ANCHORS
+    if params.options.nms_kind.algorithm != "greedy" or small:
+        results = among_all()
+    else:
+        passed = prefilter(head, tables, params.lowest(classes))
+        passed = [level.astype(np.float32) for level in passed]
+        few = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) <= _FEW_ANCHORS
+        if isinstance(anchors, Value):
+            few = few & (anchors > 0)
+        results = graph.branch(few, lambda: among(*_gather_few(head, tables, passed)), among_all)
+    return dict(zip(names, results, strict=True))
+
+
+def _gather_few(head: Head, tables: Sequence[Table], passed: Sequence[Value]) -> tuple[Rows, Size]:
+    """The rows that `passed` [B, N] on each level, among others, and their number in an image."""
+    graph, batch = passed[0].graph, tables[0].batch
+    anchors: list[Value] = []
+    first_anchor: Size = 0
+    parts: list[list[Value]] = [[] for _ in head.tensors]
     with graph.scope("gather"):
-        rows, anchors = gather_all(head, tables, blanks), anchors + blanks
-    boxes, scores = decode(head, rows, size)
-    boxes = with_angles(boxes, decode_extras(head, rows, size))
-    first_rows = (ops.arange(graph, batch) * anchors)[:, None]
-    ids, scores = _select(nan_unless_finite(boxes, scores).reshape(batch, anchors, classes), params)
-    own_boxes = _where_scored(scores, boxes[quotient(ids, classes) + first_rows])
-    final = _suppress(PairwiseIou(own_boxes, ids % classes, params, classes), scores, params)
-
-    with graph.scope("pad"):
-        most = params.options.max_det
-        scores, best = _ranked(ops.concat([final, ops.full(graph, [batch, most], 0)], 1), most)
-        scores = scores.shaped(scores.shape[0], most)
-        ids = ops.take_along(ids, ops.minimum(best, ids.size(1) - 1).shaped(*scores.shape), 1)
-        chosen = quotient(ids, classes) + first_rows
-        detections = {
-            "boxes": _where_scored(scores, boxes[:, :4][chosen]),
-            "scores": scores,
-            "labels": _where_scored(scores, (ids % classes).astype(np.int32), -1),
-            "count": ops.reduce_sum((scores > 0).astype(np.float32), 1).astype(np.int32),
-            "anchors": _where_scored(scores, quotient(ids, classes), -1),
-        }
-        for name, extra in decode_extras(head, rows[chosen.reshape(-1)], size).items():
-            rest = (extra.size(axis) for axis in range(1, extra.rank))
-            detections[name] = _where_scored(scores, extra.reshape(batch, most, *rest))
-    return detections
-
-
-def _where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
-    """`values` [B, k, ...] where scores [B, k] are above 0."""
-    return ops.where((scores > 0)[(..., *[None] * (values.rank - 2))], values, fill)
+        for level, own in zip(head.by_level(tables), passed, strict=True):
+            local = ops.sort(ops.top_k(own, _FEW_ANCHORS)[1])
+            anchors.append(local + first_anchor)
+            images = (local * 0 + ops.arange(graph, batch)[:, None]).reshape(-1)
+            for part, (tensor, table) in zip(parts, level, strict=True):
+                rows = table.rows(0 if own.shape[0] == 1 else images, local.reshape(-1))
+                part.append(rows.reshape(batch, -1, head.row_width(tensor)))
+            first_anchor = first_anchor + table.anchors
+        joined = [
+            [ops.concat(part, 1).reshape(-1, head.row_width(tensor))]
+            for tensor, part in zip(head.tensors, parts, strict=True)
+        ]
+        chosen = ops.concat(anchors, 1)
+        return join_rows(head, joined, chosen.reshape(-1)), chosen.size(1)
 
 
 @scoped("select")
-def _select(scores: Value, params: NmsParams) -> tuple[Value, Value]:
-    """The ids and scores [B, top_k] of the best pairs in scores [B, N, C], by ascending id."""
+def _select(boxes: Value, scores: Value, params: NmsParams, levels: Sequence[Value]) -> Slots:
+    """The candidates among boxes [B, n, 4 or 5] and scores [B, n, C], by ascending id."""
     graph, options, (_, _, classes) = scores.graph, params.options, scores.shape
-    assert classes is not None and options.top_k is not None
-    scores = ops.where(scores > params.score, scores, 0)
-    wanted = class_mask(graph, options, classes).astype(np.float32) if options.classes else 1
-    if options.multi_label:
-        scores = (scores * wanted).reshape(0, -1)
-        ids = _best_places(scores, options.top_k)
-        return ids, ops.take_along(scores, ids, 1)
-    best, labels = ops.reduce_max(scores, 2), ops.argmax(scores, 2)
-    if isinstance(wanted, Value):
-        best = best * wanted[labels]
-    anchors = _best_places(best, options.top_k)
-    return anchors * classes + ops.take_along(labels, anchors, 1), ops.take_along(best, anchors, 1)
+    assert classes is not None
+    scores = ops.where(scores > 0, scores, 0).named("nan_to_zero")
+    labels = ops.arange(graph, classes)
+    if not options.multi_label:
+        scores, labels = ops.reduce_max(scores, 2, True), ops.argmax(scores, 2, True)
+    passes = scores > params.threshold(classes, labels)
+    if options.classes is not None:
+        passes = passes & class_mask(graph, options, classes)[labels]
+    scores = scores * passes.astype(np.float32)
+    ids = ops.arange(graph, scores.size(1))[:, None] * classes + labels
+    ids = ops.broadcast_to(ids, *map(scores.size, range(3)))
+    found = Slots(boxes, ids.reshape(0, -1), scores.reshape(0, -1), classes)
+    if (most := options.top_k) is None:
+        return found
+    if options.top_k_per == "class":
+        table = scores * labels.equals(np.arange(classes)).astype(np.float32)
+        table = ops.swap_last_axes(table)
+        rows = ops.best_positions(table, most)
+        ids = (rows * classes + np.arange(classes)[:, None]).reshape(0, -1)
+        return replace(found, ids=ids, scores=ops.take_along(table, rows, 2).reshape(0, -1)).by_id()
+    if options.top_k_per == "level" and len(levels) > 1:
+        each = [_best_on(found, scores, on, most) for on in levels]
+        ids, scores = ops.concat([s.ids for s in each], 1), ops.concat([s.scores for s in each], 1)
+        return replace(found, ids=ids, scores=scores).by_id()
+    return found.capped(most)
 
 
-def _best_places(scores: Value, k: Size) -> Value:
-    """Where the best `k` of scores [B, n] are, ascending. Of equal ones the first are taken.
-
-    OpenVINO's TopK has its own order for equal values, so it is left none to choose among.
-    """
-    cut = ops.reduce_min(ops.top_k(scores, k)[0], 1, keepdims=True)
-    places = ops.arange(scores.graph, scores.size(1)).astype(np.float32)
-    keys = ops.where(scores > cut, 1, ops.where(scores < cut, -FARTHEST, -places))
-    return ops.sort(ops.top_k(keys, k)[1])
-
-
-def _ranked(scores: Value, k: Size) -> tuple[Value, Value]:
-    """The best `k` of scores [B, n] and their places, equal ones in the order of their places."""
-    graph, length = scores.graph, scores.size(1)
-    values, places = ops.top_k(scores, length)
-    falls = values < ops.concat([values[:, :1], values[:, :-1]], 1)
-    ranks = graph.op("CumSum", falls.astype(np.float32), graph.constant(1, np.int64))
-    _, order = ops.top_k(ranks.astype(np.int64) * length + places, k, largest=False)
-    return ops.take_along(values, order, 1), ops.take_along(places, order, 1)
-
-
-def _suppress(pairwise: PairwiseIou, scores: Value, params: NmsParams) -> Value:
-    """Each candidate's final score, or 0."""
-    graph, options = scores.graph, params.options
-    if options.nms_kind.algorithm == "none":
-        return scores
-    with graph.scope(options.nms.replace("-", "_")):
-        if options.nms_kind.algorithm == "matrix":
-            final = scores * _matrix_weights(pairwise, scores, params)
-        else:
-            trips = min(options.max_det, scores.shape[1] or options.top_k or options.max_det)
-            _, final = graph.loop(_pick_one(pairwise, params), [scores, scores * 0], trips)
-        return ops.where(final > params.score, final, 0)
-
-
-def _matrix_weights(pairwise: PairwiseIou, scores: Value, params: NmsParams) -> Value:
-    _, order = _ranked(scores, scores.size(1))
-    ranked = ops.take_rows(pairwise.table, order)
-    overlaps = pairwise.overlaps(
-        pairwise.as_rows(ranked), pairwise.as_columns(ops.swap_last_axes(ranked))
-    )
-    ranks = ops.arange(scores.graph, scores.size(1))
-    squared = squared_with_better(overlaps, ranks, ranks)
-    ranked_weights = matrix_weights(squared, ops.reduce_max(squared, 2), params)
-    return ops.take_along(ranked_weights, ops.argsort(order), 1)
-
-
-def _pick_one(pairwise: PairwiseIou, params: NmsParams) -> Callable[..., list[Value]]:
-    """The Loop body that moves each image's best score [B, m] into the final ones."""
-    columns = pairwise.as_columns(ops.swap_last_axes(pairwise.table))
-    places = ops.arange(pairwise.table.graph, pairwise.table.size(1))
-
-    def trip(_: Value, scores: Value, final: Value) -> list[Value]:
-        best = ops.argmax(scores, 1, keepdims=True)
-        picked = scores * places.equals(best).astype(np.float32)
-        overlaps = pairwise.overlaps(pairwise.as_rows(ops.take_rows(pairwise.table, best)), columns)
-        return [(scores - picked) * weights(overlaps, params).squeeze(1), final + picked]
-
-    return trip
+def _best_on(found: Slots, scores: Value, level: Value, most: int) -> Slots:
+    """The best pairs of one level [B * n], which lie in its best rows of `scores` [B, n, W]."""
+    on = level.reshape(scores.size(0), -1).astype(np.float32)
+    rows = ops.best_positions(ops.reduce_max(scores, 2) * on, most)
+    width = scores.size(2)
+    pairs = found[(rows[..., None] * width + ops.arange(on.graph, width)).reshape(0, -1)]
+    return replace(pairs, scores=pairs.scores * ops.take_along(on, pairs.rows, 1)).capped(most)

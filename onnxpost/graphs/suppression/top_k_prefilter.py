@@ -18,14 +18,17 @@ _FEWEST_CANDIDATES = 512
 _GROWTH = 4
 _MOST_ATTEMPTS = 16
 
+# Gives each candidate's final score, or 0 if that is not above its threshold (the last argument).
+Decay = Callable[[Candidates, NmsParams, Value], Value]
 
-def with_top_k_prefilter(
-    found: Candidates, params: NmsParams, decay: Callable[[Candidates, NmsParams], Value]
-) -> Candidates:
-    """The candidates that stay above the threshold, by id; the best `max_det` are sure to be there.
 
-    `decay` gives each candidate's final score, or 0 if that is not above its threshold.
-    """
+def first_attempt(params: NmsParams) -> int:
+    """How many candidates nearly always hold the best `max_det` detections."""
+    return max(_CANDIDATES_PER_DETECTION * params.options.max_det, _FEWEST_CANDIDATES)
+
+
+def with_top_k_prefilter(found: Candidates, params: NmsParams, decay: Decay) -> Candidates:
+    """The candidates that stay above their threshold, by id, with the best `max_det` among them."""
     graph, wanted = found.graph, params.options.max_det
 
     def attempt(_: Value, most: Value, *__: Value) -> list[Value]:
@@ -36,14 +39,17 @@ def with_top_k_prefilter(
 
         crowded = found.scores.size() > most
         ids, scores, floor = graph.branch(
-            crowded, best_only, lambda: [found.ids, found.scores, params.score]
+            crowded, best_only, lambda: [found.ids, found.scores, graph.constant(0.0)]
         )
-        best = replace(found, ids=ids, scores=scores)
-        final = decay(best, replace(params, score=floor))
-        kept = replace(best, scores=final).where(final)
+
+        def decayed(best: Candidates) -> Candidates:
+            thresholds = ops.maximum(params.threshold(best.num_classes, best.labels), floor)
+            final = decay(best, params, thresholds)
+            return replace(best, scores=final).where(final)
+
+        kept = replace(found, ids=ids, scores=scores).if_more_than(0, decayed)
         return [crowded & (kept.scores.size() < wanted), most * _GROWTH, kept.ids, kept.scores]
 
-    most = graph.pack([max(_CANDIDATES_PER_DETECTION * wanted, _FEWEST_CANDIDATES)])
-    carried = [most, found.ids, found.scores]
+    carried = [graph.pack([first_attempt(params)]), found.ids, found.scores]
     _, ids, scores = graph.loop(attempt, carried, _MOST_ATTEMPTS, graph.constant(True, np.bool_))
     return replace(found, ids=ids, scores=scores)

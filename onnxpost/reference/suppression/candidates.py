@@ -24,11 +24,37 @@ def finite_scores(boxes: Array, scores: Array) -> Array:
     return np.where(np.isfinite(scores) & np.isfinite(boxes).all(1, keepdims=True), scores, 0)
 
 
-def select(boxes: Array, scores: Array, options: Options, levels: Array | None = None) -> Pairs:
-    """The candidates among boxes [N, 4] and scores [N, C], by anchor and then by class."""
+def thresholds(options: Options, labels: Array) -> Array:
+    """The score threshold of each of `labels`."""
+    each = np.full(labels.shape, options.score, np.float32)
+    for label, score in options.class_score:
+        each[labels == label] = score
+    return each
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def shorter_sides(boxes: Array, options: Options) -> Array:
+    """[N]: what `min_size` is compared with, for boxes [N, 4 or 5]."""
+    return (boxes[:, 2:4] - boxes[:, :2] + int(options.plus_one)).min(1)
+
+
+def select(
+    boxes: Array,
+    scores: Array,
+    options: Options,
+    levels: Array | None = None,
+    shown: Array | None = None,
+) -> Pairs:
+    """The candidates among boxes [N, 4] and scores [N, C], by anchor and then by class.
+
+    `shown` has the boxes as the model reports them, if that is in other coordinates.
+    """
     scores = finite_scores(boxes, scores)
     classes = np.arange(scores.shape[1])
-    passes = scores > np.float32(options.score)
+    passes = scores > thresholds(options, classes)
+    if options.min_size:
+        sides = shorter_sides(boxes if shown is None else shown, options)
+        passes &= sides[:, None] >= np.float32(options.min_size)
     if not options.multi_label:
         passes &= classes == scores.argmax(1)[:, None]
     if options.classes is not None:

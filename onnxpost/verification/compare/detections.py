@@ -33,7 +33,9 @@ def compare(
     matched, shown = [], boxes if shown is None else shown
     for image, answer in enumerate(_answers(outputs, boxes.shape, options.max_det)):
         own = Decoded(boxes[image], shown[image], scores[image], levels)
-        kept = suppress(own.boxes, select(own.boxes, own.scores, options, levels), options)
+        kept = suppress(
+            own.boxes, select(own.boxes, own.scores, options, levels, own.shown), options
+        )
         if not _agree(answer, own.shown, kept):
             try:
                 kept = replay(answer, own, options, exact)

@@ -11,12 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression.candidates import Pairs, cap_groups, finite_scores, ranks
+from onnxpost.reference.suppression.candidates import (
+    Pairs,
+    cap_groups,
+    finite_scores,
+    ranks,
+    shorter_sides,
+    thresholds,
+)
 from onnxpost.reference.suppression.pairwise import overlaps_with
 from onnxpost.reference.suppression.weightings import weights
 from onnxpost.spec.options import Options
 from onnxpost.verification.report import Fault
-from onnxpost.verification.tolerances import IOU_SLACK, ROTATED_IOU_SLACK, boxes_agree, score_slack
+from onnxpost.verification.tolerances import (
+    IOU_SLACK,
+    ROTATED_IOU_SLACK,
+    box_slack,
+    boxes_agree,
+    score_slack,
+)
 
 
 class Answer(NamedTuple):
@@ -49,7 +62,7 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
         contend = found.scores + score_slack(found.scores) >= worst
         found, sure = found.at(contend), sure[contend]
         low, high = _matrix_intervals(decoded.boxes, found, sure, options, exact)
-    threshold = np.float32(options.score)
+    threshold = thresholds(options, found.labels)
     picks, allowed = [], []
 
     def slack() -> Array:
@@ -61,15 +74,16 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
     for row, (box, score, label) in enumerate(zip(*answer, strict=True)):
         nearest = high if options.nms_kind.is_hard else score.clip(low, high)
         fits = (found.labels == label) & (abs(score - nearest) <= score_slack(high))
-        fits &= (high > 0) & (high + slack() > threshold)
+        fits &= (high > 0) & (high + slack() > threshold) & (score > threshold)
         fits[fits] = boxes_agree(box, boxes[found.anchors[fits]])
-        if not (fits.any() and score > threshold):
+        if not fits.any():
             raise Fault(f"row {row}, {_describe(box, score, label)}, should not be there")
         distances = abs(boxes[found.anchors[fits]] - box).max(1) + abs(nearest[fits] - score)
         pick = int(np.flatnonzero(fits)[distances.argmin()])
-        better = sure & (low - slack() > high[pick] + slack()[pick])
+        alive = sure & (low - slack() > threshold)
+        better = alive & (low - slack() > high[pick] + slack()[pick])
         if exact and high[pick] == found.scores[pick]:
-            better[:pick] |= (sure & (low == found.scores) & (low == high[pick]))[:pick]
+            better[:pick] |= (alive & (low == found.scores) & (low == high[pick]))[:pick]
         if better.any():
             raise Fault(f"row {row} should be {describe(int((low * better).argmax()))}")
         picks.append(pick)
@@ -120,12 +134,18 @@ def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs,
     """The pairs that may be candidates, and which of them surely are."""
     scores = finite_scores(decoded.boxes, decoded.scores)
     slack = np.zeros_like(scores) if exact else score_slack(scores)
-    threshold, classes = np.float32(options.score), np.arange(scores.shape[1])
+    classes = np.arange(scores.shape[1])
+    threshold = thresholds(options, classes)
     possible, sure = (scores > 0) & (scores + slack > threshold), scores - slack > threshold
     if not options.multi_label:
         near_best = scores + 2 * slack >= scores.max(1, keepdims=True)
-        possible &= classes == scores.argmax(1)[:, None] if exact else near_best
-        sure &= possible & (possible.sum(1, keepdims=True) == 1)
+        best = classes == scores.argmax(1)[:, None] if exact else near_best
+        possible &= best
+        sure &= best & (best.sum(1, keepdims=True) == 1)
+    if options.min_size:
+        spare = shorter_sides(decoded.shown, options)[:, None] - options.min_size
+        possible &= spare >= -2 * box_slack(decoded.shown)
+        sure &= spare > 2 * box_slack(decoded.shown)
     if options.classes is not None:
         possible &= np.isin(classes, options.classes)
     anchors, labels = np.nonzero(possible)
