@@ -23,7 +23,7 @@ from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runne
 from onnxpost.fusing.tags import ANCHORS
 from onnxpost.model.prune import freeze
 from onnxpost.model.structure import extract
-from onnxpost.spec.head import MOST_LEVELS
+from onnxpost.spec.priors import MOST_LEVELS
 from onnxpost.spec.recipe import read_recipe
 
 SCORES = (0.25, 0.001)
