@@ -15,18 +15,16 @@ import numpy as np
 import onnxpost
 from benchmarks.harness import print_table, zoo
 from onnxpost.evaluation.entries import Kept
-from onnxpost.evaluation.matching import Truth
+from onnxpost.evaluation.labels import LabelFiles
 from onnxpost.evaluation.metrics import measure
-from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.postprocessors import PostProcessors
 from onnxpost.evaluation.search import Estimate, resample
-from onnxpost.evaluation.task import COCO_DETECTIONS, FAIR_SCORE, Task
-from onnxpost.inference.detector import Preparer
+from onnxpost.evaluation.task import FAIR_SCORE, Task
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import load_model
-from onnxpost.splicing.bare_detector import examine
-from onnxpost.splicing.recipe import write_recipe
 from onnxpost.workflows.demo import bundled_detector
+from onnxpost.workflows.prepare import prepare
 from tests.support.labelled import (
     pycocotools_stats,
     write_coco,
@@ -50,27 +48,22 @@ KINDS = {
 
 def compare_kinds(path: Path, images: Path, labels: Path) -> tuple[list[str], list[str]]:
     """For each kind: AP / AR100, and its gain in AP over the baseline with a 95% margin."""
-    bare = examine(load_model(path))
     fair = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
-    recipe = write_recipe(bare, fair)
+    prepared = prepare(load_model(path), fair)
+    bare, recipe = prepared.detector, prepared.recipe
     settings = [recipe.options.replace(**each) for each in KINDS.values()]
-    task = Task(recipe, class_names(bare.model), images, labels)
-    prepare, postprocessors = (
-        Preparer(bare.model, recipe.options),
-        PostProcessors(bare, recipe, settings),
-    )
-    truths, kept, records = [], [], []
-    for image in task.dataset.images:
-        feeds, placement = prepare(image.path)
+    task = Task(recipe, class_names(bare.model), LabelFiles(images, labels), None)
+    postprocessors, kept, records = PostProcessors(bare, recipe, settings), [], []
+    for index, image in enumerate(task.dataset.images):
+        feeds, framing = postprocessors.prepare(image.path)
         inputs = postprocessors.inputs(feeds)
-        found = [placement.result(postprocessors(inputs, options)) for options in settings]
-        truths.append(Truth.of(image, task.classes))
+        found = [framing.result(postprocessors(inputs, options)) for options in settings]
         kept.append([Kept.of(each, task.classes) for each in found])
-        records.append(judge(truths[-1], found, task.classes.indices))
+        records.append(task.judge(index, found))
     metrics = [measure(task, each) for each in zip(*kept, strict=True)]
-    draws = resample(np.arange(len(truths)), len(truths), np.random.default_rng(0))
+    draws = resample(np.arange(len(kept)), len(kept), np.random.default_rng(0))
     figures = {
-        kind: Outcomes(each, Objects.of(truths)).average_precision(draws)
+        kind: Outcomes(each, task.objects).average_precision(draws)
         for kind, each in zip(KINDS, zip(*records, strict=True), strict=True)
     }
     gains = [Estimate.of(figures[k] - figures[BASELINE], -1) for k in KINDS if k != BASELINE]

@@ -8,12 +8,8 @@ import onnxpost
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
-    ImagesFlag,
-    LabelsFlag,
     NamesFlag,
     OutputsFlag,
-    PlotFlag,
-    SkipMissingFlag,
     option_fields,
     split_list,
     with_options,
@@ -24,12 +20,29 @@ from onnxpost.errors import OnnxpostError
 if TYPE_CHECKING:
     from onnxpost.evaluation.metrics import Metrics
 
+_RATES = ("precision", "recall", "F1")
+ImagesFlag = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder of images. A data.yaml needs none.")
+]
+LabelsFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="data.yaml, COCO JSON, or a folder of YOLO or VOC files."),
+]
+SplitFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The part of the data set to use. Default: val.")
+]
+SkipMissingFlag = Annotated[
+    bool, typer.Option("--skip-missing", help="Leave out labels whose image is not there.")
+]
+PlotFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF plot.")]
+
 
 @with_options
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
-    images: ImagesFlag,
-    labels: LabelsFlag,
+    images: ImagesFlag = None,
+    labels: LabelsFlag = None,
+    split: SplitFlag = None,
     names: NamesFlag = None,
     skip_missing: SkipMissingFlag = False,
     keypoint_sigmas: Annotated[
@@ -44,7 +57,7 @@ def evaluate(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Measure AP and AR on labelled images.
+    """Measure AP, AR, precision, recall and F1 on labelled images.
 
     A bare detector is measured at score 0.001, multi-label, with 100 detections, unless attach's
     options say otherwise.
@@ -57,6 +70,7 @@ def evaluate(
         model,
         images,
         labels,
+        split=split,
         names=names,
         skip_missing=skip_missing,
         keypoint_sigmas=sigmas,
@@ -77,8 +91,13 @@ def evaluate(
         say("")
     objects = sum(each.objects for each in result.classes)
     counts = f"{result.images} images, {objects} objects, {result.detections} detections"
-    say_fields([("Data", counts), *option_fields(result.options), ("Note", result.notes)])
-    say_fields([("Wrote", [path for path in (save, plot) if path])])
+    rates = ", ".join(f"{name} {getattr(result, name):.3f}" for name in _RATES)
+    threshold = (
+        f"score {result.score:g}{' or the class-score' if result.options.class_score else ''}"
+    )
+    say_fields([("In an app", f"{rates} (above {threshold}, at IoU 0.5)"), ("Data", counts)])
+    wrote = [path for path in (save, plot) if path]
+    say_fields([*option_fields(result.options), ("Note", result.notes), ("Wrote", wrote)])
 
 
 def _by_class(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:
@@ -87,10 +106,11 @@ def _by_class(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:
         for kind, metrics in measured.items()
         if kind != "boxes"
     }
-    rows: list[Sequence[object]] = [["class", "objects", "AP", "AP50", "AP75", "AR", *others]]
+    columns = ("objects", "AP", "AP50", "AP75", "AR", *_RATES)
+    rows: list[Sequence[object]] = [["class", *columns, *others]]
     for each in measured["boxes"].classes:
         more = [column.get(each.name) for column in others.values()]
-        rows.append([each.name, each.objects, each.AP, each.AP50, each.AP75, each.AR, *more])
+        rows.append([each.name, *(getattr(each, name) for name in columns), *more])
     return rows
 
 

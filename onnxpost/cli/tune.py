@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
+from onnxpost.cli.evaluate import ImagesFlag, LabelsFlag, PlotFlag, SkipMissingFlag, SplitFlag
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
-    ImagesFlag,
-    LabelsFlag,
     NamesFlag,
     OutputsFlag,
-    PlotFlag,
-    SkipMissingFlag,
     as_flags,
     output_flag,
     split_list,
@@ -26,12 +23,15 @@ if TYPE_CHECKING:
     from onnxpost.evaluation.search import Estimate
     from onnxpost.workflows.tune import Tuning
 
+_BEST_FEW = 5
+
 
 @with_options
 def tune(
-    model: Annotated[Path, typer.Argument(help="The bare detector.")],
-    images: ImagesFlag,
-    labels: LabelsFlag,
+    model: Annotated[Path, typer.Argument(help="The detector. NMS inside it is replaced.")],
+    images: ImagesFlag = None,
+    labels: LabelsFlag = None,
+    split: SplitFlag = None,
     output: Annotated[Path | None, output_flag("Write the chosen model.")] = None,
     goal: Annotated[
         str | None, typer.Option(metavar="ap|f1", help="What to make highest. Default: ap.")
@@ -48,19 +48,24 @@ def tune(
     plot: PlotFlag = None,
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
+    every: Annotated[
+        bool, typer.Option("--all", help="List every setting that was tried.")
+    ] = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Choose the suppression and its thresholds from labelled images.
 
-    Half of the images choose, and the other half judge the choice. An option of attach that you
-    give is not searched.
+    Half of the images choose a setting, and it replaces the default only if the other half confirms
+    its gain. Goals other than ap also choose the score threshold, for each class where that helps.
+    An option of attach that you give is not searched.
     """
     result = onnxpost.tune(
         model,
         images,
         labels,
         output,
+        split=split,
         goal=goal,
         precision=precision,
         recall=recall,
@@ -79,14 +84,14 @@ def tune(
     if as_json:
         say_json(result, command=command, output=output)
         return
-    say_table(_rows(result))
+    say_table(_rows(result, len(result.trials) if every else _BEST_FEW))
     say("")
     parts = f"{result.choosing_images} images choose and {result.held_out_images} are held out"
     say_fields(
         [
-            ("Goal", f"{result.goal}; {parts}"),
+            ("Goal", f"{result.goal}; {len(result.trials)} settings tried; {parts}"),
             ("Held out", [f"{name} {_interval(each)}" for name, each in result.held_out.items()]),
-            ("Gain", _verdict(result)),
+            ("Gain", _verdicts(result)),
             ("Attach", command),
             ("Note", result.notes),
             ("Wrote", [path for path in (output, plot) if path]),
@@ -94,22 +99,24 @@ def tune(
     )
 
 
-def _rows(result: "Tuning") -> list[Sequence[object]]:
-    """Best first, by the images that choose."""
+def _rows(result: "Tuning", most: int) -> list[Sequence[object]]:
+    """The best on the images that choose, with the default and the chosen setting."""
     figure, names = result.goal.figure, list(result.held_out)
     header = ["nms", "iou", "sigma", "classes", "score", f"choosing {figure}"]
     rows: list[Sequence[object]] = [[*header, f"held-out {names[0]}", *names[1:], "ms", ""]]
-    for index, trial in sorted(enumerate(result.trials), key=lambda each: -each[1].merit(figure)):
+    ranked = sorted(enumerate(result.trials), key=lambda each: -each[1].merit(figure))
+    for index, trial in ranked[:most] + [e for e in ranked[most:] if e[0] in (0, result.chosen)]:
         options = trial.options
         shown = {name: f"{value:g}" for name, value in options.thresholds.items()}
         row: list[object] = [options.nms, shown.get("iou"), shown.get("sigma")]
         row.append("multi-label" if options.multi_label else "best-class")
         if trial.choosing and trial.held_out:
-            row += [shown["score"], trial.choosing[figure], *map(trial.held_out.get, names)]
+            score = "by class" if options.class_score else shown["score"]
+            row += [score, trial.choosing[figure], *map(trial.held_out.get, names)]
         else:
             row += [None] * (2 + len(names))
-        marks = [mark for mark, at in (("chosen", result.chosen), ("default", 0)) if at == index]
-        rows.append([*row, f"{trial.milliseconds:.2f}", ", ".join(marks)])
+        roles = [role for role, at in (("chosen", result.chosen), ("default", 0)) if at == index]
+        rows.append([*row, f"{trial.milliseconds:.2f}", ", ".join(roles)])
     return rows
 
 
@@ -118,10 +125,16 @@ def _interval(estimate: "Estimate", sign: str = "") -> str:
     return f"{estimate.value:{sign}.3f} (95% interval {low} to {high})"
 
 
-def _verdict(result: "Tuning") -> str:
-    if result.gain is None:
-        return "the default cannot meet the goal" if result.chosen else "none: the default is best"
-    gain = f"{result.goal.figure} {_interval(result.gain, '+')} over the default"
-    if result.clear_gain:
-        return f"{gain}: more than noise"
-    return f"{gain}: {'keep the default' if result.gain.high < 0 else 'this may be noise'}"
+def _verdicts(result: "Tuning") -> list[str]:
+    def verdict(gain: "Estimate", source: str, kept: bool, otherwise: str) -> str:
+        doubt = "within noise" if gain.low <= 0 <= gain.high else "not confirmed"
+        outcome = "more than noise" if kept else f"{doubt}, so {otherwise} is kept"
+        return f"{result.goal.figure} {_interval(gain, '+')} {source}: {outcome}"
+
+    lines = ["the default cannot meet the goal" if result.best else "none: the default is best"]
+    if result.gain:
+        lines = [verdict(result.gain, "over the default", result.clear_gain, "the default")]
+    if result.class_gain:
+        kept = result.chosen == len(result.trials) - 1
+        lines.append(verdict(result.class_gain, "from class thresholds", kept, "one threshold"))
+    return lines

@@ -1,32 +1,19 @@
 """Which class of the labels each of a model's classes is."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels import Dataset
-from onnxpost.evaluation.labels.names import read_names
-from onnxpost.evaluation.vocabularies import (
-    BUILT_IN,
-    COCO_80,
-    COCO_LAYOUTS,
-    SYNONYMS,
-    UNUSED,
-    VOC_20,
-)
-from onnxpost.utils.files import PathLike, reading
+from onnxpost.spec.names import Names, name_key
+from onnxpost.spec.vocabularies import COCO_80, COCO_LAYOUTS, UNUSED, VOC_20
+from onnxpost.splicing.classes import names_by_label
 from onnxpost.utils.text import some
 
-# A file, a built-in list such as "coco80", "a,b,c", or the names themselves.
-Names: TypeAlias = PathLike | Sequence[str]
 NAME_THEM = (
     "Name the model's classes in its own order, in the labels' words: --names A,B,... or FILE"
 )
@@ -38,10 +25,11 @@ class ModelClasses:
     background: int | None
     names: Mapping[int, str]  # empty where the model has none
     reported: Sequence[int] | None = None  # None for all
+    count_is_exact: bool = True  # false for a model that gives labels, not a score for each class
 
     @property
-    def foreground(self) -> list[int]:
-        return [label for label in range(self.count) if label != self.background]
+    def foreground(self) -> range:
+        return range(self.background == 0, self.background or self.count)
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ class ClassMap:
     categories: list[int]  # those that are measured; a position in this list is a class index
     names: list[str]  # by class index
     indices: NDArray[np.int64]  # the class index of each of the model's labels, or -1
-    assumed: bool  # from the order or the number of classes, for want of names
+    assumed: bool  # from the order or the number of classes, because names are missing
     notes: list[str]
 
 
@@ -59,7 +47,7 @@ def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = Non
     # Digits are the real names of a digit detector's classes.
     all_named = {dataset.classes[category] for category in used} <= set(model.names.values())
     if names is not None:
-        called = _given_names(names, model)
+        called = names_by_label(names, model.count, model.foreground, model.count_is_exact)
     elif all_named or (_are_names(model.names) and _are_names(dataset.classes)):
         called = dict(model.names)
     else:
@@ -71,9 +59,9 @@ def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = Non
     if numbered and dataset.format == "YOLO":  # a class without objects is a class all the same
         category_of |= {name: int(name) for name in called.values() if name.isdecimal()}
     known = {
-        label: category_of[_key(called[label])]
+        label: category_of[name_key(called[label])]
         for label in model.foreground
-        if label in called and _key(called[label]) in category_of
+        if label in called and name_key(called[label]) in category_of
     }
     pairs = {k: v for k, v in known.items() if model.reported is None or k in model.reported}
     if not any(used[category] for category in pairs.values()):
@@ -99,16 +87,10 @@ def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = Non
     return ClassMap(categories, titles, np.array(indices), assumed, notes)
 
 
-def _key(name: str) -> str:
-    """The same for Dining_Table and dining table."""
-    key = re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name).strip())
-    return SYNONYMS.get(key.casefold(), key.casefold())
-
-
 def _are_names(names: Mapping[int, str]) -> bool:
     """Exporters fill in 0, class0 or LABEL_0 where they know no name."""
     return any(
-        _key(name) not in (f"{number}", f"class{number}", f"label{number}")
+        name_key(name) not in (f"{number}", f"class{number}", f"label{number}")
         for number, name in names.items()
     )
 
@@ -117,40 +99,23 @@ def _categories_by_key(dataset: Dataset, used: Counter[int]) -> dict[str, int]:
     """Of two with one name, the one with objects: some exports list a parent category too."""
     found: dict[str, int] = {}
     for category, name in dataset.classes.items():
-        other = found.setdefault(_key(name), category)
+        other = found.setdefault(name_key(name), category)
         if other != category and used[category]:
             if used[other]:
                 raise OnnxpostError(
                     f"{dataset.source} has objects of both {dataset.classes[other]!r} and "
                     f"{name!r}, which read as one class: merge them, or rename one"
                 )
-            found[_key(name)] = category
+            found[name_key(name)] = category
     return found
-
-
-def _given_names(names: Names, model: ModelClasses) -> dict[int, str]:
-    if isinstance(names, Sequence) and not isinstance(names, str):
-        listed = list(map(str, names))
-    elif names in BUILT_IN:
-        listed = list(BUILT_IN[str(names)])
-    elif isinstance(names, str) and ("," in names or not (Path(names).suffix or "/" in names)):
-        listed = [name.strip() for name in names.strip(", ").split(",")]
-    else:
-        with reading(names):
-            listed = list(read_names(Path(names)).values())
-    for labels in (range(model.count), model.foreground):
-        if len(listed) == len(labels):
-            return dict(zip(labels, listed, strict=True))
-    raise OnnxpostError(
-        f"--names has {len(listed)} names, and the model {len(model.foreground)} classes: give one "
-        f"for each, with {UNUSED} for a class that the labels lack"
-    )
 
 
 def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str], str]:
     """The model's classes in the labels' words, where only one reading is usual, and which."""
-    labels, classes = model.foreground, dataset.classes
-    keys = {_key(name) for name in classes.values()}
+    labels, classes = list(model.foreground), dataset.classes
+    if dataset.has_parent and len(classes) > len(labels):
+        classes = {category: name for category, name in classes.items() if category}
+    keys = {name_key(name) for name in classes.values()}
     if _are_names(classes):
         for title, vocabulary in (("COCO", COCO_LAYOUTS.get(len(labels))), ("Pascal VOC", VOC_20)):
             if vocabulary and len(vocabulary) == len(labels) and _mostly(keys, vocabulary):
@@ -159,18 +124,15 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
     elif dataset.format == "YOLO":
         # YOLO numbers COCO's classes from 0 to 79, whichever way the model does.
         if len(labels) in COCO_LAYOUTS and max(classes) < len(COCO_80):
-            layout = zip(labels, COCO_LAYOUTS[len(labels)], strict=True)
-            labels = [label for label, name in layout if name != UNUSED]
+            columns = zip(labels, COCO_LAYOUTS[len(labels)], strict=True)
+            labels = [label for label, name in columns if name != UNUSED]
         if max(classes) < len(labels):
             called = {label: str(number) for number, label in enumerate(labels)}
             return called, f"{dataset.source} has no names: its numbers follow the model's classes"
     in_order = dataset.format != "Pascal VOC" or len(classes) == 1
     if len(classes) == len(labels) and in_order:
         called = dict(zip(labels, classes.values(), strict=True))
-        return (
-            called,
-            f"For want of names, the model's classes are taken as {some(called.values())}",
-        )
+        return called, f"Without names, the model's classes are taken as {some(called.values())}"
     lacking = "the model has" if _are_names(classes) else "the labels have"
     raise OnnxpostError(
         f"cannot tell how the model's classes ({len(labels)}) match those of {dataset.source} "
@@ -179,4 +141,4 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
 
 
 def _mostly(keys: set[str], vocabulary: Sequence[str]) -> bool:
-    return 2 * len(keys.intersection(map(_key, vocabulary))) > len(keys)
+    return 2 * len(keys.intersection(map(name_key, vocabulary))) > len(keys)

@@ -2,30 +2,43 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.entries import Kept, Kind, detected_entry, labelled_entry
 from onnxpost.evaluation.extra import require
+from onnxpost.evaluation.outcomes import Outcomes, rates
 from onnxpost.evaluation.task import Task
+from onnxpost.spec.options import Options
 
 _IOU_TYPES = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 _IOU_50, _IOU_75 = 0, 5  # among the ten thresholds
+# How far off each of COCO's 17 body points may be, as a share of the person's size.
+_COCO_SIGMAS = (
+    *(0.026, 0.025, 0.025, 0.035, 0.035, 0.079, 0.079, 0.072, 0.072),
+    *(0.062, 0.062, 0.107, 0.107, 0.087, 0.087, 0.089, 0.089),
+)
 
 
 @dataclass(frozen=True)
 class ClassMetrics:
+    """The figures of one class that has labelled objects, from 0 to 1."""
+
     name: str
     objects: int
     AP: float
     AP50: float
     AP75: float
     AR: float
-    # At IoU 0.5, for recall 0, 0.01, ... 1.
-    precision: list[float] = field(repr=False)
+    precision_curve: list[float] = field(repr=False)  # at IoU 0.5, for recall 0, 0.01, ... 1
+    # Of boxes only, at IoU 0.5 and the model's own score threshold.
+    precision: float | None = None
+    recall: float | None = None
+    F1: float | None = None
 
 
 @dataclass(frozen=True)
@@ -90,12 +103,52 @@ def measure(
                 count,
                 **{key: figures[key] for key in ("AP", "AP50", "AP75")},
                 AR=figures[f"AR{evaluator.params.maxDets[-1]}"],
-                precision=precisions[-1][_IOU_50, :, 0].tolist(),
+                precision_curve=precisions[-1][_IOU_50, :, 0].tolist(),
             )
         )
     figures = _figures(evaluator.params, np.array(precisions), np.array(recalls)) if classes else {}
     absent: dict[str, Any] = dict.fromkeys(Metrics.__dataclass_fields__.keys() - {"classes"})
     return Metrics(**absent | figures, classes=classes)
+
+
+def with_rates(boxes: Metrics, task: Task, outcomes: Outcomes, options: Options) -> dict[str, Any]:
+    """The fields of `boxes`, with precision, recall and F1 at the thresholds of `options`."""
+    everything = np.ones(len(task.dataset.images))
+    right, found = outcomes.counts(everything, np.array([options.score]), options)[..., 0]
+    wanted = task.objects.count(everything)
+
+    def figures(classes: Any) -> dict[str, Any]:
+        sums = (each[classes].sum() for each in (right, found, wanted))
+        return {name: float(value) for name, value in rates(*sums).items()}
+
+    labelled = zip(boxes.classes, np.flatnonzero(wanted), strict=True)
+    classes = [replace(each, **figures(index)) for each, index in labelled]
+    return vars(boxes) | figures(...) | {"classes": classes}
+
+
+def keypoint_tolerances(
+    task: Task, shape: tuple[int, int] | None, given: Sequence[float] | None, notes: list[str]
+) -> Sequence[float] | None:
+    """The sigma of each of the model's keypoints. None, with a note, if they cannot be measured."""
+    count = shape[0] if shape else 0
+    if given is not None and (len(given) not in (1, count) or not all(0 < s < 1 for s in given)):
+        raise OnnxpostError(
+            f"the model has {count} keypoints: give --keypoint-sigmas one fraction, as 0.05, for "
+            "each or for all"
+        )
+    if not count:
+        return None
+    points = [each.keypoints for _, each in task.measured_objects() if each.keypoints]
+    counts = {len(each) // 3 for each in points if any(each[2::3])}
+    if counts != {count}:
+        labelled = " or ".join(map(str, sorted(counts))) or "none"
+        reason = f"the model has {count}, and {task.dataset.source} has {labelled}"
+    elif given is None and count != len(_COCO_SIGMAS):
+        reason = "COCO's tolerances are for its 17. Give yours with --keypoint-sigmas, as 0.05"
+    else:
+        return _COCO_SIGMAS if given is None else list(given) * (count // len(given))
+    notes.append(f"Keypoints are not measured: {reason}.")
+    return None
 
 
 def _evaluate_class(

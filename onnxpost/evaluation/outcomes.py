@@ -1,18 +1,20 @@
 """What became of each detection, and AP, precision and recall on any multiset of the images."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.evaluation.matching import IOU_THRESHOLDS, Truth, match, ranks
-from onnxpost.evaluation.task import COCO_DETECTIONS
 from onnxpost.inference.result import Result
+from onnxpost.spec.options import Options
 
+COCO_DETECTIONS = 100  # that COCO counts of each class in an image
 # Bit t of `hits` and `excused` is for IoU threshold t. `surplus` is past COCO's 100 of a class.
 _RECORD = np.dtype(
-    [("score", "f4"), ("class", "i4"), ("hits", "u2"), ("excused", "u2"), ("surplus", "?")]
+    [("score", "f4"), ("label", "i4"), ("hits", "u2"), ("excused", "u2"), ("surplus", "?")]
 )
 _BITS = (1 << np.arange(len(IOU_THRESHOLDS))).astype(np.uint16)
 _RECALLS = np.linspace(0, 1, 101)
@@ -26,13 +28,16 @@ def judge(
     truth: Truth, found: Sequence[Result], indices: NDArray[np.int64]
 ) -> list[NDArray[np.void]]:
     """For each setting's detections in one image, a record of each. `indices` maps the labels."""
-    classes = indices[np.concatenate([each.labels for each in found])]
-    settings = np.repeat(np.arange(len(found)), [len(each) for each in found])
-    rows = np.flatnonzero(classes >= 0)
-    classes, settings = classes[rows], settings[rows]
+    labels = np.concatenate([each.labels for each in found])
+    settings = _owners(found)
+    rows = np.flatnonzero(indices[labels] >= 0)
+    classes, settings = indices[labels[rows]], settings[rows]
     hits, excused = match(truth, np.concatenate([f.boxes for f in found])[rows], classes, settings)
     records = np.empty(len(rows), _RECORD)
-    records["score"], records["class"] = np.concatenate([f.scores for f in found])[rows], classes
+    records["score"], records["label"] = (
+        np.concatenate([f.scores for f in found])[rows],
+        labels[rows],
+    )
     records["hits"], records["excused"] = hits @ _BITS, excused @ _BITS
     records["surplus"] = ranks(settings * len(indices) + classes) >= COCO_DETECTIONS
     return np.split(records, np.searchsorted(settings, np.arange(1, len(found))))
@@ -44,11 +49,16 @@ class Objects:
 
     images: NDArray[np.int64]
     classes: NDArray[np.int64]
+    indices: NDArray[np.int64]  # the class index of each of the model's labels, or -1
 
     @classmethod
-    def of(cls, truths: Sequence[Truth]) -> "Objects":
+    def of(cls, truths: Sequence[Truth], indices: NDArray[np.int64]) -> "Objects":
         classes = [truth.classes[~truth.crowd] for truth in truths]
-        return cls(_owners(classes), np.concatenate(classes))
+        return cls(_owners(classes), np.concatenate(classes), indices)
+
+    def count(self, weights: Figures) -> Figures:
+        """How many each class has, in one draw."""
+        return np.bincount(self.classes, weights[self.images], self.indices.max() + 1).astype(float)
 
 
 class Outcomes:
@@ -56,18 +66,17 @@ class Outcomes:
 
     def __init__(self, records: Sequence[NDArray[np.void]], objects: Objects) -> None:
         self._records, self._images = np.concatenate(records), _owners(records)
-        self._objects = objects
+        self.objects, self._classes = objects, objects.indices[self._records["label"]]
 
     def average_precision(self, weights: Weights) -> Figures:
         """COCO's AP in each draw, over the classes that have objects in it."""
         counted = np.flatnonzero(~self._records["surplus"] & (weights.sum(0)[self._images] > 0))
-        records = self._records[counted]
-        order = counted[np.lexsort((-records["score"], records["class"]))]
-        classes = self._records["class"][order]
+        order = counted[np.lexsort((-self._records["score"][counted], self._classes[counted]))]
+        classes = self._classes[order]
         total, present = np.zeros((2, len(weights)))
-        for index in np.unique(self._objects.classes):
+        for index in np.unique(self.objects.classes):
             rows = order[slice(*np.searchsorted(classes, [index, index + 1]))]
-            wanted = weights[:, self._objects.images[self._objects.classes == index]].sum(1)
+            wanted = weights[:, self.objects.images[self.objects.classes == index]].sum(1)
             step = _VALUES_AT_ONCE // (len(_BITS) * len(rows) + 1) + 1
             for start in range(0, len(weights), step):
                 draws = slice(start, start + step)
@@ -90,22 +99,39 @@ class Outcomes:
         reached = np.searchsorted(_RECALLS, right / np.maximum(wanted, 1)[:, None, None], "right")
         return (best_beyond * np.diff(reached, axis=2, prepend=0)).sum(2).mean(1) / len(_RECALLS)
 
-    def precision_and_recall(
-        self, weights: Weights, thresholds: NDArray[np.float64]
-    ) -> tuple[Figures, Figures]:
-        """At IoU 0.5 over all classes, of the scores above each threshold: [draws, thresholds]."""
-        passed = np.searchsorted(thresholds.astype(np.float32), self._records["score"])
+    def counts(self, weights: Figures, thresholds: Figures, options: Options) -> Figures:
+        """Right and all detections above each threshold, in one draw: [2, classes, thresholds].
+
+        A label that has a `class_score` in `options` has passed that already, and always counts.
+        """
+        exempt = np.isin(self._records["label"], list(dict(options.class_score)))
+        scores = np.where(exempt, np.inf, self._records["score"])
+        shape = self.objects.indices.max() + 1, len(thresholds) + 1
+        cells = self._classes * shape[1] + np.searchsorted(thresholds.astype(np.float32), scores)
+        counts = self._count(cells, shape[0] * shape[1], weights[self._images]).reshape(2, *shape)
+        return counts[..., :0:-1].cumsum(2)[..., ::-1]
+
+    def rates(self, weights: Weights, options: Options) -> dict[str, Figures]:
+        """F1, precision and recall in each draw, at the score thresholds of `options`."""
+        thresholds = np.full(len(self.objects.indices), options.score, np.float32)
+        for label, score in options.class_score:
+            thresholds[label] = score
+        passed = self._records["score"] > thresholds[self._records["label"]]
+        right, found = self._count(self._images, weights.shape[1], passed) @ weights.T
+        return rates(right, found, weights[:, self.objects.images].sum(1))
+
+    def _count(self, bins: NDArray[np.int64], size: int, weights: NDArray[Any]) -> Figures:
+        """In each bin, the detections that are right at IoU 0.5, and all that no crowd excuses."""
         hit, excused = (self._records[name] & _BITS[0] > 0 for name in ("hits", "excused"))
-
-        def above(rows: NDArray[np.bool_]) -> Figures:
-            bins, images = passed[rows], self._images[rows]
-            counts = [np.bincount(bins, draw[images], len(thresholds) + 1) for draw in weights]
-            passing_just = np.array(counts, np.float64)[:, 1:]  # this threshold and no higher one
-            return passing_just[:, ::-1].cumsum(1)[:, ::-1]
-
-        right, wanted = above(hit), weights[:, self._objects.images].sum(1, keepdims=True)
-        return right / np.maximum(above(~excused), 1), right / np.maximum(wanted, 1)
+        return np.array([np.bincount(bins, weights * rows, size) for rows in (hit, ~excused)])
 
 
-def _owners(parts: Sequence[NDArray[np.generic]]) -> NDArray[np.int64]:
+def rates(right: Figures, found: Figures, wanted: Figures) -> dict[str, Figures]:
+    """From the numbers of right detections, of all detections, and of labelled objects."""
+    parts = {"F1": (found + wanted) / 2, "precision": found, "recall": wanted}
+    return {name: right / np.maximum(whole, 1) for name, whole in parts.items()}
+
+
+def _owners(parts: Sequence[Sized]) -> NDArray[np.int64]:
+    """For each item of the concatenated parts, the index of its part."""
     return np.repeat(np.arange(len(parts)), [len(part) for part in parts])

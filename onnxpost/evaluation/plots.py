@@ -35,13 +35,13 @@ def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> N
     for axes, (kind, metrics) in zip(panels, measured.items(), strict=True):
         commonest = sorted(metrics.classes, key=lambda each: -each.objects)
         for each in commonest[_MOST_NAMED_CLASSES:]:
-            axes.plot(recall, each.precision, color="0.88", linewidth=0.6)
+            axes.plot(recall, each.precision_curve, color="0.88", linewidth=0.6)
         for each in commonest[:_MOST_NAMED_CLASSES]:
             name = "".join(filter(str.isprintable, each.name[:_LONGEST_NAME]))
             label = f"{each.AP50:.3f}  {name}"
-            axes.plot(recall, each.precision, linewidth=1.2, label=label)
+            axes.plot(recall, each.precision_curve, linewidth=1.2, label=label)
         if len(commonest) > 1:
-            mean = np.mean([each.precision for each in commonest], 0)
+            mean = np.mean([each.precision_curve for each in commonest], 0)
             label = f"{metrics.AP50:.3f}  mean of {len(commonest)}"
             axes.plot(recall, mean, color=_INK, linewidth=2.5, label=label)
         overlap = "OKS" if kind == "keypoints" else "IoU"
@@ -73,11 +73,11 @@ def plot_search(path: PathLike, choice: Choice, goal: Goal) -> None:
     ring = {"color": _INK, "markersize": 13, "fillstyle": "none"}
     if default := points.get(choice.trials[0].options):
         axes.plot(*default, "s", label="default", **ring)
-    latency, value = points[choice.trials[choice.chosen].options]
-    axes.plot(latency, value, "D", label="chosen", **ring)
+    axes.plot(*points[choice.trials[choice.chosen].options], "D", label="chosen", **ring)
     if gain := choice.gain:
         margins = [[gain.value - gain.low], [gain.high - gain.value]]
-        axes.errorbar(latency, value, margins, color=_INK, capsize=4, label="95% of its gain")
+        best = points[choice.trials[choice.best].options]
+        axes.errorbar(*best, margins, color=_INK, capsize=4, label="best, with 95% of its gain")
     axes.set(xlabel="Post-processing, ms an image", ylabel=f"{goal.figure} on held-out images")
     axes.set(title=f"Searching for {goal}", xlim=(0, None))
     figure.legend(loc="outside right upper", fontsize="small", labelspacing=1)

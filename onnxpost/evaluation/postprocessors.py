@@ -5,37 +5,41 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpost.model.interface import image_input, threshold_feeds
+from onnxpost.inference.detector import Preparer
+from onnxpost.model.interface import threshold_feeds
+from onnxpost.model.probe import Watcher
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import extract
-from onnxpost.spec.options import SIZE_INPUT, Options
+from onnxpost.model.structure import extract, part_after
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
+from onnxpost.splicing.append import make_room
 from onnxpost.splicing.bare_detector import BareDetector
 from onnxpost.splicing.build import build
 
 _BOX_OUTPUTS = ["boxes", "scores", "labels", "count"]
+# These replace the options that shape the written file and change no detection.
+_PLAIN = {"layout": "padded", "standalone": False, "fuse": False, "require_thresholds": False}
 
 
 class PostProcessors:
-    """Settings that differ only in their thresholds share one standalone, tunable model."""
+    """Settings that differ only in thresholds share one tunable model, cut after its detector."""
 
     def __init__(self, detector: BareDetector, recipe: Recipe, settings: Sequence[Options]) -> None:
-        self._detector, self._recipe, self._image = detector, recipe, image_input(detector.model)
         self._sessions: dict[tuple[str, bool], Session] = {}
-        for options in settings:
-            if (key := (options.nms, options.multi_label)) not in self._sessions:
-                apart = options.replace(standalone=True, tunable=True)
-                model = build(detector, recipe.replace(options=apart))
-                self._sessions[key] = Session(extract(model, _BOX_OUTPUTS), threads=1)
+        for key, setting in {(each.nms, each.multi_label): each for each in settings}.items():
+            options = setting.replace(**_PLAIN, tunable=True)
+            renamed = make_room(detector.model.graph, options.reserved_names)
+            recipe = recipe.replace(options=options, renamed=renamed)
+            model = build(detector, recipe)
+            self._dtypes = {recipe.spliced_name(n): detector.probe.dtype(n) for n in recipe.outputs}
+            part = extract(part_after(model, self._dtypes), _BOX_OUTPUTS)
+            self._sessions[key] = Session(part, threads=1)
+        self.prepare, self._detector = Preparer(model, options), Watcher(model, list(self._dtypes))
 
     def inputs(self, feeds: Tensors) -> Tensors:
-        """Run the detector, for what every tail takes."""
-        probe, tensors = self._detector.probe, self._detector.probe(feeds)
-        assert self._image is not None
-        return {SIZE_INPUT: np.array(self._image.size_in(feeds), np.int64)} | {
-            self._recipe.spliced_name(name): tensors[name].astype(probe.dtype(name), copy=False)
-            for name in self._recipe.outputs
-        }
+        """Run the detector on what `prepare` gave. Returns what every setting takes."""
+        tensors = self._detector(feeds).items()
+        return feeds | {name: each.astype(self._dtypes[name], copy=False) for name, each in tensors}
 
     def __call__(self, inputs: Tensors, options: Options) -> Tensors:
         """The padded detections."""

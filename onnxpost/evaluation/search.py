@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.outcomes import Figures, Objects, Outcomes, Weights
+from onnxpost.evaluation.outcomes import Figures, Objects, Outcomes, Weights, rates
 from onnxpost.evaluation.task import CHECK_PREPARATION
 from onnxpost.spec.nms_kinds import NMS_KINDS
 from onnxpost.spec.options import Options
@@ -18,6 +18,8 @@ _DRAWS = 200
 _STANDARD_ERRORS = 1.96  # either way, for 95%
 # Resampling fewer images than this understates the noise.
 FEWEST_TO_JUDGE = 10
+_FEWEST_FOR_CLASS_SCORE = 30  # objects of a class, in the images that choose
+_PENALTIES = np.linspace(0.01, 0.99, 99)[:, None]
 
 
 def settings_to_try(default: Options, fixed: Mapping[str, Any], classes: int) -> list[Options]:
@@ -79,15 +81,15 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Split:
-    """Weights [1, images] of 1 and 0, for the two parts."""
+class Halves:
+    """Weights [1, images] of 1 and 0, for the images that choose and those that are held out."""
 
     choosing: Weights
     held_out: Weights
     draws: Weights  # the held-out images, then bootstrap samples of them
 
     @classmethod
-    def of(cls, images: int, objects: Objects, seed: int) -> "Split":
+    def of(cls, images: int, objects: Objects, seed: int) -> "Halves":
         """Random halves, which share the images that have objects equally."""
         rng = np.random.default_rng(seed)
         labelled = np.isin(np.arange(images), objects.images)
@@ -110,38 +112,46 @@ def resample(part: NDArray[np.int64], images: int, rng: np.random.Generator) -> 
     return draws
 
 
-def best_score(outcomes: Outcomes, goal: Goal, floor: float, weights: Weights) -> float | None:
-    """The score threshold, `floor` or more, that serves `goal` best; None if none meets it."""
+def best_scores(
+    outcomes: Outcomes, goal: Goal, options: Options, weights: Weights, shared: float | None = None
+) -> Options | None:
+    """`options` with the score threshold, theirs or higher, that serves `goal` best, if any can.
+
+    Given a `shared` threshold, each class with enough objects gets its own, and the rest keep that.
+    """
     if goal.figure == "AP":
-        return floor
+        return options
     steps = np.arange(_SCORE_STEPS) / _SCORE_STEPS
-    thresholds = np.array([floor, *steps[steps > floor]])
-    figures = {name: each[0] for name, each in _at(outcomes, weights, thresholds).items()}
+    thresholds = np.array([options.score, *steps[steps > options.score]])
+    counts = outcomes.counts(weights[0], thresholds, options)
+    wanted = outcomes.objects.count(weights[0])
+    if shared is not None:
+        own = np.flatnonzero(wanted >= _FEWEST_FOR_CLASS_SCORE)
+        picks = np.full((len(wanted), len(_PENALTIES)), np.searchsorted(thresholds, shared))
+        # The thresholds that are best together all maximise right detections minus one penalty for
+        # every detection. So only that penalty has to be searched.
+        for index in own:
+            profit = counts[0, index] - _PENALTIES * counts[1, index]
+            picks[index] = [_middle(row == row.max()) for row in profit]
+        counts = np.take_along_axis(counts, picks[None], 2)
+    figures = rates(counts[0].sum(0), counts[1].sum(0), wanted.sum())
     merit = figures[goal.figure]
     if goal.constraint:
         merit = np.where(figures[goal.constraint] >= goal.required, merit, -1)
     if merit.max() < 0:
         return None
-    # Of equally good thresholds take those that are best in the other respect, then the middle.
-    best = np.flatnonzero(merit == merit.max())
-    best = best[figures["F1"][best] == figures["F1"][best].max()]
-    return float(thresholds[best[len(best) // 2]])
+    # Of equally good thresholds, take those that are best in the other respect.
+    f1 = np.where(merit == merit.max(), figures["F1"], -1)
+    best = _middle(f1 == f1.max())
+    if shared is None:
+        return options.replace(score=float(thresholds[best]))
+    indices = enumerate(outcomes.objects.indices.tolist())
+    scores = {label: float(thresholds[picks[i, best]]) for label, i in indices if i in own}
+    return options.replace(score=shared, class_score=scores) if scores else None
 
 
-def figures_of(
-    outcomes: Outcomes, goal: Goal, score: float, weights: Weights
-) -> dict[str, Figures]:
-    """For each draw: AP, or else F1, precision and recall at the threshold `score`."""
-    if goal.figure == "AP":
-        return {"AP": outcomes.average_precision(weights)}
-    return {name: each[:, 0] for name, each in _at(outcomes, weights, np.array([score])).items()}
-
-
-def _at(outcomes: Outcomes, weights: Weights, thresholds: Figures) -> dict[str, Figures]:
-    precision, recall = outcomes.precision_and_recall(weights, thresholds)
-    both = precision + recall
-    f1 = np.divide(2 * precision * recall, both, out=np.zeros_like(both), where=both > 0)
-    return {"F1": f1, "precision": precision, "recall": recall}
+def _middle(mask: NDArray[np.bool_]) -> int:
+    return int(np.flatnonzero(mask)[mask.sum() // 2])
 
 
 @dataclass(frozen=True)
@@ -149,8 +159,8 @@ class Trial:
     """One setting. Its figures are None if no score threshold meets the goal's constraint."""
 
     options: Options
-    choosing: dict[str, float] | None
-    held_out: dict[str, float] | None
+    choosing: dict[str, float] | None = None
+    held_out: dict[str, float] | None = None
     milliseconds: float | None = None  # the post-processing of an image, on one thread
 
     def merit(self, figure: str) -> float:
@@ -160,40 +170,72 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    trials: list[Trial]  # the default first
+    trials: list[Trial]  # the default first; last, if it was tried, one with class thresholds
+    best: int  # on the choosing images, with one threshold for all classes
     chosen: int
-    held_out: dict[str, Estimate]
-    gain: Estimate | None  # in the goal's figure, over the default
+    held_out: dict[str, Estimate]  # the figures of the chosen trial
+    gain: Estimate | None  # of the best over the default, in the goal's figure
+    clear_gain: bool  # whether the held-out images confirm that gain
+    class_gain: Estimate | None  # of a threshold for each class, over one for all
 
 
 def choose(
-    settings: Sequence[Options], outcomes: Callable[[int], Outcomes], goal: Goal, split: Split
+    settings: Sequence[Options], outcomes: Callable[[int], Outcomes], goal: Goal, halves: Halves
 ) -> Choice:
-    """The best setting on the choosing images alone. The first wins a tie."""
-    trials = [_try(options, outcomes(i), goal, split) for i, options in enumerate(settings)]
-    merits = [trial.merit(goal.figure) for trial in trials]
-    chosen = int(np.argmax(merits))
-    if merits[chosen] < 0:
+    """The best setting on the choosing images, if it also beats the first on the held-out ones.
+
+    A score threshold for each class is then tried, and has to prove itself in the same way.
+    """
+
+    def figures(index: int, options: Options, weights: Weights) -> dict[str, Figures]:
+        if goal.figure == "AP":
+            return {"AP": outcomes(index).average_precision(weights)}
+        return outcomes(index).rates(weights, options)
+
+    def trial(index: int, shared: float | None = None) -> Trial:
+        options = best_scores(outcomes(index), goal, settings[index], halves.choosing, shared)
+        if options is None:
+            return Trial(settings[index])
+        both = figures(index, options, np.vstack([halves.choosing, halves.held_out])).items()
+        choosing, held_out = ({name: float(each[part]) for name, each in both} for part in (0, 1))
+        return Trial(options, choosing, held_out)
+
+    trials = list(map(trial, range(len(settings))))
+    best = chosen = int(np.argmax([each.merit(goal.figure) for each in trials]))
+    if trials[best].merit(goal.figure) < 0:
         raise OnnxpostError(
             f"no setting reaches {goal.constraint} {goal.required:g} at any score above "
             f"{settings[0].score:g}: ask for less, or use --goal f1"
         )
-    if merits[chosen] == 0:
+    if trials[best].merit(goal.figure) == 0:
         raise OnnxpostError(f"no setting finds any labelled object. {CHECK_PREPARATION}")
+    drawn, gain, clear, class_gain = (
+        figures(best, trials[best].options, halves.draws),
+        None,
+        False,
+        None,
+    )
+    if best and trials[0].choosing:
+        default = figures(0, trials[0].options, halves.draws)
+        gain, clear = _gain(drawn, default, goal, halves)
+        chosen, drawn = (best, drawn) if clear else (0, default)
+    # Under agnostic NMS, one class's threshold changes what is suppressed in the others.
+    free = not (goal.figure == "AP" or settings[0].agnostic or settings[0].class_score)
+    several = outcomes(0).objects.indices.max() > 0
+    if free and several and (by_class := trial(chosen, trials[chosen].options.score)).choosing:
+        trials.append(by_class)
+        own = figures(chosen, by_class.options, halves.draws)
+        class_gain, confirmed = _gain(own, drawn, goal, halves)
+        chosen, drawn = (len(trials) - 1, own) if confirmed else (chosen, drawn)
+    held_out = {name: Estimate.of(each) for name, each in drawn.items()}
+    return Choice(trials, best, chosen, held_out, gain, clear, class_gain)
 
-    def resampled(index: int) -> dict[str, Figures]:
-        return figures_of(outcomes(index), goal, trials[index].options.score, split.draws)
 
-    figures, gain = resampled(chosen), None
-    if chosen and trials[0].choosing:
-        # Both see the same draws, so the noise that they share cancels.
-        gain = Estimate.of(figures[goal.figure] - resampled(0)[goal.figure], least=-1)
-    return Choice(trials, chosen, {k: Estimate.of(each) for k, each in figures.items()}, gain)
-
-
-def _try(options: Options, outcomes: Outcomes, goal: Goal, split: Split) -> Trial:
-    if (score := best_score(outcomes, goal, options.score, split.choosing)) is None:
-        return Trial(options, None, None)
-    figures = figures_of(outcomes, goal, score, np.vstack([split.choosing, split.held_out]))
-    choosing, held_out = ({k: float(each[part]) for k, each in figures.items()} for part in (0, 1))
-    return Trial(options.replace(score=score), choosing, held_out)
+def _gain(
+    new: Mapping[str, Figures], old: Mapping[str, Figures], goal: Goal, halves: Halves
+) -> tuple[Estimate, bool]:
+    """The gain on the held-out images, and whether it is real. Shared draws cancel shared noise."""
+    gain = Estimate.of(new[goal.figure] - old[goal.figure], least=-1)
+    name = goal.constraint  # a gain must not be bought by missing the requirement
+    fair = name is None or new[name][0] >= min(old[name][0], goal.required)
+    return gain, bool(gain.low > 0 and fair and halves.held_out.sum() >= FEWEST_TO_JUDGE)

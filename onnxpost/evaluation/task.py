@@ -1,41 +1,35 @@
 """What `evaluate` and `tune` both start from: the labels, tied to a model's classes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.classes import NAME_THEM, ModelClasses, Names, map_classes
-from onnxpost.evaluation.labels import LabelledImage, LabelledObject, read_labels
+from onnxpost.evaluation.classes import NAME_THEM, ModelClasses, map_classes
+from onnxpost.evaluation.labels import LabelFiles, LabelledImage, LabelledObject
 from onnxpost.evaluation.matching import Truth, close_pairs
+from onnxpost.evaluation.outcomes import Objects, judge
 from onnxpost.inference.result import Result
+from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.utils.files import PathLike
 
-# What published figures use. COCO counts 100 detections of each class in an image.
-FAIR_SCORE = 0.001
-COCO_DETECTIONS = 100
+FAIR_SCORE = 0.001  # the threshold of published APs
 CHECK_PREPARATION = (
     "Check the labels, and that --channels, --mean, --std and --fit prepare images as in training"
 )
-_FEWEST_WITNESSES = 10
+_FEWEST_CONFUSIONS = 10
 _CONFIDENT = 0.25
 _NEARLY_ALWAYS = 0.8
 
 
 class Task:
-    """Also watches the detections for signs that the classes are tied wrongly."""
+    """Judges detections, and watches them for signs that the classes are tied wrongly."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        model_names: Mapping[int, str],
-        images: PathLike,
-        labels: PathLike,
-        names: Names | None = None,
-        skip_missing: bool = False,
+        self, recipe: Recipe, model_names: Mapping[int, str], files: LabelFiles, names: Names | None
     ) -> None:
         head = recipe.head
         if head.has("angle"):
@@ -43,44 +37,56 @@ class Task:
                 "this model's boxes are rotated, and COCO's AP is for upright ones: measure it "
                 "with its training framework"
             )
-        self.dataset = read_labels(
-            images, labels, skip_missing=skip_missing, keypoints=head.keypoints
-        )
+        self.dataset = files.read(head.keypoints)
         count = head.width("classes")
-        place = recipe.chain.style.boxes.background if recipe.chain else head.background
-        background = {"first": 0, "last": count - 1}.get(place)
-        model = ModelClasses(count, background, model_names, recipe.options.classes)
-        self.classes = map_classes(model, self.dataset, names)
-        self._sightings = Counter[tuple[int, int]]()  # of the model's label and the class index
+        column = recipe.chain.style.boxes.background if recipe.chain else head.background
+        background = {"first": 0, "last": count - 1}.get(column)
+        self._model = ModelClasses(
+            count, background, model_names, recipe.options.classes, not head.has("label")
+        )
+        self.classes = map_classes(self._model, self.dataset, names)
+        self._truths = [Truth.of(image, self.classes) for image in self.dataset.images]
+        self.objects = Objects.of(self._truths, self.classes.indices)
+        self._confusions = Counter[tuple[int, int]]()  # of the model's label and the class index
 
     def measured_objects(self) -> Iterator[tuple[LabelledImage, LabelledObject]]:
         measured = set(self.classes.categories)
         for image in self.dataset.images:
             yield from ((image, each) for each in image.objects if each.category in measured)
 
+    def unlabelled_classes(self) -> list[str]:
+        """The classes that the model reports and that have no labelled object."""
+        model, labelled = self._model, set(self.objects.classes.tolist())
+        labels = model.reported or model.foreground
+        return [
+            model.names.get(k, str(k)) for k in labels if self.classes.indices[k] not in labelled
+        ]
+
     @property
     def files(self) -> list[Path]:
         return [self.dataset.source, *(image.path for image in self.dataset.images)]
 
-    def witness(self, image: LabelledImage, found: Result) -> None:
-        """Count what the best confident detection on each object calls it."""
-        truth = Truth.of(image, self.classes)
-        rows, objects, _ = close_pairs(truth, found.boxes[found.scores > _CONFIDENT], None)
-        for each, first in zip(*np.unique(objects, return_index=True), strict=True):
+    def judge(self, image: int, found: Sequence[Result]) -> list[NDArray[np.void]]:
+        """The records for `Outcomes`, of each setting's detections in the image of this number."""
+        truth, first = self._truths[image], found[0]
+        # Count which class the best confident detection on each object gives it.
+        rows, objects, _ = close_pairs(truth, first.boxes[first.scores > _CONFIDENT], None)
+        for each, best in zip(*np.unique(objects, return_index=True), strict=True):
             if not truth.crowd[each]:
-                self._sightings[int(found.labels[rows[first]]), int(truth.classes[each])] += 1
+                self._confusions[int(first.labels[rows[best]]), int(truth.classes[each])] += 1
+        return judge(truth, found, self.classes.indices)
 
     def notes(self) -> list[str]:
         """What the user should know. Raises if the images refute classes that were assumed."""
         notes = self.dataset.notes + self.classes.notes
         seen, wrong = Counter[int](), Counter[tuple[int, int]]()
-        for (label, index), count in self._sightings.items():
+        for (label, index), count in self._confusions.items():
             seen[index] += count
             if self.classes.indices[label] != index:
                 wrong[label, index] = count
-        refuted = seen.total() >= _FEWEST_WITNESSES and 2 * wrong.total() > seen.total()
+        refuted = seen.total() >= _FEWEST_CONFUSIONS and 2 * wrong.total() > seen.total()
         for (label, index), count in wrong.most_common():
-            if refuted or count >= max(_FEWEST_WITNESSES, _NEARLY_ALWAYS * seen[index]):
+            if refuted or count >= max(_FEWEST_CONFUSIONS, _NEARLY_ALWAYS * seen[index]):
                 problem = (
                     f"the model gives its class {label} to {count} of the {seen[index]} objects "
                     f"that it finds and {self.dataset.source} calls {self.classes.names[index]!r}"

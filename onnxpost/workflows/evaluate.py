@@ -2,62 +2,65 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
-
-import onnx
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, Unpack
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.classes import Names
 from onnxpost.evaluation.entries import Kept, Kind
 from onnxpost.evaluation.extra import require
-from onnxpost.evaluation.metrics import Metrics, measure
+from onnxpost.evaluation.labels import LabelFiles
+from onnxpost.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
+from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.plots import check_plot, plot_precision_recall
-from onnxpost.evaluation.task import CHECK_PREPARATION, COCO_DETECTIONS, FAIR_SCORE, Task
-from onnxpost.heads import Head, HeadSource
+from onnxpost.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
+from onnxpost.heads import HeadSource
 from onnxpost.inference.detector import Detector
+from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.names import Names
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import Recipe, find_recipe
-from onnxpost.spec.schema import given
+from onnxpost.splicing.classes import with_class_numbers
+from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
 from onnxpost.utils.progress import tracked
-from onnxpost.workflows.attach import attach
+from onnxpost.workflows.attach import attach_and_report
+
+T = TypeVar("T")
 
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
-_FAIR_OPTIONS: dict[str, Any] = {
-    "score": FAIR_SCORE,
-    "max_det": COCO_DETECTIONS,
-    "multi_label": True,
-}
-# How far off each of COCO's 17 body points may be, as a share of the person's size.
-_COCO_SIGMAS = (
-    *(0.026, 0.025, 0.025, 0.035, 0.035, 0.079, 0.079, 0.072, 0.072),
-    *(0.062, 0.062, 0.107, 0.107, 0.087, 0.087, 0.089, 0.089),
-)
+_FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
 
 
 @dataclass(frozen=True)
 class Evaluation(Metrics):
     """The metrics of the boxes, with those of masks and keypoints where both sides have them."""
 
+    # Of the boxes of all classes together, at IoU 0.5 and the model's own `score` threshold.
+    precision: float
+    recall: float
+    F1: float
+    score: float
     masks: Metrics | None
     keypoints: Metrics | None
     images: int
     detections: int
-    options: Options  # as they were measured
+    options: Options  # as AP was measured
     notes: list[str]
 
 
 def evaluate(
     model: ModelSource,
-    images: PathLike,
-    labels: PathLike,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
     *,
+    split: str | None = None,
     names: Names | None = None,
     skip_missing: bool = False,
     keypoint_sigmas: Sequence[float] | None = None,
@@ -68,32 +71,62 @@ def evaluate(
     outputs: Sequence[str] | None = None,
     **options: Unpack[OptionKeywords],
 ) -> Evaluation:
-    """COCO's AP and AR of a model on a folder of images.
+    """COCO's AP and AR of a model, and its precision, recall and F1, on labelled images.
 
-    `labels` is a COCO JSON file, or a folder of YOLO text or Pascal VOC XML files. A spliced model
-    is measured as it is. A bare detector is attached to first, with `head`, `outputs` and `options`
-    over settings that are fair for AP. `names` gives the model's classes in the labels' words.
-    `save` gets the detections as COCO JSON, and `plot` the precision-recall curves.
+    Args:
+        model: A spliced model, which is measured as it is, or a bare detector. That is attached to
+            first, with `head`, `outputs` and `options` over settings that are fair for AP.
+        images: The folder of images. It is not needed with a data.yaml.
+        labels: A data.yaml, a COCO JSON file, or a folder of YOLO or Pascal VOC files. It is not
+            needed if the labels are in `images`.
+        split: Which part of a divided data set to use. The default is "val".
+        names: The model's classes in its own order, in the labels' words.
+        skip_missing: Leave out labels whose image is not there.
+        keypoint_sigmas: The OKS tolerance of each keypoint, or of all, unless they are COCO's 17.
+        save: Where to write the detections as COCO JSON.
+        plot: Where to draw the precision-recall curves.
+
+    >>> result = onnxpost.evaluate("yolov8n.onnx", "photos")
+    >>> result.AP50 > 0.5, result.score
+    (True, 0.25)
     """
     require("faster_coco_eval")
     if plot is not None:
         check_plot(plot)
-    choices = given(options)
-    Options.parse(choices)
-    detector, used, notes = _detector(load_model(model), head, outputs, choices)
-    task = Task(detector.recipe, detector.names, images, labels, names, skip_missing)
+    choices, files = checked_choices(options), LabelFiles(images, labels, split, skip_missing)
+    loaded = load_model(model)
+    if recipe := find_recipe(loaded):
+        choices = with_class_numbers(choices, class_names(loaded))
+        own = _unchanged(recipe, head, outputs, choices)
+        fed, notes = {name: getattr(own, name) for name in TUNABLE_INPUTS if name in choices}, []
+        if own.tunable and "score" not in choices and own.score > FAIR_SCORE:
+            fed["score"] = FAIR_SCORE
+            notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
+        used = own.replace(**fed)
+    else:
+        fair: dict[str, Any] = _FAIR_OPTIONS | choices
+        attached, _ = with_photos_if_needed(
+            partial(attach_and_report, loaded, head=head, outputs=outputs, names=names, **fair),
+            files,
+        )
+        loaded, used, restored = attached.model, attached.recipe.options, attached.prepared.restored
+        usual = dict(Options()) | attached.recipe.head.defaults | restored.options(choices)
+        own, fed = used.replace(score=usual["score"]), {}
+        notes = [*restored.notes, "The bare detector was measured with the NMS shown."]
+    detector = Detector(loaded, **fed)
+    task = Task(detector.recipe, detector.names, files, names)
     check_destinations([save, plot], files_of(model) + files_among(head, names) + task.files)
-    sigmas = _keypoint_sigmas(task, detector.recipe.head, keypoint_sigmas, notes)
+    sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
-    kept, has_masks = [], False
-    for image in tracked(task.dataset.images, "Detecting", progress):
+    kept, records, has_masks = [], [], False
+    for index, image in enumerate(tracked(task.dataset.images, "Detecting", progress)):
         feeds, framing = detector.prepare(image.path)
         padded = detector.infer(feeds)
         has_masks = bool(_MASK_OUTPUTS & padded.keys())
         if unoutlined and save is None:  # nobody would see them
             padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
         found = framing.result(padded)
-        task.witness(image, found)
+        records += task.judge(index, [found])
         kept.append(Kept.of(found, task.classes))
     notes += task.notes() + _unfairness(task, used)
     if has_masks and unoutlined:
@@ -114,7 +147,8 @@ def evaluate(
     if plot is not None:
         plot_precision_recall(plot, measured)
     return Evaluation(
-        **vars(measured["boxes"]),
+        **with_rates(measured["boxes"], task, Outcomes(records, task.objects), own),
+        score=own.score,
         masks=measured.get("masks"),
         keypoints=measured.get("keypoints"),
         images=len(kept),
@@ -124,29 +158,20 @@ def evaluate(
     )
 
 
-def _detector(
-    model: onnx.ModelProto, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
-) -> tuple[Detector, Options, list[str]]:
-    """The detector, the options that it runs with, and notes on them."""
-    if (recipe := find_recipe(model)) is None:
-        detector = Detector(attach(model, head=head, outputs=outputs, **_FAIR_OPTIONS | choices))
-        note = "This is a bare detector, so it was measured with the post-processing shown."
-        return detector, detector.recipe.options, [note]
-    _refuse_changes(recipe, head, outputs, choices)
-    notes = []
-    if recipe.options.tunable and "score" not in choices and recipe.options.score > FAIR_SCORE:
-        choices = choices | {"score": FAIR_SCORE}
-        notes.append(
-            f"The model is tunable, so it was measured at score {FAIR_SCORE}, not at its default "
-            f"of {recipe.options.score:g}."
-        )
-    thresholds = {name: choices[name] for name in TUNABLE_INPUTS if name in choices}
-    return Detector(model, **thresholds), recipe.options.replace(**choices), notes
+def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T, Path | None]:
+    """`step()`, or if that cannot tell the head, `step(images=...)` with the folder it got."""
+    try:
+        return step(), None
+    except OnnxpostError as error:
+        if "--images" not in str(error):
+            raise
+        return step(images=files.folder.root), files.folder.root
 
 
-def _refuse_changes(
+def _unchanged(
     recipe: Recipe, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
-) -> None:
+) -> Options:
+    """A spliced model's options with the thresholds in `choices`. Any other change is refused."""
     wanted = recipe.options.replace(**choices)
     changed = [k for k, v in wanted if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS]
     if head not in ("auto", recipe.head.name):
@@ -158,39 +183,15 @@ def _refuse_changes(
             f"this model is spliced already, so its {changed[0].replace('_', '-')} cannot change: "
             "leave that option out, or give the bare detector"
         )
-
-
-def _keypoint_sigmas(
-    task: Task, head: Head, given: Sequence[float] | None, notes: list[str]
-) -> Sequence[float] | None:
-    """One for each keypoint; None if keypoints cannot be measured."""
-    count = head.keypoints[0] if head.keypoints else 0
-    if given is not None and (len(given) not in (1, count) or not all(0 < s < 1 for s in given)):
-        raise OnnxpostError(
-            f"the model has {count} keypoints: give --keypoint-sigmas one fraction, as 0.05, for "
-            "each or for all"
-        )
-    if not count:
-        return None
-    points = [each.keypoints for _, each in task.measured_objects() if each.keypoints]
-    counts = {len(each) // 3 for each in points if any(each[2::3])}
-    if counts != {count}:
-        labelled = " or ".join(map(str, sorted(counts))) or "none"
-        reason = f"the model has {count}, and {task.dataset.source} has {labelled}"
-    elif given is None and count != len(_COCO_SIGMAS):
-        reason = "COCO's tolerances are for its 17. Give yours with --keypoint-sigmas, as 0.05"
-    else:
-        return _COCO_SIGMAS if given is None else list(given) * (count // len(given))
-    notes.append(f"Keypoints are not measured: {reason}.")
-    return None
+    return wanted
 
 
 def _unfairness(task: Task, options: Options) -> list[str]:
     """Notes on what keeps the AP below that which the detector could reach."""
     notes = []
-    if options.score > _HIGHEST_FAIR_SCORE:
+    if (score := max([options.score, *dict(options.class_score).values()])) > _HIGHEST_FAIR_SCORE:
         notes.append(
-            f"The score threshold {options.score:g} is too high for a fair AP: it cuts off the "
+            f"The score threshold {score:g} is too high for a fair AP: it cuts off the "
             f"precision-recall curve. Build the model with --score {FAIR_SCORE} or --tunable."
         )
     if options.max_det < COCO_DETECTIONS:

@@ -4,45 +4,51 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.classes import Names
-from onnxpost.evaluation.matching import Truth
-from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.evaluation.labels import LabelFiles
+from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.plots import check_plot, plot_search
 from onnxpost.evaluation.postprocessors import PostProcessors
-from onnxpost.evaluation.search import FEWEST_TO_JUDGE, Choice, Goal, Split, choose, settings_to_try
-from onnxpost.evaluation.task import COCO_DETECTIONS, FAIR_SCORE, Task
+from onnxpost.evaluation.search import (
+    FEWEST_TO_JUDGE,
+    Choice,
+    Goal,
+    Halves,
+    choose,
+    settings_to_try,
+)
+from onnxpost.evaluation.task import FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
-from onnxpost.inference.detector import Preparer
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Tensors
 from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options
-from onnxpost.spec.recipe import find_recipe
 from onnxpost.spec.schema import given
-from onnxpost.splicing.bare_detector import examine
-from onnxpost.splicing.recipe import write_recipe
+from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.progress import tracked
+from onnxpost.utils.text import some
 from onnxpost.workflows.attach import attach
+from onnxpost.workflows.evaluate import with_photos_if_needed
+from onnxpost.workflows.prepare import prepare
 
 _SEARCHED = ("nms", "score", "iou", "sigma", "multi_label")
-# These shape the written model, and change no detection.
-_PACKAGING = ("layout", "tunable", "standalone", "fuse", "preprocess", "pixels")
 _TIMED_IMAGES = 9
 
 
 @dataclass(frozen=True)
 class Tuning(Choice):
+    """What `tune` returns: every setting that it tried, and the one that it chose."""
+
     options: dict[str, Any]  # the keywords with which `attach` builds the chosen model
-    clear_gain: bool  # whether the held-out images show that it beats the default
     goal: Goal
     choosing_images: int
     held_out_images: int
@@ -51,10 +57,11 @@ class Tuning(Choice):
 
 def tune(
     model: ModelSource,
-    images: PathLike,
-    labels: PathLike,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
     output: PathLike | None = None,
     *,
+    split: str | None = None,
     goal: str | None = None,
     precision: float | None = None,
     recall: float | None = None,
@@ -67,57 +74,66 @@ def tune(
     outputs: Sequence[str] | None = None,
     **options: Unpack[OptionKeywords],
 ) -> Tuning:
-    """Search the kind of NMS, IoU, sigma and multi-label for a bare detector.
+    """Search the kind of NMS, its thresholds and multi-label for a detector.
 
-    `goal` is "ap", the default, or "f1". That, a required `precision` and a required `recall` also
-    choose the score threshold. Half of the images, drawn by `seed`, choose, and the other half
-    judge the choice. `options` are those of `attach`: one that is given is not searched. The
-    chosen model is verified and written to `output`.
+    Half of the images choose the best setting. It replaces the default only if the other half
+    confirms its gain. Arguments that are not listed here are those of `evaluate`.
+
+    Args:
+        output: Where to write the chosen model, after verifying it.
+        goal: "ap", the default, or "f1", which also chooses the score thresholds.
+        precision: Instead of `goal`: find the best recall at this precision or more.
+        recall: Instead of `goal`: find the best precision at this recall or more.
+        seed: Decides which images are held out.
+        options: Those of `attach`. One that is given is not searched.
+
+    >>> tuning = onnxpost.tune("yolov8n.onnx", "photos", goal="f1", nms="hard")
+    >>> model = onnxpost.attach("yolov8n.onnx", **tuning.options)
     """
     aim = Goal.parse(goal, precision, recall)
     if seed < 0:
         raise OnnxpostError(f"the seed is {seed} but should be 0 or more")
     if plot is not None:
         check_plot(plot)
-    fixed = given(options)
-    Options.parse(fixed)
-    loaded = load_model(model)
-    if find_recipe(loaded) is not None:
+    fixed = checked_choices(options)
+    if "tile" in fixed:
         raise OnnxpostError(
-            "this model is spliced already, so its suppression is settled: tune the bare detector, "
-            "or measure this one with `onnxpost eval`"
+            "tune runs the detector once for all settings, which --tile does not allow: tune "
+            "without it, then add it to the printed line and measure that model with eval"
         )
-    bare = examine(loaded, head, outputs)
+    files, loaded = LabelFiles(images, labels, split, skip_missing), load_model(model)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
-    write_recipe(bare, fair | fixed)  # a choice that cannot be built should not wait for the search
-    unpackaged = {name: Options.model_fields[name].default for name in _PACKAGING}
-    recipe = write_recipe(bare, fair | fixed | unpackaged)
-    prepare = Preparer(loaded, recipe.options)
-    task = Task(recipe, class_names(loaded), images, labels, names, skip_missing)
+    prepared, photos = with_photos_if_needed(
+        partial(prepare, loaded, fair | fixed, head, outputs, names), files
+    )
+    recipe = prepared.recipe
+    task = Task(recipe, class_names(loaded), files, names)
     check_destinations([output, plot], files_of(model) + files_among(head, names) + task.files)
-    truths = [Truth.of(image, task.classes) for image in task.dataset.images]
-    objects = Objects.of(truths)
-    split = Split.of(len(truths), objects, seed)
+    halves = Halves.of(len(task.dataset.images), task.objects, seed)
 
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
-    postprocessors = PostProcessors(bare, recipe, settings)
-    records, samples = _sweep(task, truths, prepare, postprocessors, settings, progress)
-    notes = task.notes()
-    choice = choose(settings, lambda index: Outcomes(records[index], objects), aim, split)
+    postprocessors = PostProcessors(prepared.detector, recipe, settings)
+    records, samples = _sweep(task, postprocessors, settings, progress)
+    notes = [*prepared.restored.notes, *task.notes()]
+    choice = choose(
+        settings, lru_cache(1)(lambda i: Outcomes(records[i], task.objects)), aim, halves
+    )
     times = postprocessors.milliseconds(samples, [trial.options for trial in choice.trials])
     trials = [replace(t, milliseconds=ms) for t, ms in zip(choice.trials, times, strict=True)]
 
-    best, judges = trials[choice.chosen].options, int(split.held_out.sum())
+    best, judges = trials[choice.chosen].options, int(halves.held_out.sum())
     keywords: dict[str, Any] = {"nms": best.nms, **best.thresholds, "multi_label": best.multi_label}
+    keywords |= given(
+        {"class_score": dict(best.class_score) or None, "names": names, "images": photos}
+    )
     keywords |= {name: value for name, value in (fair | fixed).items() if name not in _SEARCHED}
     result = Tuning(
         **vars(replace(choice, trials=trials)),
         options=keywords,
-        clear_gain=judges >= FEWEST_TO_JUDGE and choice.gain is not None and choice.gain.low > 0,
         goal=aim,
-        choosing_images=len(truths) - judges,
+        choosing_images=len(task.dataset.images) - judges,
         held_out_images=judges,
-        notes=notes + _cautions(choice, aim, judges),
+        notes=notes + _cautions(choice, aim, judges, task.unlabelled_classes()),
     )
     if output is not None:
         attach(loaded, output, head=head, outputs=outputs, **keywords)
@@ -127,12 +143,7 @@ def tune(
 
 
 def _sweep(
-    task: Task,
-    truths: Sequence[Truth],
-    prepare: Preparer,
-    postprocessors: PostProcessors,
-    settings: Sequence[Options],
-    progress: bool,
+    task: Task, postprocessors: PostProcessors, settings: Sequence[Options], progress: bool
 ) -> tuple[list[list[NDArray[np.void]]], list[Tensors]]:
     """Each setting's records of each image, and the detector's outputs for a few images.
 
@@ -144,22 +155,23 @@ def _sweep(
     samples = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for index, image in enumerate(tracked(images, "Searching", progress)):
-            feeds, framing = prepare(image.path)
+            feeds, framing = postprocessors.prepare(image.path)
             inputs = postprocessors.inputs(feeds)
-            found = [
-                framing.result(each) for each in pool.map(partial(postprocessors, inputs), settings)
-            ]
-            task.witness(image, found[0])
-            judged = judge(truths[index], found, task.classes.indices)
-            for own, each in zip(records, judged, strict=True):
+            found = list(map(framing.result, pool.map(partial(postprocessors, inputs), settings)))
+            for own, each in zip(records, task.judge(index, found), strict=True):
                 own.append(each)
             if index in timed:
                 samples.append(inputs)
     return records, samples
 
 
-def _cautions(choice: Choice, goal: Goal, judges: int) -> list[str]:
+def _cautions(choice: Choice, goal: Goal, judges: int, unlabelled: list[str]) -> list[str]:
     notes = []
+    if unlabelled:
+        notes.append(
+            f"The chosen setting also applies to classes without labelled objects, on which it is "
+            f"untested: {some(unlabelled)}. Leave them out with --classes, or give --class-score."
+        )
     if judges < FEWEST_TO_JUDGE:
         notes.append(f"{judges} held-out images are too few to trust an interval: label more.")
     if goal.constraint and (reached := choice.held_out[goal.constraint]).low < goal.required:

@@ -5,7 +5,7 @@ import pytest
 from onnxpost import OnnxpostError
 from onnxpost.evaluation.classes import ModelClasses, map_classes
 from onnxpost.evaluation.labels import Dataset, LabelledImage, LabelledObject
-from onnxpost.evaluation.vocabularies import COCO_80, COCO_91
+from onnxpost.spec.vocabularies import COCO_80, COCO_91
 
 COCO_IDS = {number: name for number, name in enumerate(COCO_91) if name != "-"}
 
@@ -94,7 +94,7 @@ def test_given_names_replace_the_models(tmp_path):
     for names in ("vehicle, -, vehicle", ["vehicle", "-", "vehicle"], str(tmp_path / "names.txt")):
         assert mapped(own, dataset, names) == {1: 1, 3: 1}
     assert mapped(model(80), dataset, "coco80") == {16: 2}
-    with pytest.raises(OnnxpostError, match="has 2 names, and the model 3 classes"):
+    with pytest.raises(OnnxpostError, match="has 2 names, but the model has 3 classes"):
         map_classes(own, dataset, "a,b")
     with pytest.raises(OnnxpostError, match=r"cannot read missing\.txt"):
         map_classes(own, dataset, "missing.txt")

@@ -79,6 +79,32 @@ def test_what_is_found_in_an_image_without_objects_is_wrong(data, tmp_path):
     assert result.AP50 < evaluate(data).AP50 - 0.05
 
 
+def test_precision_and_recall_are_those_at_the_models_own_threshold(data):
+    options = {"score": 0.6, "multi_label": True, "verify": False}
+    fixed = onnxpost.attach(SHAPES, **options)
+    result, detector = evaluate(data, fixed), onnxpost.Detector(fixed)
+    found = np.concatenate([detector(path).labels for path in (data[0] / "images").iterdir()])
+    for label, each in enumerate(result.classes):
+        right = each.recall * each.objects
+        assert each.recall == pytest.approx(np.mean(np.array(each.precision_curve) > 0), abs=0.011)
+        assert each.precision == pytest.approx(right / (found == label).sum())
+    right = sum(each.recall * each.objects for each in result.classes)
+    assert pytest.approx(2 * right / (len(found) + len(data[1]["annotations"]))) == result.F1 > 0.5
+    tunable = evaluate(data, onnxpost.attach(SHAPES, tunable=True, **options))
+    assert (tunable.score, tunable.precision, tunable.F1) == (0.6, result.precision, result.F1)
+    assert tunable.detections > result.detections
+    assert evaluate(data, SHAPES).F1 == evaluate(data, SHAPES, score=0.25).F1 != result.F1
+
+
+def test_roboflows_parent_category_is_no_class(data, tmp_path):
+    bare = onnx.load(SHAPES)
+    onnx.helper.set_model_props(bare, {"imgsz": "[160, 160]"})
+    categories = [each | {"supercategory": "shapes"} for each in data[1]["categories"]]
+    categories.insert(0, {"id": 0, "name": "shapes", "supercategory": "none"})
+    labels = write_coco(tmp_path / "labels.json", data[1] | {"categories": categories})
+    assert evaluate(data, bare, labels, max_det=300).AP == evaluate(data).AP
+
+
 def test_a_high_score_threshold_is_noted_or_lowered(data):
     fixed = onnxpost.attach(SHAPES, score=0.9, multi_label=True, verify=False)
     assert "0.9 is too high for a fair AP" in evaluate(data, fixed).notes[0]

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from onnxpost import OnnxpostError
-from onnxpost.evaluation.labels import read_labels
+from onnxpost.evaluation.labels import LabelFiles
 from tests.support.labelled import write_coco, write_voc, write_yolo
 
 COCO = {
@@ -40,6 +40,10 @@ def yolo(tmp_path):
 @pytest.fixture
 def voc(tmp_path):
     return write_voc(tmp_path / "voc", COCO)
+
+
+def read_labels(images, labels, keypoints=None, **settings):
+    return LabelFiles(images, labels, **settings).read(keypoints)
 
 
 def contents(images, labels, **settings):
@@ -216,7 +220,7 @@ def test_equal_names_in_subfolders_stay_apart(images, yolo):
         (folder / "night").mkdir()
     (images / "b.jpg").rename(images / "night" / "a.jpg")
     (yolo / "b.txt").unlink()
-    (yolo / "night" / "a.txt").write_text(LINES * 2)
+    (yolo / "night" / "a.txt").write_text(LINES + LINES.replace("5", "4"))
     assert {i.id: len(i.objects) for i in read_labels(images, yolo).images} == {
         "a": 2,
         "night/a": 4,
@@ -259,3 +263,31 @@ def test_bad_voc_names_the_file_and_object(images, voc, old, new, words):
 def test_two_formats_in_one_folder_are_ambiguous(images, voc):
     (voc / "a.txt").write_text(LINES)
     refused(images, voc, "both Pascal VOC", "a.xml", "YOLO", "a.txt")
+
+
+def test_roboflow_adds_one_to_each_corner_in_voc(images, voc):
+    edit(voc / "a.xml", "<size>", "<source><database>roboflow.com</database></source><size>")
+    assert contents(images, voc)["a.jpg"][0] == ("cat", [19, 9, 60, 40])
+
+
+def test_cvat_masks_are_no_crowds(images):
+    mask = {"iscrowd": 1, "segmentation": {"size": [100, 200], "counts": [10_000, 10_000]}}
+    for more, crowd in (({}, True), ({"attributes": {"occluded": False}}, False)):
+        dataset = read_labels(images, changed(images, "annotations", **mask, **more))
+        assert [each.crowd for each in dataset.objects()] == [crowd, False]
+        assert len(dataset.notes) == (not crowd)
+
+
+def test_a_repeated_yolo_line_is_one_object(images, yolo):
+    (yolo / "a.txt").write_text(LINES + LINES.replace("0.3 ", "0.30 "))
+    assert contents(images, yolo) == EXPECTED
+    assert "2 label lines" in read_labels(images, yolo).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("data.YAML", "names: [cat, hot dog]"), ("_darknet.labels", "cat\nhot dog")]
+)
+def test_files_of_names_as_tools_call_them(images, yolo, name, text):
+    (yolo / "classes.txt").unlink()
+    (yolo / name).write_text(text)
+    assert contents(images, yolo) == contents(images, yolo.parent) == EXPECTED

@@ -14,7 +14,7 @@ from onnxpost.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.evaluation.matching import Truth
 from onnxpost.evaluation.metrics import measure
 from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
-from onnxpost.evaluation.search import Goal, Split, best_score, choose
+from onnxpost.evaluation.search import Goal, Halves, best_scores, choose
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
 from tests.support.helpers import SHAPES, floats
@@ -29,7 +29,9 @@ def outcomes_of(images, results):
     """One Outcomes for each setting, from each image's Result for each setting."""
     truths = [Truth.of(image, CLASSES) for image in images]
     records = [judge(t, found, CLASSES.indices) for t, found in zip(truths, results, strict=True)]
-    return [Outcomes(own, Objects.of(truths)) for own in zip(*records, strict=True)]
+    return [
+        Outcomes(own, Objects.of(truths, CLASSES.indices)) for own in zip(*records, strict=True)
+    ]
 
 
 def image_with(objects):
@@ -79,8 +81,9 @@ def test_score_thresholds_by_hand():
     boxes = floats([[20 * n, 0, 20 * n + 10, 10] for n in (0, 1, 9, 2, 9, 9, 9)])
     found = Result(boxes, floats([0.9, 0.8, 0.6, 0.4, 0.2, 0.2, 0.2]), np.zeros(7, int))
     (outcomes,), everything = outcomes_of([image], [[found]]), np.ones((1, 1))
-    precision, recall = outcomes.precision_and_recall(everything, np.array([0.1, 0.4, 0.9]))
-    np.testing.assert_allclose([precision[0], recall[0]], [[3 / 7, 2 / 3, 0], [0.75, 0.5, 0]])
+    for score, expected in ((0.1, [6 / 11, 3 / 7, 0.75]), (0.4, [4 / 7, 2 / 3, 0.5]), (0.9, 0)):
+        figures = outcomes.rates(everything, Options(score=score))
+        np.testing.assert_allclose(np.ravel(list(figures.values())), expected)
     for goal, score in [
         (("f1", None, None), 0.3),
         ((None, 0.9, None), 0.7),
@@ -88,7 +91,35 @@ def test_score_thresholds_by_hand():
         ((None, None, 0.25), 0.7),
         ((None, None, 0.8), None),
     ]:
-        assert best_score(outcomes, Goal.parse(*goal), 0.001, everything) == score
+        best = best_scores(outcomes, Goal.parse(*goal), Options(score=0.001), everything)
+        assert (best and best.score) == score
+
+
+def two_classes(gap, images=80):
+    """In each image and class, a hit and a lower miss. Class 1 scores `gap` lower than class 0."""
+    image = image_with([LabelledObject(label, (0, 0, 10, 10)) for label in (0, 1)])
+    boxes, labels = floats([[0, 0, 10, 10], [30, 0, 40, 10]] * 2), np.array([0, 0, 1, 1])
+    found = Result(boxes, floats([0.9, 0.7, 0.9 - gap, 0.7 - gap]), labels)
+    (outcomes,) = outcomes_of([image] * images, [[found]] * images)
+    return lambda _: outcomes, Goal("F1"), Halves.of(images, outcomes.objects, 0)
+
+
+def test_classes_get_their_own_thresholds_where_that_helps():
+    choice = choose([Options(score=0.001)], *two_classes(0.5))
+    assert dict(choice.trials[choice.chosen].options.class_score) == {0: 0.8, 1: 0.3}
+    assert (choice.held_out["F1"].value, choice.class_gain.value) == pytest.approx((1, 0.2))
+    for options, data in [
+        ({}, two_classes(0)),
+        ({}, two_classes(0.5, images=40)),  # too few objects
+        ({"agnostic": True}, two_classes(0.5)),
+    ]:
+        assert choose([Options(score=0.001, **options)], *data).chosen == 0
+
+
+def test_a_given_class_threshold_is_left_out_of_the_search():
+    (trial,) = choose([Options(score=0.001, class_score={1: 0.1})], *two_classes(0.5)).trials
+    assert (trial.options.score, trial.options.class_score) == (0.8, ((1, 0.1),))
+    assert trial.held_out["precision"] == pytest.approx(2 / 3)
 
 
 def test_noise_is_not_sold_as_a_gain():
@@ -98,17 +129,21 @@ def test_noise_is_not_sold_as_a_gain():
         Result(floats([[x, 0, x + 10, 10]]), floats([0.5]), np.zeros(1, int)) for x in (0, 30)
     )
     truth = Truth.of(image, CLASSES)
-    records, objects = judge(truth, [hit, miss], CLASSES.indices), Objects.of([truth] * 60)
+    records, objects = (
+        judge(truth, [hit, miss], CLASSES.indices),
+        Objects.of([truth] * 60, CLASSES.indices),
+    )
     sold = covered = 0
     for seed in range(150):
         outcomes = [
             Outcomes([records[n] for n in rng.integers(0, 2, 60)], objects) for _ in range(4)
         ]
-        split = Split.of(60, objects, seed)
+        split = Halves.of(60, objects, seed)
         assert (split.choosing + split.held_out == 1).all()
         assert not (split.draws * split.choosing).any()
         choice = choose([Options()] * 4, outcomes.__getitem__, Goal("F1"), split)
-        sold += choice.gain is not None and choice.gain.low > 0
+        sold += choice.chosen != 0
+        assert choice.clear_gain == (choice.chosen != 0)
         covered += choice.held_out["F1"].low <= 0.5 <= choice.held_out["F1"].high
     assert sold <= 0.05 * 150 and covered >= 0.9 * 150
 
@@ -124,10 +159,12 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     assert {trial.options.nms for trial in result.trials} >= {"hard", "soft-linear", "matrix"}
     assert len(result.trials) == 50 and all(trial.milliseconds > 0 for trial in result.trials)
     chosen = result.trials[result.chosen]
-    assert chosen.choosing["AP"] == max(trial.choosing["AP"] for trial in result.trials)
+    assert result.trials[result.best].choosing["AP"] == max(
+        trial.choosing["AP"] for trial in result.trials
+    )
 
     coco = json.loads(data[1].read_text())
-    held = np.flatnonzero(Split.of(40, Objects(np.arange(40), np.zeros(40)), 0).held_out)
+    held = np.flatnonzero(Halves.of(40, Objects(np.arange(40), np.zeros(40), None), 0).held_out)
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
     labels = write_coco(tmp_path / "held.json", coco)
@@ -135,6 +172,45 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     estimate = result.held_out["AP"]
     assert estimate.low < measured.AP < estimate.high
     assert estimate.value == chosen.held_out["AP"] == pytest.approx(measured.AP, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"multi_label": False}, {"multi_label": True}, {"preprocess": True, "min_size": 25}],
+)
+def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, options):
+    """The labels lack most circles, so that class needs a threshold of its own."""
+    monkeypatch.setattr("onnxpost.evaluation.search._FEWEST_FOR_CLASS_SCORE", 5)
+    coco = json.loads(data[1].read_text())
+    coco["annotations"] = [
+        a for a in coco["annotations"] if a["category_id"] > 10 or a["area"] > 900
+    ]
+    labels, model = write_coco(tmp_path / "labels.json", coco), tmp_path / "tuned.onnx"
+    result = onnxpost.tune(SHAPES, data[0], labels, goal="f1", nms="hard", iou=0.5, **options)
+    by_class = result.trials[-1].options
+    assert len({by_class.score, *dict(by_class.class_score).values()}) > 1
+    thresholds = {"score": by_class.score, "class_score": dict(by_class.class_score)}
+    onnxpost.attach(
+        SHAPES,
+        model,
+        verify=False,
+        **result.options | thresholds | {"multi_label": by_class.multi_label},
+    )
+    objects = Objects(np.array([each["image_id"] for each in coco["annotations"]]), None, None)
+    held = np.flatnonzero(Halves.of(40, objects, 0).held_out)
+    coco["images"] = [coco["images"][index] for index in held]
+    coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
+    measured = onnxpost.evaluate(model, data[0], write_coco(labels, coco))
+    assert pytest.approx(result.trials[-1].held_out["F1"]) == measured.F1 > 0.5
+
+
+def test_classes_without_labels_are_named(data, tmp_path):
+    coco = json.loads(data[1].read_text())
+    coco["annotations"] = [each for each in coco["annotations"] if each["category_id"] != 20]
+    labels = write_coco(tmp_path / "labels.json", coco)
+    spliced = onnxpost.attach(SHAPES, verify=False)
+    result = onnxpost.tune(spliced, data[0], labels, nms="hard", iou=0.5, multi_label=False)
+    assert any("untested: square." in note for note in result.notes)
 
 
 def test_given_options_are_not_searched(data):
@@ -157,6 +233,7 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     model, line = tmp_path / "a b.onnx", ["tune", SHAPES, "--images", data[0], "--labels", data[1]]
     line += ["--goal", "f1", "--nms", "hard", "--classes", "0,2", "--layout", "flat"]
     status, out, _ = cli(*line, "-o", model, "--plot", tmp_path / "search.svg")
+    assert len(out.partition("\n\n")[0].splitlines()) <= 8
     assert status == 0 and "chosen" in out and "95% interval" in out
     assert "held-out" in (tmp_path / "search.svg").read_text()
     written = model.read_bytes()
@@ -172,6 +249,7 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     [
         ({"goal": "map"}, "no goal 'map'"),
         ({"score": 0.999999, "nms": "hard"}, "no setting finds any labelled object"),
+        ({"tile": 64}, "tune without it"),
         ({"precision": 90}, "should be a fraction"),
         ({"precision": 0.9, "recall": 0.9}, "only one of"),
         ({"recall": 1, "nms": "hard", "iou": 0.01}, "no setting reaches recall 1"),

@@ -1,65 +1,109 @@
-"""Labels as users have them: COCO JSON, a folder of YOLO text files, a folder of Pascal VOC XML."""
+"""Labels as users have them: a data.yaml, COCO JSON, or a folder of YOLO or Pascal VOC files."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels.coco import read_coco
+from onnxpost.evaluation.labels.data_yaml import label_file, split_images
 from onnxpost.evaluation.labels.dataset import Dataset, LabelledImage, LabelledObject
 from onnxpost.evaluation.labels.folders import ImageFolder
+from onnxpost.evaluation.labels.splits import take_split
 from onnxpost.evaluation.labels.voc import read_voc
 from onnxpost.evaluation.labels.yolo import holds_labels, read_yolo
+from onnxpost.spec.names import YAML_SUFFIXES
 from onnxpost.utils.files import PathLike, reading, visible_files
+from onnxpost.utils.images import find_images
 
-__all__ = ["Dataset", "LabelledImage", "LabelledObject", "read_labels"]
+__all__ = ["Dataset", "LabelFiles", "LabelledImage", "LabelledObject"]
 
-_FORMATS = "a COCO JSON file, a folder of YOLO .txt files or a folder of Pascal VOC .xml files"
+_FORMATS = "a data.yaml, a COCO JSON file, or a folder of YOLO .txt or Pascal VOC .xml files"
 
 
-def read_labels(
-    images: PathLike,
-    labels: PathLike,
-    *,
-    skip_missing: bool = False,
-    keypoints: tuple[int, int] | None = None,
-) -> Dataset:
-    """The images of a folder with their objects.
+class LabelFiles:
+    """Finds the images of a data set and their label files. A folder with both is given once.
 
     With `skip_missing`, labels whose image is not there are left out instead of refused.
-    `keypoints`, how many and of how many numbers, tells YOLO's keypoints from its polygons.
     """
-    source = Path(labels)
-    with reading(source):
-        dataset = _read(ImageFolder(Path(images), skip_missing), source, keypoints)
-    if all(each.crowd for each in dataset.objects()):
-        raise OnnxpostError(
-            f"{source} labels no object in the images of {images}, so there is nothing to "
-            "measure. Check that the two belong together"
-        )
-    return dataset
 
+    def __init__(
+        self,
+        images: PathLike | None,
+        labels: PathLike | None,
+        split: str | None = None,
+        skip_missing: bool = False,
+    ) -> None:
+        if not (labels := labels or images):
+            raise OnnxpostError(f"there are no labels to measure with: give {_FORMATS}")
+        source, root = Path(labels), Path(images or labels)
+        self._source, self._is_yaml = source, source.suffix.lower() in YAML_SUFFIXES
+        self._notes: list[str] = []
+        with reading(source):
+            source.stat()  # a missing file is reported as that, whatever its suffix
+            files = visible_files(source, (".xml", ".txt", ".json"))
+            if self._is_yaml and root == source:
+                paths = split_images(source, split or "val")
+                root = Path(os.path.commonpath([p.absolute().parent for p in paths or [source]]))
+            elif not root.is_dir():
+                raise OnnxpostError(
+                    f"{root} is not a folder: give that of the images with --images"
+                )
+            elif self._is_yaml or source.is_dir():
+                paths, files, self._notes = take_split(
+                    root, find_images(root), source, files, split
+                )
+            elif split:
+                raise OnnxpostError(f"{source} lists its own images: leave out --split")
+            else:
+                paths = find_images(root)
+            self._files, self.folder = files, ImageFolder(root, paths, skip_missing)
 
-def _read(folder: ImageFolder, source: Path, keypoints: tuple[int, int] | None) -> Dataset:
-    if not source.is_dir():
-        source.stat()  # a missing file is reported as that, whatever its suffix
-        if source.suffix.lower() in (".txt", ".xml", ".yaml", ".yml", ".csv", ".zip"):
-            raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
-        return read_coco(source, folder)
-    xml, text, json = (visible_files(source, [suffix]) for suffix in (".xml", ".txt", ".json"))
-    yolo = next(filter(holds_labels, text), None)
-    if xml and yolo:
-        raise OnnxpostError(
-            f"{source} holds both Pascal VOC labels ({xml[0]}) and YOLO labels ({yolo}): give a "
-            "folder with one kind"
-        )
-    if xml:
-        return read_voc(source, xml, folder)
-    if json and not yolo:
-        if len(json) > 1:
+    def read(self, keypoints: tuple[int, int] | None = None) -> Dataset:
+        """`keypoints`, how many and of how many numbers, tells YOLO's keypoints from polygons."""
+        with reading(self._source):
+            dataset = self._read(self._source, self.folder, keypoints)
+        if all(each.crowd for each in dataset.objects()):
             raise OnnxpostError(
-                f"{source} holds {len(json)} JSON files: name the one with the COCO labels, such "
-                f"as {json[0]}"
+                f"{self._source} labels no object in the images of {self.folder.root}. Check that "
+                "the two belong together, and that not every object is marked as a crowd"
             )
-        return read_coco(json[0], folder)
-    if not text:
-        raise OnnxpostError(f"{source} holds no labels: give {_FORMATS}")
-    return read_yolo(source, text, folder, keypoints)
+        return replace(dataset, notes=self._notes + dataset.notes)
+
+    def _read(
+        self, source: Path, folder: ImageFolder, keypoints: tuple[int, int] | None
+    ) -> Dataset:
+        if self._is_yaml:
+            found = {path: file for path in folder.paths if (file := label_file(path)).is_file()}
+            return read_yolo(source, found, folder, keypoints)
+        if not source.is_dir():
+            if source.suffix.lower() in (".txt", ".xml", ".csv", ".zip"):
+                raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
+            return read_coco(source, folder)
+        xml, text, json = (
+            [file for file in self._files if file.suffix.lower() == suffix]
+            for suffix in (".xml", ".txt", ".json")
+        )
+        yolo = next(filter(holds_labels, text), None)
+        if xml and yolo:
+            raise OnnxpostError(
+                f"{source} holds both Pascal VOC labels ({xml[0]}) and YOLO labels ({yolo}): give "
+                "a folder with one kind"
+            )
+        if xml:
+            return read_voc(source, xml, folder)
+        if json and not yolo:
+            if len(json) > 1:
+                raise OnnxpostError(
+                    f"{source} holds {len(json)} JSON files: name the one with the COCO labels, "
+                    f"such as {json[0]}"
+                )
+            return read_coco(json[0], folder)
+        if not text:
+            raise OnnxpostError(f"{source} holds no labels: give {_FORMATS}")
+        found = {}
+        for file in text:
+            name = file.relative_to(source).as_posix()
+            if (folder.find(name) or holds_labels(file)) and (path := folder.claim(name, name)):
+                found[path] = file
+        return read_yolo(source, found, folder, keypoints)

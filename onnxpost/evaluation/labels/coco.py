@@ -16,8 +16,9 @@ from onnxpost.evaluation.labels.dataset import (
     check_size,
 )
 from onnxpost.evaluation.labels.folders import ImageFolder, upright_size
-from onnxpost.utils.text import some
+from onnxpost.utils.text import counted, some
 
+_LARGEST_FILE = 1 << 30
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" is 7
 
 
@@ -36,6 +37,7 @@ class _Image(_Entry):
 class _Category(_Entry):
     id: int
     name: str | None = None
+    supercategory: Any = None
 
 
 class _RunLengths(_Entry):
@@ -51,6 +53,14 @@ class _Annotation(_Entry):
     iscrowd: bool | None = None
     segmentation: list[list[float]] | list[float] | _RunLengths | None = None
     keypoints: list[float] | None = None
+    attributes: Any = None
+
+    @property
+    def is_cvat_mask(self) -> bool:
+        """CVAT sets `iscrowd` on every mask, and gives every object the attribute `occluded`."""
+        return bool(
+            self.iscrowd and isinstance(self.attributes, dict) and "occluded" in self.attributes
+        )
 
 
 class _File(_Entry):
@@ -85,18 +95,33 @@ def read_coco(source: Path, folder: ImageFolder) -> Dataset:
         if path := folder.claim(name, label):
             images.append(LabelledImage(entry.id, path, upright_size(path), objects[entry.id]))
             check_size(f"{source}: {label}", (entry.height or 0, entry.width or 0), images[-1])
-    notes = folder.account_for_missing(source)
-    if unlisted := [path.name for path in folder.unclaimed()]:
+    notes, listed = folder.account_for_missing(source, len(images)), {each.path for each in images}
+    if masks := sum(each.is_cvat_mask for each in contents.annotations):
+        notes.append(
+            f"CVAT marks every mask as a crowd. Its {counted(masks, 'mask')} count as objects."
+        )
+    if unlisted := [path.name for path in folder.paths if path not in listed]:
         notes.append(f"Left out, because {source.name} does not list them: {some(unlisted)}.")
     check_pixels(source, images, "each bbox as left, top, width, height")
     # Equal scores rank by image, which COCO's tools take by ascending id.
     images.sort(key=lambda image: (isinstance(image.id, str), image.id))
-    return Dataset(source, "COCO", images, dict(sorted(classes.items())), notes)
+    # Roboflow's category 0 is the parent of all others, and has no objects.
+    has_parent = any(
+        each.id and each.supercategory == classes.get(0, ()) for each in contents.categories
+    )
+    has_parent &= all(each.category_id for each in contents.annotations)
+    return Dataset(source, "COCO", images, dict(sorted(classes.items())), notes, has_parent)
 
 
 def _parse(source: Path) -> _File:
+    with source.open("rb") as stream:
+        if source.stat().st_size > _LARGEST_FILE:
+            raise OnnxpostError(
+                f"{source} is over the limit of 1 GiB: give the labels of one split"
+            )
+        contents = stream.read(_LARGEST_FILE)
     try:
-        data = json.loads(source.read_bytes())
+        data = json.loads(contents)
     except (ValueError, RecursionError) as error:
         raise OnnxpostError(f"{source} is not valid JSON: {error}. Export it again") from None
     if not isinstance(data, dict) or not data.keys() >= _File.model_fields.keys():
@@ -124,7 +149,7 @@ def _object(where: str, entry: _Annotation) -> LabelledObject:
         entry.category_id,
         entry.bbox,
         entry.area or None,  # some tools write 0 for every area
-        bool(entry.iscrowd),
+        bool(entry.iscrowd) and not entry.is_cvat_mask,
         _outline(entry.segmentation),
         entry.keypoints or None,
     )

@@ -37,6 +37,7 @@ class Dataset:
     images: list[LabelledImage]
     classes: dict[int, str]  # by category; a class without a name is called by its number
     notes: list[str]
+    has_parent: bool = False  # an unused category 0, which a model may or may not have a class for
 
     def objects(self) -> Iterable[LabelledObject]:
         return (each for image in self.images for each in image.objects)

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels.dataset import LabelledImage, LabelledObject
-from onnxpost.utils.images import find_images, read_image
+from onnxpost.utils.images import read_image
 from onnxpost.utils.text import some
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
@@ -26,20 +26,18 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 
 class ImageFolder:
-    """Hands out each image once, and remembers which labels found none."""
+    """Finds the one image that each label is for, and remembers the labels that have none."""
 
-    def __init__(self, root: Path, skip_missing: bool) -> None:
-        if not root.is_dir():
-            raise OnnxpostError(f"{root} is not a folder: give the folder that holds the images")
-        self.root, self.paths = root, find_images(root)
+    def __init__(self, root: Path, paths: list[Path], skip_missing: bool) -> None:
+        self.root, self.paths = root, [path for path in paths if path.exists() or path.is_symlink()]
         if not self.paths:
-            raise OnnxpostError(f"{root} holds no images: give the folder that does")
+            raise OnnxpostError(f"{root} holds no images: give the folder that does with --images")
         self._skip_missing = skip_missing
-        self._missing: list[str] = []
+        self._missing = sorted(map(str, set(paths) - set(self.paths)))
         self._owners: dict[Path, str] = {}
         self._by_ending = defaultdict[tuple[str, ...], list[Path]](list)
         for path in self.paths:
-            parts = _parts(path.relative_to(root))
+            parts = _parts(self._below_root(path))
             for start in range(len(parts)):
                 self._by_ending[parts[start:]].append(path)
 
@@ -72,15 +70,12 @@ class ImageFolder:
         self._owners[paths[0]] = label
         return paths[0]
 
-    def unclaimed(self) -> list[Path]:
-        return [path for path in self.paths if path not in self._owners]
-
-    def account_for_missing(self, source: Path) -> list[str]:
+    def account_for_missing(self, source: Path, found: int) -> list[str]:
         """A note on the labels that found no image, if those may be left out."""
         if not self._missing:
             return []
         problem = f"{self.root} has no image for these labels of {source}: {some(self._missing)}"
-        if not self._owners:
+        if not found:
             raise OnnxpostError(f"{problem}. Check that the images and the labels belong together")
         if not self._skip_missing:
             raise OnnxpostError(f"{problem}. Add them, or pass --skip-missing to leave them out")
@@ -90,9 +85,11 @@ class ImageFolder:
         self, source: Path, objects: Mapping[Path, Sequence[LabelledObject]]
     ) -> tuple[list[LabelledImage], list[str]]:
         """Every image, for formats with a file an image: one without a file has no objects."""
-        notes = self.account_for_missing(source)
-        if empty := [path.name for path in self.unclaimed()]:
-            notes.append(f"Counted as having no objects, for want of a label file: {some(empty)}.")
+        notes = self.account_for_missing(source, len(objects))
+        if empty := [path.name for path in self.paths if path not in objects]:
+            notes.append(
+                f"These have no label file, so they count as having no objects: {some(empty)}."
+            )
         images = [
             LabelledImage(self._id(path), path, upright_size(path), objects.get(path, ()))
             for path in self.paths
@@ -101,8 +98,11 @@ class ImageFolder:
 
     def _id(self, path: Path) -> int | str:
         """COCO names its files by their ids."""
-        name = path.relative_to(self.root).with_suffix("").as_posix()
+        name = self._below_root(path).with_suffix("").as_posix()
         return int(name) if name.isdecimal() else name
+
+    def _below_root(self, path: Path) -> Path:
+        return path.absolute().relative_to(self.root.absolute())
 
 
 def _fold(name: str) -> str:

@@ -59,8 +59,11 @@ def _parse(file: Path) -> Element:
 
 
 def _objects(file: Path, root: Element) -> list[tuple[str, LabelledObject]]:
-    # The challenge's own files count pixels from 1, both ends included. Labelling tools do not.
-    first_pixel = int("VOC" in _text(root, "source/database"))
+    # Labelling tools count pixels from 0. The challenge counts from 1 and includes both ends, which
+    # moves only the minimum. Roboflow adds 1 to all four numbers.
+    database = _text(root, "source/database")
+    end = int("roboflow" in database.lower())
+    start = int(end or "VOC" in database)
     objects = []
     for index, element in enumerate(root.iter("object"), 1):
         where = f"{file}: object {index}"
@@ -71,9 +74,8 @@ def _objects(file: Path, root: Element) -> list[tuple[str, LabelledObject]]:
         )
         if right < left or bottom < top:
             raise OnnxpostError(f"{where} has a maximum below its minimum: swap them")
-        left, top = left - first_pixel, top - first_pixel
         difficult = _text(element, "difficult").lower() in ("1", "true")
-        box = left, top, right - left, bottom - top
+        box = left - start, top - start, right - left + start - end, bottom - top + start - end
         objects.append((name, LabelledObject(0, box, crowd=difficult)))
     return objects
 

@@ -4,7 +4,8 @@ After the class, a line has a box's centre and size, a box and keypoints, or a p
 """
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from numpy.typing import NDArray
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels.dataset import Dataset, LabelledObject
 from onnxpost.evaluation.labels.folders import ImageFolder, upright_size
-from onnxpost.evaluation.labels.names import YAML_SUFFIXES, read_names, read_text, read_yaml
+from onnxpost.spec.names import YAML_SUFFIXES, read_names, read_yaml
+from onnxpost.utils.files import read_text
+from onnxpost.utils.text import counted
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
 _FOLDERS_UP = 2  # from DATASET/labels/val or DATASET/val/labels
@@ -36,15 +39,19 @@ def holds_labels(file: Path) -> bool:
 
 
 def read_yolo(
-    source: Path, files: Sequence[Path], folder: ImageFolder, keypoints: tuple[int, int] | None
+    source: Path, files: Mapping[Path, Path], folder: ImageFolder, keypoints: tuple[int, int] | None
 ) -> Dataset:
-    lines: dict[Path, list[_Line]] = {}
-    for file in files:
-        name = file.relative_to(source).as_posix()
-        if (folder.find(name) or holds_labels(file)) and (path := folder.claim(name, name)):
-            lines[path] = _read_lines(file)
+    """`files` gives each image's label file. `source` is their folder or a data.yaml."""
+    written = {path: _read_lines(file) for path, file in files.items()}
+    # Training drops a line that repeats another. Kept, it would be an object that nothing can find.
+    lines = {
+        path: list({(line.category, line.values.tobytes()): line for line in each}.values())
+        for path, each in written.items()
+    }
     every_line = [line for each in lines.values() for line in each]
-    names_file, classes = _find_names(source)
+    names_file, classes = (
+        _find_names(source, files) if source.is_dir() else (source, read_names(source))
+    )
     for line in every_line:
         if classes and line.category not in classes:
             raise OnnxpostError(
@@ -60,7 +67,9 @@ def read_yolo(
             for path, each in lines.items()
         },
     )
-    if names_file and names_file.parent != source:
+    if repeated := sum(map(len, written.values())) - len(every_line):
+        notes.append(f"Left out {counted(repeated, 'label line')} that repeated another exactly.")
+    if names_file and source not in (names_file, names_file.parent):
         notes.append(f"The labels' class names are those of {names_file}.")
     numbers = {number: str(number) for number in sorted({line.category for line in every_line})}
     return Dataset(source, "YOLO", images, classes or numbers, notes)
@@ -85,9 +94,11 @@ def _read_lines(file: Path) -> list[_Line]:
     return lines
 
 
-def _find_names(source: Path) -> tuple[Path | None, dict[int, str]]:
-    """From the nearest folder that has a file of names."""
-    for folder in (source, *source.resolve().parents[:_FOLDERS_UP]):
+def _find_names(source: Path, files: Mapping[Path, Path]) -> tuple[Path | None, dict[int, str]]:
+    """From the nearest folder above the label files that has a file of names."""
+    start = Path(os.path.commonpath([file.parent for file in files.values()] or [source]))
+    below = [each for each in (start, *start.parents) if source in each.parents]
+    for folder in (*below, source, *source.resolve().parents[:_FOLDERS_UP]):
         found = [
             (file, names)
             for file in sorted(folder.glob("[!.]*"))
@@ -100,18 +111,22 @@ def _find_names(source: Path) -> tuple[Path | None, dict[int, str]]:
                     f"alone in {source}, as classes.txt"
                 )
         if found:
-            return max(found, key=lambda each: each[0].suffix in YAML_SUFFIXES)
+            return max(found, key=lambda each: _is_yaml(each[0]))
     return None, {}
 
 
 def _lists_names(file: Path) -> bool:
-    if file.suffix in YAML_SUFFIXES:  # most of those near a data set are about something else
+    if _is_yaml(file):  # most of those near a data set are about something else
         return b"names" in file.read_bytes()
-    return file.name.lower() in _NAME_LISTS or file.suffix == ".names"
+    return file.name.lower() in _NAME_LISTS or file.suffix.lower() in (".names", ".labels")
+
+
+def _is_yaml(file: Path) -> bool:
+    return file.suffix.lower() in YAML_SUFFIXES
 
 
 def _stated_shape(file: Path | None) -> tuple[int, int] | None:
-    match read_yaml(file).get("kpt_shape") if file and file.suffix in YAML_SUFFIXES else None:
+    match read_yaml(file).get("kpt_shape") if file and _is_yaml(file) else None:
         case [str(count), "2" | "3" as width] if count.isdecimal():
             return int(count), int(width)
     return None
