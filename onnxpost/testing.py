@@ -43,7 +43,7 @@ def assert_graphs_equal(
 ) -> None:
     """The models differ in nothing but inner names and node order. Options are those of `diff`.
 
-    >>> assert_graphs_equal(onnxpost.attach("yolov8n.onnx"), "detector.onnx")
+    >>> onnxpost.testing.assert_graphs_equal(onnxpost.attach("yolov8n.onnx"), "detector.onnx")
     """
     if difference := diff(expected, actual, atol=atol, rtol=rtol, ignore=ignore):
         raise AssertionError(f"The graphs differ (expected → actual). {difference}")
@@ -52,7 +52,7 @@ def assert_graphs_equal(
 def assert_host_unchanged(original: ModelSource, spliced: ModelSource) -> None:
     """`spliced` holds every node and weight of `original`, wired alike and at the same opset.
 
-    >>> assert_host_unchanged("yolov8n.onnx", "detector.onnx")
+    >>> onnxpost.testing.assert_host_unchanged("yolov8n.onnx", "detector.onnx")
     """
     old, new = canonical_models(load_model(original), load_model(spliced))
     if old.spliced and not new.spliced:
@@ -79,7 +79,7 @@ def assert_detections_close(
     Two sides with no detection fail unless `allow_empty`, since they prove nothing.
 
     >>> detector = onnxpost.Detector("detector.onnx")
-    >>> assert_detections_close(detector("photo.jpg"), detector("photo.jpg"))
+    >>> onnxpost.testing.assert_detections_close(detector("photo.jpg"), detector("photo.jpg"))
     """
     old, new = _results(expected), _results(actual)
     if len(old) != len(new):
@@ -107,8 +107,8 @@ def assert_matches_snapshot(
 
     `post_processing` and `ignore` are those of `dump`.
 
-    >>> assert_matches_snapshot("detector.onnx", "snapshot.txt", update=True)
-    >>> assert_matches_snapshot("detector.onnx", "snapshot.txt")
+    >>> onnxpost.testing.assert_matches_snapshot("detector.onnx", "snapshot.txt", update=True)
+    >>> onnxpost.testing.assert_matches_snapshot("detector.onnx", "snapshot.txt")
     """
     path, lines = Path(path), dump_lines(model, post_processing, ignore)
     stored = read_snapshot(path)
