@@ -33,10 +33,6 @@ OutputsFlag = Annotated[
     str | None,
     typer.Option(metavar="A,B,...", help="The tensors to read, in the head's order; inner too."),
 ]
-ImagesFlag = Annotated[Path, typer.Option(metavar="DIR", help="The folder of images.")]
-LabelsFlag = Annotated[
-    Path, typer.Option(metavar="PATH", help="COCO JSON, or a folder of YOLO or Pascal VOC files.")
-]
 NamesFlag = Annotated[
     str | None,
     typer.Option(
@@ -44,12 +40,6 @@ NamesFlag = Annotated[
         help="The model's class names in its own order: a list, a text or YAML file, or coco80, "
         "coco91 or voc20.",
     ),
-]
-SkipMissingFlag = Annotated[
-    bool, typer.Option("--skip-missing", help="Leave out labels whose image is not there.")
-]
-PlotFlag = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Draw a plot: PNG, SVG or PDF.")
 ]
 IgnoreFlag = Annotated[
     list[str] | None,
