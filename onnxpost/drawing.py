@@ -28,7 +28,17 @@ font = lru_cache(ImageFont.load_default)
 
 
 def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = None) -> Image.Image:
-    """A copy of an image with its masks, boxes, keypoints and captions, the best on top."""
+    """A copy of an image with its masks, boxes, keypoints and captions, the best on top.
+
+    Args:
+        image: A path, a Pillow image or an RGB array.
+        found: The detections in that image.
+        names: The class names by label, such as `Detector.names`.
+
+    >>> picture = draw("photo.jpg", onnxpost.Detector("detector.onnx")("photo.jpg"))
+    >>> picture.mode
+    'RGB'
+    """
     picture = Image.fromarray(read_image(image))
     pen, width = ImageDraw.Draw(picture), max(picture.size) // 450 + 1
     rows = [(row, class_colour(int(found.labels[row]))) for row in reversed(range(len(found)))]

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from onnxpost.workflows.run import ImageReport
 
 Threshold = Annotated[str | None, typer.Option(metavar="NUMBER", help="For a --tunable model.")]
+ProviderFlag = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="onnxruntime's execution provider, as cuda. Default: cpu."),
+]
 
 
 def run(
@@ -25,16 +29,18 @@ def run(
     score: Threshold = None,
     iou: Threshold = None,
     sigma: Threshold = None,
+    provider: ProviderFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Detect objects in photos.
 
     A file that cannot be read is reported and the rest go on; the exit status is then 2.
     """
+    thresholds: dict[str, Any] = {"score": score, "iou": iou, "sigma": sigma}  # Options parses them
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # about large photos and odd metadata
         reports = onnxpost.run(
-            model, images, draw=draw, progress=True, score=score, iou=iou, sigma=sigma
+            model, images, draw=draw, progress=True, providers=provider, **thresholds
         )
     if as_json:
         say_json({"images": reports})

@@ -1,68 +1,92 @@
 """Images in, detections out."""
 
+from collections.abc import Sequence
+from typing import Any, overload
+
 import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.inference.frames import frame_size, read_frame
 from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.result import Result
 from onnxpost.model.interface import class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
-from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, PixelFormat
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
 from onnxpost.splicing.frames import preprocessing_model
-from onnxpost.utils.images import ImageSource, read_image
+from onnxpost.utils.images import ImageSource
+
+_Batch = dict[int, tuple[Tensors, Framing]]  # prepared images, by their place in a list
+_LARGEST_BATCH = 8  # of a model that takes any: more costs memory and gains little
+_MOST_SIZES_WAITING = 4  # only images of one size share a batch
 
 
 class Preparer:
     """Makes the input of a detector, bare or spliced, from an image, as `options` say."""
 
     def __init__(self, model: onnx.ModelProto, options: Options, threads: int = 0) -> None:
-        self._options, self._session = options, None
+        self.pixels: PixelFormat = "rgb"
+        self._session, known = None, {*TUNABLE_INPUTS.values()}
         if options.preprocess and find_recipe(model) is not None:
             (frames,) = (value for value in model.graph.input if value.name == FRAME_INPUT)
-            self._name, batch, extras = FRAME_INPUT, declared_shape(frames)[0], []
+            self.pixels, batch = options.pixels, declared_shape(frames)[0]
+            known.add(FRAME_INPUT)
         elif (image := image_input(model, options.size)) is not None:
-            self._name, batch, self._image = image.name, image.batch, image
-            extras = [extra.name for extra in image.extras]
-            self._options = options.replace(pixels="rgb", static=False, preprocess=True)
-            self._session = Session(preprocessing_model(image, self._options), threads)
+            self._image, batch = image, image.batch
+            own = options.replace(pixels="rgb", static=False)
+            self._session = Session(preprocessing_model(image, own), threads)
+            known |= {image.name, *(extra.name for extra in image.extras)}
         else:
             raise OnnxpostError(
                 "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
                 "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
             )
-        ours = {self._name, *extras, *TUNABLE_INPUTS.values()}
-        if others := [each.name for each in required_inputs(model.graph) if each.name not in ours]:
+        if others := [each.name for each in required_inputs(model.graph) if each.name not in known]:
             raise OnnxpostError(
                 f"beside an image this model takes {', '.join(others)}, which only you can give: "
                 "feed it yourself with onnxruntime"
             )
-        self.batch = batch if isinstance(batch, int) else 1  # a fixed one is filled with copies
+        self.fixed_batch = batch if isinstance(batch, int) else None
 
     def __call__(self, image: ImageSource) -> tuple[Tensors, Framing]:
-        """The feeds, and the framing whose `result` maps padded outputs back to the image."""
-        pixels, order = read_image(image), self._options.pixels
-        size = pixels.shape[:2]
-        if order != "rgb":  # a model ignores alpha, so any channel will do for that
-            pixels = pixels.take(["rgb".find(channel) for channel in order], 2)
-        frames = np.ascontiguousarray(np.broadcast_to(pixels, (self.batch, *pixels.shape)))
+        """The feeds, and the framing whose `result` maps padded outputs back to the image.
+
+        A fixed batch is filled with copies.
+        """
+        frame, size = read_frame(image, self.pixels)
+        frames = np.ascontiguousarray(np.broadcast_to(frame, (self.fixed_batch or 1, *frame.shape)))
         if self._session is None:
-            return {self._name: frames}, Framing.identity(size)
+            return {FRAME_INPUT: frames}, Framing(
+                size, frame_size(frame, self.pixels), (0, 0), size
+            )
         feeds = self._session({FRAME_INPUT: frames})
         top, left, height, width = feeds.pop("placement").tolist()
-        feeds[self._name] = feeds.pop("pixels")
+        feeds[self._image.name] = feeds.pop("pixels")
         return feeds, Framing(size, self._image.size_in(feeds), (top, left), (height, width))
 
 
 class Detector:
-    """A model that `attach` or `chain` wrote, loaded once and called on one image at a time.
+    """Runs a model that `attach` or `chain` wrote. Load it once, and call it on images.
 
-    `score`, `iou` and `sigma` take the place of a tunable model's own thresholds.
+    Args:
+        model: The model, as a path or a ModelProto.
+        score: With `iou` and `sigma`, the thresholds to use in a model that is tunable.
+        threads: How many threads onnxruntime uses; 0 lets it choose.
+        providers: onnxruntime's execution providers, best first, as in ["cuda"] or
+            [("CUDAExecutionProvider", {"device_id": 1})]. One that is missing is an error.
+        session_options: An `onnxruntime.SessionOptions` for the model's session.
+
+    >>> detector = onnxpost.Detector("detector.onnx")
+    >>> found = detector("photo.jpg")
+    >>> found.boxes.shape == (len(found), 4)
+    True
+    >>> len(detector(["photo.jpg", "photo.jpg"]))
+    2
     """
 
     def __init__(
@@ -73,22 +97,54 @@ class Detector:
         iou: float | None = None,
         sigma: float | None = None,
         threads: int = 0,
+        providers: str | Sequence[Provider] | None = None,
+        session_options: SessionOptions | None = None,
     ) -> None:
         loaded = load_model(model)
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
         self.prepare = Preparer(loaded, self.recipe.options, threads)
         self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
-        self._session = Session(loaded, threads)
+        self._session = Session(loaded, threads, providers, session_options)
 
-    def __call__(self, image: ImageSource) -> Result:
-        """The detections in a file, a Pillow image, or an RGB uint8 array [H, W, 3]."""
-        feeds, framing = self.prepare(image)
-        return framing.result(self.infer(feeds))
+    @overload
+    def __call__(self, images: ImageSource) -> Result: ...
+    @overload
+    def __call__(self, images: list[Any] | tuple[ImageSource, ...]) -> list[Result]: ...
+    def __call__(self, images: Any) -> Result | list[Result]:
+        """The detections in an image, or in each image of a list.
 
-    def infer(self, feeds: Tensors) -> Tensors:
-        """The model's outputs, in the padded layout."""
-        return to_padded(self._session(feeds | self._thresholds), self.recipe, self.prepare.batch)
+        An image is a path, a Pillow image or a uint8 array. An array is in the format that the
+        model's `--pixels` names, which is RGB [H, W, 3] by default. A list runs in batches if the
+        model takes them.
+        """
+        if not isinstance(images, list | tuple):
+            return self([images])[0]
+        results, waiting = dict[int, Result](), dict[object, _Batch]()
+        for index, image in enumerate(images):
+            feeds, framing = self.prepare(image)
+            shapes = tuple(array.shape for array in feeds.values())
+            waiting.setdefault(shapes, {})[index] = feeds, framing
+            most = self.prepare.fixed_batch or _LARGEST_BATCH
+            if len(waiting[shapes]) == most or len(waiting) > _MOST_SIZES_WAITING:
+                results |= self._run(waiting.pop(shapes))
+        for batch in waiting.values():
+            results |= self._run(batch)
+        return [results[index] for index in range(len(images))]
+
+    def infer(self, feeds: Tensors, batch: int = 1) -> Tensors:
+        """The model's outputs for the feeds of so many images, in the padded layout."""
+        outputs = self._session(feeds | self._thresholds)
+        return to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch)
+
+    def _run(self, batch: _Batch) -> dict[int, Result]:
+        each = [feeds for feeds, _ in batch.values()]
+        feeds = dict(each[0])
+        for name, first in feeds.items():
+            if len(each) > 1 and first.ndim > 1:  # a fixed batch keeps copies of the first image
+                feeds[name] = np.concatenate([*(one[name][:1] for one in each), first[len(each) :]])
+        padded = self.infer(feeds, len(each))
+        return {index: batch[index][1].result(padded, row) for row, index in enumerate(batch)}
 
 
 def _runnable_recipe(model: onnx.ModelProto) -> Recipe:

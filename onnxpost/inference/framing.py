@@ -22,11 +22,6 @@ class Framing:
     corner: tuple[int, int]  # of the image on the canvas
     size: tuple[int, int]  # of the image on the canvas
 
-    @classmethod
-    def identity(cls, image: tuple[int, int]) -> "Framing":
-        """For a model that answers in the image's own pixels."""
-        return cls(image, image, (0, 0), image)
-
     def result(self, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Result:
         """One image of a batch in the padded layout, in that image's own pixels."""
         found = Result.of(padded, index)
@@ -55,8 +50,9 @@ class Framing:
 
     def _resized(self, masks: Masks) -> Masks:
         """Only the surroundings of each object are resized: most of a large mask is empty."""
-        if self == Framing.identity(self.image):
-            return masks
+        if self.size == self.image:
+            (top, left), (height, width) = self.corner, self.size
+            return masks[:, top : top + height, left : left + width]
         result = np.zeros((len(masks), *self.image), bool)
         for mask, target in zip(masks, result, strict=True):
             ys, xs = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))

@@ -12,7 +12,12 @@ Floats: TypeAlias = NDArray[np.float32]
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """The n detections of an image, best first, in that image's pixels."""
+    """The n detections of an image, best first, in that image's pixels.
+
+    >>> found = onnxpost.Detector("detector.onnx")("photo.jpg")
+    >>> sorted(found.to_dicts()[0])
+    ['box', 'label', 'name', 'score']
+    """
 
     boxes: Floats  # [n, 4], x1, y1, x2, y2; clipped to the image unless they are rotated
     scores: Floats  # [n]
@@ -30,6 +35,27 @@ class Result:
         count = padded["count"][index]
         names = cls.__dataclass_fields__.keys() & padded.keys()
         return cls(**{name: padded[name][index, :count] for name in names})
+
+    def to_dicts(self, names: Mapping[int, str] | None = None) -> list[dict[str, Any]]:
+        """A dict of plain values for each detection, ready for JSON.
+
+        Each has `label`, `name` (from `names`, or None), `score` and `box`. Where the model gives
+        them, it also has `keypoints`, `angle`, and `mask` as COCO's uncompressed RLE.
+        """
+        numbers = {
+            "score": self.scores,
+            "box": self.boxes,
+            "keypoints": self.keypoints,
+            "angle": self.angles,
+        }
+        labels = self.labels.tolist()
+        columns = {"label": labels, "name": [(names or {}).get(label) for label in labels]}
+        columns |= {
+            k: v.astype(float).round(6).tolist() for k, v in numbers.items() if v is not None
+        }
+        if self.masks is not None:
+            columns["mask"] = [run_lengths(mask) for mask in self.masks]
+        return [{key: column[row] for key, column in columns.items()} for row in range(len(self))]
 
 
 def run_lengths(mask: NDArray[np.bool_]) -> dict[str, list[int]]:

@@ -2,10 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -19,6 +19,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read as onnxruntime loads
 import onnxruntime
 
 Tensors = dict[str, NDArray[Any]]
+Provider = str | tuple[str, Mapping[str, Any]]  # a name, or a name with its options
+SessionOptions: TypeAlias = onnxruntime.SessionOptions
 _FATAL_ONLY = 4
 
 
@@ -31,24 +33,41 @@ class RunFailure(RuntimeRefusal):
 
 
 class Session:
-    """A loaded model on the CPU. `threads` = 0 leaves their number to onnxruntime."""
+    """A loaded model.
 
-    def __init__(self, model: onnx.ModelProto, threads: int = 0) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads
-        # Idle threads that spin would take the cores from the next session.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+    `threads` = 0 leaves their number to onnxruntime. `providers` default to the CPU. `options` are
+    an `onnxruntime.SessionOptions` to use in place of ours.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        threads: int = 0,
+        providers: str | Sequence[Provider] | None = None,
+        options: SessionOptions | None = None,
+    ) -> None:
+        chosen = _available([providers] if isinstance(providers, str) else providers or ["cpu"])
+        if options is None:
+            options = SessionOptions()
+            options.log_severity_level = _FATAL_ONLY
+            # Idle threads that spin would take the cores from the next session.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads = threads or options.intra_op_num_threads
         with _loadable(model) as source:
             try:
-                self._session = onnxruntime.InferenceSession(
-                    source, options, ["CPUExecutionProvider"]
-                )
+                self._session = onnxruntime.InferenceSession(source, options, [*chosen.items()])
             except Exception as error:  # its exceptions share no narrower base
                 raise RuntimeRefusal(
                     f"onnxruntime {onnxruntime.__version__} cannot load the model: {error}\n"
                     "Export it with standard operators, at an opset that this onnxruntime knows"
                 ) from None
+        # onnxruntime goes on with the CPU if a provider fails, when it loads and when it runs.
+        self._session.disable_fallback()
+        if failed := [name for name in chosen if name not in self._session.get_providers()]:
+            raise OnnxpostError(
+                f"onnxruntime could not start {failed[0]}: check that its driver and libraries are "
+                "installed, or choose another provider"
+            )
         self._inputs = {value.name for value in model.graph.input}
         self._outputs = [value.name for value in model.graph.output]
 
@@ -60,6 +79,23 @@ class Session:
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in used.items())
             raise RunFailure(f"the model does not run on {shapes}: {error}") from None
+
+
+def _available(providers: Sequence[Provider]) -> dict[str, dict[str, Any]]:
+    """Each provider's full name, as CUDAExecutionProvider for cuda, and its options."""
+    names = {name.lower(): name for name in onnxruntime.get_available_providers()}
+    chosen = {}
+    for provider in providers:
+        name, options = (provider, {}) if isinstance(provider, str) else provider
+        if (
+            full := names.get(name.lower()) or names.get(f"{name.lower()}executionprovider")
+        ) is None:
+            raise OnnxpostError(
+                f"this onnxruntime has no provider {name!r:.60}: choose from "
+                f"{', '.join(names.values())}, or install a build that has it"
+            )
+        chosen[full] = dict(options)
+    return chosen
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def build(
         image = canvas_input(detector.model, options)
         pixels, placement = declare_frames(graph, image, options)
         graph.output(recipe.spliced_name(image.name), pixels)
-        size: InputSize = image.size
+        size: InputSize = placement.canvas
     else:
         by_level = head.priors and options.top_k and options.top_k_per == "level"
         size = _input_size(graph, detector, recipe) if head.needs_size or by_level else None
@@ -103,9 +103,7 @@ def _shape(detector: BareDetector, name: str, tensor: Tensor) -> tuple[int | str
     graph = detector.model.graph
     inputs = [declared_shape(value) for value in required_inputs(graph)]
     batches = [shape[0] for shape in inputs if shape and not isinstance(shape[0], int)]
-    if image := image_input(
-        detector.model
-    ):  # it alone decides the batch, and may have no such axis
+    if image := image_input(detector.model):  # the other inputs follow its batch
         batches = [image.batch] if isinstance(image.batch, str) else []
     own = [declared_shape(value) for value in graph.output if value.name == name]
     resizable = any(not isinstance(length, int) for shape in inputs + own for length in shape[1:])

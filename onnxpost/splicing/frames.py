@@ -6,9 +6,10 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.value import Size
+from onnxpost.graphs.frames.formats import frame_input, frames_of
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
 from onnxpost.model.interface import ExtraInput, ImageInput, image_input
-from onnxpost.spec.options import FRAME_INPUT, Options
+from onnxpost.spec.options import Options
 
 
 def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
@@ -21,6 +22,10 @@ def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
     if options.size not in (None, image.size):
         height, width = image.size
         raise OnnxpostError(f"this detector takes only {height},{width}: leave out --size")
+    if options.fit == "tight" and (image.fixed_size or not options.stride):
+        raise OnnxpostError(
+            "--fit tight needs a detector that takes any size, and its --stride: choose another fit"
+        )
     return image
 
 
@@ -30,13 +35,16 @@ def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[V
     Returns the tensor for the detector's image input, and the placement that maps the detector's
     boxes back to the frames.
     """
-    shape = [image.batch, "frame_height", "frame_width", len(options.pixels)]
-    frames = graph.input(FRAME_INPUT, shape, np.uint8)
+    data = frame_input(graph, options.pixels, image.batch)
     with graph.scope("preprocess"):
-        placement = place(frames, image.size, options.fit)
+        # TensorRT takes uint8 only as the input of a Cast.
+        data = data.astype(np.float32) if options.static else data
+        frames = frames_of(data, options.pixels, options.channels)
+        with graph.scope("place"):
+            placement = place(graph, frames.size, image.size, options)
         pixels = _as_input(prepare(frames, placement, options, image.grey), image, placement)
         for extra in image.extras:
-            graph.output(extra.name, _extra_input(extra, placement, frames.size(0)))
+            graph.output(extra.name, _extra_input(extra, placement, data.size(0)))
         return pixels, placement.stretched() if image.ignores_padding else placement
 
 

@@ -78,6 +78,11 @@ def read_image(source: ImageSource) -> Pixels:
     """
     if isinstance(source, np.ndarray):
         return _from_array(source)
+    if not isinstance(source, str | os.PathLike | Image.Image):
+        raise OnnxpostError(
+            f"an image cannot be a {type(source).__name__}: give a path, a Pillow image or a uint8 "
+            "NumPy array"
+        )
     try:
         if isinstance(source, Image.Image):
             return _from_array(_from_pillow(source))
@@ -111,7 +116,7 @@ def _from_array(pixels: Pixels) -> Pixels:
     shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
     if pixels.dtype != np.uint8 or not shaped or not pixels.size:
         raise OnnxpostError(
-            f"the image is {pixels.dtype} {shape_text(pixels.shape)}: give one RGB image as uint8 "
+            f"the image is {pixels.dtype} {shape_text(pixels.shape)}: give one image as uint8 "
             "[height, width, 3], with values from 0 to 255"
         )
     pixels = np.atleast_3d(pixels)

@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from onnxpost.graphs.frames.resize import BLOCK, EVEN_RATIOS
+from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
 from onnxpost.model.probe import Probe, Sample, Watcher
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
@@ -24,6 +26,7 @@ from onnxpost.verification import tolerances
 from onnxpost.verification.report import Fault, Verification
 
 _SCENE_SIZE = 320
+_MOST_FRAME_PIXELS = 1 << 26
 GIVEN_PROPOSALS = 60
 
 
@@ -98,44 +101,51 @@ class Driver:
         options = self.recipe.options
         if not (options.preprocess or (options.standalone and options.size)):
             return [self._on(sample) for sample in self.original.samples]
-        # Enlarged, with an odd gap; taken as it is; shrunk a lot; shrunk to a third exactly.
-        height, width = canvas_input(self.original.model, options).size
+        height, width = canvas = canvas_input(self.original.model, options).size
         rng = np.random.default_rng(0)
-        frames = [
-            (height // 4 + 1, width // 2 + 3),
-            (height, width // 2 + 1),
-            (height * 3 + 1, 41),
-            (height * 3, 45),
-        ]
-        return [self.on_image(rng.integers(0, 256, (*size, 3), np.uint8)) for size in frames]
+        for size in _resizing_sizes(canvas, options) if options.preprocess else ():
+            self._prepare(rng.integers(0, 256, (*size, 3), np.uint8))
+        # Enlarged, with an odd gap; taken as it is; shrunk.
+        sizes = (height // 4 + 1, width // 2 + 3), (height, width // 2 + 1), (height * 3 + 1, 41)
+        return [self.on_image(rng.integers(0, 256, (*size, 3), np.uint8)) for size in sizes]
 
-    def on_image(self, pixels: Pixels) -> Run:
+    def on_image(self, rgb: Pixels) -> Run:
         """Raises a Fault if the spliced model prepares the image otherwise than the reference."""
-        options = self.recipe.options
-        image = canvas_input(self.original.model, options)
-        placed = Placement.of((pixels.shape[0], pixels.shape[1]), image.size, options.fit)
-        expected = image.feed(prepare(pixels, image.size, options), placed.region)
-        feeds = self.original.samples[0].feeds | expected
-        if not options.preprocess:
+        prepared, frames, placed = self._prepare(rgb)
+        feeds = self.original.samples[0].feeds | prepared
+        if not frames:
             return self._on(Sample(feeds, self.original(feeds)))
-        channels = np.dstack([pixels, ~pixels[..., 0]])[..., [*map("rgba".index, options.pixels)]]
+        run = Run(self.renamed(feeds) | frames, self.original(feeds), placed.canvas, placed)
+        return self._completed(run)
+
+    def _prepare(self, rgb: Pixels) -> tuple[Tensors, Tensors, Placement]:
+        """The original's feeds, those of a model that preprocesses, and the way back to `rgb`."""
+        options = self.recipe.options
+        image, frame = canvas_input(self.original.model, options), from_rgb(rgb, options.pixels)
+        size = frame_size(frame, options.pixels)
+        placed = Placement.of(size, image.size, options.fit, options.stride)
+        pixels = prepare(frame if frame.ndim == 2 else rgb, image.size, options)
+        feeds = image.feed(pixels, placed.region)
+        if not options.preprocess:
+            return feeds, {}, placed
+        if options.pixels == "rgba":  # an alpha that equals no colour
+            frame = np.dstack([rgb, ~rgb[..., 0]])
         batch = image.batch if isinstance(image.batch, int) else 1
-        frames = {FRAME_INPUT: np.repeat(channels[None], batch, 0)}
+        frames = {FRAME_INPUT: np.repeat(frame[None], batch, 0)}
         prepared = self._prepared(frames)
-        for name, wanted in expected.items():
+        averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]  # rounded to bytes
+        for name, wanted in feeds.items():
             actual, slack = prepared[self.recipe.spliced_name(name)], 0.0
             if name == image.name:  # half-precision and integer pixels may be rounded either way
                 step = np.spacing(abs(wanted)) if image.dtype.kind == "f" else 1
-                slack = tolerances.GREY_LEVEL_SLACK / min(options.std) + step
-            if actual.shape != wanted.shape or (abs(actual - wanted) > slack).any():
+                slack = (tolerances.GREY_LEVEL_SLACK + 0.5 * averaged) / min(options.std) + step
+            if actual.shape != wanted.shape or not (abs(actual - wanted) <= slack).all():
                 what = "the image" if name == image.name else f"the input {name}"
-                raise Fault(f"{what} is not prepared as the recipe says")
+                raise Fault(f"{what} is not prepared as the recipe says, at {size[1]}x{size[0]}")
             feeds[name] = actual.astype(wanted.dtype)
         if image.ignores_padding:
-            placed = Placement.of(placed.frame, placed.canvas, "stretch")
-        return self._completed(
-            Run(self.renamed(feeds) | frames, self.original(feeds), placed.canvas, placed)
-        )
+            placed = Placement.of(size, placed.canvas, "stretch")
+        return feeds, frames, placed
 
     def stored(self, tensors: Tensors) -> Tensors:
         """The head's tensors in the types that the original stores them in."""
@@ -177,3 +187,12 @@ class Driver:
         boxes = np.dstack([centres - halves, centres + halves]) * extent
         boxes[:, 3::7] = 0
         return replace(run, feeds=run.feeds | {PROPOSALS_INPUT: boxes.astype(np.float32)})
+
+
+def _resizing_sizes(canvas: tuple[int, int], options: Options) -> list[tuple[int, int]]:
+    """A frame size for each way in which the graph resizes. Narrow ones are quick to check."""
+    height, width = canvas
+    fitted = height, width if options.fit == "stretch" else min(2 * BLOCK, width)
+    sizes = [(fitted[0] * ratio, fitted[1] * ratio) for ratio in (1, 3, *EVEN_RATIOS)]
+    sizes += [(height // 3 + 1, width // 7 + 1), (height * 5 // 2 + 1, 45), (23, width * 2 + 5)]
+    return [size for size in sizes if size[0] * size[1] <= _MOST_FRAME_PIXELS]

@@ -2,18 +2,20 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from onnxpost import drawing
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
-from onnxpost.inference.result import Result, run_lengths
+from onnxpost.inference.frames import read_frame, to_rgb
 from onnxpost.model.load import ModelSource
+from onnxpost.model.runtime import Provider
 from onnxpost.utils.files import PathLike, make_folder, replacing
 from onnxpost.utils.images import ImageSource, NamedImage, named_images, read_image
 from onnxpost.utils.progress import tracked
@@ -23,11 +25,7 @@ _JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 @dataclass(frozen=True)
 class ImageReport:
-    """Plain data, small enough to keep for any number of images.
-
-    A detection has `label`, `name`, `score` and `box`, and where the model gives them
-    `keypoints`, `angle`, and `mask` as COCO's uncompressed RLE.
-    """
+    """What `run` found in one image, as plain data. `Result.to_dicts` describes a detection."""
 
     image: str
     width: int | None = None
@@ -43,14 +41,28 @@ def run(
     *,
     draw: PathLike | None = None,
     progress: bool = False,
-    **thresholds: Any,
+    score: float | None = None,
+    iou: float | None = None,
+    sigma: float | None = None,
+    threads: int = 0,
+    providers: str | Sequence[Provider] | None = None,
 ) -> list[ImageReport]:
-    """Detect in files, folders, arrays or Pillow images, and draw into the folder `draw`.
+    """Detect in many images. One that cannot be read gets an `error`, and the rest go on.
 
-    `thresholds` are those of `Detector`. An image that cannot be read gets an `error`, and the
-    rest go on.
+    Args:
+        model: A model that `attach` or `chain` wrote.
+        images: Files, folders, Pillow images, or arrays in the format that the model takes.
+        draw: A folder in which to save each image with its detections drawn on it.
+        progress: Whether to show a progress bar.
+        score: This and the other keywords are those of `Detector`.
+
+    >>> (report,) = onnxpost.run("detector.onnx", "photo.jpg")
+    >>> report.image, report.error
+    ('photo.jpg', None)
     """
-    detector = Detector(model, **thresholds)
+    detector = Detector(
+        model, score=score, iou=iou, sigma=sigma, threads=threads, providers=providers
+    )
     folder = None if draw is None else Path(draw)
     jobs = list(named_images(images, skip=folder))
     targets = [None] * len(jobs) if folder is None else _targets(jobs, folder)
@@ -59,29 +71,19 @@ def run(
 
 
 def _report(detector: Detector, job: NamedImage, target: Path | None) -> ImageReport:
+    source, pixels = job.source, detector.prepare.pixels
     try:
-        pixels = read_image(job.source)
+        if isinstance(source, np.ndarray):
+            rgb = to_rgb(read_frame(source, pixels)[0], pixels)
+        else:
+            source = Image.fromarray(rgb := read_image(source))
     except OnnxpostError as error:
         return ImageReport(job.title, error=str(error))
-    found = detector(pixels)
+    found = detector(source)
     if target is not None:
-        _save(drawing.draw(pixels, found, detector.names), target)
-    height, width = pixels.shape[:2]
-    return ImageReport(job.title, width, height, list(_records(found, detector.names)), target)
-
-
-def _records(found: Result, names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
-    numbers = {
-        "score": found.scores,
-        "box": found.boxes,
-        "keypoints": found.keypoints,
-        "angle": found.angles,
-    }
-    columns = {k: v.astype(float).round(6).tolist() for k, v in numbers.items() if v is not None}
-    if found.masks is not None:
-        columns["mask"] = [run_lengths(mask) for mask in found.masks]
-    for row, label in enumerate(found.labels.tolist()):
-        yield {"label": label, "name": names.get(label)} | {k: v[row] for k, v in columns.items()}
+        _save(drawing.draw(rgb, found, detector.names), target)
+    height, width = rgb.shape[:2]
+    return ImageReport(job.title, width, height, found.to_dicts(detector.names), target)
 
 
 def _targets(jobs: Sequence[NamedImage], folder: Path) -> Sequence[Path | None]:

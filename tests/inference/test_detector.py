@@ -1,4 +1,7 @@
+import json
+
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -6,13 +9,14 @@ import onnxpost
 from compatibility.detectors import shapes_model
 from onnxpost import Detector, OnnxpostError
 from onnxpost.inference.detector import Preparer
+from onnxpost.inference.frames import from_rgb, to_rgb
 from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.utils.images import read_image
 from tests.support import parts
-from tests.support.helpers import SHAPES, boxes_detector, constant_detector, floats
+from tests.support.helpers import SHAPES, boxes_detector, constant_detector, floats, session
 
 SCENE = generate_scene(3)
 # Three times the size, and cut so that the letterbox has an odd gap.
@@ -31,7 +35,7 @@ def assert_same(actual, expected):
             np.testing.assert_allclose(getattr(actual, name), getattr(expected, name), atol=2e-3)
 
 
-@pytest.mark.parametrize("fit", ["letterbox", "corner", "stretch"])
+@pytest.mark.parametrize("fit", ["letterbox", "corner", "stretch", "tight"])
 def test_objects_are_found_where_they_are_in_the_photo(fit):
     found = detector(fit=fit, fill=200, iou=0.7)(PHOTO)
     whole = SCENE.boxes[:, 2] * 3 < PHOTO.shape[1]
@@ -64,7 +68,7 @@ def test_an_odd_gap_is_mapped_back_exactly_and_clipped(preprocess):
     ],
 )
 def test_the_form_of_a_model_does_not_change_the_result(batch, options):
-    assert_same(detector(shapes_model(batch), **options)(PHOTO), detector()(PHOTO))
+    assert_same(detector(shapes_model(batch), **options)(Image.fromarray(PHOTO)), detector()(PHOTO))
 
 
 @pytest.mark.parametrize("options", [{}, {"layout": "ultralytics"}, {"layout": "flat"}])
@@ -101,6 +105,65 @@ def test_files_arrays_and_pillow_images_agree(tmp_path):
     assert detect.names == {0: "circle", 1: "square", 2: "triangle"}
 
 
+@pytest.mark.parametrize("pixels", ["bgr", "rgba", "nv12", "nv21", "grey"])
+def test_an_array_means_what_it_means_to_the_model(pixels):
+    model = onnxpost.attach(SHAPES, preprocess=True, pixels=pixels, score=0.1, verify=False)
+    frame = from_rgb(photo := PHOTO[:, :422], pixels)
+    found = Detector(model)(frame)
+    assert_same(found, onnxpost.Result.of(session(model)(image=frame[None])))
+    assert_same(found, Detector(model)(Image.fromarray(photo)))
+    assert onnxpost.run(model, frame)[0].detections == found.to_dicts(Detector(model).names)
+    if pixels != "grey":
+        assert abs(to_rgb(frame, pixels) - photo.astype(int)).mean() < 4
+
+
+@pytest.mark.parametrize("options", [{}, {"preprocess": True}, {"layout": "flat"}])
+@pytest.mark.parametrize(("batch", "runs"), [(None, 2), (1, 5), (2, 3)])
+def test_a_list_runs_in_batches(batch, runs, options, monkeypatch):
+    detect = detector(shapes_model(batch), **options)
+    images = [generate_scene(seed).image[:, : 160 - seed % 2] for seed in range(5)]
+    alone, sizes, infer = [detect(image) for image in images], [], detect.infer
+    monkeypatch.setattr(detect, "infer", lambda feeds, n: sizes.append(n) or infer(feeds, n))
+    for found, expected in zip(detect(images), alone, strict=True):
+        assert_same(found, expected)
+    assert len(sizes) <= runs
+    assert detect([]) == []
+
+
+def test_a_list_of_numbers_gets_a_short_message():
+    with pytest.raises(OnnxpostError, match=r"^an image cannot be a list.{,80}$"):
+        detector()(PHOTO.tolist())
+
+
+def test_providers_and_session_options(tmp_path):
+    model, options = onnxpost.attach(SHAPES, verify=False), onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    chosen = Detector(model, providers=[("CPUExecutionProvider", {})], session_options=options)
+    assert_same(chosen(PHOTO), Detector(model, providers="cpu")(PHOTO))
+    assert (tmp_path / "optimised.onnx").exists()
+    with pytest.raises(OnnxpostError, match=r"no provider 'Abacus'.*CPUExecutionProvider"):
+        Detector(model, providers=["Abacus", "cpu"])
+
+
+def test_a_provider_that_does_not_start_is_an_error(monkeypatch):
+    model, real = onnxpost.attach(SHAPES, verify=False), onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(Preparer, "__init__", lambda *_: None)
+    monkeypatch.setattr(real, "get_providers", lambda _: ["CPUExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda source, *_: real(source))
+    with pytest.raises(OnnxpostError, match="could not start CUDAExecutionProvider"):
+        Detector(model, providers="cuda")
+
+
+def test_dicts_are_plain():
+    found = detector(shapes_model(1, "keypoints"))(PHOTO)
+    first = json.loads(json.dumps(found.to_dicts({int(found.labels[0]): "best"})))[0]
+    assert list(first) == ["label", "name", "score", "box", "keypoints"]
+    assert first["name"] == "best"
+    np.testing.assert_allclose(first["keypoints"], found.keypoints[0], atol=1e-6)
+
+
 def test_thresholds():
     tunable = onnxpost.attach(SHAPES, tunable=True, verify=False)
     loose = Detector(tunable, score=0.01, iou=0.9)(PHOTO)
@@ -120,6 +183,7 @@ def test_models_that_cannot_answer_for_an_image_are_refused():
 def test_a_chain_runs_unless_it_needs_proposals():
     networks = parts.backbone(), parts.box_head(), parts.mask_head()
     options = {"style": "torchvision", "size": (64, 96), "max_det": 5, "verify": False}
+    options["fit"] = "stretch"  # with padding, only --preprocess can clip to the image before NMS
     found, expected = (
         Detector(onnxpost.chain(*networks, preprocess=each, **options))(PHOTO)
         for each in (False, True)

@@ -17,13 +17,18 @@ class Placement(NamedTuple):
     corner: tuple[int, int]  # its top and left
 
     @classmethod
-    def of(cls, frame: tuple[int, int], canvas: tuple[int, int], fit: str) -> "Placement":
+    def of(
+        cls, frame: tuple[int, int], canvas: tuple[int, int], fit: str, stride: int | None = None
+    ) -> "Placement":
+        """Fit a frame on a canvas. The fit "tight" trims the canvas to multiples of `stride`."""
         if fit == "stretch":
             return cls(frame, canvas, canvas, (0, 0))
         height = min(max(round(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
         width = min(max(round(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
+        if fit == "tight" and stride:
+            canvas = height + -height % stride, width + -width % stride
         centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
-        return cls(frame, canvas, (height, width), centred if fit == "letterbox" else (0, 0))
+        return cls(frame, canvas, (height, width), (0, 0) if fit == "corner" else centred)
 
     @property
     def region(self) -> tuple[slice, slice]:
@@ -62,10 +67,29 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
 
 
 def prepare(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
-    """RGB uint8 [H, W, 3] -> resized, padded and normalised float32 [*canvas, 3]."""
-    placed = Placement.of(frame.shape[:2], canvas, options.fit)
-    pixels = np.full((*canvas, 3), options.fill, np.float32)
-    pixels[placed.region] = resize(frame, placed.size)
-    if options.channels == "bgr":
-        pixels = pixels[..., ::-1]
+    """A uint8 frame resized, padded and normalised, as float32 [height, width, 3].
+
+    The frame is RGB [H, W, 3], or else has two axes and is in the format `options.pixels`.
+    """
+    is_yuv = frame.ndim == 2 and options.pixels != "grey"
+    if frame.ndim == 2:
+        frame = _yuv_planes(frame, options.pixels) if is_yuv else np.dstack([frame] * 3)
+    placed = Placement.of(frame.shape[:2], canvas, options.fit, options.stride)
+    resized = resize(frame, placed.size)
+    colours = _yuv_to_rgb(resized) if is_yuv else resized
+    pixels = np.full((*placed.canvas, 3), options.fill_colour, np.float32)
+    pixels[placed.region] = colours[..., ::-1] if options.channels == "bgr" else colours
     return (pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)
+
+
+def _yuv_planes(frame: Array, pixels: str) -> Array:
+    """NV12 or NV21 [H * 3 / 2, W] as Y, U and V for each pixel, [H, W, 3]."""
+    height = len(frame) * 2 // 3
+    chroma = frame[height:].reshape(height // 2, -1, 2).repeat(2, 0).repeat(2, 1)
+    return np.dstack([frame[:height], chroma if pixels == "nv12" else chroma[..., ::-1]])
+
+
+def _yuv_to_rgb(yuv: Array) -> Array:
+    """ITU-R BT.601 in limited range."""
+    y, u, v = 1.164 * (yuv[..., 0] - 16), yuv[..., 1] - 128, yuv[..., 2] - 128
+    return np.dstack([y + 1.596 * v, y - 0.391 * u - 0.813 * v, y + 2.018 * u]).clip(0, 255)

@@ -1,0 +1,108 @@
+"""Bilinear resizing of uint8 frames between pixel centres, as OpenCV's INTER_LINEAR does it.
+
+The Resize operator would need the whole frame as floats, and is slow on the CPU. These functions
+gather the few bytes that they need, and leave the arithmetic to matrix products.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.builder import Graph
+from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.graphs.frames.formats import Frames, PackedFrames
+
+EVEN_RATIOS = (2, 4, 6)  # those of 720p, 1440p and 4K to 640 pixels
+BLOCK = 8  # the pixels that `_average` makes at once
+
+
+class _Taps(NamedTuple):
+    """For each output pixel of an axis, the two input pixels around its centre."""
+
+    pixels: Value  # [n, 2]
+    share: Value  # [n], the weight of the second
+
+    @classmethod
+    def along(cls, graph: Graph, frame: Size, length: Size) -> "_Taps":
+        # Integers in units of 1 / (2 * length) keep the positions exact, also in float16.
+        unit = graph.pack([2 * length])
+        positions = ops.maximum((2 * ops.arange(graph, length) + 1) * frame - length, 0)
+        first = quotient(positions, unit)
+        share = (positions - first * unit).astype(np.float32) / unit.astype(np.float32)
+        return cls(ops.minimum(first[:, None] + np.arange(2), frame - 1), share)
+
+    @property
+    def weights(self) -> Value:
+        """[n, 1, 2]."""
+        return self.share[:, None, None] * [-1, 1] + [1, 0]
+
+
+def resize(
+    frames: Frames, size: tuple[Size, Size], finish: Callable[[Value], Value], static: bool = False
+) -> Value:
+    """`finish` of the frames' planes [B, C, *size], which are uint8 or float32.
+
+    Unless `static`, the graph chooses the quickest of several ways by the frames' size. Each way
+    calls `finish` itself, so that bytes can stay bytes for as long as possible.
+    """
+    graph = frames.data.graph
+    rows, columns = (_Taps.along(graph, *axis) for axis in zip(frames.size, size, strict=True))
+    if static:
+        return finish(_blend(frames, rows, columns, pick_rows=True))
+    given, wanted = graph.pack(frames.size), graph.pack(size)
+    on_pixels = ~(ops.reduce_max(ops.concat([rows.share, columns.share]), 0) > 0)
+    # At 3:1, as with 1080p, every sample falls on a pixel. At 2:1, as with 720p, between four.
+    ways: list[tuple[Value, Callable[[], Value]]] = [
+        (_all_zero(given - wanted), frames.planes),
+        (on_pixels, partial(_pick, frames, rows, columns)),
+    ]
+    if isinstance(frames, PackedFrames):
+        for ratio in EVEN_RATIOS:
+            fits = _all_zero(ops.concat([given - ratio * wanted, wanted[1:] % BLOCK]))
+            ways.append((fits, partial(_average, frames, rows, ratio)))
+    ways.append((given[:1] > 2 * wanted[:1], partial(_blend, frames, rows, columns, True)))
+
+    def first_that_fits(index: int) -> list[Value]:
+        if index == len(ways):
+            return [finish(_blend(frames, rows, columns, pick_rows=False))]
+        fits, way = ways[index]
+        return graph.branch(fits, lambda: [finish(way())], lambda: first_that_fits(index + 1))
+
+    return first_that_fits(0)[0]
+
+
+def _all_zero(integers: Value) -> Value:
+    return ops.reduce_sum(abs(integers), 0).equals(0)
+
+
+def _pick(frames: Frames, rows: _Taps, columns: _Taps) -> Value:
+    return ops.swap_last_axes(frames.columns(rows.pixels[:, 0], columns.pixels[:, 0]))
+
+
+def _blend(frames: Frames, rows: _Taps, columns: _Taps, pick_rows: bool) -> Value:
+    """Interpolate across, then down. `pick_rows` pays where most rows are not needed."""
+    pairs = frames.columns(rows.pixels.reshape(-1) if pick_rows else None, columns.pixels)
+    across = (columns.weights @ pairs.astype(np.float32)).reshape(0, 0, 0, -1).transpose(0, 1, 3, 2)
+    pairs = across.reshape(0, 0, -1, 2, across.size(3)) if pick_rows else across[:, :, rows.pixels]
+    return (rows.weights @ pairs).reshape(0, 0, 0, -1)
+
+
+def _average(frames: PackedFrames, rows: _Taps, ratio: int) -> Value:
+    """The means of 2 by 2 pixels, rounded to bytes, by one integer convolution.
+
+    Its channels are the bytes of a block of pixels, so that it reads the frame as it is stored.
+    """
+    graph, channels = frames.data.graph, frames.data.shape[3] or 1
+    ones = np.zeros((BLOCK, len(frames.order), BLOCK, ratio, channels, 2), np.int8)
+    for pixel, plane in np.ndindex(ones.shape[:2]):
+        ones[pixel, plane, pixel, ratio // 2 - 1 : ratio // 2 + 1, frames.order[plane]] = 1
+    weights = ones.reshape(BLOCK * len(frames.order), -1, 2, 1)
+    pairs = frames.data if ratio == 2 else frames.data[:, rows.pixels.reshape(-1)]
+    blocks = pairs.reshape(0, 0, -1, weights.shape[1]).transpose(0, 3, 1, 2)
+    unscaled = graph.constant(1), graph.constant(0, np.uint8)
+    quarters = graph.constant(weights, np.int8), graph.constant(0.25), graph.constant(0, np.int8)
+    means = graph.op("QLinearConv", blocks, *unscaled, *quarters, *unscaled, strides=[2, 1])
+    return means.transpose(0, 2, 3, 1).reshape(0, 0, -1, len(frames.order)).transpose(0, 3, 1, 2)
