@@ -1,6 +1,7 @@
 """Building what a recipe describes, on a detector or standing alone."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -50,7 +51,8 @@ def build(
     else:
         by_level = head.priors and options.top_k and options.top_k_per == "level"
         size = _input_size(graph, detector, recipe) if head.needs_size or by_level else None
-    detections = detect(head, read(head, tensors), declare_params(graph, options), size)
+    params = declare_params(graph, options, placement if options.preprocess else None)
+    detections = detect(head, read(head, tensors), params, size)
     if options.preprocess:
         detections = to_frames(detections, placement)
     if size and head.has("coefficients"):
@@ -86,7 +88,7 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
     return pixels.size(image.spatial_axes[0]), pixels.size(image.spatial_axes[1])
 
 
-def declare_params(graph: Graph, options: Options) -> NmsParams:
+def declare_params(graph: Graph, options: Options, placement: Placement | None = None) -> NmsParams:
     """The thresholds as constants, or as optional inputs of a tunable model."""
     inputs: dict[str, Value] = {
         name: graph.input(
@@ -95,7 +97,8 @@ def declare_params(graph: Graph, options: Options) -> NmsParams:
         for name, value in options.thresholds.items()
         if options.tunable
     }
-    return NmsParams.of(graph, options, **inputs)
+    params = NmsParams.of(graph, options, **inputs)
+    return replace(params, to_output=placement.boxes_to_frame) if placement else params
 
 
 def _shape(detector: BareDetector, name: str, tensor: Tensor) -> tuple[int | str, ...]:

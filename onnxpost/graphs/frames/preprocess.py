@@ -55,10 +55,11 @@ class Placement:
         """Canvas coordinates [..., 2] as frame coordinates."""
         return (points - self.start) * self.scale
 
-    def boxes_to_frame(self, boxes: Value, clip: bool = True) -> Value:
-        """Corners [..., 4] on the canvas as corners in the frame."""
-        corners = [self.to_frame(corner) for corner in ops.split(boxes, [2, 2])]
-        return ops.concat([ops.clip(at, 0, self.frame) for at in corners] if clip else corners, -1)
+    def boxes_to_frame(self, boxes: Value, rotated: bool = False) -> Value:
+        """The corners [..., 4] of canvas boxes in the frame: clipped, unless they are rotated."""
+        corners = map(self.to_frame, ops.split(boxes[..., :4], [2, 2]))
+        rotated = rotated or boxes.shape[-1] == 5
+        return ops.concat([at if rotated else ops.clip(at, 0, self.frame) for at in corners], -1)
 
     def stretched(self) -> "Placement":
         """The same frames, spread over the whole canvas."""
@@ -147,7 +148,7 @@ def _normalise(planes: Value, mean: Sequence[float], std: Sequence[float]) -> Va
 def to_frames(detections: dict[str, Value], placement: Placement) -> dict[str, Value]:
     """Padded detections in the frames' pixels. Boxes are clipped, unless they are rotated."""
     result = dict(detections)
-    boxes = placement.boxes_to_frame(detections["boxes"], clip="angles" not in detections)
+    boxes = placement.boxes_to_frame(detections["boxes"], "angles" in detections)
     is_detection = (detections["scores"] > 0)[..., None]
     result["boxes"] = ops.where(is_detection, boxes, 0)
     if (keypoints := detections.get("keypoints")) is not None:
