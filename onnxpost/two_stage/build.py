@@ -119,7 +119,7 @@ class _Stages:
             _staged(Stage.DELTAS, deltas),
             self.bounds,
             self.chain.style.boxes,
-            declare_params(self.graph, self.options),
+            declare_params(self.graph, self.options, self.placement),
         )
 
     def segment(self, detections: Detections, head: Part) -> Value:

@@ -11,7 +11,8 @@ from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.detections import Detections, pad, suppress
 from onnxpost.graphs.geometry.iou import extents
-from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, narrow
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, large_enough, narrow
+from onnxpost.graphs.suppression.hard import BLANK, native_nms
 from onnxpost.graphs.two_stage.proposals import refine, whole_input
 from onnxpost.spec.keywords import NmsKeywords, nms_choices
 from onnxpost.spec.style import STYLES, BoxStyle, Style
@@ -66,11 +67,13 @@ def detect_in_regions(
         per_region = columns // 4
         moves = deltas.reshape(-1, 4)[owners * per_region + pairs.labels % per_region]
         boxes, usable = refine(regions[owners], moves, style.weights, bounds, style.min_side)
+        if params.options.min_size:
+            usable = usable & large_enough(boxes, params)
         # Each pair has a box of its own, and so becomes a row.
         ids = ops.arange(boxes.graph, owners.size()) * classes + pairs.labels
         found = narrow(Candidates(boxes, ids, pairs.scores, classes).where(usable), params)
         if params.options.nms_kind.is_hard and not params.options.agnostic:
-            kept = _hard_nms(found, pairs.rows, own.size(), params).best(params.options.max_det)
+            kept = found.if_more_than(0, lambda _: _hard_nms(found, pairs.rows, own.size(), params))
         else:
             kept = suppress(found, params)
         return pad(kept, params.options.max_det, owners)
@@ -81,7 +84,7 @@ def detect_in_regions(
 
 @scoped("passing")
 def _passing(logits: Value, regions: Value, style: BoxStyle, params: NmsParams) -> Candidates:
-    """The (region, class) pairs above the score threshold."""
+    """The (region, class) pairs above their score threshold."""
     graph, classes = logits.graph, logits.shape[1]
     assert classes is not None
     is_background = np.arange(classes) == (0 if style.background == "first" else classes - 1)
@@ -91,7 +94,7 @@ def _passing(logits: Value, regions: Value, style: BoxStyle, params: NmsParams) 
         # Logits decide, as rounding can make the probabilities of different ones equal.
         best = ops.argmax(logits + np.where(is_background, -np.inf, 0), 1, keepdims=True)
         scores = scores * ops.arange(graph, classes).equals(best).astype(np.float32)
-    ids = ops.nonzero(scores > params.score)
+    ids = ops.nonzero(scores > params.threshold(classes))
     return Candidates(regions, ids, ops.take_along(scores.reshape(-1), ids), classes)
 
 
@@ -101,19 +104,16 @@ def _hard_nms(
 ) -> Candidates:
     """Each class is a batch entry of the operator, so memory is K × R and not K × pairs."""
     graph, classes = found.graph, found.num_classes
-    regions = regions + 1  # an empty axis would upset Reshape
     slots = found.labels * regions + region_of_row[found.rows]
 
     def table(values: Value) -> Value:
-        return ops.put_along(ops.full(graph, [classes * regions], 0, values.dtype), slots, values)
+        blank = ops.full(graph, [classes * regions], BLANK, values.dtype)
+        return ops.put_along(blank, slots, values)
 
     positions = table(ops.arange(graph, slots.size()))
     corners = extents(found.boxes, params.options.plus_one)[found.rows]
     blank = ops.full(graph, [classes * regions, 4], 0)
     boxes = ops.put_along(blank, ops.broadcast_to(slots[:, None], slots.size(), 4), corners)
-    limits = graph.pack([params.options.max_det]), params.iou, graph.constant(0.0)
-    scores = table(found.scores).reshape(classes, 1, -1)
-    kept = graph.op(
-        "NonMaxSuppression", boxes.reshape(classes, -1, 4), scores, *limits, shape=(None, 3)
-    )
-    return found[ops.sort(positions[kept[:, 0] * regions + kept[:, 2]])]
+    scores, most = table(found.scores).reshape(classes, 1, -1), params.options.max_det
+    kept = native_nms(boxes.reshape(classes, -1, 4), scores, most, params.iou)
+    return found[ops.sort(positions[kept[:, 0] * regions + kept[:, 2]])].best(most)

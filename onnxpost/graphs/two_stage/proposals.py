@@ -46,7 +46,8 @@ def rpn_proposals(
             for boxes, logits, passing in levels
         ]
         boxes, logits = (ops.concat(parts) for parts in zip(*kept, strict=True))
-        best = ops.top_k(logits, most)[1]
+        # TopK needs an entry. This one comes last, and is cut off again.
+        best = ops.stable_top_k(ops.concat([logits, [-math.inf]]), most + 1)[1][:-1]
         count = graph.pack([best.size()]).astype(np.int32).squeeze(0)
         return {"boxes": ops.pad_rows(boxes[best], most), "count": count}
 
@@ -95,7 +96,10 @@ def _suppress(
     ranks = ops.nonzero(passing)
     order = (rules.top_k - ranks).astype(np.float32)  # scores above 0, which logits need not be
     kept = native_nms(boxes[ranks], order[None], rules.count, boxes.graph.constant(rules.iou))
-    return boxes[ranks[kept[:, 2]]], logits[ranks[kept[:, 2]]]
+    # The operator may list them in any order, so they are put back in that of their ranks.
+    is_kept = ops.put_along(order * 0, kept[:, 2], order[kept[:, 2]])
+    ranks = ranks[ops.nonzero(is_kept)]
+    return boxes[ranks], logits[ranks]
 
 
 def _foreground(logits: Value, shapes: int, rules: ProposalStyle) -> Value:

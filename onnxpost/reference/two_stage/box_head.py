@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array, softmax
 from onnxpost.reference.detections import Detections, detect
+from onnxpost.reference.suppression.candidates import thresholds
 from onnxpost.reference.two_stage.proposals import has_sides, refine, whole_input
 from onnxpost.spec.keywords import NmsKeywords, nms_choices
 from onnxpost.spec.options import Options
@@ -60,7 +61,7 @@ def pairs(
     wanted = foreground & np.isfinite(logits).all(1, keepdims=True)
     if not options.multi_label:
         wanted &= np.arange(classes) == np.where(foreground, logits, -np.inf).argmax(1)[:, None]
-    rows, labels = np.nonzero(wanted & (scores > options.score * 0.999))
+    rows, labels = np.nonzero(wanted & (scores > thresholds(options, np.arange(classes)) * 0.999))
     moves = deltas.reshape(len(deltas), deltas.shape[1] // 4, 4)
     moves = moves[rows, labels if moves.shape[1] > 1 else 0]
     boxes = refine(regions[rows], moves, style.weights, bounds)

@@ -43,7 +43,7 @@ def check_synthetic_outputs(driver: Driver) -> None:
             batch = len(like[0]) if "B" in head.tensors[0].axes else 1
             cases = [
                 *synthetic_cases(
-                    options, head.width("classes"), run.size, head.exact_scores
+                    options, head.width("classes"), run.size, head.exact_scores, run.placement
                 ).items()
             ]
             for start in range(0, len(cases), batch):

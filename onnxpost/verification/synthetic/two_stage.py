@@ -8,6 +8,7 @@ import numpy as np
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import part_after
 from onnxpost.reference.arrays import Array
+from onnxpost.reference.suppression.candidates import thresholds
 from onnxpost.spec.options import Options
 from onnxpost.spec.style import PROPOSALS_INPUT
 from onnxpost.two_stage.build import Stage
@@ -62,7 +63,8 @@ class SyntheticNetworks:
             Stage.DELTAS: self._noise(len(scores), len(weights)) * weights * 0.1,
         }
         if (masks := self._like.get(Stage.MASK_LOGITS)) is not None:
-            most = min(batch * options.max_det, int((scores > options.score / 2).sum()))
+            passing = scores > thresholds(options, np.arange(scores.shape[1])) / 2
+            most = min(batch * options.max_det, int(passing.sum()))
             answers[Stage.MASK_LOGITS] = 3 * self._noise(most, *masks.shape[1:])
         return {stage.value: np.asarray(array, np.float32) for stage, array in answers.items()}
 
@@ -71,14 +73,16 @@ class SyntheticNetworks:
         rng, classes = self._rng, self._like[Stage.LOGITS].shape[1]
         foreground = self._chain.style.boxes.foreground(classes)
         reported = options.classes or foreground
-        few = [reported[0], reported[-1], foreground[0]]
+        few = [reported[0], reported[-1], foreground[0], *dict(options.class_score)]
+        labels = rng.choice(few, (2, rows))
+        threshold = thresholds(options, labels[0])
         is_object = (rng.random(rows) < share_of_objects) | (np.arange(rows) < 5)
-        passing = options.score + (1 - options.score) * rng.random(rows) ** 3 * 0.99
-        best = np.where(is_object, passing, options.score * rng.uniform(0.5, 1, rows))
+        passing = threshold + (1 - threshold) * rng.random(rows) ** 3 * 0.99
+        best = np.where(is_object, passing, threshold * rng.uniform(0.5, 1, rows))
         second = (1 - best) * rng.random(rows) * is_object * (rng.random(rows) < 0.3)
         scores = np.full((rows, classes), 1e-12)
-        for share in (best, second):
-            scores[np.arange(rows), rng.choice(few, rows)] += share
+        for share, own in zip((best, second), labels, strict=True):
+            scores[np.arange(rows), own] += share
         background = -1 if 0 in foreground else 0
         scores[:, background] += 1 - best - second
         return scores
