@@ -15,7 +15,8 @@ from onnxpost.model.runtime import Session, Tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.decode.tables import as_table
-from onnxpost.spec.options import TUNABLE_INPUTS
+from onnxpost.reference.suppression.candidates import shorter_sides
+from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe
 from onnxpost.verification.checks.plain import check_whole_model
 from onnxpost.verification.compare.outputs import compare_outputs
@@ -43,7 +44,12 @@ def check_constants(driver: Driver) -> None:
     driver.require_tensors(map(recipe.spliced_name, recipe.outputs - row_tensors(driver).keys()))
     wanted = np.isin(range(recipe.head.width("classes")), options.classes or ())
     defaults = {tensor.name: tensor for tensor in driver.model.graph.initializer}
-    for name, value in (options.thresholds | {"classes": wanted}).items():
+    constants = {
+        "classes": wanted,
+        "class_score": _own_scores(recipe),
+        "min_size": options.min_size,
+    }
+    for name, value in (options.thresholds | constants).items():
         nodes = tagged_nodes(driver.model, recipe, name)
         stored = [node.attribute[0].t for node in nodes if node.op_type == "Constant"]
         if options.tunable and TUNABLE_INPUTS.get(name) in defaults:
@@ -78,13 +84,16 @@ def check_rows(driver: Driver) -> None:
 def check_lowered_thresholds(driver: Driver) -> None:
     """The whole model agrees, reporting every class, at thresholds that the best anchors pass."""
     recipe, types = driver.recipe, {"score": np.float32, "classes": np.bool_, FEW: np.bool_}
+    types |= {"class_score": np.float32, "min_size": np.float32}
     session = Session(with_overrides(driver.model, recipe, types))
     *_, (options, fed) = driver.settings()
     fed[override_input("classes")] = np.ones(recipe.head.width("classes"), bool)
     for run in driver.generated:
-        for score in _thresholds(recipe, run):
+        for tried in _lowered(recipe.replace(options=options), run):
+            score = np.float32(tried.options.score)
             fed[override_input("score")] = fed[TUNABLE_INPUTS["score"]] = np.array(score)
-            tried = recipe.replace(options=options.replace(score=float(score), classes=None))
+            fed[override_input("class_score")] = _own_scores(tried)
+            fed[override_input("min_size")] = np.array(tried.options.min_size, np.float32)
             for path, forcing in _paths(driver).items():
                 with driver.case(f"at score {score:.3g} ({path})"):
                     compare_outputs(session(run.feeds | fed | forcing), run, tried, driver.report)
@@ -112,11 +121,27 @@ def _compare_rows(name: str, found: Array, table: Array, anchors: Array) -> None
         )
 
 
-def _thresholds(recipe: Recipe, run: Run) -> Iterator[np.float32]:
-    scores = decode(recipe.head, [run.tensors[name] for name in recipe.outputs], run.size)[1]
-    best = np.sort(np.nan_to_num(scores).max(2).ravel())[::-1]
+def _own_scores(recipe: Recipe) -> Array:
+    """Each class's own threshold, or -1."""
+    own = dict(recipe.options.class_score)
+    return np.array([own.get(label, -1) for label in range(recipe.head.width("classes"))], "f")
+
+
+def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
+    """The recipe with thresholds, and a least size, that some of the best anchors pass."""
+    options, tensors = recipe.options, [run.tensors[name] for name in recipe.outputs]
+    boxes, scores = decode(recipe.head, tensors, run.size)
+    boxes = (run.placement.boxes_to_frame(boxes) if run.placement else boxes).reshape(-1, 4)
+    best = np.nan_to_num(scores).max(2).ravel()
     for count in _CANDIDATES:
-        yield np.float32(best[:count][-1].clip(0, 1) * 0.99)
+        chosen = np.argsort(-best)[:count]
+        score = float(np.float32(best[chosen[-1]].clip(0, 1) * 0.99))
+        labels = range(scores.shape[2] if options.class_score else 0)
+        own = {label: score ** (0.98 if label % 2 else 1.02) for label in labels}
+        sides = np.nan_to_num(shorter_sides(boxes[chosen], options)).clip(0, LONGEST_SIDE)
+        least = float(np.median(sides)) * 0.99 if options.min_size else 0
+        changed = options.replace(score=score, classes=None, class_score=own, min_size=least)
+        yield recipe.replace(options=changed)
 
 
 CHECKS = [check_constants, check_rows, check_lowered_thresholds, check_whole_model]
