@@ -25,6 +25,10 @@ _REAL = {
     "ultraface_raw": "faces.jpg",
     "scrfd_500m": "faces.jpg",
 }
+_THRESHOLDS = {
+    "score_threshold": np.array(0.6, np.float32),
+    "iou_threshold": np.array(0.9, np.float32),
+}
 
 Variants = dict[str, tuple[BareDetector, dict[str, Any]]]
 
@@ -47,12 +51,12 @@ def build_cases(word: str = "") -> list[Case]:
             row = f"`--static`, {title}" if static else title
             for variant, (detector, options) in variants.items() if word in row else ():
                 join = onnxpost.chain if detector.heads else onnxpost.attach
-                model = join(
-                    detector.model, *detector.heads, iou=0.5, static=static, verify=False, **options
-                )
-                frames, expected = detector.frames, _proven(detector, model)
-                if options.get("tunable"):
-                    frames, expected = _with_thresholds_required(model, frames)
+                cap = {"top_k": 200} if static and options.get("nms") == "matrix" else {}
+                options = {"iou": 0.5, "static": static, "verify": False} | cap | options
+                model = join(detector.model, *detector.heads, **options)
+                fed = _THRESHOLDS if options.get("require_thresholds") else {}
+                frames = [frame | fed for frame in detector.frames]
+                expected = _proven(detector._replace(frames=frames), model)
                 cases.append(Case(row, variant, model, frames, expected, static))
     return cases
 
@@ -67,28 +71,11 @@ def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
     return answers
 
 
-def _with_thresholds_required(
-    model: onnx.ModelProto, frames: list[Tensors]
-) -> tuple[list[Tensors], list[Tensors]]:
-    """The frames with thresholds, and the answers; the model then loses its defaults.
-
-    Only onnxruntime's native builds let a caller set an input that has a default.
-    """
-    given = {
-        "score_threshold": np.array(0.6, np.float32),
-        "iou_threshold": np.array(0.9, np.float32),
-    }
-    frames = [frame | given for frame in frames]
-    expected = list(map(Session(model, threads=1), frames))
-    for default in [each for each in model.graph.initializer if each.name in given]:
-        model.graph.initializer.remove(default)
-    return frames, expected
-
-
 def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
     for kind in _KINDS:
         yield f"{kind} NMS", _suppression(kind, static)
     yield "equal scores", _equal_scores()
+    yield "a crowd", _crowd()
     yield "`--preprocess`", _preprocessing()
     for extra in ("keypoints", "angles", "masks"):
         yield extra, _with_extra(extra)
@@ -106,7 +93,8 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
             "other heads",
             {name: (detector, {"preprocess": True}) for name, detector in real.items()},
         )
-    yield "`--tunable`, without defaults", {"hard": (detectors.shapes(), {"tunable": True})}
+    yield "`--require-thresholds`", {"hard": (detectors.shapes(), {"require_thresholds": True})}
+    yield "`--class-score`, `--min-size`", _own_thresholds()
 
 
 def _suppression(kind: str, static: bool) -> Variants:
@@ -124,7 +112,25 @@ def _equal_scores() -> Variants:
     for kind in _KINDS:
         variants[kind] = detector, {"nms": kind, "multi_label": True, "top_k": 51}
         variants[f"{kind}, capped"] = detector, {"nms": kind, "top_k": 30, "max_det": 7}
+    variants["per class"] = detector, {"multi_label": True, "top_k": 11, "top_k_per": "class"}
+    variants["none"] = detector, {"nms": "none", "max_det": 7}
     return variants
+
+
+def _crowd() -> Variants:
+    """So many pass that a graph must leave its quick paths, and take more than its best."""
+    return {
+        kind: (detectors.crowd(), {"nms": kind, "max_det": 20, "multi_label": True})
+        for kind in ("hard", "soft-linear")
+    }
+
+
+def _own_thresholds() -> Variants:
+    own = {"score": 0.5, "class_score": {0: 0.3, 2: 0.7}, "min_size": 20}
+    return {
+        "hard": (detectors.shapes_on_frames(), own | {"preprocess": True}),
+        "soft": (detectors.synthetic(11), own | {"nms": "soft-gaussian", "multi_label": True}),
+    }
 
 
 def _preprocessing() -> Variants:

@@ -15,7 +15,7 @@ from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.splicing.append import append
 from onnxpost.utils.images import read_image
-from onnxpost.verification.synthetic.cases import synthetic_cases
+from onnxpost.verification.synthetic.cases import Objects, synthetic_cases
 from onnxpost.workflows.demo import bundled_detector
 from tests.support import parts
 
@@ -112,8 +112,23 @@ def synthetic(opset: int, batch: int = 1, ties: bool = False) -> BareDetector:
     crowd = synthetic_cases(Options(), _CLASSES, (SIDE, SIDE))["a crowd"]
     if not ties:
         crowd.scores[:] *= np.random.default_rng(0).uniform(0.9, 1, crowd.scores.shape)
+    return _handing_on(crowd, opset, batch)
+
+
+def crowd() -> BareDetector:
+    """The clusters of `synthetic`, after 1,200 better anchors that all have the same box."""
+    boxes, scores = synthetic_cases(Options(), _CLASSES, (SIDE, SIDE))["a crowd"]
+    rng = np.random.default_rng(0)
+    boxes = np.vstack([np.tile([10, 10, 50, 50], (1200, 1)), boxes])
+    scores = np.vstack(
+        [rng.uniform(0.9, 1, (1200, _CLASSES)), scores * rng.uniform(0.8, 0.9, scores.shape)]
+    )
+    return _handing_on(Objects(boxes, scores), 17, 1)
+
+
+def _handing_on(objects: Objects, opset: int, batch: int) -> BareDetector:
     graph, stacks = Graph(opset), {}
-    for name, table in crowd._asdict().items():
+    for name, table in objects._asdict().items():
         graph.output(f"all_{name}", graph.input(f"given_{name}", [batch, *table.shape]))
         frames = np.array([table, 0 * table, table[::-1]], np.float32)
         stacks[f"given_{name}"] = _batches(list(frames), batch)

@@ -112,7 +112,7 @@ def best_positions(x: Value, k: Size) -> Value:
     """Where the best `k` of the last axis are, ascending. Of equal values, the first are taken."""
     cut, length = reduce_min(top_k(x, k)[0], -1, keepdims=True), x.size(-1)
     earliness = (length - arange(x.graph, length)).astype(np.int32)
-    keys = where(x > cut, np.iinfo(np.int32).max, earliness * (x >= cut).astype(np.int32))
+    keys = earliness * (x >= cut).astype(np.int32) + earliness[:1] * (x > cut).astype(np.int32)
     return sort(top_k(keys, k)[1])
 
 
@@ -207,10 +207,9 @@ def resize(planes: Value, height: Size, width: Size) -> Value:
 
 
 def pad_rows(x: Value, rows: int, fill: float = 0) -> Value:
-    """Exactly `rows` rows: those of `x`, then `fill`."""
-    filler = full(x.graph, [rows, *(x.size(axis) for axis in range(1, x.rank))], fill, x.dtype)
-    bounds = [x.graph.pack([bound]) for bound in (0, rows, 0)]
-    return x.graph.op("Slice", concat([x, filler]), *bounds, shape=(rows, *x.shape[1:]))
+    """`x`, which has at most `rows` rows, followed by as many of `fill` as it lacks."""
+    none: list[Size] = [0] * x.rank
+    return pad(x, none, [rows - x.size(0), *none[1:]], fill).shaped(rows, *x.shape[1:])
 
 
 def _static(sizes: Sequence[Size]) -> Shape:
