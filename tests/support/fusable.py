@@ -5,6 +5,7 @@ import pytest
 
 from onnxpost.fusing import costs
 from onnxpost.graphs import Graph, ops
+from onnxpost.graphs.core.value import quotient
 from onnxpost.model.structure import all_names, rename
 
 CLASSES, BINS, CHANNELS = 3, 4, 6
@@ -93,8 +94,29 @@ def centres(net, x):
     return ops.concat(planes).astype(np.float32).reshape(2, -1) + 0.5
 
 
-def distribution_head(net, branch=tower, joined=False, expectation="conv", after=lambda x: x):
-    """YOLOv8's. Older exporters have boxes and classes `joined` in one map."""
+def distribution_head(net, *parts, **named):
+    """YOLOv8's."""
+    return net.finish(output0=_decoded(net, *parts, **named))
+
+
+def end_to_end_head(net, k=50):
+    """YOLOv10's: the best k anchors, then the best k of their pairs with a class."""
+    boxes, scores = ops.split(_decoded(net).transpose(0, 2, 1), [4, CLASSES])
+    k = ops.least(k, sum(x.size(2) * x.size(3) for x in net.maps))
+    _, anchors = ops.top_k(ops.reduce_max(scores, 2), k)
+
+    def take(rows, positions):
+        repeats = net.graph.pack([1, 1, rows.shape[2]])
+        return ops.take_along(rows, net.graph.op("Tile", positions[..., None], repeats), 1)
+
+    best, pairs = ops.top_k(net.graph.op("Flatten", take(scores, anchors)), k)
+    labels = net.graph.op("Mod", pairs, pairs.like(CLASSES)).astype(np.float32)
+    rows = take(take(boxes, anchors), quotient(pairs, CLASSES))
+    return net.finish(output0=ops.concat([rows, best[..., None], labels[..., None]], 2))
+
+
+def _decoded(net, branch=tower, joined=False, expectation="conv", after=lambda x: x):
+    """Older exporters have boxes and classes `joined` in one map."""
     boxes = [net.conv(branch(net, x), 4 * BINS, (1, 1)) for x in net.maps]
     logits = [net.conv(tower(net, x), CLASSES, (1, 1)) - 2 for x in net.maps]
 
@@ -127,7 +149,7 @@ def distribution_head(net, branch=tower, joined=False, expectation="conv", after
     box = ops.concat([(start + end) / 2, end - start], 1) * strides
     output = ops.concat([box, ops.sigmoid(logit)], 1)
     output.shape = (net.image.shape[0], 4 + CLASSES, None)
-    return net.finish(output0=output)
+    return output
 
 
 def anchor_head(net):

@@ -1,0 +1,154 @@
+"""The length of a tensor's axis, as a formula in the input's batch, height and width.
+
+An axis is a product of factors, outermost first. For example, the 8,400 anchors of YOLOv8 are
+one factor that concatenates the axes (H/8, W/8), (H/16, W/16) and (H/32, W/32).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import overload
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.value import Size, quotient
+
+# The input's lengths under the keys "B", "H" and "W": ints, or Values for a dynamic model.
+Dims = Mapping[str, Size]
+
+
+class NotResizableError(Exception):
+    """A node cannot follow the input's shape. The message says why."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """(dims[dim] + offset) // stride, or one of so many equal `parts` of that."""
+
+    dim: str
+    stride: int = 1
+    offset: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """What TopK leaves of an axis."""
+
+    k: int
+    axis: Axis
+
+
+Factor = int | Side | Concatenated | AtMost
+Axis = tuple[Factor, ...]
+
+
+def varies(axis: Axis) -> bool:
+    return not all(isinstance(factor, int) for factor in axis)
+
+
+@overload
+def length(axis: Axis, dims: Mapping[str, int]) -> int: ...
+@overload
+def length(axis: Axis, dims: Dims) -> Size: ...
+def length(axis: Axis, dims: Dims) -> Size:
+    """The length of an axis for an input with these `dims`."""
+    product: Size = 1
+    for factor in axis:
+        match factor:
+            case Side(dim, stride, offset):
+                product = product * _divided(dims[dim] + offset, stride)
+            case Concatenated(axes):
+                product = product * sum(length(each, dims) for each in axes)
+            case AtMost(k, source):
+                product = product * ops.least(length(source, dims), k)
+            case int():
+                product = product * factor
+    return _divided(product, math.prod(f.parts for f in axis if isinstance(f, Side)))
+
+
+def rescaled(axis: Axis, scale: Fraction, result: int, exported: Mapping[str, int]) -> Axis:
+    """A side of a feature map after padding, cropping and scaling that made it `result` long."""
+    if scale == 1 and length(axis, exported) == result:
+        return axis
+    match [factor for factor in axis if not isinstance(factor, int)]:
+        case [Side() as side]:
+            times = scale * math.prod(factor for factor in axis if isinstance(factor, int))
+            if (stride := side.stride * side.parts / times).denominator == 1:
+                cells = Fraction(exported[side.dim], int(stride))
+                # Where the stride does not divide the side, the result shows which way it rounds.
+                up = result >= math.ceil(cells)
+                extra = result - (math.ceil(cells) if up else math.floor(cells))
+                return (Side(side.dim, int(stride), int(extra * stride + up * (stride - 1))),)
+    raise NotResizableError("it slides over something that is no side of a feature map")
+
+
+def reshaped(axes: Sequence[Axis], shape: Sequence[int], exported: Mapping[str, int]) -> list[Axis]:
+    """The same factors, in the same order, grouped into axes that had these lengths."""
+    pending, result = _merged([factor for axis in axes for factor in axis]), list[Axis]()
+    for at, wanted in enumerate(shape):
+        axis: list[Factor] = []
+        while pending and _exact(axis, exported) < wanted:
+            axis.append(pending.pop(0))
+        # A batch of one goes with the next axis, unless that is the last and holds the columns.
+        before_columns = len(shape[at:]) == 2 and shape[-1] > 1
+        if (before_columns or not axis) and pending and _exact(pending[:1], exported) == 1:
+            axis.append(pending.pop(0))
+        if (surplus := _exact(axis, exported) / wanted) != 1:
+            outer = _exact(axis[-1:], exported) / surplus
+            # Of the two parts of a side, that of the shorter axis is a count of groups or of the
+            # pixels in a block, which stays as it is.
+            parts = _split(axis.pop(), outer, surplus, outer_is_fixed=wanted < shape[at + 1])
+            axis.append(parts[0])
+            pending.insert(0, parts[1])
+        result.append(tuple(axis))
+    if pending:
+        result[-1:] = [(*axis, *pending) for axis in result[-1:]]
+    return result
+
+
+def _split(
+    factor: Factor, outer: Fraction, inner: Fraction, outer_is_fixed: bool
+) -> tuple[Factor, Factor]:
+    match factor:
+        case int() if outer.denominator == inner.denominator == 1:
+            return int(outer), int(inner)
+        case Side() if outer_is_fixed and outer.denominator == 1:
+            return int(outer), replace(factor, parts=factor.parts * int(outer))
+        case Side() if not outer_is_fixed and inner.denominator == 1:
+            return replace(factor, parts=factor.parts * int(inner)), int(inner)
+        case Concatenated(axes) if inner.denominator == 1:
+            # Each level was flattened together with its columns.
+            ends = [(axis[:-1], axis[-1]) for axis in map(_merged, axes)]
+            levels = [(*a, n // inner) for a, n in ends if isinstance(n, int) and not n % inner]
+            if len(levels) == len(axes):
+                return Concatenated(tuple(levels)), int(inner)
+    raise NotResizableError("it cuts across the cells of a feature map")
+
+
+def _merged(factors: Sequence[Factor]) -> list[Factor]:
+    """With each run of plain numbers multiplied out."""
+    merged: list[Factor] = []
+    for factor in factors:
+        if merged and isinstance(factor, int) and isinstance(last := merged[-1], int):
+            merged[-1] = last * factor
+        else:
+            merged.append(factor)
+    return [factor for factor in merged if factor != 1]
+
+
+def _exact(factors: Sequence[Factor], exported: Mapping[str, int]) -> Fraction:
+    """`length` without rounding: a part of a side need not be whole until it is multiplied."""
+    parts = math.prod(factor.parts for factor in factors if isinstance(factor, Side))
+    return Fraction(length((*factors, parts), exported), parts)
+
+
+def _divided(size: Size, divisor: int) -> Size:
+    return size if divisor == 1 else quotient(size, divisor)
