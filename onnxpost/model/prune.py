@@ -1,12 +1,14 @@
 """Removing from a model what nothing reads any more."""
 
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 import onnx
 
 from onnxpost.model.structure import (
     FIRST_IR_WITH_OPTIONAL_INPUTS,
+    STANDARD_DOMAINS,
+    all_nodes,
     copy_of,
     required_inputs,
     upstream,
@@ -28,6 +30,20 @@ def prune(graph: onnx.GraphProto) -> None:
     keep(graph.node, lambda node: bool(needed.intersection(node.output)))
     keep(graph.initializer, lambda tensor: tensor.name in needed)
     keep(graph.value_info, lambda value: value.name in needed)
+
+
+def cut_at(model: onnx.ModelProto, outputs: Sequence[str]) -> None:
+    """Make these tensors the outputs, and drop the nodes, inputs and domains left unused."""
+    graph = model.graph
+    known = {value.name: value for value in (*graph.value_info, *graph.output)}
+    ends = [known.get(name, onnx.helper.make_empty_tensor_value_info(name)) for name in outputs]
+    del graph.output[:]
+    graph.output.extend(ends)
+    needed = upstream(graph, outputs)
+    keep(graph.input, lambda value: value.name in needed)
+    prune(graph)
+    domains = {*STANDARD_DOMAINS, *(node.domain for node in all_nodes(model))}
+    keep(model.opset_import, lambda each: each.domain in domains)
 
 
 def keep(items: MutableSequence[Any], wanted: Callable[[Any], bool]) -> None:

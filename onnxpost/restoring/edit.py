@@ -1,7 +1,7 @@
 """Adding nodes to a detector's graph, and finding where its network ends."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -51,6 +51,11 @@ class Editor:
     def value(self, name: str) -> NDArray[Any] | None:
         """The values of a constant, which may have been reshaped, cast or quantised since."""
         return constant_value(self.graph, self.source(name, RESHAPING | QUANTISING).output[0])
+
+    def scalar(self, inputs: Sequence[str], position: int) -> Any:
+        """The number that a node reads at one of its inputs; None unless that is a constant."""
+        value = self.value(inputs[position]) if position < len(inputs) else None
+        return value.item() if value is not None and value.size == 1 else None
 
     def is_layer(self, node: onnx.NodeProto) -> bool:
         """Whether a node belongs to the network, and not to the decoding of its outputs."""

@@ -1,0 +1,131 @@
+"""Replacing the NMS that a detector was exported with."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.model.structure import all_nodes, upstream
+from onnxpost.model.support import is_ours
+from onnxpost.restoring import restore
+from onnxpost.spec.recipe import read_recipe
+from onnxpost.verification.checks.swap import check_swap
+from onnxpost.verification.report import Verification
+from tests.restoring.forms import FORMS, RESCALED, bare, scene, with_nms
+from tests.support.helpers import photo_feed, session
+
+FILTERED = FORMS["filtered, with class offsets"][:2]
+
+
+def detections(model, **options):
+    found = onnxpost.Detector(onnxpost.attach(model, verify=False, **options))(scene())
+    assert len(found.scores) > 1
+    return np.column_stack([found.boxes, found.scores, found.labels])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_plain_attach_keeps_the_old_settings_and_new_ones_rule(form):
+    outputs, nodes, options = FORMS[form]
+    model, old = with_nms(outputs, nodes), {"score": 0.3, "iou": 0.45, **options}
+    restored, report = restore(model), Verification()
+    assert {name: value for name, value in restored.defaults.items() if value} == old
+    check_swap(restored, report)
+    assert not report.faults
+    assert report.compared_with_old > 10 or "TRT" in form
+    new = {"score": 0.002, "iou": 0.9, "max_det": 120, "nms": "soft-linear"}
+    modes = {name: value for name, value in options.items() if value is True}
+    found = detections(model, **new)
+    assert len(found) > 30
+    np.testing.assert_allclose(found, detections(bare(), head="yolov8", **new, **modes), atol=1e-3)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_nothing_of_the_old_nms_stays(form):
+    model = restore(with_nms(*FORMS[form][:2])).model
+    graph = model.graph
+    needed = upstream(graph, [value.name for value in graph.output])
+    assert all(needed.intersection(node.output) for node in graph.node)
+    assert {each.name for each in (*graph.input, *graph.initializer)} <= needed
+    assert not {"score", "iou", "apart", "picks"} & needed
+    assert [each.domain for each in model.opset_import] == [""]
+    onnx.checker.check_model(model, full_check=True)
+
+
+def test_boxes_stay_in_the_coordinates_of_the_old_outputs():
+    expected = detections(bare(), head="yolov8", score=0.3, iou=0.45, multi_label=True)
+    model = onnxpost.attach(with_nms("out", RESCALED))
+    found = session(model)(**photo_feed(model, scene()))
+    boxes = found["boxes"][0, : found["count"][0]] / 2 + [10, 0, 10, 0]
+    np.testing.assert_allclose(boxes.clip(0, 160), expected[:, :4], atol=1e-3)
+
+
+def test_attach_says_what_it_removed_and_verify_repeats_the_comparison(cli, tmp_path):
+    old, new = tmp_path / "old.onnx", tmp_path / "new.onnx"
+    onnx.save(with_nms(*FILTERED), old)
+    result = cli("attach", old, "-o", new, "--nms", "soft-gaussian")
+    assert "NonMaxSuppression (score 0.3, IoU 0.45, at most 20 boxes)" in result.out
+    assert "equal those of the old NMS" in result.out
+    assert all(is_ours(n.name) for n in all_nodes(onnx.load(new)) if n.op_type == "NonZero")
+    report = onnxpost.verify(old, new, [scene(1), scene(2)])
+    assert report.ok
+    assert report.compared_with_old > onnxpost.verify(old, new).compared_with_old > 0
+
+
+@pytest.mark.parametrize(
+    "misread", [{"iou": 0.7}, {"agnostic": True}, {"max_det": 10}, {"score": 0.99}]
+)
+def test_the_comparison_catches_a_misread_setting(misread):
+    outputs, nodes = FILTERED
+    restored = restore(
+        with_nms(outputs, nodes if "max_det" in misread else nodes.replace("i20", "i200"))
+    )
+    restored.swap.settings.options.update(misread)
+    check_swap(restored, report := Verification())
+    assert "differ between the model's own NMS and ours" in report.faults[0]
+
+
+def test_the_comparison_catches_a_misread_head():
+    restored = restore(with_nms(*FILTERED))
+    swap = replace(restored.swap, head=restored.head.replace(box="cxcywh"))
+    check_swap(replace(restored, swap=swap), report := Verification())
+    assert report.faults
+
+
+def test_the_old_cap_on_candidates_goes_with_the_old_thresholds():
+    model = with_nms(*FORMS["decoded after the top k"][:2])
+    assert read_recipe(onnxpost.attach(model, verify=False, iou=0.6)).options.top_k == 200
+    assert read_recipe(onnxpost.attach(model, verify=False, score=0.01)).options.top_k is None
+
+
+def test_named_outputs_must_lie_before_the_old_nms():
+    model = with_nms(*FILTERED)
+    with pytest.raises(OnnxpostError, match="'kb' comes after the model's own NMS"):
+        onnxpost.attach(model, outputs=["kb", "ks"])
+    spliced = onnxpost.attach(model, outputs=["corners", "classes"])
+    assert read_recipe(spliced).options.iou == 0.45
+    assert "picks" not in {name for node in spliced.graph.node for name in node.output}
+    assert onnxpost.verify(model, spliced)
+
+
+def test_layers_that_run_on_the_picks_are_refused_with_the_way_that_works():
+    nodes = FILTERED[1] + "mask = Gemm<transB=1>(kb, kb)"
+    with pytest.raises(OnnxpostError, match=r"mask head.*--outputs.*onnxpost chain"):
+        onnxpost.attach(with_nms("out, mask", nodes))
+
+
+def test_an_nms_among_proposals_stays():
+    model = with_nms("second", FILTERED[1] + "second = Gemm<transB=1>(kb, kb)")
+    assert restore(model).model is model
+
+
+@pytest.mark.parametrize(
+    "name", ["peers/yolov8n_ultralytics_nms", "wild/yolox_naruto_nms", "wild/blazeface_nms"]
+)
+def test_published_detectors_agree_with_their_own_nms(zoo, name):
+    restored, report = restore(onnx.load(zoo / f"{name}.onnx")), Verification()
+    check_swap(restored, report, [zoo / "images" / "bus.jpg"])
+    assert not report.faults
+    assert report.compared_with_old > 10
