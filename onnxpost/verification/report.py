@@ -15,6 +15,7 @@ class Verification:
 
     compared: int = 0  # detections
     compared_in_images: int = 0  # those of them that came from the user's images
+    compared_with_old: int = 0  # detections shared with the NMS that the original had
     rounding_differences: int = 0  # images where rounding tipped a threshold or an order
     box_error: float = 0.0  # the largest, in pixels
     score_error: float = 0.0
@@ -36,7 +37,8 @@ class Verification:
         real = f" ({self.compared_in_images:,} from images)" if self.compared_in_images else ""
         differences = counted(self.rounding_differences, "rounding difference")
         rounding = f"; {differences}" if self.rounding_differences else ""
+        old = f"\nSwap verified: {self.compared_with_old:,} detections equal those of the old NMS"
         return (
             f"Verified: {self.compared:,} detections{real} equal the reference's; largest error "
             f"{self.box_error:.1e} px, {self.score_error:.1e} in score{rounding}"
-        )
+        ) + (old if self.compared_with_old else "")

@@ -17,6 +17,7 @@ from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource
 from onnxpost.verification import verify_model
+from onnxpost.verification.checks.swap import check_swap
 from onnxpost.verification.report import Verification
 from onnxpost.verification.timing import Timing, time_fusion
 from onnxpost.workflows.prepare import Prepared, prepare
@@ -102,5 +103,7 @@ def attach_and_report(
         fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
     )
     verification = verify_model(detector.probe, spliced) if verify else None
+    if verification is not None:
+        check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
     return Attachment(spliced, recipe, verification, fusion, prepared)

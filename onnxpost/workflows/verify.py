@@ -13,6 +13,7 @@ from onnxpost.restoring import restore_for
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.verification import verify_model
+from onnxpost.verification.checks.swap import check_swap
 from onnxpost.verification.report import Verification
 
 
@@ -36,14 +37,17 @@ def verify(
         raise OnnxpostError("the first model is a spliced one: give the original first")
     recipe = read_recipe(model)
     _refuse_optimised(model)
-    detector = restore_for(given, model).model
+    restored = restore_for(given, model)
+    detector = restored.model
     if missing := set(recipe.outputs) - tensor_names(detector.graph):
         raise OnnxpostError(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
     sources = [each.source for each in named_images(images)]
-    return verify_model(Probe(detector, recipe.outputs, recipe.options.size), model, sources)
+    report = verify_model(Probe(detector, recipe.outputs, recipe.options.size), model, sources)
+    check_swap(restored, report, sources)
+    return report
 
 
 def _refuse_optimised(model: onnx.ModelProto) -> None:
