@@ -19,7 +19,7 @@ from onnxpost.evaluation.labels import LabelFiles
 from onnxpost.evaluation.metrics import measure
 from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.postprocessors import PostProcessors
-from onnxpost.evaluation.search import Estimate, resample
+from onnxpost.evaluation.search import Estimate
 from onnxpost.evaluation.task import FAIR_SCORE, Task
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import load_model
@@ -61,7 +61,8 @@ def compare_kinds(path: Path, images: Path, labels: Path) -> tuple[list[str], li
         kept.append([Kept.of(each, task.classes) for each in found])
         records.append(task.judge(index, found))
     metrics = [measure(task, each) for each in zip(*kept, strict=True)]
-    draws = resample(np.arange(len(kept)), len(kept), np.random.default_rng(0))
+    samples = np.random.default_rng(0).multinomial(len(kept), [1 / len(kept)] * len(kept), 200)
+    draws = np.vstack([np.ones(len(kept)), samples])
     figures = {
         kind: Outcomes(each, task.objects).average_precision(draws)
         for kind, each in zip(KINDS, zip(*records, strict=True), strict=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -34,13 +34,7 @@ def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
     folder = request.path.parent / "snapshots" / request.path.stem
     own_name, unnamed = request.node.nodeid.partition("::")[2], 0
 
-    def check(
-        model: ModelSource,
-        name: str | None = None,
-        *,
-        post_processing: bool = False,
-        ignore: Sequence[str] = (),
-    ) -> None:
+    def check(model: ModelSource, name: str | None = None, **options: Any) -> None:
         __tracebackhide__ = True
         nonlocal unnamed
         if name is None:
@@ -48,9 +42,7 @@ def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
             name = own_name if unnamed == 1 else f"{own_name}.{unnamed}"
         path, update = folder / _file_name(name), request.config.getoption(_FLAG)
         try:
-            assert_matches_snapshot(
-                model, path, update=update, post_processing=post_processing, ignore=ignore
-            )
+            assert_matches_snapshot(model, path, update=update, **options)
         except AssertionError as error:
             raise AssertionError(f"{error}\nIf that is meant, run pytest with {_FLAG}") from None
 

@@ -15,6 +15,7 @@ from onnxpost.cli.flags import (
     with_options,
 )
 from onnxpost.cli.output import say, say_fields, say_json, say_table
+from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 _RATES = ("precision", "recall", "F1")
 ImagesFlag = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The folder of images. A data.yaml needs none.")
+    Path | None, typer.Option("--images", metavar="DIR", help="The images, unless data.yaml says.")
 ]
 LabelsFlag = Annotated[
     Path | None,
@@ -40,7 +41,7 @@ PlotFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG,
 @with_options
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
-    images: ImagesFlag = None,
+    folder: ImagesFlag = None,
     labels: LabelsFlag = None,
     split: SplitFlag = None,
     names: NamesFlag = None,
@@ -52,6 +53,7 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="Write the detections as COCO JSON.")
     ] = None,
     plot: PlotFlag = None,
+    provider: ProviderFlag = None,
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     as_json: AsJson = False,
@@ -68,7 +70,7 @@ def evaluate(
         raise OnnxpostError("--keypoint-sigmas should be numbers, as 0.05,0.1") from None
     result = onnxpost.evaluate(
         model,
-        images,
+        folder,
         labels,
         split=split,
         names=names,
@@ -76,6 +78,7 @@ def evaluate(
         keypoint_sigmas=sigmas,
         save=save,
         plot=plot,
+        providers=provider,
         progress=True,
         head=head,
         outputs=split_list(outputs),

@@ -29,7 +29,7 @@ _BEST_FEW = 5
 @with_options
 def tune(
     model: Annotated[Path, typer.Argument(help="The detector. NMS inside it is replaced.")],
-    images: ImagesFlag = None,
+    folder: ImagesFlag = None,
     labels: LabelsFlag = None,
     split: SplitFlag = None,
     output: Annotated[Path | None, output_flag("Write the chosen model.")] = None,
@@ -62,7 +62,7 @@ def tune(
     """
     result = onnxpost.tune(
         model,
-        images,
+        folder,
         labels,
         output,
         split=split,

@@ -100,16 +100,10 @@ class Halves:
             )
         order = rng.permutation(images)
         held = order[np.argsort(~labelled[order], kind="stable")][1::2]
-        draws = resample(held, images, rng)
+        draws = np.zeros((1 + _DRAWS, images))
+        draws[0, held] = 1
+        draws[1:, held] = rng.multinomial(len(held), np.full(len(held), 1 / len(held)), _DRAWS)
         return cls(1 - draws[:1], draws[:1], draws)
-
-
-def resample(part: NDArray[np.int64], images: int, rng: np.random.Generator) -> Weights:
-    """Some of the images once each, then bootstrap samples of those."""
-    draws = np.zeros((1 + _DRAWS, images))
-    draws[0, part] = 1
-    draws[1:, part] = rng.multinomial(len(part), np.full(len(part), 1 / len(part)), _DRAWS)
-    return draws
 
 
 def best_scores(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,10 +60,6 @@ class Task:
         return [
             model.names.get(k, str(k)) for k in labels if self.classes.indices[k] not in labelled
         ]
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.dataset.source, *(image.path for image in self.dataset.images)]
 
     def judge(self, image: int, found: Sequence[Result]) -> list[NDArray[np.void]]:
         """The records for `Outcomes`, of each setting's detections in the image of this number."""

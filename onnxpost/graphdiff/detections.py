@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxpost.graphdiff.literals import check_tolerances
-from onnxpost.graphdiff.matcher import Matcher, gap
+from onnxpost.graphdiff.matcher import gap, pair_detections
 from onnxpost.graphdiff.report import MOST_LINES
 from onnxpost.inference.result import Result
 from onnxpost.spec.layouts import EXTRAS
@@ -76,7 +76,7 @@ class DetectionDifference:
     def add(self, image: str, old: Result, new: Result) -> None:
         """Compare the detections of one more image."""
         self.images += 1
-        pairs = Matcher(old, new, self.pixels, self.score).pairs
+        pairs = pair_detections(old, new, self.pixels, self.score)
         shared = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
         if pairs:
             self.unlike = [e for e in EXTRAS if e in self.unlike or e not in shared]

@@ -1,7 +1,5 @@
 """Pairing two models' detections of one image."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from onnxpost.inference.result import Result
@@ -11,42 +9,32 @@ from onnxpost.reference.geometry.iou import iou
 _SAME_OBJECT_IOU = 0.5
 
 
-class Matcher:
-    """Pairs of one class: first the unchanged, then those in the same place, then by overlap."""
-
-    def __init__(self, old: Result, new: Result, pixels: float, score: float) -> None:
-        self.pairs: dict[int, int] = {}
-        self._old, self._new, self._pixels, self._score = old, new, pixels, score
-        self._free = np.ones(len(new), bool)
-        # Only boxes whose left sides are near can be pairs, which spares a full table.
-        self._by_left = np.argsort(new.boxes[:, 0], kind="stable")
-        self._lefts = new.boxes[self._by_left, 0].astype(float)
-        close = np.full(len(old), pixels)
-        self._match(close, lambda a, others: self._distances(a, others, score))
-        self._match(close, lambda a, others: self._distances(a, others, np.inf))
-        self._match(abs(old.boxes[:, 2] - old.boxes[:, 0]), self._overlap_costs)
-
-    def _match(self, reach: Array, costs_of: Callable[[int, Array], Array]) -> None:
-        lefts = self._old.boxes[:, 0].astype(float)
-        starts = np.searchsorted(self._lefts, lefts - reach)
-        stops = np.searchsorted(self._lefts, lefts + reach, "right")
-        for a in np.argsort(-self._old.scores, kind="stable").tolist():
-            if a in self.pairs:
+def pair_detections(old: Result, new: Result, pixels: float, score: float) -> dict[int, int]:
+    """Rows of one class: first the unchanged, then those with the same box, then by overlap."""
+    pairs: dict[int, int] = {}
+    free = np.ones(len(new), bool)
+    # Only boxes whose left sides are near can be pairs, which spares a full table.
+    by_left = np.argsort(new.boxes[:, 0], kind="stable")
+    lefts, new_lefts = old.boxes[:, 0].astype(float), new.boxes[by_left, 0].astype(float)
+    for reach, most in ((pixels, score), (pixels, np.inf), (abs(old.boxes[:, 2] - lefts), None)):
+        starts = np.searchsorted(new_lefts, lefts - reach)
+        stops = np.searchsorted(new_lefts, lefts + reach, "right")
+        for a in np.argsort(-old.scores, kind="stable").tolist():
+            others = by_left[starts[a] : stops[a]]
+            others = others[free[others] & (new.labels[others] == old.labels[a])]
+            if a in pairs or not len(others):
                 continue
-            others = self._by_left[starts[a] : stops[a]]
-            others = others[self._free[others] & (self._new.labels[others] == self._old.labels[a])]
-            if len(others) and (costs := costs_of(a, others)).min() < np.inf:
-                self.pairs[a] = b = int(others[costs.argmin()])
-                self._free[b] = False
-
-    def _distances(self, a: int, others: Array, score: float) -> Array:
-        shifts = gap(self._old.boxes[a], self._new.boxes[others]).max(1)
-        gaps = gap(self._old.scores[a], self._new.scores[others])
-        return np.where((shifts <= self._pixels) & (gaps <= score), shifts + gaps, np.inf)
-
-    def _overlap_costs(self, a: int, others: Array) -> Array:
-        overlaps = iou(self._old.boxes[a : a + 1], self._new.boxes[others])[0]
-        return np.where(overlaps >= _SAME_OBJECT_IOU, -overlaps, np.inf)
+            if most is None:
+                costs = -iou(old.boxes[a : a + 1], new.boxes[others])[0]
+                near = -costs >= _SAME_OBJECT_IOU
+            else:
+                shifts = gap(old.boxes[a], new.boxes[others]).max(1)
+                gaps = gap(old.scores[a], new.scores[others])
+                costs, near = shifts + gaps, (shifts <= pixels) & (gaps <= most)
+            if near.any():
+                pairs[a] = b = int(others[near][costs[near].argmin()])
+                free[b] = False
+    return pairs
 
 
 def gap(a: Array, b: Array) -> Array:

@@ -20,6 +20,7 @@ from onnxpost.heads import HeadSource
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.runtime import Provider
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
@@ -66,6 +67,7 @@ def evaluate(
     keypoint_sigmas: Sequence[float] | None = None,
     save: PathLike | None = None,
     plot: PathLike | None = None,
+    providers: str | Sequence[Provider] | None = None,
     progress: bool = False,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
@@ -85,6 +87,7 @@ def evaluate(
         keypoint_sigmas: The OKS tolerance of each keypoint, or of all, unless they are COCO's 17.
         save: Where to write the detections as COCO JSON.
         plot: Where to draw the precision-recall curves.
+        providers: onnxruntime's execution providers, as for `Detector`.
 
     >>> result = onnxpost.evaluate("yolov8n.onnx", "photos")
     >>> result.AP50 > 0.5, result.score
@@ -113,9 +116,10 @@ def evaluate(
         usual = dict(Options()) | attached.recipe.head.defaults | restored.options(choices)
         own, fed = used.replace(score=usual["score"]), {}
         notes = [*restored.notes, "The bare detector was measured with the NMS shown."]
-    detector = Detector(loaded, **fed)
+    detector = Detector(loaded, providers=providers, **fed)
     task = Task(detector.recipe, detector.names, files, names)
-    check_destinations([save, plot], files_of(model) + files_among(head, names) + task.files)
+    inputs = files_of(model) + files_among(head, names, task.dataset.source) + files.inputs()
+    check_destinations([save, plot], inputs)
     sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
     kept, records, has_masks = [], [], False

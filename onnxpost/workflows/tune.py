@@ -108,7 +108,8 @@ def tune(
     )
     recipe = prepared.recipe
     task = Task(recipe, class_names(loaded), files, names)
-    check_destinations([output, plot], files_of(model) + files_among(head, names) + task.files)
+    inputs = files_of(model) + files_among(head, names, task.dataset.source) + files.inputs()
+    check_destinations([output, plot], inputs)
     halves = Halves.of(len(task.dataset.images), task.objects, seed)
 
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))

@@ -182,8 +182,17 @@ def test_nothing_is_written_over_an_input(data, tmp_path):
     for path in (folder / "labels.json", folder / "fair.onnx", folder / "images" / "00003.png"):
         with pytest.raises(OnnxpostError, match="is an input"):
             evaluate(data, save=path)
+    labels = write_yolo(tmp_path / "yolo", data[1])
+    with pytest.raises(OnnxpostError, match="is an input"):
+        evaluate(data, labels=labels, save=labels / "00003.txt")
     with pytest.raises(OnnxpostError, match=r"end it in \.png"):
         evaluate(data, plot=tmp_path / "curves.txt")
+
+
+def test_a_missing_provider_is_an_error(data):
+    assert evaluate(data, providers="cpu").AP == evaluate(data).AP
+    with pytest.raises(OnnxpostError, match="abacus"):
+        evaluate(data, providers="abacus")
 
 
 def test_the_missing_extra_is_named(data, monkeypatch):

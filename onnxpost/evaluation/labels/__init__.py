@@ -46,9 +46,7 @@ class LabelFiles:
                 paths = split_images(source, split or "val")
                 root = Path(os.path.commonpath([p.absolute().parent for p in paths or [source]]))
             elif not root.is_dir():
-                raise OnnxpostError(
-                    f"{root} is not a folder: give that of the images with --images"
-                )
+                raise OnnxpostError(f"{root} is not a folder: give the images with --images")
             elif self._is_yaml or source.is_dir():
                 paths, files, self._notes = take_split(
                     root, find_images(root), source, files, split
@@ -58,6 +56,11 @@ class LabelFiles:
             else:
                 paths = find_images(root)
             self._files, self.folder = files, ImageFolder(root, paths, skip_missing)
+
+    def inputs(self) -> list[Path]:
+        """The files that no output may replace."""
+        texts = map(label_file, self.folder.paths) if self._is_yaml else self._files
+        return [self._source, *self.folder.paths, *(f for f in texts if f.suffix != ".json")]
 
     def read(self, keypoints: tuple[int, int] | None = None) -> Dataset:
         """`keypoints`, how many and of how many numbers, tells YOLO's keypoints from polygons."""

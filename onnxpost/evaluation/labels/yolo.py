@@ -23,6 +23,7 @@ _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
 _FOLDERS_UP = 2  # from DATASET/labels/val or DATASET/val/labels
 _FARTHEST = 1.5  # a fraction may stray past the image's edge, but not this far
 _BOX = 4
+_PEEK = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,8 @@ class _Line:
 
 def holds_labels(file: Path) -> bool:
     """Whether a text file starts as labels do, unlike a read-me or a list of names or images."""
-    words = file.read_text("utf-8-sig", "replace").lstrip().partition("\n")[0].split()
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        words = stream.read(_PEEK).lstrip().partition("\n")[0].split()[: _BOX + 1]
     return len(words) > _BOX and all(word[-1].isdigit() for word in words)
 
 
@@ -72,7 +74,8 @@ def read_yolo(
     if names_file and source not in (names_file, names_file.parent):
         notes.append(f"The labels' class names are those of {names_file}.")
     numbers = {number: str(number) for number in sorted({line.category for line in every_line})}
-    return Dataset(source, "YOLO", images, classes or numbers, notes)
+    names = {number: name or str(number) for number, name in classes.items()}
+    return Dataset(source, "YOLO", images, names or numbers, notes)
 
 
 def _read_lines(file: Path) -> list[_Line]:
