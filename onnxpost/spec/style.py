@@ -144,7 +144,14 @@ class Chain(Schema):
         return stages
 
 
-_SHARED = {"score": 0.05, "iou": 0.5, "max_det": 100, "multi_label": True, "fit": "corner"}
+_SHARED = {
+    "score": 0.05,
+    "iou": 0.5,
+    "max_det": 100,
+    "multi_label": True,
+    "fit": "corner",
+    "fill": "mean",
+}
 STYLES = {
     "torchvision": Style(
         defaults=_SHARED | {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}

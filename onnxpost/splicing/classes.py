@@ -8,7 +8,10 @@ from onnxpost.spec.names import Names, labels_of, load_names
 from onnxpost.spec.options import Options
 from onnxpost.spec.vocabularies import UNUSED
 
-CLASS_OPTIONS = ("classes", "class_score")
+
+def without_class_options(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices that can be checked before the model's class names are known."""
+    return {name: each for name, each in choices.items() if name not in ("classes", "class_score")}
 
 
 def names_by_label(

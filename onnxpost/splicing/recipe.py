@@ -15,10 +15,10 @@ from onnxpost.spec.schema import given
 from onnxpost.splicing.append import make_room
 from onnxpost.splicing.bare_detector import BareDetector
 from onnxpost.splicing.classes import (
-    CLASS_OPTIONS,
     check_classes,
     names_by_label,
     with_class_numbers,
+    without_class_options,
 )
 from onnxpost.splicing.frames import canvas_input
 
@@ -26,7 +26,7 @@ from onnxpost.splicing.frames import canvas_input
 def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given. A mistake is refused now, before any model is loaded."""
     choices = given(options)
-    Options.parse(in_pixel_units({k: v for k, v in choices.items() if k not in CLASS_OPTIONS}))
+    Options.parse(in_pixel_units(without_class_options(choices)))
     return choices
 
 

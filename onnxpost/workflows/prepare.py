@@ -8,19 +8,24 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
+from onnxpost.resizing import resize
 from onnxpost.restoring import Restored, restore
 from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.bare_detector import BareDetector, examine
+from onnxpost.splicing.classes import without_class_options
 from onnxpost.splicing.recipe import write_recipe
+from onnxpost.splicing.upgrade import upgrade
 from onnxpost.utils.images import ImageSource
 
 
 @dataclass(frozen=True)
 class Prepared:
-    detector: BareDetector
+    detector: BareDetector  # at the size and batch that the options ask for
     recipe: Recipe
     restored: Restored  # what was removed to get the bare detector
+    exported: BareDetector  # at the size and batch of the export
 
 
 def prepare(
@@ -31,16 +36,34 @@ def prepare(
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
 ) -> Prepared:
-    """Remove old post-processing, find the head, and complete the user's `choices` for it."""
+    """Remove old post-processing, find the head, resize, and complete the user's `choices`."""
     restored = restore(model, outputs)
     choices = restored.options(choices)
     if head == "auto" and restored.head:
         head = restored.head
-    detector = examine(restored.model, head, restored.outputs)
-    recipe = write_recipe(detector, choices, names)
-    if recipe.options.standalone and restored.model is not model:
+    general = without_class_options(choices)
+    exported = examine(restored.model, head, restored.outputs, images=images, choices=general)
+    options = Options.choose(general, exported.recognition.head.defaults)
+    detector, image = exported, exported.probe.image
+    if (resized := resize_if_asked(exported.model, options)) is not exported.model and image:
+        if options.fit == "tight":  # frames are scaled to the export's size, which is now gone
+            choices = {"size": image.size} | choices
+        found, fixed = exported.recognition, image.size if image.fixed_size else None
+        own = found.head.replace(export_size=found.head.export_size or fixed)
+        # Examined again, so that the head is also tested on the rewritten detector.
+        general = without_class_options(choices)
+        detector = examine(resized, own, found.outputs, images=images, choices=general)
+    if options.standalone and (detector is not exported or restored.model is not model):
         raise OnnxpostError(
-            "--standalone leaves the detector out, but this one must be changed first, because it "
-            "has NMS inside or its decoding is quantised: drop --standalone"
+            "--standalone leaves the detector out, but this one must be changed first, to remove "
+            "its NMS, to decode in float, or for --size or --batch: drop --standalone"
         )
-    return Prepared(detector, recipe, restored)
+    return Prepared(detector, write_recipe(detector, choices, names), restored, exported)
+
+
+def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
+    """The detector at the options' size and batch. It is the model itself if that takes them."""
+    if not (options.size or options.batch or options.fit == "tight"):
+        return model
+    upgraded = upgrade(model)
+    return model if (resized := resize(upgraded, options)) is upgraded else resized

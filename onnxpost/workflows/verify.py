@@ -15,6 +15,7 @@ from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.verification import verify_model
 from onnxpost.verification.checks.swap import check_swap
 from onnxpost.verification.report import Verification
+from onnxpost.workflows.prepare import resize_if_asked
 
 
 def verify(
@@ -45,7 +46,10 @@ def verify(
             "attached to"
         )
     sources = [each.source for each in named_images(images)]
-    report = verify_model(Probe(detector, recipe.outputs, recipe.options.size), model, sources)
+    probe = Probe(detector, recipe.outputs, recipe.options.size)
+    if (resized := resize_if_asked(probe.model, recipe.options)) is not probe.model:
+        probe = Probe(resized, recipe.outputs, recipe.options.size)
+    report = verify_model(probe, model, sources)
     check_swap(restored, report, sources)
     return report
 
