@@ -115,20 +115,26 @@ def detect(
     if params.options.static:
         return detect_static(head, tables, params, size)
     prefiltered = prefilter(head, tables, params.lowest(head.width("classes")))
-    if head.foreground.stop - head.foreground.start == 1:
-        # With one class neither option changes the result, and each saves nodes.
-        params = replace(params, options=params.options.replace(multi_label=True, agnostic=True))
+    options, one_class = params.options, head.foreground.stop - head.foreground.start == 1
+    plain = options.nms_kind.is_hard and not head.has("angle") and options.top_k is None
+    plain = plain and (one_class or not options.agnostic)
+    if one_class:  # then neither option changes the result, and each saves nodes
+        params = replace(params, options=options.replace(multi_label=True, agnostic=True))
 
     def one_image(image: Size) -> Detections:
         rows, most = gather(head, tables, prefiltered, image), params.options.max_det
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
-        kept = suppress(select(boxes, scores, params, levels), params)
+        if plain:
+            kept = hard.select_and_suppress(boxes, scores, params)
+            kept = kept.if_more_than(0, lambda some: _rank(some.by_id(), most))
+        else:
+            kept = suppress(select(boxes, scores, params, levels), params)
         padded = pad(kept, most, rows.anchors)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
-            extras = {name: ops.pad_rows(values, most) for name, values in extras.items()}
+            extras = {name: ops.pad_rows(x, most, 0, kept.ids.size()) for name, x in extras.items()}
         return padded | extras
 
     return for_each_image(params.score.graph, tables[0].batch, one_image)
@@ -140,26 +146,31 @@ def suppress(found: Candidates, params: NmsParams) -> Candidates:
 
     def among_some(found: Candidates) -> Candidates:
         if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
-            kept = hard.hard_nms(found, params)
+            kept = hard.hard_nms(found, params).by_id()
         elif kind.algorithm == "greedy":
             kept = soft.soft_nms(found, params)
         elif kind.algorithm == "matrix":
             kept = matrix.matrix_nms(found, params)
         else:
             kept = found.capped(most)
-        with found.graph.scope("rank"):
-            return kept.best(most)
+        return _rank(kept, most)
 
     return found.if_more_than(0, among_some)
+
+
+@scoped("rank")
+def _rank(kept: Candidates, most: int) -> Candidates:
+    return kept.best(most)
 
 
 @scoped("pad")
 def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
     """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
+    count = kept.graph.pack([kept.ids.size()])
     return {
-        "boxes": ops.pad_rows(kept.boxes[kept.rows, :4], rows),
-        "scores": ops.pad_rows(kept.scores, rows),
-        "labels": ops.pad_rows(kept.labels.astype(np.int32), rows, -1),
-        "count": kept.graph.pack([kept.scores.size()]).astype(np.int32).squeeze(0),
-        "anchors": ops.pad_rows(anchors[kept.rows], rows, -1),
+        "boxes": ops.pad_rows(kept.boxes[kept.rows, :4], rows, 0, count),
+        "scores": ops.pad_rows(kept.scores, rows, 0, count),
+        "labels": ops.pad_rows(kept.labels.astype(np.int32), rows, -1, count),
+        "count": count.astype(np.int32).squeeze(0),
+        "anchors": ops.pad_rows(anchors[kept.rows], rows, -1, count),
     }

@@ -3,6 +3,8 @@
 Axes are emitted non-negative: some onnxruntime versions misread a negative axis of an empty tensor.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -183,6 +185,11 @@ def full(graph: Graph, sizes: Sequence[Size], fill: float, dtype: DTypeLike = np
     return graph.op("ConstantOfShape", graph.pack(sizes), value=value, shape=_static(sizes))
 
 
+def full_like(x: Value, fill: float) -> Value:
+    value = numpy_helper.from_array(np.array([fill], x.dtype))
+    return x.graph.op("ConstantOfShape", x.graph.op("Shape", x), value=value, shape=x.shape)
+
+
 def arange(graph: Graph, stop: Size) -> Value:
     """0, 1, ... stop - 1, as int64."""
     end = stop.squeeze(0) if isinstance(stop, Value) else stop
@@ -206,10 +213,11 @@ def resize(planes: Value, height: Size, width: Size) -> Value:
     return graph.op("Resize", *inputs, mode="linear", shape=_static(sizes))
 
 
-def pad_rows(x: Value, rows: int, fill: float = 0) -> Value:
-    """`x`, which has at most `rows` rows, followed by as many of `fill` as it lacks."""
+def pad_rows(x: Value, rows: int, fill: float = 0, count: Size | None = None) -> Value:
+    """`x`, then rows of `fill`, `rows` in all. Tensors of one length can share its `count`."""
     none: list[Size] = [0] * x.rank
-    return pad(x, none, [rows - x.size(0), *none[1:]], fill).shaped(rows, *x.shape[1:])
+    missing = rows - (x.size(0) if count is None else count)
+    return pad(x, none, [missing, *none[1:]], fill).shaped(rows, *x.shape[1:])
 
 
 def _static(sizes: Sequence[Size]) -> Shape:

@@ -100,8 +100,10 @@ class Candidates:
 
     def best(self, count: int) -> Self:
         """The best `count` at most, best first. There must be one at least."""
-        scores, positions = ops.stable_top_k(self.scores, count)
-        return replace(self[positions], scores=scores)
+        return self[ops.stable_top_k(self.scores, count)[1]]
+
+    def by_id(self) -> Self:
+        return self[ops.argsort(self.ids)]
 
 
 @scoped("select")
@@ -112,26 +114,42 @@ def select(
 
     `levels` says which rows lie on each level of the pyramid, for a cap that counts by level.
     """
-    graph, options, num_classes = boxes.graph, params.options, scores.shape[1]
+    num_classes = scores.shape[1]
     assert num_classes is not None
-    scores = usable_scores(boxes, scores, params)
-    if options.multi_label or num_classes == 1:
-        ids = ops.nonzero(scores > params.threshold(num_classes))
-        found = Candidates(boxes, ids, ops.take_along(scores.reshape(-1), ids), num_classes)
-    else:
+    scores, labels, passes = passing(usable_scores(boxes, scores, params), params)
+    ids = ops.nonzero(passes)
+    scores = ops.take_along(scores.reshape(-1), ids)
+    if labels.rank > 1:
+        ids = ids * num_classes + ops.take_along(labels.reshape(-1), ids)
+    return _cap(Candidates(boxes, ids, scores, num_classes), params.options, levels)
+
+
+def passing(scores: Value, params: NmsParams) -> tuple[Value, Value, Value]:
+    """The scores [..., W] that compete among `scores` [..., C], their labels, and which pass.
+
+    With `multi_label` those are all C, with labels [C]. Otherwise W is 1: each anchor's best.
+    """
+    graph, options, num_classes = scores.graph, params.options, scores.shape[-1]
+    assert num_classes is not None
+    labels = ops.arange(graph, num_classes)
+    if not options.multi_label and num_classes > 1:
         scores = graph.op("ThresholdedRelu", scores, alpha=0.0).named("nan_to_zero")
-        best, labels = ops.reduce_max(scores, 1), ops.argmax(scores, 1)
-        rows = ops.nonzero(best > params.threshold(num_classes, labels))
-        ids = rows * num_classes + ops.take_along(labels, rows)
-        found = Candidates(boxes, ids, ops.take_along(best, rows), num_classes)
-    return narrow(found, params, levels)
+        scores, labels = ops.reduce_max(scores, -1, True), ops.argmax(scores, -1, True)
+    passes = scores > params.threshold(num_classes, labels)
+    if options.classes is not None:
+        passes = passes & _class_mask(graph, options, num_classes)[labels]
+    return scores, labels, passes
 
 
-def narrow(found: Candidates, params: NmsParams, levels: Sequence[Value] = ()) -> Candidates:
+def narrow(found: Candidates, params: NmsParams) -> Candidates:
     """The candidates of the classes that are reported, and no more than the cap."""
     options = params.options
     if options.classes is not None:
-        found = found.where(class_mask(found.graph, options, found.num_classes)[found.labels])
+        found = found.where(_class_mask(found.graph, options, found.num_classes)[found.labels])
+    return _cap(found, options, ())
+
+
+def _cap(found: Candidates, options: Options, levels: Sequence[Value]) -> Candidates:
     if (most := options.top_k) is None:
         return found
     if options.top_k_per == "class":
@@ -142,7 +160,7 @@ def narrow(found: Candidates, params: NmsParams, levels: Sequence[Value] = ()) -
     return found.capped(most)
 
 
-def class_mask(graph: Graph, options: Options, num_classes: int) -> Value:
+def _class_mask(graph: Graph, options: Options, num_classes: int) -> Value:
     """[C]: true for the classes that are reported."""
     wanted = np.isin(np.arange(num_classes), options.classes or ())
     return graph.constant(wanted, np.bool_).tagged("classes")

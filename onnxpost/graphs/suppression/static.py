@@ -24,7 +24,7 @@ from onnxpost.graphs.decode.rows import (
 )
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.geometry.rotated import with_angles
-from onnxpost.graphs.suppression.candidates import NmsParams, class_mask, usable_scores
+from onnxpost.graphs.suppression.candidates import NmsParams, passing, usable_scores
 from onnxpost.graphs.suppression.static_nms import Slots, suppress, where_scored
 from onnxpost.spec.head import Head
 
@@ -113,14 +113,8 @@ def _select(boxes: Value, scores: Value, params: NmsParams, levels: Sequence[Val
     """The candidates among boxes [B, n, 4 or 5] and scores [B, n, C], by ascending id."""
     graph, options, (_, _, classes) = scores.graph, params.options, scores.shape
     assert classes is not None
-    scores = ops.where(scores > 0, scores, 0).named("nan_to_zero")
-    labels = ops.arange(graph, classes)
-    if not options.multi_label:
-        scores, labels = ops.reduce_max(scores, 2, True), ops.argmax(scores, 2, True)
-    passes = scores > params.threshold(classes, labels)
-    if options.classes is not None:
-        passes = passes & class_mask(graph, options, classes)[labels]
-    scores = scores * passes.astype(np.float32)
+    scores, labels, passes = passing(scores, params)
+    scores = ops.where(passes, scores, 0)
     ids = ops.arange(graph, scores.size(1))[:, None] * classes + labels
     ids = ops.broadcast_to(ids, *map(scores.size, range(3)))
     found = Slots(boxes, ids.reshape(0, -1), scores.reshape(0, -1), classes)

@@ -28,9 +28,6 @@ class Slots(Candidates):
     def capped(self, count: int) -> Slots:
         return self[ops.best_positions(self.scores, count)]
 
-    def by_id(self) -> Slots:
-        return self[ops.argsort(self.ids)]
-
 
 def where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
     """`values` [B, k, ...] where scores [B, k] are above 0."""
@@ -81,8 +78,7 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> list[Va
     columns = pairwise.as_columns(ops.swap_last_axes(pairwise.table))
     table = pairwise.table.reshape(-1, pairwise.table.size(2))
     first_rows = (ops.arange(graph, batch) * found.scores.size(1))[:, None, None]
-    zeros = ops.full(graph, [batch, 1, 1], 0)
-    first_slots = zeros.astype(np.int64)
+    zeros, first_slots = (ops.full(graph, [batch, 1, 1], 0, t) for t in (np.float32, np.int64))
     thresholds = thresholds[:, None] if thresholds.rank else thresholds
 
     def trip(slot: Value, scores: Value, picks: Value, final: Value) -> list[Value]:
@@ -97,8 +93,8 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> list[Va
             scores = _above(scores, thresholds)
         return [graph.op("ReduceMax", scores, keepdims=0) > 0, scores, picks, final]
 
-    empty = ops.full(graph, [batch, 1, options.max_det], 0)
-    carried = [found.scores[:, None], empty.astype(np.int64), empty]
+    empty = (ops.full(graph, [batch, 1, options.max_det], 0, t) for t in (np.int64, np.float32))
+    carried = [found.scores[:, None], *empty]
     _, picks, final = graph.loop(trip, carried, options.max_det, graph.constant(True, np.bool_))
     return [ops.take_along(found.ids, picks.squeeze(1), 1), final.squeeze(1)]
 
