@@ -14,6 +14,7 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.model.structure import copy_of, opset_of
+from onnxpost.restoring import restore
 from onnxpost.splicing.upgrade import upgrade
 from onnxpost.testing import (
     assert_detections_close,
@@ -93,7 +94,7 @@ def test_attaching_leaves_every_zoo_detector_unchanged(zoo):
         if opset_of(detector) < 11:
             with pytest.raises(AssertionError, match="opset: 9 → 11"):
                 assert_host_unchanged(detector, model)
-        assert_host_unchanged(upgrade(detector), model)
+        assert_host_unchanged(upgrade(restore(detector).model), model)
 
 
 def test_fusing_changes_the_detector(zoo):

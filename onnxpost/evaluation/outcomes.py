@@ -117,8 +117,9 @@ class Outcomes:
         for label, score in options.class_score:
             thresholds[label] = score
         passed = self._records["score"] > thresholds[self._records["label"]]
-        right, found = self._count(self._images, weights.shape[1], passed) @ weights.T
-        return rates(right, found, weights[:, self.objects.images].sum(1))
+        images = weights.shape[1]
+        right, found = self._count(self._images, images, passed) @ weights.T
+        return rates(right, found, weights @ np.bincount(self.objects.images, None, images))
 
     def _count(self, bins: NDArray[np.int64], size: int, weights: NDArray[Any]) -> Figures:
         """In each bin, the detections that are right at IoU 0.5, and all that no crowd excuses."""

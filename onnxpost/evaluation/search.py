@@ -1,6 +1,7 @@
 """The settings to try, and choosing among them on some images to be judged on the others."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,7 +34,8 @@ def settings_to_try(default: Options, fixed: Mapping[str, Any], classes: int) ->
         for kind in kinds:
             if name := NMS_KINDS[kind].parameter:
                 for value in [getattr(default, name)] if name in fixed else NMS_KINDS[kind].search:
-                    settings.append(base.replace(nms=kind, **{name: value}))
+                    with suppress(OnnxpostError):  # a kind that conflicts with a fixed option
+                        settings.append(Options.choose({"nms": kind, name: value}, dict(base)))
     return list(dict.fromkeys(settings))
 
 

@@ -96,17 +96,17 @@ def tune(
     if plot is not None:
         check_plot(plot)
     fixed = checked_choices(options)
-    if "tile" in fixed:
-        raise OnnxpostError(
-            "tune runs the detector once for all settings, which --tile does not allow: tune "
-            "without it, then add it to the printed line and measure that model with eval"
-        )
     files, loaded = LabelFiles(images, labels, split, skip_missing), load_model(model)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
     prepared, photos = with_photos_if_needed(
         partial(prepare, loaded, fair | fixed, head, outputs, names), files
     )
     recipe = prepared.recipe
+    if recipe.options.tile:
+        raise OnnxpostError(
+            "tune runs the detector once for all settings, which --tile does not allow: tune "
+            "without it, then add it to the printed line and measure that model with eval"
+        )
     task = Task(recipe, class_names(loaded), files, names)
     inputs = files_of(model) + files_among(head, names, task.dataset.source) + files.inputs()
     check_destinations([output, plot], inputs)

@@ -14,7 +14,7 @@ from onnxpost.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.evaluation.matching import Truth
 from onnxpost.evaluation.metrics import measure
 from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
-from onnxpost.evaluation.search import Goal, Halves, best_scores, choose
+from onnxpost.evaluation.search import Goal, Halves, best_scores, choose, settings_to_try
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
 from tests.support.helpers import SHAPES, floats
@@ -220,6 +220,12 @@ def test_given_options_are_not_searched(data):
     assert len({each.sigma for each in tried}) > 1
     assert result.trials[result.chosen].choosing["recall"] >= 0.8
     assert result.options["score"] > 0.1
+
+
+def test_only_kinds_that_can_be_built_are_tried():
+    for top_k in (None, 100):
+        kinds = {each.nms for each in settings_to_try(Options(static=True, top_k=top_k), {}, 3)}
+        assert "soft-linear" in kinds and ("matrix" in kinds) == bool(top_k)
 
 
 def test_a_head_whose_own_layout_is_not_padded(data):

@@ -15,7 +15,7 @@ from onnxpost.evaluation.labels.dataset import (
     check_pixels,
     check_size,
 )
-from onnxpost.evaluation.labels.folders import ImageFolder, upright_size
+from onnxpost.evaluation.labels.folders import ImageFolder
 from onnxpost.utils.text import counted, some
 
 _LARGEST_FILE = 1 << 30
@@ -93,7 +93,7 @@ def read_coco(source: Path, folder: ImageFolder) -> Dataset:
             raise OnnxpostError(f"{source}: image {entry.id} has no file_name. Add it")
         label = f"{name} (id {entry.id})"
         if path := folder.claim(name, label):
-            images.append(LabelledImage(entry.id, path, upright_size(path), objects[entry.id]))
+            images.append(LabelledImage(entry.id, path, folder.size_of(path), objects[entry.id]))
             check_size(f"{source}: {label}", (entry.height or 0, entry.width or 0), images[-1])
     notes, listed = folder.account_for_missing(source, len(images)), {each.path for each in images}
     if masks := sum(each.is_cvat_mask for each in contents.annotations):

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path, PurePath, PureWindowsPath
 
 from PIL import ExifTags, Image
@@ -15,8 +16,8 @@ from onnxpost.utils.text import some
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 
 
-def upright_size(path: Path) -> tuple[int, int]:
-    """Height and width after EXIF rotation, without decoding the pixels."""
+def _upright_size(path: Path) -> tuple[int, int]:
+    """Height and width after EXIF rotation. Pillow decodes the pixels only of a PNG for that."""
     try:
         with Image.open(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -32,7 +33,7 @@ class ImageFolder:
         self.root, self.paths = root, [path for path in paths if path.exists() or path.is_symlink()]
         if not self.paths:
             raise OnnxpostError(f"{root} holds no images: give the folder that does with --images")
-        self._skip_missing = skip_missing
+        self._skip_missing, self.size_of = skip_missing, cache(_upright_size)
         self._missing = sorted(map(str, set(paths) - set(self.paths)))
         self._owners: dict[Path, str] = {}
         self._by_ending = defaultdict[tuple[str, ...], list[Path]](list)
@@ -91,7 +92,7 @@ class ImageFolder:
                 f"These have no label file, so they count as having no objects: {some(empty)}."
             )
         images = [
-            LabelledImage(self._id(path), path, upright_size(path), objects.get(path, ()))
+            LabelledImage(self._id(path), path, self.size_of(path), objects.get(path, ()))
             for path in self.paths
         ]
         return images, notes

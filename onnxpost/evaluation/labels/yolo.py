@@ -5,6 +5,7 @@ After the class, a line has a box's centre and size, a box and keypoints, or a p
 
 import math
 import os
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels.dataset import Dataset, LabelledObject
-from onnxpost.evaluation.labels.folders import ImageFolder, upright_size
+from onnxpost.evaluation.labels.folders import ImageFolder
 from onnxpost.spec.names import YAML_SUFFIXES, read_names, read_yaml
 from onnxpost.utils.files import read_text
 from onnxpost.utils.text import counted
@@ -61,11 +62,10 @@ def read_yolo(
                 f"{min(classes)} to {max(classes)}. Correct one of them"
             )
     shape = _keypoint_shape(every_line, _stated_shape(names_file) or keypoints)
-    sizes = {path: upright_size(path) for path in lines}
     images, notes = folder.with_objects(
         source,
         {
-            path: [_object(line, sizes[path], shape) for line in each]
+            path: [_object(line, folder.size_of(path), shape) for line in each]
             for path, each in lines.items()
         },
     )
@@ -143,7 +143,7 @@ def _keypoint_shape(
     if not long:
         return None
     lengths = [len(values) for values in long]
-    usual = max(set(lengths), key=lengths.count)
+    usual = statistics.mode(lengths)
     if expected and usual - _BOX == math.prod(expected):
         return expected
     if len(set(lengths)) > 1:
