@@ -8,7 +8,8 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.structure import stored_tensors
+from onnxpost.model.structure import all_nodes, metadata_of, stored_tensors
+from onnxpost.spec.recipe import RECIPE_KEY
 from onnxpost.utils.files import PathLike, reading
 
 ModelSource: TypeAlias = onnx.ModelProto | PathLike
@@ -23,21 +24,23 @@ _LOOKALIKES = {
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
-    """A model with its external weights read in. A ModelProto is returned as it is."""
-    if isinstance(source, onnx.ModelProto):
-        if any(map(external_data_helper.uses_external_data, stored_tensors(source))):
+    """A model from a path, with its external weights read in. A ModelProto is returned as it is."""
+    model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
+    for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
+        if isinstance(source, onnx.ModelProto):
             raise OnnxpostError("the model's external data is not loaded: pass its path instead")
-        return source
-    path = Path(source)
-    model = parse_model(path)
-    try:
-        # ONNX itself refuses a location outside this folder.
-        external_data_helper.load_external_data_for_model(model, str(path.absolute().parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        try:
+            _read_external(tensor, Path(source))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise OnnxpostError(
+                f"cannot read the external data of {source}: {error}\n"
+                "Keep the whole data file in the model's folder"
+            ) from None
+    if RECIPE_KEY in metadata_of(model) and (change := _changed_precision(model)):
         raise OnnxpostError(
-            f"cannot read the external data of {path}: {error}\n"
-            "Keep the whole data file, as a plain file, in the model's folder"
-        ) from None
+            f"this model was {change} after onnxpost attached its post-processing, which breaks "
+            "that post-processing. Convert the original detector first, and attach last"
+        )
     return model
 
 
@@ -63,6 +66,11 @@ def parse_model(path: Path) -> onnx.ModelProto:
         contents = path.read_bytes()
     if not contents:
         raise OnnxpostError(f"{path} is empty. Export or download it again")
+    if contents[4:8] == b"ORTM":
+        raise OnnxpostError(
+            f"{path} is in onnxruntime's .ort format, which cannot be read back. Give the .onnx "
+            "file that it was made from, and convert to .ort last"
+        )
     for start, explanation in _LOOKALIKES.items():
         if contents.startswith(start):
             raise OnnxpostError(f"{path} {explanation}")
@@ -76,3 +84,38 @@ def parse_model(path: Path) -> onnx.ModelProto:
             "Export or download it again"
         )
     return model
+
+
+def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
+    """Read a tensor's data from where onnxruntime would; ONNX's own loader follows no link.
+
+    That is inside the model's folder or, if the model is a link as in Hugging Face's cache, inside
+    the folder of its target.
+    """
+    stored = external_data_helper.ExternalDataInfo(tensor)
+    location, folder = Path(stored.location), model_path.absolute().parent
+    target = (folder / location).resolve()
+    inside = any(map(target.is_relative_to, (folder.resolve(), model_path.resolve().parent)))
+    if location.is_absolute() or ".." in location.parts or not inside:
+        raise ValueError(f"{stored.location!r} leads out of the model's folder")
+    start, end = stored.offset or 0, target.stat().st_size
+    length = end - start if stored.length is None else stored.length
+    if not (target.is_file() and 0 <= start <= start + length <= end):
+        raise ValueError(f"{stored.location!r} does not hold all of the weights")
+    with target.open("rb") as stream:
+        stream.seek(start)
+        tensor.raw_data = stream.read(length)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _changed_precision(model: onnx.ModelProto) -> str | None:
+    """What a converter did to our constants, some of which we always write in float32."""
+    nodes = list(all_nodes(model))
+    types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    types |= {n.output[0]: n.attribute[0].t.data_type for n in nodes if n.op_type == "Constant"}
+    ours = {name: each for name, each in types.items() if name.startswith("onnxpost/")}
+    if any(node.op_type == "QuantizeLinear" and node.input[0] in ours for node in nodes):
+        return "quantised"
+    floats = {*ours.values()} & {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
+    return "converted to float16" if floats == {onnx.TensorProto.FLOAT16} else None

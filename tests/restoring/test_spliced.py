@@ -1,0 +1,50 @@
+"""Attaching to a model that onnxpost wrote."""
+
+import pytest
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.spec.recipe import read_recipe
+from tests.restoring.forms import FORMS, bare, with_nms
+from tests.support.helpers import SHAPES, boxes_detector
+
+NEW = {"score": 0.1, "iou": 0.5, "max_det": 40, "verify": False}
+FIRST = [
+    {"nms": "soft-gaussian", "multi_label": True, "classes": [1], "layout": "flat"},
+    {"preprocess": True, "tunable": True, "pixels": "bgr"},
+    {"layout": "ultralytics", "static": True, "names": ["a", "b", "c"]},
+]
+
+
+def same_bytes(first, second):
+    return first.SerializeToString() == second.SerializeToString()
+
+
+@pytest.mark.parametrize("first", FIRST)
+@pytest.mark.parametrize("detector", [SHAPES, with_nms(*FORMS["PaddleDetection"][:2])])
+def test_the_result_is_that_of_attaching_to_the_original(detector, first):
+    once = onnxpost.attach(detector, verify=False, score=0.6, **first)
+    again = NEW | {"preprocess": not first.get("preprocess")}
+    assert same_bytes(onnxpost.attach(once, **again), onnxpost.attach(detector, **again))
+
+
+def test_tensors_get_back_the_names_that_ours_took():
+    detector = boxes_detector(names=["boxes", "scores"])
+    once = onnxpost.attach(detector, verify=False)
+    again = NEW | {"layout": "flat"}
+    assert same_bytes(onnxpost.attach(once, **again), onnxpost.attach(detector, **again))
+
+
+def test_thresholds_and_preparation_carry_over():
+    once = onnxpost.attach(bare(), verify=False, score=0.6, iou=0.3, fill=7, nms="matrix")
+    twice = onnxpost.attach(once, iou=0.4)
+    options = read_recipe(twice).options
+    assert (options.score, options.iou, options.fill, options.nms) == (0.6, 0.4, 7, "hard")
+    assert onnxpost.verify(once, twice)
+
+
+@pytest.mark.parametrize("option", ["fuse", "standalone"])
+def test_a_model_that_no_longer_holds_its_detector_is_refused(option):
+    once = onnxpost.attach(SHAPES, verify=False, **{option: True})
+    with pytest.raises(OnnxpostError, match=f"--{option}.*original file"):
+        onnxpost.attach(once)
