@@ -36,8 +36,12 @@ class Restored:
 
     def options(self, choices: Mapping[str, Any]) -> dict[str, Any]:
         """The user's `choices`, completed with the old post-processing's."""
-        lifted = () if _LIFT_THE_CAP.isdisjoint(choices) else ("top_k", "top_k_per")
-        return {k: v for k, v in self.defaults.items() if k not in lifted} | dict(choices)
+        lifted = "top_k" in self.defaults and not _LIFT_THE_CAP.isdisjoint(choices)
+        return {
+            **self.defaults,
+            **({"top_k": None, "top_k_per": "image"} if lifted else {}),
+            **choices,
+        }
 
 
 def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Restored:

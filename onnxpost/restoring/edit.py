@@ -1,6 +1,5 @@
 """Adding nodes to a detector's graph, and finding where its network ends."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,8 +7,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.model.structure import all_names, constant_value, producers, reads, upstream
 
+Array = NDArray[Any]
 # These only rearrange the values of their first input, or of all inputs in the case of Concat.
 RESHAPING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
 MOVING = RESHAPING | {"Concat", "Slice", "Split", "Gather", "Expand", "Tile"}
@@ -24,8 +25,20 @@ class Editor:
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.graph, self.made_by, self._taken = graph, producers(graph), all_names(graph)
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        # Converters to float16 leave their nodes out of order, which onnxruntime tolerates.
+        self.in_order: list[onnx.NodeProto] = []
+        pending, waiting = list(graph.node), set(self.made_by)
+        while pending:
+            nodes, pending = pending, []
+            for node in nodes:
+                is_ready = waiting.isdisjoint(reads(node))
+                (self.in_order if is_ready else pending).append(node)
+                waiting.difference_update(node.output if is_ready else ())
+            if len(pending) == len(nodes):
+                raise OnnxpostError("the model's nodes form a cycle: export it again")
 
-    def add(self, op_type: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
+    def add(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
         """Append a node and return its output. Arrays become constants."""
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         return self.append(helper.make_node(op_type, names, [""], **attributes))[0]
@@ -39,18 +52,27 @@ class Editor:
         self.made_by |= dict.fromkeys(node.output, node)
         return list(node.output)
 
-    def constant(self, values: NDArray[Any]) -> str:
+    def constant(self, values: Array) -> str:
         return self.add("Constant", value=numpy_helper.from_array(values))
 
-    def source(self, name: str, through: Collection[str]) -> onnx.NodeProto:
-        """The node that makes a tensor, looking past the operators `through`. Empty if none."""
+    def origin(self, name: str, through: Collection[str]) -> str:
+        """The tensor that `name` comes from, looking past the operators `through`."""
         while name in self.made_by and self.made_by[name].op_type in through:
             name = self.made_by[name].input[0]
-        return self.made_by.get(name, onnx.NodeProto(output=[name]))
+        return name
 
-    def value(self, name: str) -> NDArray[Any] | None:
+    def source(self, name: str, through: Collection[str] = ()) -> onnx.NodeProto:
+        """The node that makes that tensor; an empty node for an input or a weight."""
+        return self.made_by.get(self.origin(name, through), onnx.NodeProto())
+
+    def value(self, name: str, through: Collection[str] = RESHAPING | QUANTISING) -> Array | None:
         """The values of a constant, which may have been reshaped, cast or quantised since."""
-        return constant_value(self.graph, self.source(name, RESHAPING | QUANTISING).output[0])
+        name = self.origin(name, through)
+        if name in self._stored:
+            return numpy_helper.to_array(self._stored[name])
+        node = self.source(name)
+        alone = onnx.GraphProto(node=[node] if node.op_type == "Constant" else [])
+        return constant_value(alone, name)
 
     def scalar(self, inputs: Sequence[str], position: int) -> Any:
         """The number that a node reads at one of its inputs; None unless that is a constant."""
@@ -63,7 +85,7 @@ class Editor:
             return False
         if node.op_type in _PRODUCTS:
             weights = self.value(node.input[_PRODUCTS[node.op_type]])
-            return weights is not None and math.prod(weights.shape) > _LARGEST_FIXED_MATRIX
+            return weights is not None and weights.size > _LARGEST_FIXED_MATRIX
         # YOLOv8 takes the mean of its distributions with a convolution.
         return "Softmax" not in self.source(node.input[0], RESHAPING | QUANTISING).op_type
 
@@ -73,11 +95,11 @@ class Editor:
         layers = [n for n in self.graph.node if n.output[0] in needed and self.is_layer(n)]
         return upstream(self.graph, [node.output[0] for node in layers])
 
-    def downstream(self, names: Iterable[str], skip: Collection[str] = ()) -> set[str]:
-        """`names` and the tensors that depend on them, other than through the operators `skip`."""
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """`names` and the tensors that depend on them."""
         found = set(names)
-        for node in self.graph.node:
-            if node.op_type not in skip and not found.isdisjoint(reads(node)):
+        for node in self.in_order:
+            if not found.isdisjoint(reads(node)):
                 found.update(filter(None, node.output))
         return found
 

@@ -10,7 +10,14 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.prune import cut_at
 from onnxpost.model.structure import upstream
 from onnxpost.restoring.edit import MOVING, RESHAPING, Editor
-from onnxpost.restoring.selection import GATHERS, Selection, Unreadable, holds_nms, is_nms
+from onnxpost.restoring.selection import (
+    COMPARISONS,
+    GATHERS,
+    Selection,
+    Unreadable,
+    holds_nms,
+    is_nms,
+)
 from onnxpost.restoring.settings import Settings, complete, graph_settings, plugin_settings
 from onnxpost.restoring.tables import Tables
 from onnxpost.spec.head import Head
@@ -71,6 +78,7 @@ def remove_nms(original: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Swap:
     )
     head, outputs = tables.describe(settings, batch, fixed_size=bool(image and image.fixed_size))
     complete(settings, head, tables.one_score, len(parts), len(tables.levels))
+    head = head.replace(defaults=settings.options)  # so that the recipe remembers them
     del old.graph.output[:]
     old.graph.output.extend(outputs)
     cut_at(old.model, [value.name for value in outputs])
@@ -91,17 +99,18 @@ def _around(
     labels = [node.input[0] for node in gathers if old.is_label(node.input[0])]
     labels = [node.output[0] for node in old.nodes if node.op_type == "ArgMax"] + labels
     gathers = [node for node in gathers if node.input[0] not in labels]
-    of_scores = [n for n in gathers if _origin(old, n.input[0]) == _origin(old, scores)]
+    scores = old.origin(old.all_rows(scores, 0), RESHAPING)
+    of_scores = [n for n in gathers if old.origin(old.all_rows(n.input[0], 0), RESHAPING) == scores]
     of_boxes = [node for node in gathers if node not in of_scores]
     sources = [node.input[0] for node in of_boxes] or [nms.input[0]]
     settings = graph_settings(old, nms, sources)
-    # Weighted NMS reports sums over the boxes that overlap each pick.
-    sums = [n for n in old.nodes if n.op_type in ("ReduceSum", "MatMul") and n.output[0] in own]
-    if any(node.output[0] in _carrying(old, of_boxes) for node in sums) and not settings.rotated:
-        settings.weighted, of_boxes, of_scores = True, [], []
-        sources = [old.source(old.all_rows(nms.input[0], 0), RESHAPING | {"Slice"}).output[0]]
-    settings.indices = None if of_boxes else nms.output[0]
+    # Weighted NMS compares its picks with all boxes again, and sums those that overlap.
     boxes = _carrying(old, of_boxes)
+    compares = any(n.op_type in COMPARISONS and n.input[0] in boxes for n in old.nodes)
+    if compares and {"ReduceSum", "MatMul"} & {old.source(name).op_type for name in own}:
+        settings.weighted, boxes, of_scores = True, set(), []
+        sources = [old.origin(old.all_rows(nms.input[0], 0), RESHAPING | {"Slice"})]
+    settings.indices = None if boxes else nms.output[0]
     if _has_arithmetic(old, _carrying(old, of_scores) - boxes):
         raise Unreadable("it changes the scores of the boxes that it keeps")
     if _has_arithmetic(old, boxes):  # most often, to the size of the image before its resizing
@@ -122,13 +131,8 @@ def _carrying(old: Selection, gathers: list[onnx.NodeProto]) -> set[str]:
 
 
 def _has_arithmetic(old: Selection, names: set[str]) -> bool:
-    needed = upstream(old.graph, [value.name for value in old.graph.output if value.name in names])
-    nodes = [old.made_by[name] for name in names & needed]
+    nodes = map(old.source, names)
     return any(node.op_type not in _NOT_ARITHMETIC and not old.masks(node) for node in nodes)
-
-
-def _origin(old: Selection, name: str) -> str:
-    return old.source(old.all_rows(name, 0), RESHAPING).output[0]
 
 
 def _decoded(old: Selection, plugin: onnx.NodeProto, centred: bool) -> str:
@@ -159,5 +163,5 @@ def _rotated_nms(edit: Editor) -> list[onnx.NodeProto]:
         node
         for node in comparisons
         if {"TopK", "Cos", "Log"}
-        <= {edit.source(name, ()).op_type for name in upstream(edit.graph, node.input, network)}
+        <= {edit.source(name).op_type for name in upstream(edit.graph, node.input, network)}
     ]

@@ -4,15 +4,12 @@ Quantisers treat the decoding like the network, so boxes move in steps of severa
 scores that share a scale with them are rounded to 0. The layers with weights stay in int8.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import constant_value, copy_of, rename
-from onnxpost.restoring.edit import MOVING, QUANTISING, Editor, attributes_of
+from onnxpost.model.structure import copy_of, rename
+from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor, attributes_of
 
 # Where the operands of a quantised operator are. Each is followed by its scale and zero point.
 _OPERANDS = {
@@ -35,7 +32,7 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
     after = edit.downstream(layers) - network
     floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
-    for node in [node for node in graph.node if node.output[0] in after]:
+    for node in (node for node in edit.in_order if node.output[0] in after):
         # onnxruntime runs a layer in int8 only while its output is quantised.
         if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
             floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
@@ -71,7 +68,7 @@ def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> lis
     twin = onnx.NodeProto()
     twin.CopyFrom(node)
     for position, name in enumerate(node.input):
-        source = edit.source(name, ())
+        source = edit.source(name)
         if source.op_type == "DequantizeLinear" and edit.value(name) is not None:
             name = _dequantised(edit, *source.input)
         twin.input[position] = floats.get(name, name)
@@ -80,7 +77,7 @@ def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> lis
 
 def _dequantised(edit: Editor, *inputs: str) -> str:
     """The float form of an integer tensor, given with its scale and any zero point."""
-    values = [constant_value(edit.graph, name) for name in inputs if name]
+    values = [edit.value(name, ()) for name in inputs if name]
     stored, scale, *zero = [each for each in values if each is not None] + [np.zeros(1)] * 2
     if any(each is None for each in values) or scale.size > 1:
         return edit.add("DequantizeLinear", *inputs)
@@ -88,7 +85,7 @@ def _dequantised(edit: Editor, *inputs: str) -> str:
     return edit.constant(_before_rounding(rounded, scale.item()).astype(scale.dtype))
 
 
-def _before_rounding(values: NDArray[Any], step: float) -> NDArray[Any]:
+def _before_rounding(values: Array, step: float) -> Array:
     """Strides, anchors and cells' corners are whole numbers, and cells' centres lie between."""
     for offset in (0, 0.5) if step < 1 else ():
         exact = np.round(values - offset) + offset

@@ -51,7 +51,7 @@ class Selection(Editor):
                 _inline_selecting_branch(graph, index)
         super().__init__(graph)
         self.nodes = [
-            n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
+            n for n in self.in_order if network.isdisjoint(n.output) and n.op_type != "Constant"
         ]
         self._filters = {
             node.output[0]
@@ -62,9 +62,8 @@ class Selection(Editor):
             n for n in self.nodes if n.op_type in _INDEXING or self._unpadded(n) != n.input[:]
         ]
         self.selected = self.downstream({*self._filters, *(o for n in starts for o in n.output)})
-        self.picks = self.downstream(nms) | {
-            name for node in self.nodes if is_nms(node) for name in self.downstream(node.output)
-        }
+        self.picks = self.downstream([*nms, *(n.output[0] for n in self.nodes if is_nms(n))])
+        self._joins = {node.output[0] for node in self.nodes if self._joins_levels(node)}
         self._copies: dict[bytes, list[str]] = {}
 
     def threshold(self, node: onnx.NodeProto) -> float | None:
@@ -78,7 +77,7 @@ class Selection(Editor):
 
     def data_inputs(self, node: onnx.NodeProto) -> list[str]:
         """The inputs whose values reach a node's output: no indices, shapes, masks or padding."""
-        if node.op_type in SHAPE_ONLY:
+        if node.op_type in SHAPE_ONLY | COMPARISONS:
             return []
         if node.op_type in {*MOVING, *GATHERS, "TopK", "Pad"} - {"Concat"}:
             return node.input[:1]
@@ -94,17 +93,16 @@ class Selection(Editor):
 
     def is_label(self, name: str) -> bool:
         """Whether a tensor holds class numbers or indices."""
-        node = self.source(name, MOVING | GATHERS)
-        if (table := self.value(node.output[0])) is not None:
+        node = self.source(name := self.origin(name, MOVING | GATHERS))
+        if (table := self.value(name)) is not None:
             return table.size > 1 and table.dtype.kind == "i"
-        is_index = node.op_type == "TopK" and name not in self.downstream(node.output[:1])
+        is_index = node.op_type == "TopK" and name == node.output[1]
         return is_index or node.op_type in ("ArgMax", "Mod", "ConstantOfShape", "Range", "NonZero")
 
     def levels(self, name: str) -> int:
         """In how many separately selected parts the rows of a tensor come."""
         needed = upstream(self.graph, [name])
-        joins = [n for n in self.nodes if n.output[0] in needed and self._joins_levels(n)]
-        return max((len(node.input) for node in joins), default=1)
+        return max((len(self.made_by[join].input) for join in self._joins & needed), default=1)
 
     def all_rows(self, name: str, level: int) -> str:
         """A tensor that has for each anchor of a level what `name` has for the selected ones."""
@@ -147,7 +145,7 @@ class Selection(Editor):
 
     def _passed_on(self, node: onnx.NodeProto, name: str, level: int) -> str | None:
         """The input of which a node's output `name` holds some rows, if that is all it does."""
-        if self._joins_levels(node):
+        if node.output[0] in self._joins:
             return node.input[level % len(node.input)]
         data = self.data_inputs(node)
         masked = node.op_type in ("Mul", "Where", "Concat") and len(data) == 1 < len(node.input)
@@ -176,19 +174,20 @@ class Selection(Editor):
         return Watcher(self.original, names)(made_up_feeds(self.original))
 
     def _joins_levels(self, node: onnx.NodeProto) -> bool:
-        if node.op_type != "Concat" or len(parts := self._unpadded(node)) < 2:
+        parts = self._unpadded(node) if node.op_type == "Concat" else []
+        if len(parts) < 2 or node.output[0] not in self.selected - self.picks:
             return False
         if any(
             self.source(name, MOVING).op_type in {*SHAPE_ONLY, "Constant", ""} for name in parts
         ):
             return False
         filters = [upstream(self.graph, [name]) & self._filters for name in parts[:2]]
-        return node.output[0] not in self.picks and filters[0] != filters[1]
+        return filters[0] != filters[1]
 
     def _unpadded(self, node: onnx.NodeProto) -> list[str]:
-        if node.op_type != "Concat" or self.source(node.input[0], ()).op_type == "ConstantOfShape":
+        if node.op_type != "Concat" or self.source(node.input[0]).op_type == "ConstantOfShape":
             return list(node.input)
-        return [name for name in node.input if self.source(name, ()).op_type != "ConstantOfShape"]
+        return [name for name in node.input if self.source(name).op_type != "ConstantOfShape"]
 
     def _is_fill(self, name: str) -> bool:
         return self.source(name, MOVING).op_type in ("", "Constant", "ConstantOfShape")

@@ -131,8 +131,12 @@ def complete(found: Settings, head: Head, one_score: bool, parts: int, levels: i
 
 
 def _short(number: Any) -> Any:
-    """A float32 as it was typed: 0.7, and not 0.699999988."""
-    return float(str(np.float32(number))) if isinstance(number, float) else number
+    """A float32 or float16 as it was typed: 0.7, and not 0.699999988."""
+    if not isinstance(number, float):
+        return number
+    return float(
+        str(np.float16(number) if float(np.float16(number)) == number else np.float32(number))
+    )
 
 
 def _cap(old: Selection, names: list[str]) -> int | None:
@@ -140,7 +144,7 @@ def _cap(old: Selection, names: list[str]) -> int | None:
     caps = []
     for name in names:
         node = old.source(name, RESHAPING | {"ReduceMin"})
-        if (value := old.value(node.output[0])) is not None:
+        if (value := old.value(name, RESHAPING | {"ReduceMin"})) is not None:
             caps += [int(each) for each in value.ravel() if 0 < each <= MOST_DETECTIONS]
         elif node.op_type in ("Concat", "Min", "Where", "Clip"):
             caps += filter(None, [_cap(old, node.input[node.op_type == "Where" :])])

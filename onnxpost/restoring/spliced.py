@@ -52,7 +52,10 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
     """The thresholds and the image preparation of a recipe, where they are not its head's own."""
     usual = Options.parse(recipe.head.defaults)
     values = {name: getattr(recipe.options, name) for name in _KEPT_OPTIONS}
-    return {name: value for name, value in values.items() if value != getattr(usual, name)}
+    chosen = {name: value for name, value in values.items() if value != getattr(usual, name)}
+    return chosen | (
+        {"top_k": usual.top_k} if usual.top_k and recipe.head.name == "restored" else {}
+    )
 
 
 def _declare_inputs(graph: onnx.GraphProto, spliced: onnx.ModelProto, names: set[str]) -> None:

@@ -5,18 +5,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper
 
 from onnxpost.model.interface import metadata_pair
 from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.structure import upstream
-from onnxpost.restoring.edit import MOVING, RESHAPING, attributes_of
+from onnxpost.restoring.edit import MOVING, RESHAPING, Array, attributes_of
 from onnxpost.restoring.selection import Selection, Unreadable
 from onnxpost.restoring.settings import Settings
 from onnxpost.spec.head import Head
 
-Array = NDArray[Any]
 _SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
 
 
@@ -80,7 +78,7 @@ class Tables:
         fields["tensors"] = [{"axes": t.axes, "columns": [c]} for c, t in described[0].items()]
         read = [table for level in described for table in level.values()]
         needed = upstream(self._old.graph, [table.name for table in read])
-        varies = any(self._old.source(name, ()).op_type in ("NonZero", "If") for name in needed)
+        varies = any(self._old.source(name).op_type in ("NonZero", "If") for name in needed)
         outputs = [_declared(table, batch, fixed_size and not varies) for table in read]
         if "coefficients" in columns:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
@@ -152,11 +150,15 @@ class Tables:
                 "label": replace(labels, name=floats, dtype=np.dtype("f4")),
             }
         background, softmax = settings.background, self._old.source(scores.name, MOVING)
-        whole = self._values.get(softmax.output[0], scores.rows)
+        whole = self._values.get(self._old.origin(scores.name, MOVING), scores.rows)
         if softmax.op_type == "Softmax" and whole.shape[-2:-1] == scores.rows.shape[:1]:
+            cuts = map(self._old.source, self._rearranged(scores.name))
+            skips = any(
+                self._old.scalar(n.input, 1) for n in cuts if n.op_type in ("Gather", "Slice")
+            )
             some, scores = scores.rows, self._table(softmax.output[0], len(scores.rows))
             if some.shape != scores.rows.shape:  # the background was left out
-                first_is_used = np.array_equal(some[:, 0], scores.rows[:, 0])
+                first_is_used = not skips and np.array_equal(some[:, 0], scores.rows[:, 0])
                 background = whole.shape[-1] - 1 if first_is_used else 0
         fields["num_classes"] = classes = scores.rows.shape[1]
         fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
@@ -172,7 +174,10 @@ class Tables:
         width = value.size // (batch * anchors)
         shape = [batch, width, -1] if axes == "BCN" else [batch, -1, width]
         rows = value.reshape(shape)[0].T if axes == "BCN" else value.reshape(shape)[0]
-        for other in reversed(self._rearranged(name)):
+        # onnxruntime rounds a float16 tensor or not, by who reads it, so keep to the old reader's.
+        earlier = self._rearranged(name)
+        halves = any(self._watcher.dtypes[each] == np.float16 for each in earlier)
+        for other in reversed(earlier[:1] if halves else earlier):
             for order, same in (("BNC", rows), ("BCN", rows.T)):
                 each = self._values[other]
                 if each.ndim == 3 and np.array_equal(each[0], same, equal_nan=True):
@@ -192,7 +197,7 @@ class Tables:
         """A tensor, and those whose values it only rearranges, from the last to the first."""
         found = [name]
         for each in found:
-            if (node := self._old.source(each, ())).op_type in MOVING:
+            if (node := self._old.source(each)).op_type in MOVING:
                 found += [part for part in self._old.data_inputs(node) if part not in found]
         return found
 
@@ -222,8 +227,10 @@ def _x_first(points: Array) -> list[int]:
     if len(points) < _SAMPLE * 4:
         return [0, 1]
     blocks = np.array_split(np.nan_to_num(points), min(_SAMPLE, len(points) // _SAMPLE))
-    first, second = np.std([np.median(block, 0) for block in blocks], 0)
-    return [1, 0] if first > 2 * second else [0, 1]
+    # From one block of rows to the next, y changes about as much as it does at all, and x hardly.
+    between = np.std([np.median(block, 0) for block in blocks], 0)
+    first, second = between / (np.concatenate(blocks).std(0) + 1e-9)
+    return [1, 0] if first > max(0.6, 2 * second) else [0, 1]
 
 
 def _keypoint_shape(model: onnx.ModelProto, rows: Array, boxes: Array) -> tuple[int, int] | None:

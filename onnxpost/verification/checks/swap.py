@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from onnxpost.model.probe import Probe, made_up_feeds
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import all_graphs, copy_of, required_inputs
+from onnxpost.model.structure import all_graphs, copy_of, required_inputs, stored_tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of, read_columns
 from onnxpost.reference.detections import suppress
@@ -19,6 +19,7 @@ from onnxpost.reference.suppression.candidates import Pairs, ranks, select
 from onnxpost.reference.suppression.pairwise import overlaps_with
 from onnxpost.restoring import Restored
 from onnxpost.restoring.nms import Swap
+from onnxpost.restoring.settings import Settings
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import MOST_DETECTIONS, Options
 from onnxpost.utils.images import ImageSource, named_images, read_image
@@ -41,9 +42,15 @@ def check_swap(
     """
     if not (swap := restored.swap) or not swap.results:
         return
-    probe = Probe(swap.model, restored.outputs or ())
-    options, image = Options.choose(swap.settings.options), probe.image
-    old, others = Session(_with_ceiling(swap, options)), made_up_feeds(swap.original)
+    probe = Probe(_in_float32(swap.model), restored.outputs or ())
+    options, image = (
+        Options.choose(swap.settings.options, {"max_det": MOST_DETECTIONS}),
+        probe.image,
+    )
+    original = _in_float32(swap.original)
+    others = made_up_feeds(original)
+    _add_ceiling(original.graph, swap.settings, options)
+    old = Session(original)
     pictures: list[tuple[str, ImageSource]] = [("a generated image", generate_scene(0, 320).image)]
     pictures += [(each.title, each.source) for each in named_images(images)]
     for index, (title, picture) in enumerate(pictures):
@@ -67,16 +74,30 @@ def check_swap(
                 )
 
 
-def _with_ceiling(swap: Swap, options: Options) -> onnx.ModelProto:
-    """The original, with an input that lowers its score thresholds, and no other to be fed."""
-    model = copy_of(swap.original)
-    graph, readers = model.graph, dict(swap.settings.score_readers)
+def _in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without float16, in which an old graph's class offsets would round its boxes away."""
+    model, half = copy_of(model), onnx.TensorProto.FLOAT16
+    for tensor in (tensor for tensor in stored_tensors(model) if tensor.data_type == half):
+        values = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for graph in all_graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type == half:
+                value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        for target in (each for node in graph.node for each in node.attribute if each.name == "to"):
+            target.i = onnx.TensorProto.FLOAT if target.i == half else target.i
+    return model
+
+
+def _add_ceiling(graph: onnx.GraphProto, settings: Settings, options: Options) -> None:
+    """Add an input that lowers the old score thresholds, and fix those thresholds that were fed."""
+    readers = dict(settings.score_readers)
     fed = {value.name for value in required_inputs(graph)}
     values = [np.array([options.max_det]), *np.array([[options.iou], [options.score]], np.float32)]
     graph.input.append(helper.make_tensor_value_info(_CEILING, onnx.TensorProto.FLOAT, [1]))
-    if swap.settings.indices:
+    if settings.indices:
         del graph.output[:]
-        graph.output.append(helper.make_empty_tensor_value_info(swap.settings.indices))
+        graph.output.append(helper.make_empty_tensor_value_info(settings.indices))
 
     def before(
         node: onnx.NodeProto, at: int, op_type: str, *inputs: str, **attributes: Any
@@ -92,12 +113,9 @@ def _with_ceiling(swap: Swap, options: Options) -> onnx.ModelProto:
                 if node.op_type == "NonMaxSuppression" and name in fed
             ]
             if at := readers.get(node.output[0]):
-                for each in (at - 1, at) if at == 1 else ():  # a comparison may be in float16
-                    added.append(before(node, each, "Cast", node.input[each], to=1))
                 added.append(before(node, at, "Min", node.input[at], _CEILING))
             for new in reversed(added):
                 body.node.insert(position, new)
-    return model
 
 
 def _compare(
