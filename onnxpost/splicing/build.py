@@ -20,6 +20,7 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.tiles import RAW_SCORES
 from onnxpost.splicing.append import append, stamp
 from onnxpost.splicing.bare_detector import BareDetector
 from onnxpost.splicing.frames import canvas_input, declare_frames
@@ -32,7 +33,10 @@ TableReader = Callable[[Head, Sequence[Value]], list[Table]]
 def build(
     detector: BareDetector, recipe: Recipe, read: TableReader = dense_tables
 ) -> onnx.ModelProto:
-    """The finished model. `read` makes the tables of the tensors that the recipe names."""
+    """The finished model. `read` makes the tables of the tensors that the recipe names.
+
+    With `--tile` this is the model for one tile, which `with_tiles` completes.
+    """
     options, head = recipe.options, recipe.head
     graph = Graph(max(opset_of(detector.model), OLDEST_OPSET))
     declare = graph.input if options.standalone else graph.existing
@@ -60,7 +64,9 @@ def build(
         detections["prototypes"] = tensors[-1].astype(np.float32)
         detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.static)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
-    publish(graph, detections, options, batch)
+    publish(graph, detections, options.replace(layout="padded") if options.tile else options, batch)
+    if options.tile:
+        graph.output(RAW_SCORES, detections["raw_scores"], [batch, options.max_det])
     if options.standalone:
         model = graph.to_model()
     else:

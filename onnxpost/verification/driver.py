@@ -71,7 +71,7 @@ class Driver:
     def settings(self) -> Iterator[tuple[Options, Tensors]]:
         """The stored options and, for a tunable model, others with the feeds that set them."""
         options = self.recipe.options
-        yield options, {}
+        yield options, threshold_feeds(options) if options.require_thresholds else {}
         if options.tunable:
             others = {k: 0.3 if value > 0.45 else 0.6 for k, value in options.thresholds.items()}
             changed = options.replace(**others)

@@ -9,7 +9,9 @@ from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.masks.prototypes import mask_logits
+from onnxpost.reference.suppression.candidates import Pairs
 from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.tiles import RAW_SCORES
 from onnxpost.verification import tolerances
 from onnxpost.verification.compare.detections import compare
 from onnxpost.verification.driver import Run
@@ -56,8 +58,21 @@ def compare_outputs(
             _check_masks(masks[image], *own, placement)
     elif "coefficients" in extras:
         _check_close("prototypes", _output(found, "prototypes", tensors[-1].shape), tensors[-1])
+    compare_extras(found, extras, matched, options.max_det)
+    if options.tile:
+        raw = _output(found, RAW_SCORES, found["scores"].shape)
+        for image, kept in enumerate(matched):
+            expected = np.zeros(options.max_det, np.float32)
+            expected[: len(kept.anchors)] = scores[image, kept.anchors, kept.labels]
+            _check_close("the scores before NMS", raw[image], expected)
+
+
+def compare_extras(
+    found: Mapping[str, Array], extras: Mapping[str, Array], matched: list[Pairs], rows: int
+) -> None:
+    """Each padded output of `rows` rows holds the `extras` [B, N, ...] of the matched anchors."""
     for name, values in extras.items():
-        expected = np.zeros((len(boxes), options.max_det, *values.shape[2:]), np.float32)
+        expected = np.zeros((len(matched), rows, *values.shape[2:]), np.float32)
         for image, kept in enumerate(matched):
             expected[image, : len(kept.anchors)] = values[image, kept.anchors]
         _check_close(name, _output(found, name, expected.shape), expected)

@@ -1,0 +1,70 @@
+"""Sliced inference: where the tiles of a frame lie, and the fragments that their edges make."""
+
+import numpy as np
+
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.geometry.iou import iou
+from onnxpost.spec.options import Options
+from onnxpost.spec.tiles import EDGE_MARGIN, SAME_OBJECT_IOU, tile_step
+
+
+def tile_windows(size: tuple[int, int], options: Options) -> Array:
+    """Corners [T, 4]: the whole frame, and then its tiles row by row if it has several."""
+    (height, width), side = size, options.tile or 0
+    ys, xs = (
+        [*range(0, length - side, tile_step(options)), max(length - side, 0)] for length in size
+    )
+    tiles = [(x, y, min(x + side, width), min(y + side, height)) for y in ys for x in xs]
+    return np.array([(0, 0, width, height), *(tiles if len(tiles) > 1 else [])])
+
+
+def crop(frame: Array, window: Array, options: Options) -> Array:
+    """A window of a frame, in the frame's own format."""
+    left, top, right, bottom = window
+    rows = np.arange(top, bottom)
+    if options.pixels in ("nv12", "nv21"):
+        rows = np.r_[rows, len(frame) * 2 // 3 + rows[::2] // 2]
+    return frame[rows, left:right]
+
+
+def join_fragments(
+    boxes: Array, scores: Array, labels: Array, tiles: Array, windows: Array, options: Options
+) -> tuple[Array, Array]:
+    """Boxes [n, 4 or 5] in the frame and their scores, after fragments are dealt with.
+
+    `tiles` [n] says in which of `windows` each box was found. A fragment is a box at an inner edge
+    of its tile. Its score becomes 0 if another tile has its object whole, or a better fragment of
+    it. An upright fragment grows to cover the other fragments of its object.
+    """
+    own, margin = windows[tiles].astype(np.float32), EDGE_MARGIN * (options.tile or 0)
+    hulls = _within(_upright_hulls(boxes), own)
+    at_edge = np.c_[hulls[:, :2] < own[:, :2] + margin, hulls[:, 2:] > own[:, 2:] - margin]
+    cut = (at_edge & (own != windows[0])).any(1)
+    joined, remaining = boxes.copy(), scores.copy()
+    for row in np.flatnonzero(cut):
+        others = np.flatnonzero((labels == labels[row]) & (tiles != tiles[row]))
+        mine = np.where(cut[others, None], _within(hulls[row], own[others]), hulls[row])
+        theirs = _within(hulls[others], own[row])
+        same = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > SAME_OBJECT_IOU]
+        if any(not cut[other] or (scores[other], row) > (scores[row], other) for other in same):
+            remaining[row] = 0
+        elif boxes.shape[1] == 4:
+            parts = hulls[[row, *same]]
+            joined[row] = *parts[:, :2].min(0), *parts[:, 2:].max(0)
+    return joined, remaining
+
+
+def _upright_hulls(boxes: Array) -> Array:
+    """The corners [n, 4] of the upright boxes around boxes [n, 4 or 5]."""
+    if boxes.shape[1] == 4:
+        return boxes
+    width, height = (boxes[:, 2:4] - boxes[:, :2]).T
+    cos, sin = abs(np.cos(boxes[:, 4])), abs(np.sin(boxes[:, 4]))
+    reach = np.c_[width * cos + height * sin, width * sin + height * cos] / 2
+    centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
+    return np.c_[centres - reach, centres + reach]
+
+
+def _within(boxes: Array, windows: Array) -> Array:
+    starts = np.maximum(boxes[..., :2], windows[..., :2])
+    return np.concatenate([starts, np.minimum(boxes[..., 2:], windows[..., 2:])], -1)
