@@ -145,6 +145,10 @@ class Options(Schema):
             tunable=options.tunable or options.require_thresholds,
             preprocess=options.preprocess or options.tile is not None,
             class_score=sorted(options.class_score),
+            # Even a detector that needs no NMS finds an object again in the next tile.
+            nms="hard"
+            if options.tile and options.nms == "none" != choices.get("nms")
+            else options.nms,
         )
         if conflict := options._conflict():
             raise OnnxpostError(conflict)
@@ -171,6 +175,8 @@ class Options(Schema):
             return "--fuse works on the anchors that pass, whose number --static forbids: drop one"
         if self.tile and self.static:
             return "--tile runs a number of tiles that follows the frame, unlike --static: drop one"
+        if self.tile and self.nms == "none":
+            return "--tile finds objects in several tiles, and needs NMS to merge them: drop --nms"
         if self.tile and self.batch not in (None, 1):
             return "--tile takes one frame at a time: leave out --batch"
         if self.tile and self.tile % 2 and self.pixels in ("nv12", "nv21"):

@@ -49,6 +49,8 @@ def write_recipe(
     if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
+    if options.tile and image and isinstance(image.batch, int) and image.batch > 1:
+        raise OnnxpostError("--tile runs the detector on one tile at a time: add --batch 1")
     check_classes(options, foreground)
     if options.output_layout.for_ultralytics and not options.standalone:
         _refuse_unless_ultralytics_can_feed(detector.model, options)
@@ -65,6 +67,8 @@ def write_recipe(
 def _refuse_unmappable(head: Head, options: Options) -> None:
     if options.preprocess and head.has("angle") and options.fit == "stretch":
         raise OnnxpostError("stretching turns rotated boxes into parallelograms: use another --fit")
+    if options.tile and head.has("coefficients"):
+        raise OnnxpostError("--tile cannot join the masks that its tiles cut: leave it out")
 
 
 def _refuse_unless_ultralytics_can_feed(model: onnx.ModelProto, options: Options) -> None:

@@ -1,14 +1,16 @@
 """Proving that a model computes what its recipe says, by comparison with the NumPy reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx
 
 from onnxpost.model.probe import Probe
+from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.two_stage.fit import Parts
 from onnxpost.utils.images import ImageSource
-from onnxpost.verification.checks import chained, fused, plain
+from onnxpost.verification.checks import chained, fused, plain, tiled
 from onnxpost.verification.checks.interface import check_interface
 from onnxpost.verification.driver import Driver
 from onnxpost.verification.report import Verification
@@ -25,12 +27,18 @@ def verify_model(
     `original` watches the tensors that the recipe reads, in the detector before splicing. `parts`
     are a chained model's networks, if they are at hand.
     """
-    driver = Driver(original, model, read_recipe(model), images, parts)
+    whole = driver = Driver(original, model, read_recipe(model), images, parts)
+    if (recipe := whole.recipe).options.tile:
+        padded = recipe.replace(options=recipe.options.replace(layout="padded"))
+        driver = replace(whole, model=per_tile_model(model), recipe=padded)
     if driver.recipe.chain:
         checks = chained.CHECKS
     else:
         checks = fused.CHECKS if fused.row_tensors(driver) else plain.CHECKS
     with driver.case("the model"):
-        for check in (check_interface, *checks):
+        check_interface(whole)
+        for check in checks:
             check(driver)
+        for check in tiled.CHECKS if recipe.options.tile else ():
+            check(whole)
     return driver.report

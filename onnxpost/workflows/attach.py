@@ -9,11 +9,13 @@ import onnx
 from onnxpost.fusing import Fusion, fuse
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.build import build
 from onnxpost.splicing.recipe import checked_choices
+from onnxpost.splicing.tiles import with_tiles
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource
 from onnxpost.verification import verify_model
@@ -36,8 +38,8 @@ class Attachment:
 
     def time(self) -> Timing:
         """How long the detector takes alone, and with the post-processing unfused and fused."""
-        detector = self.prepared.detector
-        return time_fusion(detector.probe, build(detector, self.recipe), self.model, self.recipe)
+        detector, fused = self.prepared.detector, per_tile_model(self.model)
+        return time_fusion(detector.probe, build(detector, self.recipe), fused, self.recipe)
 
 
 def attach(
@@ -102,6 +104,7 @@ def attach_and_report(
     spliced, fusion = (
         fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
     )
+    spliced = with_tiles(spliced)
     verification = verify_model(detector.probe, spliced) if verify else None
     if verification is not None:
         check_swap(prepared.restored, verification)
