@@ -145,11 +145,10 @@ class Options(Schema):
             tunable=options.tunable or options.require_thresholds,
             preprocess=options.preprocess or options.tile is not None,
             class_score=sorted(options.class_score),
-            # Even a detector that needs no NMS finds an object again in the next tile.
-            nms="hard"
-            if options.tile and options.nms == "none" != choices.get("nms")
-            else options.nms,
         )
+        # Even a detector that needs no NMS finds an object again in the next tile.
+        if options.tile and options.nms == "none" and "nms" not in choices:
+            options = options.replace(nms="hard")
         if conflict := options._conflict():
             raise OnnxpostError(conflict)
         return options

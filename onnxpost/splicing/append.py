@@ -48,7 +48,8 @@ def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) 
     # The inputs that we replace stay described, last, so that `restoring` can bring them back.
     graph.value_info.extend(value for value in graph.input if value.name in fed)
     inputs = [value for value in graph.input if value.name not in fed]
-    inputs = [*added.input[: len(fed)], *inputs, *added.input[len(fed) :]]
+    frames = int(bool(fed))  # our first input then stands for all that are fed
+    inputs = [*added.input[:frames], *inputs, *added.input[frames:]]
     for position, node in enumerate(n for n in added.node if before.intersection(n.output)):
         graph.node.insert(position, node)
     graph.node.extend(node for node in added.node if before.isdisjoint(node.output))
