@@ -18,7 +18,7 @@ from onnxpost.spec.head import Column, Head, Tensor
 # Room for rounding in a bound: half-precision sums, and sigmoids that dip below 0.
 _RELATIVE_MARGIN = 0.995
 _ABSOLUTE_MARGIN = 2e-5
-_LONG_MASK = 8_000
+_LONG_MASK = 16_000
 
 
 @dataclass(frozen=True)
