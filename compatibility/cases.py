@@ -10,7 +10,7 @@ import onnx
 
 import onnxpost
 from compatibility import detectors
-from compatibility.detectors import BareDetector
+from compatibility.detectors import SIDE, BareDetector
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.spec.recipe import read_recipe
@@ -77,6 +77,9 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
     yield "equal scores", _equal_scores()
     yield "a crowd", _crowd()
     yield "`--preprocess`", _preprocessing()
+    yield "`--pixels nv12`, `grey`", _camera_frames()
+    tight = {"preprocess": True, "fit": "tight", "size": (SIDE, SIDE)}
+    yield "`--fit tight`", {"tight": (detectors.shapes_on_frames(batch=None), tight)}
     for extra in ("keypoints", "angles", "masks"):
         yield extra, _with_extra(extra)
     if not static:
@@ -134,10 +137,19 @@ def _own_thresholds() -> Variants:
 
 
 def _preprocessing() -> Variants:
-    rgba = {"preprocess": True, "pixels": "rgba", "fit": "stretch"}
     return {
         "rgb": (detectors.shapes_on_frames(), {"preprocess": True}),
-        "rgba": (detectors.shapes_on_frames(4), rgba),
+        "rgba": (
+            detectors.shapes_on_frames("rgba"),
+            {"preprocess": True, "pixels": "rgba", "fit": "stretch"},
+        ),
+    }
+
+
+def _camera_frames() -> Variants:
+    return {
+        pixels: (detectors.shapes_on_frames(pixels), {"preprocess": True, "pixels": pixels})
+        for pixels in ("nv12", "grey")
     }
 
 
@@ -166,7 +178,7 @@ def _with_extra(extra: str) -> Variants:
     return {
         "a batch": (detectors.shapes(3, extra), {"max_det": 12, "nms": "soft-gaussian"}),
         "preprocessed": (
-            detectors.shapes_on_frames(3, extra),
+            detectors.shapes_on_frames("rgb", extra),
             {"max_det": 12, "preprocess": True},
         ),
     }

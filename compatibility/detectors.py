@@ -9,10 +9,11 @@ from onnx import helper
 
 from benchmarks.harness import zoo
 from onnxpost.graphs import Graph, ops
+from onnxpost.inference.frames import from_rgb
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import metadata_of, opset_of
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import Options, PixelFormat
 from onnxpost.splicing.append import append
 from onnxpost.utils.images import read_image
 from onnxpost.verification.synthetic.cases import Objects, synthetic_cases
@@ -78,17 +79,16 @@ def shapes(batch: int | None = 1, extra: str | None = None) -> BareDetector:
     return BareDetector(shapes_model(batch, extra), frames, photos())
 
 
-def shapes_on_frames(channels: int = 3, extra: str | None = None) -> BareDetector:
-    """Frames that are only padded, that grow, and that shrink: each takes its own path."""
+def shapes_on_frames(
+    pixels: PixelFormat = "rgb", extra: str | None = None, batch: int | None = 1
+) -> BareDetector:
+    """Frames that are only padded, that grow, and that shrink: each ratio takes its own path."""
     crowded, empty, other = photos()
-    sized = [
-        crowded[:121],
-        empty[:50, :50],
-        other[:131, :140],
-        other.repeat(4, 0).repeat(4, 1)[:, :501],
-    ]
-    pixels = [np.dstack([photo, photo[..., :1]])[None, ..., :channels] for photo in sized]
-    return BareDetector(shapes_model(1, extra), [{"image": each} for each in pixels], sized)
+    sized = [crowded[:122], empty[:50, :50], other[:130, :140]]
+    sized += [other.repeat(times, 0).repeat(times, 1)[:, : 126 * times] for times in (2, 3, 6)]
+    sized.append(other.repeat(5, 0).repeat(5, 1)[::2, :640:2])
+    frames = [{"image": from_rgb(photo, pixels)[None]} for photo in sized]
+    return BareDetector(shapes_model(batch, extra), frames, sized)
 
 
 def real(name: str, photo: str) -> BareDetector:

@@ -199,7 +199,7 @@ def arange(graph: Graph, stop: Size) -> Value:
 
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Value:
     """`fill` around `x`, by so many entries on each axis."""
-    if x.dtype == np.bool_:  # not every runtime pads bool
+    if x.dtype == np.bool_ and x.graph.opset < 13:
         return pad(x.astype(np.uint8), before, after, fill).astype(np.bool_)
     margins = x.graph.pack([*before, *after])
     return x.graph.op("Pad", x, margins, x.like(fill), shape=(None,) * x.rank)

@@ -87,7 +87,7 @@ def test_full_and_empty_frames_with_equal_scores(kind, options):
 
 MODELS = {
     "a batch": lambda: (detectors.synthetic(19, 3), {}),
-    "keypoints": lambda: (detectors.shapes_on_frames(3, "keypoints"), {"preprocess": True}),
+    "keypoints": lambda: (detectors.shapes_on_frames("rgb", "keypoints"), {"preprocess": True}),
     "angles": lambda: (detectors.shapes(1, "angles"), {"tunable": True}),
     "masks": lambda: (detectors.shapes(1, "masks"), {}),
     "static masks": lambda: (detectors.shapes(1, "masks"), {"static": True, "max_det": 12}),

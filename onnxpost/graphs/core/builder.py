@@ -173,16 +173,19 @@ class Graph:
         self._bodies[-1].nodes.append(Node("Loop", inputs, finals, {"body": body}))
         return finals
 
-    def scan(self, step: Callable[[Value], Value], over: Value) -> Value:
-        """Stack `step(item)` for one item or more. Unlike a Loop, this writes results in place."""
-        item = self._value("item", over.dtype, over.shape[1:])
-        with self._body([item]) as body:
-            self._return([step(item)])
+    def scan(self, step: Callable[..., Value], *over: Value) -> Value:
+        """Stack `step(*items)` along the first axis of `over`, which must not be empty.
+
+        Unlike a Loop, this writes its results in place. OpenVINO loads it only if `step` reads
+        nothing but its items and constants, and holds no other Scan outside an If.
+        """
+        items = [self._value(each.label, each.dtype, each.shape[1:]) for each in over]
+        with self._body(items) as body:
+            self._return([step(*items)])
         (result,) = body.outputs
-        stack = self._value(result.label, result.dtype, (over.shape[0], *result.shape))
-        self._bodies[-1].nodes.append(
-            Node("Scan", [over], [stack], {"body": body, "num_scan_inputs": 1})
-        )
+        stack = self._value(result.label, result.dtype, (over[0].shape[0], *result.shape))
+        attributes = {"body": body, "num_scan_inputs": len(over)}
+        self._bodies[-1].nodes.append(Node("Scan", over, [stack], attributes))
         return stack
 
     def branch(

@@ -48,7 +48,8 @@ def paste_masks(
     >>> graphs.paste_masks(masks, boxes, graph.input("count", [1], "int32"), (480, 640)).dtype
     dtype('bool')
     """
-    graph = masks.graph
+    graph, most = masks.graph, ops.reduce_max(count, 0).astype(np.int64)
+    masks, boxes = masks[:, :most], boxes[:, :most]
     cells = graph.pack([masks.size(3), masks.size(2)]).astype(np.float32)
     start, end = ops.split(boxes, [2, 2])
     if paste == "torchvision":
@@ -70,18 +71,15 @@ def paste_masks(
     shown = ops.arange(graph, masks.size(1)) < count.astype(np.int64)[:, None]
     shown = shown & (ops.reduce_min(cell, 2) > 0)
     thresholds = ops.where(shown, threshold, np.inf)
-    first, lengths = first.astype(np.int64), lengths.astype(np.int64)
+    first, lengths = first.astype(np.int64)[..., [1, 0]], lengths.astype(np.int64)[..., [1, 0]]
 
-    def draw(image: Value, row: Value) -> tuple[Value, Size, Size]:
+    def draw(mask: Value, least: Value, lengths: Value, scale: Value, origin: Value) -> Value:
         def sampler(axis: int) -> Value:
-            pixels = ops.arange(graph, lengths[image, row, [axis]]).astype(np.float32)
-            at = pixels * scale[image, row, axis] + origin[image, row, axis]
-            return hat_weights(at, masks.size(3 - axis))
+            pixels = ops.arange(graph, lengths[[1 - axis]]).astype(np.float32)
+            return hat_weights(pixels * scale[axis] + origin[axis], mask.size(1 - axis))
 
-        own = flat[image * masks.size(1) + row[None]].squeeze(0)
-        window, least = sampler(1) @ (own @ sampler(0).transpose()), thresholds[image, row]
-        inside = window > least if paste == "torchvision" else window >= least
-        return inside, first[image, row, [1]], first[image, row, [0]]
+        window = sampler(1) @ (mask @ sampler(0).transpose())
+        return window > least if paste == "torchvision" else window >= least
 
-    flat = masks.reshape(-1, masks.size(2), masks.size(3))
-    return stack_masks(count, size, draw)
+    own = masks, thresholds, lengths, scale, origin
+    return stack_masks(first, first + lengths, size, draw, *own)

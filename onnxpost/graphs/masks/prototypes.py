@@ -7,7 +7,7 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.frames.preprocess import Placement, Span
+from onnxpost.graphs.frames.preprocess import Placement
 
 
 def hat_weights(positions: Value, length: Size) -> Value:
@@ -17,31 +17,29 @@ def hat_weights(positions: Value, length: Size) -> Value:
 
 
 def stack_masks(
-    count: Value, size: tuple[Size, Size], draw: Callable[[Value, Value], tuple[Value, Size, Size]]
+    first: Value, end: Value, size: tuple[Size, Size], draw: Callable[..., Value], *own: Value
 ) -> Value:
-    """Bool [B, M, *size], M being the largest of `count` [B].
+    """Bool [B, M, *size], set only in windows from the pixels `first` to `end` [B, M, 2] (y, x).
 
-    `draw(image, row)` gives a bool window and its top and left. It is called for every row below
-    M, so also for padding, and must stay within `size`.
+    `draw` is given one mask's part of each tensor of `own` [B, M, ...], and gives its bool window.
+    A window has one pixel at least, and lies within `size`.
     """
-    graph, batch = count.graph, count.size()
-    most = ops.reduce_max(count, 0, keepdims=True).astype(np.int64)
+    graph = first.graph
+    frame = graph.pack(size)
 
-    def mask(image: Value, row: Value) -> Value:
-        window, *corner = draw(image, row)
-        after = [size[axis] - corner[axis] - window.size(axis) for axis in (0, 1)]
-        return ops.pad(window, corner, after)
+    def mask(before: Value, after: Value, *items: Value) -> Value:
+        return ops.pad(draw(*items), [before], [after], False)
 
-    def masks_of(image: Value) -> Value:
-        return graph.scan(lambda row: mask(image, row), ops.arange(graph, most))
+    def masks_of(frame: Value, *rows: Value) -> Value:
+        # A Scan of no items does not know the shape of what it would have stacked.
+        return graph.branch(
+            ops.not_empty(rows[0]),
+            lambda: [graph.scan(mask, *rows)],
+            lambda: [ops.full(graph, [0, frame[:1], frame[1:]], False, np.bool_)],
+        )[0]
 
-    # A Scan of no items does not know the shape of what it would have stacked.
-    (masks,) = graph.branch(
-        most > 0,
-        lambda: [graph.scan(masks_of, ops.arange(graph, batch))],
-        lambda: [ops.full(graph, [batch, most, *size], False, np.bool_)],
-    )
-    return masks
+    frames = ops.broadcast_to(frame, first.size(), 2)
+    return graph.scan(masks_of, frames, first, frame - end, *own)
 
 
 @scoped("prototype_masks")
@@ -56,54 +54,65 @@ def prototype_masks(
     """
     graph, spans = prototypes.graph, (placement.y, placement.x)
     coefficients, cells = detections["coefficients"], (prototypes.size(2), prototypes.size(3))
+    boxes = detections["boxes"]
     if not static:
-        coefficients = coefficients[:, : ops.reduce_max(detections["count"], 0).astype(np.int64)]
+        most = ops.reduce_max(detections["count"], 0).astype(np.int64)
+        coefficients, boxes = coefficients[:, :most], boxes[:, :most]
     logits = coefficients @ prototypes.astype(np.float32).reshape(0, 0, -1)
+    logits = logits.reshape(0, 0, *cells)
+    pixels = [ops.arange(graph, span.frame).astype(np.float32) for span in spans]
 
-    def positions(pixels: Value, axis: int) -> Value:
-        """Where the centres of frame pixels lie among the prototypes' cells."""
-        span, length = spans[axis], _float(prototypes, cells[axis])
-        frame, on_canvas, start = (_float(prototypes, each) for each in span)
-        canvas = ((pixels + 0.5) * (on_canvas / frame) + start) / _float(
-            prototypes, placement.canvas[axis]
-        )
-        return ops.clip(canvas * length - 0.5, 0, length - 1)
+    def positions(axis: int) -> Value:
+        """Where the centres of the frame's pixels lie among the prototypes' cells."""
+        sizes = (*spans[axis], placement.canvas[axis], cells[axis])
+        frame, on_canvas, start, canvas, length = (_float(prototypes, each) for each in sizes)
+        share = ((pixels[axis] + 0.5) * (on_canvas / frame) + start) / canvas
+        return ops.clip(share * length - 0.5, 0, length - 1)
 
-    def inside(pixels: Value, boxes: Value, axis: int) -> Value:
-        return (pixels >= boxes[..., [1 - axis]]) & (pixels < boxes[..., [3 - axis]])
-
-    if static:
-        pixels = [ops.arange(graph, span.frame).astype(np.float32) for span in spans]
-        down, across = (hat_weights(positions(pixels[i], i), cells[i]) for i in (0, 1))
-        rows, columns = (inside(pixels[i], detections["boxes"], i) for i in (0, 1))
-        sampled = down @ (logits.reshape(0, 0, *cells) @ across.transpose())
-        return (sampled > 0) & rows[..., None] & columns[:, :, None]
-
-    def draw(image: Value, row: Value) -> tuple[Value, Size, Size]:
-        box = detections["boxes"][image, row]
-        window = logits.reshape(-1, *cells)[graph.pack([image * logits.size(1) + row])].squeeze(0)
-        corner, samplers = [], []
-        for axis, span in enumerate(spans):
-            start, pixels = _pixels_under(box[[1 - axis]], box[[3 - axis]], span)
-            at = positions(pixels, axis)
-            first, last = ops.floor(at[:1]), ops.ceil(at[-1:])
-            kept = slice(first.astype(np.int64), last.astype(np.int64) + 1)
-            window = window[:, kept] if axis else window[kept]
-            cropped = inside(pixels, box, axis).astype(np.float32)[:, None]
-            samplers.append(hat_weights(at - first, window.size(axis)) * cropped)
-            corner.append(start)
-        return samplers[0] @ (window @ samplers[1].transpose()) > 0, corner[0], corner[1]
-
-    return stack_masks(detections["count"], (placement.y.frame, placement.x.frame), draw)
+    if not static:
+        return _windows(logits, boxes, positions(0), positions(1))
+    down, across = (hat_weights(positions(axis), cells[axis]) for axis in (0, 1))
+    rows, columns = (
+        (pixels[axis] >= boxes[..., [1 - axis]]) & (pixels[axis] < boxes[..., [3 - axis]])
+        for axis in (0, 1)
+    )
+    return (down @ (logits @ across.transpose()) > 0) & rows[..., None] & columns[:, :, None]
 
 
-def _pixels_under(low: Value, high: Value, span: Span) -> tuple[Value, Value]:
-    """The first of the pixels from `low` to `high`, and all of them: one at least."""
-    frame = _float(low, span.frame)
-    start = ops.clip(ops.ceil(low), 0, frame - 1)
-    count = ops.clip(ops.ceil(high), start + 1, frame) - start
-    pixels = ops.arange(low.graph, count.astype(np.int64)).astype(np.float32) + start
-    return start.astype(np.int64), pixels
+def _windows(logits: Value, boxes: Value, ys: Value, xs: Value) -> Value:
+    """Samples `logits` [B, M, h, w] at rows `ys` [H] and columns `xs` [W], only inside the boxes.
+
+    Whatever can be is computed for all masks at once, since each node of `draw` runs M times.
+    """
+    graph, size = logits.graph, (ys.size(), xs.size())
+    frame = graph.pack(size).astype(np.float32)
+    low, high = (ops.clip(ops.ceil(boxes[..., yx]), 0, frame) for yx in ([1, 0], [3, 2]))
+    thresholds = ops.where(ops.reduce_min(high - low, 2) > 0, 0, np.inf)
+    first = ops.minimum(low, frame - 1)
+    first, end = first.astype(np.int64), ops.maximum(high, first + 1).astype(np.int64)
+
+    def cell_at(pixel: Value) -> Value:
+        return ops.concat([ys[pixel[..., :1]], xs[pixel[..., 1:]]], 2)
+
+    first_cell, end_cell = ops.floor(cell_at(first)), ops.ceil(cell_at(end - 1)) + 1
+    cells = end_cell - first_cell
+
+    def along(axis: int, at: Value) -> list[Value]:
+        """The arguments of `weights` for each mask."""
+        own = slice(axis, axis + 1)
+        return [at - first_cell[..., own], first[..., own], end[..., own], cells[..., axis]]
+
+    def weights(at: Value, first: Value, end: Value, cells: Value) -> Value:
+        steps = graph.op("Range", cells.like(0), cells, cells.like(1), shape=(None,))
+        return ops.relu(1 - abs(at[first:end][:, None] - steps))
+
+    def draw(logits: Value, start: Value, stop: Value, threshold: Value, *axes: Value) -> Value:
+        window = graph.op("Slice", logits, start, stop, shape=(None, None))
+        across = graph.op("Gemm", window, weights(*axes[4:]), transB=1, shape=(None, None))
+        return weights(*axes[:4]) @ across > threshold
+
+    own = logits, first_cell.astype(np.int64), end_cell.astype(np.int64), thresholds
+    return stack_masks(first, end, size, draw, *own, *along(0, ys), *along(1, xs))
 
 
 def _float(beside: Value, size: Size) -> Value:
