@@ -1,50 +1,92 @@
-"""Every pair of choices: each model agrees with the reference, or is refused with a reason."""
+"""Every pair of choices: each model keeps its options' promises, or is refused with a reason."""
 
 import random
-from itertools import combinations, product
+from itertools import combinations
 
+import numpy as np
 import pytest
 
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
-from onnxpost.model.structure import declared_shape
+from onnxpost.inference.layouts import to_padded
+from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
 from onnxpost.splicing.append import append
+from onnxpost.verification.driver import Driver
 from onnxpost.workflows.attach import attach_and_report
-from tests.support.helpers import KINDS
+from tests.support.helpers import KINDS, session
 from tests.support.networks import fitted, network
 
-SWITCHES = ["tunable", "static", "preprocess", "fuse", "standalone", "dynamic"]
-CHOICES = {
-    "head": sorted({*HEADS} - {"yolov5-raw"}),  # that one asks for its anchors
-    "nms": KINDS,
-    "layout": ["padded", "ultralytics", "efficientnms", "flat"],
-    **dict.fromkeys(SWITCHES, (False, True)),
+MAX_DET, TOP_K, MIN_SIZE, SCORE, CLASS_SCORE = 12, 9, 3, 1e-6, 1e-3
+OUTPUTS = {
+    "padded": {"boxes": (MAX_DET, 4), "scores": (MAX_DET,), "labels": (MAX_DET,), "count": ()},
+    "efficientnms": {
+        "num_dets": (1,),
+        "det_boxes": (MAX_DET, 4),
+        "det_scores": (MAX_DET,),
+        "det_classes": (MAX_DET,),
+    },
+    "ultralytics": {"output0": (MAX_DET,)},
+    "flat": {"output": (7,)},
 }
+SWITCHES = """tunable require_thresholds static fuse standalone dynamic multi_label agnostic
+    plus_one classes class_score names"""
+CHOICES = {
+    "nms": KINDS,
+    "layout": list(OUTPUTS),
+    "pixels": [None, "rgb", "bgr", "rgba", "nv12", "nv21", "grey"],
+    "fit": [None, "tight"],
+    "tile": [None, 96],
+    "size": [None, (128, 192)],
+    "batch": [None, 2, "any"],
+    "top_k": [None, TOP_K],
+    "min_size": [None, MIN_SIZE],
+    **dict.fromkeys(SWITCHES.split(), (None, True)),
+}
+# Every option meets these heads, and every head meets each kind of NMS, layout and switch below.
+VARIED_HEADS = ["yolov8", "yolov8-seg", "yolov8-pose", "yolov8-obb", "yolov8-cut"]
+FOR_EVERY_HEAD = {name: CHOICES[name] for name in ("nms", "layout", "tunable", "static", "fuse")}
+FOR_EVERY_HEAD |= {"standalone": (None, True), "dynamic": (None, True), "pixels": [None, "rgb"]}
+# Choices that cannot go together, and what the refusal says. ANY is any value but None.
+ANY = object()
 CONFLICTS = [
     ({"static": True, "layout": "flat"}, "cannot be --static"),
-    ({"preprocess": True, "standalone": True}, "--standalone leaves out"),
-    ({"fuse": True, "standalone": True}, "--standalone leaves out"),
-    ({"fuse": True, "static": True}, "--static forbids"),
+    ({"static": True, "nms": "matrix", "top_k": None}, "choose that number"),
+    ({"static": True, "fuse": True}, "--static forbids"),
+    ({"static": True, "tile": ANY}, "unlike --static"),
+    ({"standalone": True, "pixels": ANY}, "--standalone leaves out"),
+    ({"standalone": True, "tile": ANY}, "--standalone leaves out"),
+    ({"standalone": True, "fuse": True}, "--standalone leaves out"),
+    ({"standalone": True, "size": ANY, "dynamic": None}, "must be changed first"),
+    ({"standalone": True, "batch": ANY}, "must be changed first"),
+    ({"standalone": True, "fit": "tight"}, "must be changed first|--standalone"),
+    ({"layout": "ultralytics", "pixels": ANY}, "cannot feed frames"),
+    ({"layout": "ultralytics", "tile": ANY}, "cannot feed frames"),
+    ({"layout": "ultralytics", "require_thresholds": True}, "feeds no thresholds"),
+    ({"layout": "ultralytics", "head": "yolox"}, "feeds only RGB / 255"),
+    ({"tile": ANY, "nms": "none"}, "needs NMS to merge"),
+    ({"tile": ANY, "head": "yolov8-seg"}, "cannot join the masks"),
+    ({"tile": ANY, "batch": ANY}, "one frame at a time"),
 ]
-MASKS_CONFLICT = {"preprocess": True, "layout": "ultralytics"}
 
 
-def refusal(case):
-    masks = [(MASKS_CONFLICT, "prototypes")] * HEADS[case["head"]].has("coefficients")
-    return next((why for clash, why in CONFLICTS + masks if clash.items() <= case.items()), None)
+def is_refused(case):
+    def holds(name, wanted):
+        return case.get(name) is not None if wanted is ANY else case.get(name) == wanted
+
+    return any(all(holds(*each) for each in clash.items()) for clash, _ in CONFLICTS)
 
 
-def pairwise():
-    """Few cases that hold every pair which can go together."""
-    allowed = [dict(zip(CHOICES, values, strict=True)) for values in product(*CHOICES.values())]
-    allowed = [case for case in allowed if not refusal(case)]
-    random.Random(0).shuffle(allowed)
-    missing = {pair for case in allowed for pair in combinations(case.items(), 2)}
-    for least_new in range(len(CHOICES) ** 2 // 2, 0, -1):
-        for case in allowed:
-            if len(new := missing.intersection(combinations(case.items(), 2))) >= least_new:
-                missing -= new
+def pairwise(choices):
+    """Few cases that hold every pair which can go together, found greedily among random ones."""
+    rng = random.Random(0)
+    drawn = ({name: rng.choice(values) for name, values in choices.items()} for _ in range(12_000))
+    allowed = [(case, {*combinations(case.items(), 2)}) for case in drawn if not is_refused(case)]
+    missing = set().union(*(pairs for _, pairs in allowed))
+    for least_new in (100, 60, 40, 25, 16, 12, 9, 7, 5, 4, 3, 2, 1):
+        for case, pairs in allowed:
+            if len(missing & pairs) >= least_new:
+                missing -= pairs
                 yield case
 
 
@@ -59,7 +101,16 @@ def attach(head, dynamic=False, **options):
     detector.metadata_props.add(key="imgsz", value="[96, 160]")
     if own.has("label"):
         detector = with_whole_labels(detector)
-    return attach_and_report(detector, head=own, max_det=12, **options)
+    last = own.foreground.stop - 1
+    names = [f"class {label}" for label in range(own.num_classes)]
+    values = {"classes": [own.foreground.start], "class_score": {last: CLASS_SCORE}, "names": names}
+    options |= {name: value for name, value in values.items() if options.get(name)}
+    options |= {"preprocess": bool(options.get("pixels")), "max_det": MAX_DET, "score": SCORE}
+    if options.get("top_k"):
+        options["top_k_per"] = "image"
+    if options.get("layout") == "ultralytics" and head != "yolox":
+        options |= {"channels": "rgb", "mean": [0] * 3, "std": [255] * 3}
+    return attach_and_report(detector, head=own, **options)
 
 
 def with_whole_labels(detector):
@@ -74,18 +125,72 @@ def with_whole_labels(detector):
 
 
 def label(case):
-    return "-".join(value if value is not True else key for key, value in case.items() if value)
+    return "-".join(k if v is True or k == "top_k" else str(v) for k, v in case.items() if v)
 
 
-@pytest.mark.parametrize("case", list(pairwise()), ids=label)
-def test_choices_agree_with_the_reference_together(case, monkeypatch):
-    # These hosts are too small to gain from fusing.
+CASES = [
+    *pairwise({"head": VARIED_HEADS} | CHOICES),
+    *pairwise({"head": sorted({*HEADS} - {"yolov5-raw"}), "top_k": [TOP_K]} | FOR_EVERY_HEAD),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=label)
+def test_choices_keep_their_promises_together(case, monkeypatch):
+    # These detectors are too small to gain from fusing.
     monkeypatch.setattr("onnxpost.fusing.fusing_pays", lambda *_: True)
     monkeypatch.setattr("onnxpost.fusing.costs.NODE", 0)
-    assert attach(**case).verification.compared > 0
+    result = attach(**case)
+    model, recipe = result.model, result.recipe
+    assert result.verification.compared > 0
+
+    required = [value.name for value in required_inputs(model.graph)]
+    feeds = Driver(result.prepared.detector.probe, model, recipe).noise[0].feeds
+    feeds |= {"score_threshold": SCORE, "iou_threshold": 0.7, "sigma": 0.5}
+    outputs = session(model)(
+        **{name: np.asarray(feeds[name], getattr(feeds[name], "dtype", "f")) for name in required}
+    )
+    shapes = OUTPUTS[case["layout"]]
+    assert list(outputs)[: len(shapes)] == list(shapes)
+    assert all(outputs[name].shape[1 : 1 + len(rest)] == rest for name, rest in shapes.items())
+    check_inputs(case, model, required)
+    check_detections(case, recipe, to_padded(outputs, recipe, len(feeds[required[0]])))
+    if case.get("static"):
+        assert not {"NonZero", "NonMaxSuppression"} & {node.op_type for node in all_nodes(model)}
 
 
-@pytest.mark.parametrize(("clash", "reason"), [*CONFLICTS, (MASKS_CONFLICT, "prototypes")])
+def check_inputs(case, model, required):
+    inputs = {value.name: declared_shape(value) for value in model.graph.input}
+    assert ("score_threshold" in required) == bool(case.get("require_thresholds"))
+    assert ("score_threshold" in inputs) == bool(case["tunable"] or case.get("require_thresholds"))
+    shape = inputs[required[0]]
+    if case["pixels"]:
+        channels = {"rgb": (3,), "bgr": (3,), "rgba": (4,)}.get(case["pixels"], ())
+        assert (required[0], shape[3:]) == ("image", channels)
+    elif case.get("size") and not (case["dynamic"] or case["fit"] or case["tile"]):
+        assert shape[2:] == case["size"]
+    if case.get("batch"):
+        assert shape[0] == 2 if case["batch"] == 2 else isinstance(shape[0], str)
+
+
+def check_detections(case, recipe, found):
+    real = found["labels"] >= 0
+    boxes, scores, labels = (found[name][real] for name in ("boxes", "scores", "labels"))
+    assert found["count"].max() <= (TOP_K if case["top_k"] and not case.get("tile") else MAX_DET)
+    assert found["count"].sum() == len(scores)
+    assert (scores > SCORE).all()
+    assert (np.diff(found["scores"]) <= 0).all()
+    if case.get("classes"):
+        assert {*labels.tolist()} <= {recipe.head.foreground.start}
+    if case.get("class_score"):
+        assert (scores[labels == recipe.head.foreground.stop - 1] > CLASS_SCORE).all()
+    if case.get("min_size") and not recipe.options.preprocess:  # frames clip boxes afterwards
+        assert (boxes[:, 2:] - boxes[:, :2] + recipe.options.plus_one >= MIN_SIZE - 1e-3).all()
+    if case.get("names"):
+        assert recipe.names[0] == "class 0"
+
+
+@pytest.mark.parametrize(("clash", "reason"), CONFLICTS, ids=[reason for _, reason in CONFLICTS])
 def test_choices_that_clash_are_refused(clash, reason):
+    case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
     with pytest.raises(OnnxpostError, match=reason):
-        attach("yolov8-seg", **clash)
+        attach(**{"head": "yolov8"} | case)
