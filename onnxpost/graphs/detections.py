@@ -132,6 +132,8 @@ def detect(
         else:
             kept = suppress(select(boxes, scores, params, levels), params)
         padded = pad(kept, most, rows.anchors)
+        if params.options.tile:  # tiles are merged by the scores that they had before any decay
+            padded["raw_scores"] = ops.pad_rows(ops.take_along(scores.reshape(-1), kept.ids), most)
         with kept.graph.scope("extras"):
             extras = decode_extras(head, rows[kept.rows], size)
             extras = {name: ops.pad_rows(x, most, 0, kept.ids.size()) for name, x in extras.items()}
