@@ -20,7 +20,7 @@ from onnxpost.spec.head import Head
 from onnxpost.spec.recipe import find_recipe, read_recipe
 
 # The old cap on candidates suits the old thresholds only, so it goes when one of these is given.
-_LIFT_THE_CAP = {"nms", "score", "max_det", "top_k", "top_k_per", "static"}
+_LIFT_THE_CAP = {"score", "max_det", "top_k", "top_k_per", "static"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Restored:
 
     def options(self, choices: Mapping[str, Any]) -> dict[str, Any]:
         """The user's `choices`, completed with the old post-processing's."""
-        lifted = "top_k" in self.defaults and not _LIFT_THE_CAP.isdisjoint(choices)
+        cap = self.defaults.get("top_k")
+        lifted = cap and (_LIFT_THE_CAP & {*choices} or (cap == 1 and "nms" in choices))
         return {
             **self.defaults,
             **({"top_k": None, "top_k_per": "image"} if lifted else {}),
