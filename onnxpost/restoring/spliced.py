@@ -8,6 +8,7 @@ from onnx import helper
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
+from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
 
@@ -20,15 +21,13 @@ _PREDICTOR_KEYS = ("stride", "imgsz", "batch", "channels", "end2end", "task", "k
 def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
     """The detector that `model` was made from, with its own inputs, outputs and metadata."""
     options = recipe.options
-    if recipe.chain or options.standalone or options.fuse or options.tile:
-        how = next(
-            (f"--{n}" for n in ("standalone", "fuse", "tile") if getattr(options, n)), "chain"
-        )
+    if recipe.chain or options.standalone or options.fuse:
+        how = next((f"--{n}" for n in ("standalone", "fuse") if getattr(options, n)), "chain")
         raise OnnxpostError(
             f"onnxpost wrote this model with `{how}`, so it no longer holds the detector as it "
             "was. Start again from the original file"
         )
-    detector = copy_of(model)
+    detector = copy_of(per_tile_model(model))
     graph = detector.graph
     added = {FRAME_INPUT} if options.preprocess else set()
     added |= set(TUNABLE_INPUTS.values()) if options.tunable else set()
