@@ -1,6 +1,6 @@
-"""What a search costs against one evaluation, and how memory grows with the images.
+"""What a search costs against one evaluation, and how time and memory grow with the images.
 
-python -m benchmarks.tune [time] [memory]
+python -m benchmarks.tune [time] [memory] [growth]
 """
 
 import json
@@ -10,10 +10,12 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from time import perf_counter
 
 import onnxpost
 from benchmarks.harness import in_turns, print_table, zoo
-from tests.support.labelled import write_coco
+from onnxpost.workflows.demo import bundled_detector
+from tests.support.labelled import write_coco, write_scenes
 
 FEW, MANY = 50, 500
 
@@ -30,44 +32,54 @@ def time() -> None:
     print_table(["eval, s", "settings", "tune, s", "ratio"], [row])
 
 
-def repeated_photos(folder: Path, count: int) -> tuple[Path, Path]:
-    """The zoo's first photos again and again under new names, with their labels."""
-    coco = json.loads((zoo() / "coco" / "instances.json").read_text())
+def repeated(source: Path, coco: dict, folder: Path, count: int) -> tuple[Path, Path]:
+    """The first images of `source` again and again under new names, with their labels."""
     (folder / "images").mkdir()
     images, annotations = [], []
     for number in range(count):
         image = coco["images"][number % FEW]
-        original = (zoo() / "coco" / "images" / image["file_name"]).absolute()
-        (folder / "images" / f"{number}.jpg").symlink_to(original)
-        images.append(image | {"id": number, "file_name": f"{number}.jpg"})
+        name = f"{number}{Path(image['file_name']).suffix}"
+        (folder / "images" / name).symlink_to((source / image["file_name"]).absolute())
+        images.append(image | {"id": number, "file_name": name})
         own = (each for each in coco["annotations"] if each["image_id"] == image["id"])
         annotations += [each | {"image_id": number} for each in own]
-    coco |= {"images": images, "annotations": annotations}
-    return folder / "images", write_coco(folder / "labels.json", coco)
+    labels = coco | {"images": images, "annotations": annotations}
+    return folder / "images", write_coco(folder / "labels.json", labels)
 
 
-def peak_megabytes(function: str, images: Path, labels: Path) -> float:
-    getattr(onnxpost, function)(zoo() / "models" / "yolox_nano.onnx", images, labels)
+def cost(function: str, model: Path, data: tuple[Path, Path], options: dict) -> list[float]:
+    """The seconds and the peak megabytes of one call."""
+    call, start = getattr(onnxpost, function), perf_counter()
+    call(model, *data, **options)
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    return [perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6]
+
+
+def costs(model: Path, source: Path, coco: dict, counts: tuple[int, int], **options: str) -> None:
+    """Each call runs in a process of its own, so that its peak memory is its own."""
+    rows = []
+    for function in ("evaluate", "tune"):
+        for count in counts:
+            fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            with tempfile.TemporaryDirectory() as folder, fresh:
+                data = repeated(source, coco, Path(folder), count)
+                job = fresh.submit(cost, function, model, data, options)
+                rows.append([function, count, *job.result()])
+    print_table([model.stem, "images", "s", "peak MB"], rows)
 
 
 def memory() -> None:
-    rows = []
-    for function in ("evaluate", "tune"):
-        peaks = []
-        for count in (FEW, MANY):
-            fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            with tempfile.TemporaryDirectory() as folder, fresh:
-                data = repeated_photos(Path(folder), count)
-                peaks.append(fresh.submit(peak_megabytes, function, *data).result())
-        rows.append([function, *peaks, 1000 * (peaks[1] - peaks[0]) / (MANY - FEW)])
-    print_table(
-        ["yolox_nano, peak MB", f"{FEW} images", f"{MANY} images", "kB for each more"], rows
-    )
+    coco = json.loads((zoo() / "coco" / "instances.json").read_text())
+    costs(zoo() / "models" / "yolox_nano.onnx", zoo() / "coco" / "images", coco, (FEW, MANY))
+
+
+def growth() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        coco = write_scenes(Path(folder), FEW)
+        costs(bundled_detector(), Path(folder, "images"), coco, (100, 1000), nms="hard")
 
 
 if __name__ == "__main__":
-    for part in (time, memory):
+    for part in (time, memory, growth):
         if part.__name__ in sys.argv or not sys.argv[1:]:
             part()
