@@ -97,6 +97,11 @@ def test_the_splits_of_a_root_folder_are_not_pooled(tmp_path, folders):
         counts(root, root, "tset")
 
 
+def test_two_splits_of_one_kind_stay_apart(tmp_path):
+    root = write_set(tmp_path, "{}/images", "{}/labels", "night_test")
+    assert counts(root, root, "night_test") == [2]
+
+
 def test_one_folder_may_name_the_split(tmp_path):
     root = write_set(tmp_path, "images/{}", "labels/{}")
     assert counts(root / "images", root / "labels/test") == [3]

@@ -9,12 +9,12 @@ from onnxpost.evaluation.labels.yolo import holds_labels
 from onnxpost.utils.files import read_text
 
 _USUAL = {"train", "val", "test"}
-_SPELLINGS = re.compile(r"(?:.*[_-])?(train|val|test)(?:id|idation|ing|-dev)?[_-]?\d*")
+_SPELLINGS = re.compile(r"(?:.*[_-]|e(?=val))?(train|val|test)(?:id|idation|ing|-dev)?[_-]?\d*")
 _IMAGE_LIST = re.compile(r"(autosplit_)?[a-z]+\d*\.txt", re.IGNORECASE)
 
 
 def split_name(word: str) -> str:
-    """The same for val, Valid and instances_val2017."""
+    """The same for val, Valid, eval and instances_val2017."""
     return match[1] if (match := _SPELLINGS.fullmatch(word.lower())) else word.lower()
 
 
@@ -27,11 +27,8 @@ def take_split(
     list such as val.txt. Without `split`, files that are not divided at all are all kept.
     """
     of_image = {path: _names(path.parent.relative_to(root).parts) for path in images}
-    of_label = {
-        file: _names(file.relative_to(source).with_suffix("").parts[: None if is_json else -1])
-        for file in labels
-        for is_json in [file.suffix.lower() == ".json"]
-    }
+    of_label = {file: _names(file.parent.relative_to(source).parts) for file in labels}
+    of_label |= {f: of_label[f] | _names([f.stem]) for f in labels if f.suffix.lower() == ".json"}
     if not _usual_splits(of_image):
         for name, stems in _image_lists(labels, _USUAL | _names([split or "val"])).items():
             of_image |= {path: of_image[path] | {name} for path in images if path.stem in stems}
@@ -41,8 +38,8 @@ def take_split(
     present = sides[0][1] | sides[1][1]
     # With images/ and labels/test, the second says which split is meant.
     named = (_names(folder.absolute().parts[-2:]) for folder, inside in sides if not inside)
-    wanted = split_name(split or min(present & set[str]().union(*named), default="val"))
-    kept_images, kept_labels = ([k for k in s if wanted in s[k]] for s in (of_image, of_label))
+    wanted = split or min(present & set[str]().union(*named), default="val")
+    kept_images, kept_labels = _members(of_image, wanted), _members(of_label, wanted)
     if not (kept_images or kept_labels):
         fix = f"choose one of {', '.join(sorted(present))} with" if present else "leave out"
         raise OnnxpostError(f"{source} has no split {wanted!r}: {fix} --split")
@@ -55,7 +52,13 @@ def take_split(
 
 
 def _names(words: Iterable[str]) -> set[str]:
-    return set(map(split_name, words))
+    return {name for word in words for name in (word.lower(), split_name(word))}
+
+
+def _members(names: Mapping[Path, set[str]], split: str) -> list[Path]:
+    """The exact name goes first, so that val2017 does not take in val2014."""
+    exact = [path for path in names if split.lower() in names[path]]
+    return exact or [path for path in names if split_name(split) in names[path]]
 
 
 def _usual_splits(names: Mapping[Path, set[str]]) -> set[str]:
