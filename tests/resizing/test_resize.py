@@ -68,7 +68,7 @@ def pooled(net, x):
 
 def assigned(net, x):
     """x[:, 1:3] = x[:, 1:3] * 2, as PyTorch exports it."""
-    places = np.moveaxis(np.indices((x.shape[0], 2, *x.shape[2:])), 0, -1) + [0, 1, 0, 0]
+    places = np.moveaxis(np.indices((x.shape[0], 2, *x.shape[2:])), 0, -1) + np.eye(4, dtype=int)[1]
     return net.graph.op("ScatterND", x, net.graph.constant(places, np.int64), x[:, 1:3] * 2)
 
 
