@@ -9,6 +9,8 @@ A cell is one position of a feature map. A dense tensor is one that is computed 
 4. `table` gives the post-processing the same interface as for an unfused head, but evaluates the
    expressions only at the candidates' cells (`level`, `cells`).
 5. The detector's nodes that nothing reads any more are removed.
+
+`end_to_end` comes before all that for heads that end in TopK. `quantisation` is for int8 layers.
 """
 
 from collections import defaultdict
@@ -18,7 +20,7 @@ from functools import partial
 
 import onnx
 
-from onnxpost.fusing.costs import fusing_pays
+from onnxpost.fusing.costs import WEIGHTS_OF, fusing_pays
 from onnxpost.fusing.expressions import DenseChannels
 from onnxpost.fusing.index_map import IndexMap
 from onnxpost.fusing.maps import Maps
@@ -65,6 +67,7 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     """
     model = freeze(upgrade(detector.model))
     unfused = build(replace(detector, model=model), recipe)
+    prune(unfused.graph)  # of an end-to-end head's TopK
     model = inlined(model)
     try:
         names = traceable(model.graph, recipe.outputs)
@@ -88,7 +91,7 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     if not gone or not fusing_pays(found, gone, chosen.exprs, fused, unfused):
         cheap = [f"the last {len(gone)} nodes, which cost too little to skip"] if gone else []
         return unfused, Fusion(0, 0, chosen.left + cheap)
-    return fused, Fusion(len(gone), sum(node.op_type == "Conv" for node in gone), chosen.left)
+    return fused, Fusion(len(gone), sum(node.op_type in WEIGHTS_OF for node in gone), chosen.left)
 
 
 def _make_tables(
@@ -103,7 +106,7 @@ def _make_tables(
     with graph.scope(SCOPE):
         maps = Maps(graph, found, chosen.exprs, recipe.spliced_name)
         for expr in (expr for expr in chosen.exprs if isinstance(expr, DenseChannels)):
-            maps.tables[expr] = AllCells(maps, expr.grid).read(expr.source)
+            maps.add(expr, AllCells(maps, expr.grid).read(expr.source))
         for (level, _), index_maps in groups.items():
             group = OutputGroup(maps, index_maps, level)
             for output in index_maps:

@@ -39,7 +39,7 @@ class SelectedCells(Target):
         around, channels = self._dilated(expr.radius), len(expr.channels)
         rows = ops.concat([np.zeros((1, channels)), around.read(expr.channels)])
         patch_rows = self._patch_rows(expr, around._cells)
-        if not expr.is_depthwise:
+        if expr.quantisation or not expr.is_depthwise:
             return conv_as_matmul(
                 rows[patch_rows].reshape(-1, channels * expr.weights[0, 0].size), expr
             )

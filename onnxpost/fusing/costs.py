@@ -22,6 +22,7 @@ PASS = 0.25  # for each number that is copied, or put through a simple operator
 _PRODUCT = 0.009  # in a convolution; 15% more in a MatMul
 _BLOCK = 16  # a convolution computes its channels in blocks of this many
 _NODES_FOR_A_LEVEL, _NODES_FOR_A_KERNEL = 20, 20
+WEIGHTS_OF = {"Conv": 1, "QLinearConv": 3}  # the input that holds them
 _ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 
 
@@ -72,7 +73,8 @@ def fusing_pays(
 
     saved = 0.0
     for node in (node for node in gone if node.op_type not in _ALIASES):
-        products = info.shapes[node.input[1]][1:, 0].prod() if node.op_type == "Conv" else 0
+        weights = WEIGHTS_OF.get(node.op_type)
+        products = info.shapes[node.input[weights]][1:, 0].prod() if weights else 0
         saved += sum(map(size, node.output)) * (PASS + products * _PRODUCT)
     moved = sum(map(size, {expr.name for expr in exprs if isinstance(expr, DenseTensor)}))
     return saved > moved * PASS + (_running(fused.graph) - _running(unfused.graph)) * NODE
@@ -85,6 +87,10 @@ def _running(graph: onnx.GraphProto) -> int:
     return len(nodes) + sum(map(_running, bodies))
 
 
+def _product_cost(expr: Convolution) -> float:
+    return _PRODUCT / 3 if expr.quantisation else _PRODUCT
+
+
 def _is_dense(expr: Expression) -> bool:
     return isinstance(expr, DenseTensor | DenseChannels)
 
@@ -94,7 +100,7 @@ def _dense_cost(expr: Expression) -> float:
     if not isinstance(expr, Convolution):
         return expr.width * PASS
     products = expr.weights[0].size * math.ceil(expr.width / _BLOCK) * _BLOCK
-    return products * _PRODUCT + 2 * expr.width * PASS
+    return products * _product_cost(expr) + 2 * expr.width * PASS
 
 
 def _sparse_cost(expr: Expression) -> float:
@@ -102,5 +108,9 @@ def _sparse_cost(expr: Expression) -> float:
     if not isinstance(expr, Convolution):
         return 2 * expr.width * PASS
     patch = len(expr.channels) * expr.weights[0, 0].size
-    weighing = 2 * PASS if expr.is_depthwise else expr.width * _PRODUCT * 1.15
+    weighing = (
+        2 * PASS
+        if expr.is_depthwise and not expr.quantisation
+        else expr.width * _product_cost(expr) * 1.15
+    )
     return patch * (weighing + PASS * (expr.radius > 0)) + expr.width * PASS

@@ -6,13 +6,14 @@ The leaves are dense tensors. A column is one of the values that an expression h
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.fusing.index_map import Axis, Columns, Grid
+from onnxpost.fusing.quantisation import Quantisation, Quantiser
 from onnxpost.graphs import Value, ops
 
 if TYPE_CHECKING:
@@ -129,6 +130,7 @@ class Convolution(Expression):
     bias: NDArray[np.float32]
     pads: tuple[int, ...]  # top, left, bottom, right
     dilations: tuple[int, ...]
+    quantisation: Quantisation | None = None
 
     @property
     def inputs(self) -> Sequence[Columns]:
@@ -146,6 +148,18 @@ class Convolution(Expression):
     @property
     def is_depthwise(self) -> bool:
         return self.groups == len(self.channels) == self.width
+
+    def rounds_to(self, quantiser: Quantiser) -> bool:
+        return self.quantisation is not None and self.quantisation.result == quantiser
+
+    def only(self, which: list[int]) -> Convolution:
+        """The same with these output channels alone."""
+        part = replace(self, width=len(which), weights=self.weights[which], bias=self.bias[which])
+        if whole := self.quantisation:
+            part = replace(
+                part, quantisation=replace(whole, weight_scales=whole.weight_scales[which])
+            )
+        return part
 
     def at(self, target: Target) -> Value:
         return target.convolve(self)

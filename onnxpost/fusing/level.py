@@ -7,7 +7,12 @@ import numpy as np
 
 from onnxpost.fusing.cells import SelectedCells, indicator, inverse_index
 from onnxpost.fusing.costs import break_even_share
-from onnxpost.fusing.expressions import expressions_in, spatial_convolutions
+from onnxpost.fusing.expressions import (
+    Convolution,
+    expressions_in,
+    expressions_under,
+    spatial_convolutions,
+)
 from onnxpost.fusing.index_map import Segment
 from onnxpost.fusing.maps import Maps
 from onnxpost.fusing.tags import FEW
@@ -54,7 +59,9 @@ def level_rows(maps: Maps, segments: Sequence[Segment], image: Size, anchors: Va
     def nothing() -> list[Value]:
         return [ops.full(graph, [0, segment.columns.shape[2]], 0) for segment in segments]
 
-    if stacked == 1 and not spatial_convolutions(exprs):
+    # QLinearConv takes no empty map.
+    in_8_bits = any(isinstance(e, Convolution) and e.quantisation for e in expressions_under(exprs))
+    if stacked == 1 and not spatial_convolutions(exprs) and not in_8_bits:
         return by_patches()
     # The candidates of one object share cells, but not all of their anchors.
     most = break_even_share(exprs) * math.sqrt(stacked)

@@ -26,7 +26,13 @@ class Maps:
         stored = [expr for expr in exprs if isinstance(expr, DenseTensor)]
         for expr in sorted(stored, key=lambda expr: not expr.is_map):
             table = self._from_map(expr) if expr.is_map else self._rearranged(expr)
-            self.tables[expr] = table.reshape(-1, expr.width).named("cells")
+            self.add(expr, table)
+
+    def add(self, expr: DenseTensor | DenseChannels, values: Value) -> None:
+        """Store an expression's values, which are ordered cell by cell."""
+        # onnxruntime crashes on moving a DequantizeLinear into a subgraph. Flatten stops that move.
+        table = self.graph.op("Flatten", values.reshape(-1, expr.width))
+        self.tables[expr] = table.named("cells")
 
     def size(self, grid: Grid, dims: str) -> Size:
         """The product of these lengths of a grid."""

@@ -1,7 +1,7 @@
 """A node of the detector with all that a rule needs to know about its inputs and outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ from onnx import helper
 
 from onnxpost.fusing.expressions import DenseTensor
 from onnxpost.fusing.index_map import Axis, Grid, IndexMap, Segment
+from onnxpost.fusing.quantisation import EIGHT_BITS, Quantiser
 from onnxpost.fusing.tensor_info import Lengths, NotFusableError, TensorInfo
 
 
 @dataclass(frozen=True)
 class NodeView:
     node: onnx.NodeProto
+    graph: onnx.GraphProto
     opset: int
     info: TensorInfo
     index_maps: Mapping[str, IndexMap]
@@ -51,6 +53,15 @@ class NodeView:
         if (values := self.info.constant(self.node.input[index])) is None:
             raise NotFusableError("its weights are not constant")
         return values
+
+    def quantiser(self, node: onnx.NodeProto, index: int) -> Quantiser:
+        """The scale at input `index` of this node or a neighbour, and the zero point after it."""
+        view = replace(self, node=node)
+        scale = view.weights(index)
+        zero = view.weights(index + 1) if view.has(index + 1) else None
+        if zero is None or zero.dtype not in EIGHT_BITS or scale.size > 1:
+            raise NotFusableError("its activations do not have one scale and an 8-bit zero point")
+        return Quantiser(scale.item(), zero.item() + 128 * (zero.dtype == np.int8))
 
     def setting(self, index: int, default: Any = None) -> Any:
         """An input such as axes or bounds, as plain numbers."""

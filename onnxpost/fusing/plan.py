@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxpost.fusing.costs import patches_pay
+from onnxpost.fusing.costs import WEIGHTS_OF, patches_pay
 from onnxpost.fusing.expressions import (
     Convolution,
     DenseTensor,
@@ -35,23 +35,32 @@ class Plan:
 
 def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence[str]) -> Plan:
     tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
-    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    maps = {name for node in convolutions for name in (node.input[0], node.output[0])}
+    convolutions = [node for node in model.graph.node if node.op_type in WEIGHTS_OF]
+
+    def dequantised(names: Iterable[str]) -> set[str]:
+        """With their quantised and dequantised forms: reading between these slows the detector."""
+        found = set(names)
+        for node in model.graph.node:
+            if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] in found:
+                found.add(node.output[0])
+        return found
+
+    maps = dequantised(name for node in convolutions for name in (node.input[0], node.output[0]))
 
     # First, just far enough to find the convolutions that the prefilter reads.
-    kernels = {node.output[0]: info.shapes.get(node.input[1]) for node in convolutions}
+    kernels = {n.output[0]: info.shapes.get(n.input[WEIGHTS_OF[n.op_type]]) for n in convolutions}
     wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
-    tables, _ = _tables(trace(model, info, tensors, wide, {}), head, tensors)
+    tables, _ = _tables(trace(model, info, tensors, dequantised(wide), {}), info, head, tensors)
     roots, shared = _prefilter_inputs(head, tensors, tables)
     roots += [node.input[0] for node in convolutions if node.output[0] in shared]
-    needed = upstream(model.graph, [*roots, *(set(outputs) - set(tensors))])
+    needed = dequantised(upstream(model.graph, [*roots, *(set(outputs) - set(tensors))]))
     model = redirect_shapes(model, info, needed)
 
     # Where a rule stops, all before it stays dense, and other branches can start from there too.
     dense, left = needed & maps, list[str]()
     while True:
         found = trace(model, info, tensors, dense, shared)
-        tables, unfollowed = _tables(found, head, tensors)
+        tables, unfollowed = _tables(found, info, head, tensors)
         exprs = expressions_under(
             expressions_in(*(p.columns for t in tables.values() for p in t.segments))
         )
@@ -63,19 +72,21 @@ def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence
             roots += [expr.name for expr in cheap]
             sides = "×".join(str(grid.length(dim)[0]) for dim in "HW")
             left.append(f"the convolutions on the {sides} map, which cost too little to skip")
-        if not (more := upstream(model.graph, roots) & maps - dense):
+        if not (more := dequantised(upstream(model.graph, roots)) & maps - dense):
             return Plan(model, tables, exprs, list(dict.fromkeys(unfollowed + left)))
         dense |= more
 
 
 def _tables(
-    found: Trace, head: Head, tensors: dict[str, Tensor]
+    found: Trace, info: TensorInfo, head: Head, tensors: dict[str, Tensor]
 ) -> tuple[dict[str, IndexMap], list[str]]:
     tables, left = {}, []
     for name, tensor in tensors.items():
         try:
-            if name not in found.index_maps:
-                raise NotFusableError("it comes from no feature map")
+            if head.shared_classes:
+                raise NotFusableError("the anchors of a cell share their class scores")
+            if name not in found.index_maps or info.dtypes[name] != np.float32:
+                raise NotFusableError("it comes from no float32 feature map")
             tables[name] = _as_table(found.index_maps[name], tensor, head.row_width(tensor))
         except NotFusableError as error:
             left.append(found.obstacles.get(name, f"{name}: {error}"))

@@ -108,12 +108,17 @@ class FeatureMap(Target):
         return super().operand(operand[:, None, None] if each_channel else operand)
 
     def convolve(self, expr: Convolution) -> Value:
+        window: dict[str, Any] = {
+            "pads": expr.pads,
+            "dilations": expr.dilations,
+            "group": expr.groups,
+        }
+        source = self.read(expr.channels)
+        if expr.quantisation:
+            return expr.quantisation.convolve(source, expr.weights, expr.bias, **window)
         weights = self.graph.constant(expr.weights).named("weights")
         bias = self.graph.constant(expr.bias).named("bias")
-        inputs = self.read(expr.channels), weights, bias
-        return self.graph.op(
-            "Conv", *inputs, pads=expr.pads, dilations=expr.dilations, group=expr.groups
-        )
+        return self.graph.op("Conv", source, weights, bias, **window)
 
 
 def conv_as_matmul(patches: Value, expr: Convolution) -> Value:
@@ -123,5 +128,10 @@ def conv_as_matmul(patches: Value, expr: Convolution) -> Value:
     for group, block in enumerate(np.split(expr.weights, expr.groups)):
         rows, columns = (slice(group * n, (group + 1) * n) for n in (inputs, outputs))
         matrix[..., rows, columns] = block.transpose(2, 3, 1, 0)
-    weights = patches.like(matrix.reshape(-1, expr.width)).named("weights")
+    matrix = matrix.reshape(-1, expr.width)
+    if expr.quantisation:  # QLinearMatMul takes no bias, so the patches become a map of one column
+        column = patches.reshape(1, -1, 1, len(matrix)).transpose(0, 3, 1, 2)
+        result = expr.quantisation.convolve(column, matrix.T[..., None, None], expr.bias)
+        return result.transpose(0, 2, 3, 1).reshape(-1, expr.width)
+    weights = patches.like(matrix).named("weights")
     return patches @ weights + patches.like(expr.bias).named("bias")

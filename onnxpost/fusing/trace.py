@@ -9,12 +9,14 @@ import onnx
 from onnxpost.fusing.expressions import DenseTensor
 from onnxpost.fusing.index_map import Grid, IndexMap, Segment
 from onnxpost.fusing.node_view import NodeView
+from onnxpost.fusing.quantisation import EIGHT_BITS
 from onnxpost.fusing.rules import RULES
 from onnxpost.fusing.tensor_info import NotFusableError, TensorInfo, fixed
 from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upstream
 
 # Expressions are evaluated by recursion.
 _MOST_NODES_IN_A_ROW = 80
+_MOVING = {"Concat", "Reshape", "Slice", "Split", "Transpose"}
 
 
 @dataclass
@@ -63,7 +65,9 @@ def trace(
             try:
                 if depth > _MOST_NODES_IN_A_ROW:
                     raise NotFusableError(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
-                results = _apply(NodeView(node, opset, info, found.index_maps, prefiltered))
+                results = _apply(
+                    NodeView(node, model.graph, opset, info, found.index_maps, prefiltered)
+                )
                 found.index_maps.update(zip(node.output, results, strict=True))
                 depths.update(dict.fromkeys(node.output, depth))
             except NotFusableError as error:
@@ -75,7 +79,8 @@ def trace(
 
 
 def _has_rule(node: onnx.NodeProto) -> bool:
-    return node.op_type in RULES and node.domain in STANDARD_DOMAINS
+    theirs = node.domain == "com.microsoft" and "Linear" in node.op_type  # from its quantiser
+    return node.op_type in RULES and (node.domain in STANDARD_DOMAINS or theirs)
 
 
 def _apply(view: NodeView) -> list[IndexMap]:
@@ -85,14 +90,17 @@ def _apply(view: NodeView) -> list[IndexMap]:
         raise NotFusableError("the rank of a tensor changes with the input")
     if not all(view.shape(output).all() for output in range(len(view.node.output))):
         raise NotFusableError("it gives an empty tensor")
-    if view.info.dtypes[view.name] != np.float32:
+    # A Cast to or from 8 bits is no quantisation, and integers do not add like their real values.
+    keeps_scale = view.node.op_type in _MOVING or "Linear" in view.node.op_type
+    dtypes = {view.info.dtypes[name] for name in (view.name, view.node.input[0])}
+    if any(dtype != np.float32 and not (keeps_scale and dtype in EIGHT_BITS) for dtype in dtypes):
         raise NotFusableError("it does not compute in float32")
     return RULES[view.node.op_type](view)
 
 
 def _as_map(name: str, info: TensorInfo) -> IndexMap | None:
-    """Any float32 tensor [B, C, H, W] can be read cell by cell."""
-    if not info.is_map(name) or info.dtypes[name] != np.float32:
+    """Any float32 or 8-bit tensor [B, C, H, W] can be read cell by cell."""
+    if not info.is_map(name) or info.dtypes[name] not in (np.float32, *EIGHT_BITS):
         return None
     shape = info.shapes[name]
     grid, width = Grid.of(shape), fixed(shape[1])

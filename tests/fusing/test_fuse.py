@@ -237,7 +237,8 @@ def test_tunable_thresholds_and_an_empty_image_in_the_batch(kind):
 
 @pytest.mark.parametrize("layout", ["ultralytics", "efficientnms", "flat"])
 def test_layouts_and_preprocessing(layout):
-    result = attach_and_report(SHAPES, fuse=True, layout=layout, preprocess=True, size=(96, 224))
+    frames = layout != "ultralytics"  # whose predictor prepares images itself
+    result = attach_and_report(SHAPES, fuse=True, layout=layout, preprocess=frames, size=(96, 224))
     assert result.verification.ok
     assert result.fusion.convolutions == 6
 

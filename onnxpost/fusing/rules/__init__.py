@@ -10,6 +10,7 @@ from onnxpost.fusing.rules import (
     convolution,
     linear,
     pointwise,
+    quantised,
     reshape,
     slicing,
     softmax,
@@ -18,6 +19,16 @@ from onnxpost.fusing.rules import (
 
 RULES: dict[str, Rule] = {
     op_type: rule
-    for module in (concat, convolution, linear, pointwise, reshape, slicing, softmax, transpose)
+    for module in (
+        concat,
+        convolution,
+        linear,
+        pointwise,
+        quantised,
+        reshape,
+        slicing,
+        softmax,
+        transpose,
+    )
     for op_type, rule in module.RULES.items()
 }

@@ -24,14 +24,16 @@ def pointwise(view: NodeView) -> list[IndexMap]:
         operands = [_constant_if_uniform(view, segment.columns) for segment in level]
         fullest = max(level, key=lambda segment: sum(len(axis.dims) for axis in segment.axes))
         segments.append(
-            fullest.with_columns(_apply(view, view.node.op_type, operands, view.attributes))
+            fullest.with_columns(elementwise(view, view.node.op_type, operands, view.attributes))
         )
     return [IndexMap(tuple(segments), parts[0].concat_axis)]
 
 
 def clip(view: NodeView) -> list[IndexMap]:
     bounds = [view.weights(index) if view.has(index) else None for index in (1, 2)]
-    return [view.source.map_columns(lambda columns: _apply(view, "Clip", [columns, *bounds], {}))]
+    return [
+        view.source.map_columns(lambda columns: elementwise(view, "Clip", [columns, *bounds], {}))
+    ]
 
 
 def batch_normalisation(view: NodeView) -> list[IndexMap]:
@@ -45,8 +47,8 @@ def batch_normalisation(view: NodeView) -> list[IndexMap]:
     gain = scale / np.sqrt(variance + view.attributes.get("epsilon", 1e-5))
 
     def normalise(columns: Columns) -> Columns:
-        scaled = _apply(view, "Mul", [columns, gain.astype(np.float32)], {})
-        return _apply(view, "Add", [scaled, (shift - mean * gain).astype(np.float32)], {})
+        scaled = elementwise(view, "Mul", [columns, gain.astype(np.float32)], {})
+        return elementwise(view, "Add", [scaled, (shift - mean * gain).astype(np.float32)], {})
 
     return [view.source.map_columns(normalise)]
 
@@ -59,7 +61,7 @@ def _constant_if_uniform(view: NodeView, columns: Columns) -> NDArray[Any]:
     return columns if values is None else values.reshape(columns.shape)
 
 
-def _apply(
+def elementwise(
     view: NodeView,
     op_type: str,
     operands: Sequence[NDArray[Any] | None],
