@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from onnxpost.verification.timing import Timing
 from onnxpost.workflows.attach import attach_and_report
 from tests.support.helpers import SHAPES, assert_same_detections, photo_feed, session
 
@@ -22,6 +23,27 @@ def test_the_command_says_what_it_fused_and_what_that_gains(cli, tmp_path):
     report = json.loads(cli(*arguments, "--json", "--no-verify").out)
     assert report["fusion"]["convolutions"] == 5
     assert report["timing"] is None
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict", "words"),
+    [
+        ([8, 8, 9, 7, 8, 8, 15], "faster", "0.80 of the time"),  # one turn was disturbed
+        ([8, 8, 12, 7, 8, 8, 15], "within noise", "no difference beyond noise"),
+        ([9.9] * 7, "within noise", "no difference beyond noise"),
+        ([12] * 7, "slower", "1.20 of the time"),
+    ],
+)
+def test_no_gain_is_claimed_within_noise(after, verdict, words):
+    timing = Timing.of([[10, each] for each in after], "its input")
+    assert timing.verdict == verdict
+    assert words in str(timing)
+
+
+def test_a_square_is_pointed_to_the_tight_fit(cli, tmp_path):
+    arguments = ("attach", SHAPES, "-o", tmp_path / "out.onnx", "--preprocess", "--no-verify")
+    assert "--fit tight skips the padding" in cli(*arguments).out
+    assert "skips the padding" not in cli(*arguments, "--size", "192,320").out
 
 
 @pytest.mark.parametrize(
