@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import copy_of, rename
+from onnxpost.model.structure import copy_of, rename, required_inputs
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor, attributes_of
 
 # Where the operands of a quantised operator are. Each is followed by its scale and zero point.
@@ -30,21 +30,27 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, edit = result.graph, Editor(result.graph)
     network = edit.network(value.name for value in graph.output)
     layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
-    after = edit.downstream(layers) - network
+    after = edit.downstream(value.name for value in required_inputs(graph)) - network
     floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
     for node in (node for node in edit.in_order if node.output[0] in after):
         # onnxruntime runs a layer in int8 only while its output is quantised.
         if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
             floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
-    outputs = {value.name: floats[value.name] for value in graph.output if value.name in floats}
+    for value in graph.output:
+        source = edit.source(value.name, MOVING - {"Cast"})
+        if source.op_type.startswith(("QuantizeLinear", "QLinear")):  # an integer output
+            at = 1 if source.op_type == "QuantizeLinear" else 6  # where a layer has that scale
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+            scaled = [value.name, *source.input[at : at + 2]]
+            floats[value.name] = floats.get(value.name) or edit.add("DequantizeLinear", *scaled)
+    outputs = {
+        v.name: edit.add("Identity", floats[v.name]) for v in graph.output if v.name in floats
+    }
     if not outputs:
         return model
-    outputs = {name: edit.add("Identity", new) for name, new in outputs.items()}
     # The new tensors take the names of those that they replace, so that --outputs finds them.
     swapped = {new: old for old, new in (floats | outputs).items() if new.startswith("restored/")}
     for value in graph.output:
-        if value.name in outputs and edit.source(value.name, MOVING).op_type == "QuantizeLinear":
-            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
         value.name = outputs.get(value.name, value.name)
     prune(graph)
     still_there = {name for node in graph.node for name in node.output}

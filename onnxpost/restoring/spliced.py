@@ -6,6 +6,7 @@ import onnx
 from onnx import helper
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.model.interface import class_names
 from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
 from onnxpost.model.tiled import per_tile_model
@@ -70,10 +71,11 @@ def _declare_inputs(graph: onnx.GraphProto, spliced: onnx.ModelProto, names: set
 
 def _own_metadata(model: onnx.ModelProto, recipe: Recipe) -> dict[str, str]:
     metadata = metadata_of(model)
-    before: dict[str, str | None] = getattr(recipe, "replaced_metadata", {})
-    if recipe.options.output_layout.for_ultralytics and not before:  # 0.1 did not record them
-        exported = metadata.get("author") == "Ultralytics"
-        own = {"end2end": str(recipe.head.has("label"))}
-        before = {**own} if exported else dict.fromkeys(_PREDICTOR_KEYS)
-    restored = metadata | before | {RECIPE_KEY: None}
+    before = recipe.replaced_metadata
+    if before is None and recipe.options.output_layout.for_ultralytics:  # 0.1 did not record them
+        before = {"end2end": str(recipe.head.has("label"))}
+        if metadata.get("author") != "Ultralytics":
+            numbered = all(str(label) == name for label, name in class_names(model).items())
+            before = dict.fromkeys([*_PREDICTOR_KEYS, *["names"] * numbered])
+    restored = metadata | (before or {}) | {RECIPE_KEY: None}
     return {key: value for key, value in restored.items() if value is not None}

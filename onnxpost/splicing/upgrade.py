@@ -1,4 +1,4 @@
-"""Bringing a host from an old opset to the oldest that we emit, and proving that it survived."""
+"""Converting a detector from an old opset to the oldest that we emit, and checking the result."""
 
 import onnx
 from onnx import helper, version_converter

@@ -1,4 +1,4 @@
-"""Attaching leaves the host whole, whatever the host is like."""
+"""Attaching leaves the detector whole, whatever it is like."""
 
 import json
 
@@ -41,7 +41,7 @@ def attach_and_compare(detector, *, inputs=("in0", "in1"), boxes_gain=1, **optio
 def parsed(body, opset=17, ir=8, functions=""):
     return parser.parse_model(f"""
         <ir_version: {ir}, opset_import: ["" : {opset}, "local" : 1]>
-        host (float[B, N, 4] in0, float[B, N, 3] in1) => (float[B, N, 4] a, float[B, N, 3] b)
+        detector (float[B, N, 4] in0, float[B, N, 3] in1) => (float[B, N, 4] a, float[B, N, 3] b)
         {body} {functions}""")
 
 
@@ -131,24 +131,22 @@ def test_float16_areas_do_not_overflow(kind):
 def shared_scale_detector(joiner):
     return parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 17]>
-        host (float[1, 4, 21] in0, float[1, 2, 21] in1) => (float[1, 6, 21] out)
+        detector (float[1, 4, 21] in0, float[1, 2, 21] in1) => (float[1, 6, 21] out)
         <float scale = {{2.7}}> {{
             {joiner}
             q = QuantizeLinear(joined, scale)
             out = DequantizeLinear(q, scale) }}""")
 
 
-def test_a_shared_int8_scale_is_read_around_or_refused():
-    detector = shared_scale_detector("joined = Concat<axis=1>(in0, in1)")
+@pytest.mark.parametrize("last", ["joined = Identity(both)", "joined = Relu(both)"])
+def test_a_shared_int8_scale_is_removed(last):
+    detector = shared_scale_detector(f"both = Concat<axis=1>(in0, in1) {last}")
     found = session(onnxpost.attach(detector, head="yolov8"))(
         in0=np.full((1, 4, 21), 20, np.float32), in1=np.full((1, 2, 21), 0.9, np.float32)
     )
-    assert found["count"] == 1
-    with pytest.raises(OnnxpostError, match="quantisation spoils"):
+    assert (found["count"], found["scores"][0, 0]) == (1, np.float32(0.9))
+    with pytest.raises(OnnxpostError, match="drop --standalone"):
         onnxpost.attach(detector, head="yolov8", standalone=True)
-    hidden = shared_scale_detector("c = Concat<axis=1>(in0, in1) joined = Relu(c)")
-    with pytest.raises(OnnxpostError, match=r"one scale of 2\.7"):
-        onnxpost.attach(hidden, head="yolov8")
 
 
 @pytest.mark.parametrize(
