@@ -13,15 +13,16 @@ from pycocotools.cocoeval import COCOeval
 
 import onnxpost
 from benchmarks.harness import in_turns, photos, print_table, runner, zoo
+from onnxpost.inference.frames import from_rgb
 from onnxpost.model.interface import image_input
 from onnxpost.reference import convert_boxes
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.spec.options import Options
-from onnxpost.splicing.frames import preprocessing_model
+from onnxpost.splicing.frames import declare_frames
 from onnxpost.utils.images import read_image
 
 CANVAS = (640, 640)
-FRAMES = [(480, 640), (1080, 1920), (375, 500), (720, 1280), (3024, 4032)]
+FRAMES = [(480, 640), (1080, 1920), (375, 500), (720, 1280), (2160, 3840), (3024, 4032)]
 
 
 class OpenCvApp:
@@ -104,30 +105,50 @@ def accuracy(bare: onnx.ModelProto) -> None:
     print_table(["Letterbox", "AP"], rows)
 
 
+def preprocessing(bare: onnx.ModelProto, **options: object) -> Callable[[np.ndarray], object]:
+    """Ours alone. One pixel is returned, since a detector would read the rest in place."""
+    graph = onnxpost.graphs.Graph()
+    pixels, _ = declare_frames(graph, image_input(bare), Options(**options))
+    graph.output("pixel", pixels[:, :1, :1, :1])
+    run = runner(graph.to_model())
+    return lambda frame: run({"image": frame[None]})
+
+
+def frames_of_size(height: int, width: int) -> list[np.ndarray]:
+    return [cv2.resize(read_image(path), (width, height)) for path in photos()[::16]]
+
+
 def speed(bare: onnx.ModelProto) -> None:
     whole = runner(onnxpost.attach(bare, preprocess=True))
-    alone = runner(preprocessing_model(image_input(bare), Options()))
+    contenders = {"ours": lambda frame: whole({"image": frame[None]}), "app": OpenCvApp(bare)}
+    rows = []
+    for height, width in FRAMES:
+        times = in_turns(contenders, frames_of_size(height, width))
+        ratio = np.median(times["app"] / times["ours"])
+        rows.append([f"{width}×{height}", *map(np.median, times.values()), f"{ratio:.3f}×"])
+    print_table(["Frame", "Ours, ms", "OpenCV + model + NumPy", "Our speed"], rows)
+
+
+def resizing(bare: onnx.ModelProto) -> None:
+    """The preprocessing alone, of RGB frames and of NV12 frames."""
     app = OpenCvApp(bare)
-    contenders = {
-        "ours": lambda frame: whole({"image": frame[None]}),
-        "app": app,
-        "our preprocessing": lambda frame: alone({"image": frame[None]}),
-        "OpenCV": app.prepare,
-        "extensions": extensions(),
+    of_rgb = {"ours": preprocessing(bare), "OpenCV": app.prepare, "extensions": extensions()}
+    of_nv12 = {
+        "ours": preprocessing(bare, pixels="nv12"),
+        "OpenCV": lambda frame: app.prepare(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12)),
     }
     rows = []
     for height, width in FRAMES:
-        frames = (cv2.resize(read_image(path), (width, height)) for path in photos()[::8])
-        times = in_turns(contenders, frames)
-        ms = {name: np.median(each) for name, each in times.items()}
-        ratio = np.median(times["app"] / times["ours"])
-        alone_ms = [ms[name] for name in ("our preprocessing", "OpenCV", "extensions")]
-        rows.append([f"{width}×{height}", ms["ours"], ms["app"], f"{ratio:.3f}×", *alone_ms])
-    header = ["Frame", "Ours, ms", "OpenCV + model + NumPy", "Our speed"]
-    print_table([*header, "Our preprocessing", "OpenCV's", "onnxruntime-extensions'"], rows)
+        frames = frames_of_size(height, width)
+        rgb = in_turns(of_rgb, frames)
+        nv12 = in_turns(of_nv12, [from_rgb(frame, "nv12") for frame in frames])
+        rows.append([f"{width}×{height}", *map(np.median, [*rgb.values(), *nv12.values()])])
+    header = ["Frame", "RGB: ours, ms", "OpenCV", "onnxruntime-extensions"]
+    print_table([*header, "NV12: ours, ms", "OpenCV"], rows)
 
 
 if __name__ == "__main__":
     cv2.setNumThreads(1)
-    for part in sys.argv[1:] or ("speed", "accuracy"):
-        {"speed": speed, "accuracy": accuracy}[part](onnx.load(zoo() / "models" / "yolov8n.onnx"))
+    parts = {"speed": speed, "resizing": resizing, "accuracy": accuracy}
+    for part in sys.argv[1:] or parts:
+        parts[part](onnx.load(zoo() / "models" / "yolov8n.onnx"))
