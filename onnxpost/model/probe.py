@@ -97,7 +97,7 @@ class Probe:
             raise OnnxpostError(f"{failure}\nExport it with the input shape it needs") from None
         self.model = with_image_shape(model, None, ("height", "width"))
         self._run = Watcher(self.model, self.names)
-        size = next(filter(self.runs_at, likely_sizes(model)), None)
+        size = next(filter(self.runs_at, [self._size or image.size, *likely_sizes(model)]), None)
         wanted = "{},{}".format(*image.size)
         if size is None:
             raise OnnxpostError(

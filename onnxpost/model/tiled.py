@@ -7,6 +7,7 @@ from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, rename
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS
 from onnxpost.spec.recipe import find_recipe
+from onnxpost.spec.tiles import RAW_SCORES
 
 LOOP_SCOPE = "tiles"  # of the nodes that cut the frame
 _INNER = "onnxpost/tile/"  # before the names of the input and the outputs of the per-tile model
@@ -48,7 +49,8 @@ def per_tile_model(model: onnx.ModelProto) -> onnx.ModelProto:
 
     It takes a frame, and gives padded detections whatever the layout in its recipe.
     """
-    if (recipe := find_recipe(model)) is None or not recipe.options.tile:
+    is_one = any(value.name == RAW_SCORES for value in model.graph.output)
+    if is_one or (recipe := find_recipe(model)) is None or not recipe.options.tile:
         return model
     part, body = copy_of(model), tile_loop(model).attribute[0].g
     graph = part.graph

@@ -123,6 +123,11 @@ def test_it_works_with_other_options(detector, options):
         assert len(Detector(model)(Image.new("RGB", (400, 9), (200,) * 3))) == 0
 
 
+def test_the_command_reports_a_fused_tiled_model(tmp_path, cli):
+    cli("attach", SHAPES, "-o", tmp_path / "tiled.onnx", "--tile", "160", "--fuse")
+    assert Detector(tmp_path / "tiled.onnx").recipe.options.tile == 160
+
+
 def test_the_weights_are_there_once_and_can_be_attached_to_again():
     model, plain = tiled(), onnxpost.attach(SHAPES, verify=False)
     assert not model.graph.initializer
