@@ -27,7 +27,8 @@ def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
     "tight". It is the model itself if that takes those already.
 
     `model` must declare its true input shape, as `Probe.model` does, and have opset 11 or later.
-    Tensors keep their names and their units. Raises OnnxpostError, naming the node or the nearest
+    Tensors keep their names and units; for another batch, an output without a batch axis gets one.
+    Raises OnnxpostError, naming the node or the nearest
     sizes, if it cannot be done.
 
     >>> import onnx

@@ -48,6 +48,7 @@ class AtMost:
 
 Factor = int | Side | Concatenated | AtMost
 Axis = tuple[Factor, ...]
+BATCH = Side("B")
 
 
 def varies(axis: Axis) -> bool:
@@ -99,7 +100,8 @@ def reshaped(axes: Sequence[Axis], shape: Sequence[int], exported: Mapping[str, 
             axis.append(pending.pop(0))
         # A batch of one goes with the next axis, unless that is the last and holds the columns.
         before_columns = len(shape[at:]) == 2 and shape[-1] > 1
-        if (before_columns or not axis) and pending and _exact(pending[:1], exported) == 1:
+        takes_one = (before_columns or not axis) and (at > 0 or pending[:1] == [BATCH])
+        if takes_one and pending and _exact(pending[:1], exported) == 1:
             axis.append(pending.pop(0))
         if (surplus := _exact(axis, exported) / wanted) != 1:
             outer = _exact(axis[-1:], exported) / surplus

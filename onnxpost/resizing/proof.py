@@ -7,7 +7,7 @@ import onnx
 
 from onnxpost.model.interface import ImageInput
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
-from onnxpost.resizing.axes import NotResizableError, Side, length
+from onnxpost.resizing.axes import BATCH, NotResizableError, length
 from onnxpost.resizing.rewrite import Rewrite, dim_axes
 
 _OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
@@ -45,7 +45,7 @@ def prove(
                     raise NotResizableError(f"The shape of {name} does not follow the input's")
             if not image.fixed_size:
                 _compare(found, expected(feeds_for(other)), "at another size")
-        if rewrite.axes[image.name][0] == (Side("B"),):
+        if rewrite.axes[image.name][0] == (BATCH,):
             _refuse_mixed_batch(rewrite)
             singles = [feeds_for(other | {"B": 1}, seed) for seed in range(exported["B"] + 1)]
             together = feeds_for(other | {"B": len(singles)})
@@ -59,7 +59,8 @@ def prove(
 
 def _compare(found: Tensors, expected: Tensors, where: str) -> None:
     for name, values in expected.items():
-        if not same_but_for_rounding(found[name], values):
+        gained_batch_axis = found[name].shape == (1, *values.shape)
+        if not same_but_for_rounding(found[name][0] if gained_batch_axis else found[name], values):
             raise NotResizableError(f"Once rewritten, its output {name} is wrong {where}")
 
 
@@ -70,6 +71,3 @@ def _refuse_mixed_batch(rewrite: Rewrite) -> None:
                 f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "
                 "image would change the detections of the others"
             )
-    for value in rewrite.model.graph.output:
-        if rewrite.axes.get(value.name, [])[:1] != [(Side("B"),)]:
-            raise NotResizableError(f"Its output {value.name} does not start with a batch axis")

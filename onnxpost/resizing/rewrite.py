@@ -20,9 +20,11 @@ from onnxpost.model.structure import (
     reads,
     required_inputs,
     subgraphs,
+    upstream,
 )
 from onnxpost.model.tensors import input_dependent, tensor_reader
-from onnxpost.resizing.axes import Axis, NotResizableError, Side, length, varies
+from onnxpost.resizing.axes import BATCH, Axis, NotResizableError, Side, length, varies
+from onnxpost.resizing.batch_axis import with_batch_axis
 from onnxpost.resizing.rules import RULES, inferred
 from onnxpost.resizing.tracer import Tracer
 
@@ -68,9 +70,14 @@ def make_dynamic(
             tracer.nodes.append(node)
             if from_pixels.intersection(node.output):
                 _apply_rule(tracer, node)
+        for value in model.graph.output if "B" in free else ():
+            _give_batch_axis(tracer, value.name)
 
     added = graph.to_graph(taken=all_names(model.graph))
-    ordered = onnx.GraphProto(node=[*added.node, *tracer.nodes])
+    constants = upstream(added, tracer.added.values())
+    first = [node for node in added.node if constants.intersection(node.output)]
+    last = [node for node in added.node if constants.isdisjoint(node.output)]
+    ordered = onnx.GraphProto(node=[*first, *tracer.nodes, *last])
     del model.graph.node[:]
     model.graph.node.extend(ordered.node)
     prune(model.graph)
@@ -139,6 +146,20 @@ def _apply_rule(tracer: Tracer, node: onnx.NodeProto) -> None:
             raise NotResizableError(f"{label}: {error}") from None
     # The outputs of MaxPool share one shape.
     tracer.traced |= zip(outputs, results + results[-1:], strict=False)
+
+
+def _give_batch_axis(tracer: Tracer, name: str) -> None:
+    if (axes := tracer.axes(name))[:1] == [(BATCH,)]:
+        return
+    inner = f"resized/mixed/{name}"
+    for names in (names for node in tracer.nodes for names in (node.input, node.output)):
+        names[:] = [inner if each == name else each for each in names]
+    mixed = tracer.graph.existing(inner, [None] * len(axes), tracer.tensors[name].dtype)
+    try:
+        value, tracer.traced[name] = with_batch_axis(mixed, axes, tracer.dims)
+    except NotResizableError as error:
+        raise NotResizableError(f"The output {name}: {error}") from None
+    tracer.graph.output(name, value)
 
 
 def _store(graph: onnx.GraphProto, name: str, tensors: Tensors) -> None:

@@ -17,11 +17,11 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
 from onnxpost.resizing.axes import (
+    BATCH,
     AtMost,
     Axis,
     Concatenated,
     NotResizableError,
-    Side,
     length,
     rescaled,
     reshaped,
@@ -201,9 +201,9 @@ def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         if tracer.shape(source)[at] > 1:
             raise NotResizableError("it takes cells by their numbers")
         return reshape(tracer, node)  # it drops a batch axis
-    batch, result = Side("B"), inferred(tracer, node)
-    per_image = node.op_type == "Gather" and tracer.axes(indices)[:1] == [(batch,)]
-    if per_image and axis[:1] == (batch,) and tracer.exported["B"] == 1:
+    result = inferred(tracer, node)
+    per_image = node.op_type == "Gather" and tracer.axes(indices)[:1] == [(BATCH,)]
+    if per_image and axis[:1] == (BATCH,) and tracer.exported["B"] == 1:
         # The rows of all images lie on one axis, and the exporter dropped the offset of 0.
         offsets = ops.arange(tracer.graph, tracer.dims["B"]) * length(axis[1:], tracer.dims)
         offsets = offsets.reshape(-1, *[1] * (len(tracer.shape(indices)) - 1))

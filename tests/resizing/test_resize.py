@@ -152,6 +152,28 @@ def test_a_fixed_batch_of_an_export_that_takes_any_size():
     assert_equals_export(resize(export, Options(batch=2)), distribution_head(Net(shape)), shape)
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda net, x: x.reshape(6, -1).transpose(),
+        lambda net, x: ops.concat([m.transpose(0, 2, 3, 1).reshape(-1, 6) for m in net.maps]),
+    ],
+)
+def test_an_output_without_a_batch_axis_gets_one(block):
+    export, images = with_block(block, EXPORTED), noise(3, *EXPORTED[1:])
+    alone = [session(export)(images=image[None])["out"] for image in images]
+    found = session(resize(export, Options(batch="any")))(images=images)["out"]
+    np.testing.assert_allclose(found, np.stack(alone), 1e-5, strict=True)
+
+
+def test_a_map_of_one_row_is_not_taken_for_the_batch():
+    def flat(net, x):
+        return ops.concat([each.transpose(0, 2, 3, 1).reshape(1, -1) for each in net.maps], 1)
+
+    resized = resize(with_block(flat, (1, 3, 32, 64)), Options(size=EXPORTED[2:]))
+    assert_equals_export(resized, with_block(flat, EXPORTED), EXPORTED)
+
+
 def test_priors_that_are_spread_over_a_side_which_the_stride_does_not_divide():
     def spread(shape):
         net = Net(shape)
@@ -171,7 +193,7 @@ def test_priors_that_are_spread_over_a_side_which_the_stride_does_not_divide():
         (lambda net, x: x[:, :, :3], {}, "Slice net/.*fixed range of cells"),
         (lambda net, x: x[:, :, [1, 5]], {}, "Gather net/.*by their numbers"),
         (lambda net, x: x + x.transpose(0, 1, 3, 2), {}, "does not run.*net/add"),
-        (lambda net, x: x.reshape(6, -1), {"batch": 2}, "--batch.*out does not start with a batch"),
+        (lambda net, x: ops.reduce_max(x, 0), {"batch": 2}, "--batch.*out: it mixes the images"),
         (lambda net, x: x - ops.reduce_max(x, 0, True) / 2, {"batch": 2}, "wrong in a batch"),
         (lambda net, x: net.maps[2], {"size": (100, 96)}, "of 32.*96,96 or --size 128,96"),
     ],

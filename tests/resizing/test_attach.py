@@ -1,0 +1,33 @@
+"""`attach` with --size, --fit tight and --batch on real exports of fixed shape."""
+
+import numpy as np
+import pytest
+
+import onnxpost
+from onnxpost.reference import iou
+from onnxpost.utils.images import read_image
+from tests.support.helpers import session
+
+
+def confident(model, frames):
+    found = session(model)(image=frames)
+    return [
+        boxes[scores > 0.5] for boxes, scores in zip(found["boxes"], found["scores"], strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "photo", "options"),
+    [
+        ("ultraface", "faces.jpg", {"size": (480, 640)}),  # fractions, on priors that are spread
+        ("nanodet_m", "bus.jpg", {"fit": "tight", "batch": "any"}),  # outputs without a batch axis
+    ],
+)
+def test_the_same_objects_are_found(zoo, name, photo, options):
+    path, frame = zoo / "models" / f"{name}.onnx", read_image(zoo / "images" / photo)[None]
+    resized = onnxpost.attach(path, preprocess=True, verify=False, **options)
+    assert onnxpost.verify(path, resized).ok
+    (before,) = confident(onnxpost.attach(path, preprocess=True, verify=False), frame)
+    frames = np.concatenate([frame[:, :, ::-1], frame]) if "batch" in options else frame
+    assert len(before) > 2
+    assert np.median(iou(before, confident(resized, frames)[-1]).max(1)) > 0.7
