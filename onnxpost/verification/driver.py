@@ -194,5 +194,6 @@ def _resizing_sizes(canvas: tuple[int, int], options: Options) -> list[tuple[int
     height, width = canvas
     fitted = height, width if options.fit == "stretch" else min(2 * BLOCK, width)
     sizes = [(fitted[0] * ratio, fitted[1] * ratio) for ratio in (1, 3, *EVEN_RATIOS)]
-    sizes += [(height // 3 + 1, width // 7 + 1), (height * 5 // 2 + 1, 45), (23, width * 2 + 5)]
+    sizes += [(fitted[0] * 5 // 2, fitted[1] * 5 // 2), (height * 5 // 2 + 1, 47)]
+    sizes += [(height // 3 + 1, width // 7 + 1), (23, width * 2 + 5)]
     return [size for size in sizes if size[0] * size[1] <= _MOST_FRAME_PIXELS]

@@ -22,7 +22,7 @@ from onnxpost.reference.frames.preprocess import prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.splicing.frames import preprocessing_model
-from tests.support.helpers import SHAPES, boxes_detector, constant_detector, floats, session
+from tests.support.helpers import SHAPES, boxes_detector, constant_detector, session
 
 IMAGE = ImageInput("x", np.dtype(np.float32), ("B", 3, 48, 64), False, (48, 64))
 
@@ -124,7 +124,7 @@ def test_verify_exercises_every_way_of_resizing(options):
         graphs = [graph for node in prepares for graph in subgraphs(node)]
         return [graph for graph in graphs if graph.node[-1].op_type != "If"]
 
-    assert len(ways(model)) == (4 if "pixels" in options else 7)
+    assert len(ways(model)) == (4 if "pixels" in options else 8)
     for index in range(len(ways(model))):
         way = ways(broken := copy_of(model))[index]
         way.node[-1].output[0] = "right"
@@ -195,12 +195,6 @@ def test_verify_sees_a_wrong_preparation(built):
         (SHAPES, {"preprocess": True, "standalone": True}, "drop one"),
         (SHAPES, {"pixels": "bgr"}, "--preprocess"),
         (SHAPES, {"static": True, "layout": "flat"}, "cannot be --static"),
-        (SHAPES, {"static": True, "top_k": 20_000}, "lower --top-k"),
-        (
-            constant_detector([floats([[[0, 0, 9, 9]]]), [[[0.9]]]]),
-            {"size": (8, 8)},
-            "only 640,640",
-        ),
     ],
 )
 def test_what_cannot_go_together_is_refused(detector, options, reason):

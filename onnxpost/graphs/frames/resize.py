@@ -17,6 +17,7 @@ from onnxpost.graphs.frames.formats import Frames, PackedFrames
 
 EVEN_RATIOS = (2, 4, 6)  # those of 720p, 1440p and 4K to 640 pixels
 BLOCK = 8  # the pixels that `_average` makes at once
+_PERIODS = np.arange(8, 33)  # those that `_blend_blocks` can make at once
 
 
 class _Taps(NamedTuple):
@@ -49,27 +50,42 @@ def resize(
     calls `finish` itself, so that bytes can stay bytes for as long as possible.
     """
     graph = frames.data.graph
-    rows, columns = (_Taps.along(graph, *axis) for axis in zip(frames.size, size, strict=True))
-    if static:
-        return finish(_blend(frames, rows, columns, pick_rows=True))
     given, wanted = graph.pack(frames.size), graph.pack(size)
-    on_pixels = ~(ops.reduce_max(ops.concat([rows.share, columns.share]), 0) > 0)
+
+    def taps() -> list[_Taps]:
+        return [_Taps.along(graph, *axis) for axis in zip(frames.size, size, strict=True)]
+
+    def blend(pick_rows: bool) -> Value:
+        rows, columns = taps()
+        return _blend(frames, rows, columns, pick_rows)
+
+    def is_ratio(ratio: int) -> Value:
+        return _all_zero(ops.concat([given - ratio * wanted, wanted[1:] % BLOCK]))
+
+    if static:
+        return finish(blend(pick_rows=True))
+    # Conditions and taps are built inside the branches, so a frame pays only for those it reaches.
     # At 3:1, as with 1080p, every sample falls on a pixel. At 2:1, as with 720p, between four.
-    ways: list[tuple[Value, Callable[[], Value]]] = [
-        (_all_zero(given - wanted), frames.planes),
-        (on_pixels, partial(_pick, frames, rows, columns)),
+    ways: list[tuple[Callable[[], Value], Callable[[], Value]]] = [
+        (lambda: _all_zero(given - wanted), frames.planes),
+        (lambda: _all_zero(given % (2 * wanted) - wanted), partial(_pick, frames, size)),
     ]
     if isinstance(frames, PackedFrames):
-        for ratio in EVEN_RATIOS:
-            fits = _all_zero(ops.concat([given - ratio * wanted, wanted[1:] % BLOCK]))
-            ways.append((fits, partial(_average, frames, rows, ratio)))
-    ways.append((given[:1] > 2 * wanted[:1], partial(_blend, frames, rows, columns, True)))
+        ways += [(partial(is_ratio, n), partial(_average, frames, size, n)) for n in EVEN_RATIOS]
+        repeats = partial(_repeats, given[1:], wanted[1:])
+        ways.append(
+            (
+                lambda: ops.reduce_max(repeats(), 0) > 0,
+                lambda: _blend_blocks(frames, size, ops.argmax(repeats(), 0, True) + _PERIODS[0]),
+            )
+        )
+    ways.append((lambda: given[:1] > 2 * wanted[:1], partial(blend, pick_rows=True)))
 
     def first_that_fits(index: int) -> list[Value]:
         if index == len(ways):
-            return [finish(_blend(frames, rows, columns, pick_rows=False))]
+            return [finish(blend(pick_rows=False))]
         fits, way = ways[index]
-        return graph.branch(fits, lambda: [finish(way())], lambda: first_that_fits(index + 1))
+        return graph.branch(fits(), lambda: [finish(way())], lambda: first_that_fits(index + 1))
 
     return first_that_fits(0)[0]
 
@@ -78,8 +94,25 @@ def _all_zero(integers: Value) -> Value:
     return ops.reduce_sum(abs(integers), 0).equals(0)
 
 
-def _pick(frames: Frames, rows: _Taps, columns: _Taps) -> Value:
-    return ops.swap_last_axes(frames.columns(rows.pixels[:, 0], columns.pixels[:, 0]))
+def _repeats(width: Value, length: Value) -> Value:
+    """1 for each of the periods after which the columns' weights repeat: 13 from 1920 to 416."""
+    periods = width.like(_PERIODS)
+    repeats = (periods * width % length + length % periods).equals(0)
+    return (repeats & (periods < length) & (width > length)).astype(np.float32)
+
+
+def _pick(frames: Frames, size: tuple[Size, Size]) -> Value:
+    """The middle pixel of each block, where the ratios are odd whole numbers."""
+    graph = frames.data.graph
+    down, across = (quotient(graph.pack([a]), b) for a, b in zip(frames.size, size, strict=True))
+    ys = ops.arange(graph, size[0]) * down + quotient(down, 2)
+    if not isinstance(frames, PackedFrames):
+        xs = ops.arange(graph, size[1]) * across + quotient(across, 2)
+        return ops.swap_last_axes(frames.columns(ys, xs))
+    # Each output pixel has a short run of bytes of its own, and those are quick to transpose.
+    runs = frames.data[:, ys].reshape(0, size[0] * size[1], -1).transpose(0, 2, 1)
+    middle = quotient(across, 2) * frames.data.size(3) + frames.order
+    return runs[:, middle].reshape(0, len(frames.order), *size)
 
 
 def _blend(frames: Frames, rows: _Taps, columns: _Taps, pick_rows: bool) -> Value:
@@ -90,7 +123,25 @@ def _blend(frames: Frames, rows: _Taps, columns: _Taps, pick_rows: bool) -> Valu
     return (rows.weights @ pairs).reshape(0, 0, 0, -1)
 
 
-def _average(frames: PackedFrames, rows: _Taps, ratio: int) -> Value:
+def _blend_blocks(frames: PackedFrames, size: tuple[Size, Size], period: Value) -> Value:
+    """`_blend` where each block of `period` output pixels has the same weights.
+
+    Those are whole numbers over 2 * period, so one integer product reads the frame as it is stored.
+    """
+    graph, length, planes = period.graph, size[1], len(frames.order)
+    span, unit = quotient(period * frames.size[1], length), (2 * period).astype(np.float32)
+    rows, columns = _Taps.along(graph, frames.size[0], size[0]), _Taps.along(graph, span, period)
+    is_tap = columns.pixels[..., None].equals(ops.arange(graph, span)).astype(np.float32)
+    across = graph.op("Round", columns.weights @ is_tap * unit).transpose(2, 1, 0)
+    channels = np.eye(frames.data.shape[3] or 1)[:, None, frames.order]
+    weights = (across[..., None] * channels).reshape(-1, period * planes).astype(np.int8)
+    blocks = frames.data[:, rows.pixels.reshape(-1)].reshape(0, -1, weights.size(0))
+    pairs = graph.op("MatMulInteger", blocks, weights).astype(np.float32)
+    blended = (rows.weights / unit) @ pairs.reshape(0, -1, 2, length * planes)
+    return blended.reshape(0, 0, length, planes).transpose(0, 3, 1, 2)
+
+
+def _average(frames: PackedFrames, size: tuple[Size, Size], ratio: int) -> Value:
     """The means of 2 by 2 pixels, rounded to bytes, by one integer convolution.
 
     Its channels are the bytes of a block of pixels, so that it reads the frame as it is stored.
@@ -100,7 +151,8 @@ def _average(frames: PackedFrames, rows: _Taps, ratio: int) -> Value:
     for pixel, plane in np.ndindex(ones.shape[:2]):
         ones[pixel, plane, pixel, ratio // 2 - 1 : ratio // 2 + 1, frames.order[plane]] = 1
     weights = ones.reshape(BLOCK * len(frames.order), -1, 2, 1)
-    pairs = frames.data if ratio == 2 else frames.data[:, rows.pixels.reshape(-1)]
+    rows = ops.arange(graph, size[0])[:, None] * ratio + [ratio // 2 - 1, ratio // 2]
+    pairs = frames.data if ratio == 2 else frames.data[:, rows.reshape(-1)]
     blocks = pairs.reshape(0, 0, -1, weights.shape[1]).transpose(0, 3, 1, 2)
     unscaled = graph.constant(1), graph.constant(0, np.uint8)
     quarters = graph.constant(weights, np.int8), graph.constant(0.25), graph.constant(0, np.int8)
