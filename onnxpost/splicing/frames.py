@@ -9,7 +9,11 @@ from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.frames.formats import frame_input, frames_of
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
 from onnxpost.model.interface import ExtraInput, ImageInput, image_input
+from onnxpost.model.probe import Probe
+from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
+
+_ODD_SIZE = (225, 161)
 
 
 def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
@@ -22,11 +26,26 @@ def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
     if options.size not in (None, image.size):
         height, width = image.size
         raise OnnxpostError(f"this detector takes only {height},{width}: leave out --size")
-    if options.fit == "tight" and (image.fixed_size or not options.stride):
+    if options.fit == "tight" and image.fixed_size:
+        raise OnnxpostError("--fit tight needs a detector that takes any size: choose another fit")
+    if options.fit == "tight" and not options.stride:
         raise OnnxpostError(
-            "--fit tight needs a detector that takes any size, and its --stride: choose another fit"
+            "--fit tight found no stride at whose multiples this detector runs: give it with "
+            "--stride, or choose another fit"
         )
     return image
+
+
+def with_settled_fit(options: Options, probe: Probe, head: Head) -> Options:
+    """The options with the stride that `--fit tight` needs, and with no padding that does harm."""
+    if probe.image and probe.image.ignores_padding and options.fit in ("letterbox", "tight"):
+        # DETR was trained with padding on the right and below, and misplaces its boxes otherwise.
+        unpadded = options.fit == "tight" and probe.runs_at(_ODD_SIZE)
+        return options.replace(stride=1) if unpadded else options.replace(fit="corner")
+    if options.fit != "tight" or options.stride:
+        return options
+    strides = head.priors.strides if head.priors else None
+    return options.replace(stride=max([probe.stride or 0, *(strides or ())]) or None)
 
 
 def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
