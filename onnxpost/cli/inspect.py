@@ -6,17 +6,27 @@ import typer
 
 import onnxpost
 from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, option_fields, split_list
-from onnxpost.cli.output import say_fields, say_json
+from onnxpost.cli.output import say, say_fields, say_json
 
 
 def inspect(
     model: Annotated[Path, typer.Argument(help="A detector, bare or spliced.")],
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
+    ] = None,
+    save_head: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="Write the best reading as a head file."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a detector's head, or a spliced model's recipe."""
-    found = onnxpost.inspect(model, head=head, outputs=split_list(outputs))
+    found = onnxpost.inspect(
+        model, head=head, outputs=split_list(outputs), images=images, save_head=save_head
+    )
     if as_json:
         say_json(found)
         return
@@ -31,12 +41,15 @@ def inspect(
     )
     if found.recipe is None:
         advice = found.question.splitlines() if found.question else found.command
-        say_fields([("Evidence", found.evidence), ("Attach", advice)])
+        known = found.confirmation.fields() if found.confirmation else []
+        say_fields([("Evidence", found.evidence), *known, ("Attach", advice)])
     else:
         reads = ", ".join(found.recipe.outputs)
         stages = found.recipe.chain.summary() if found.recipe.chain else []
         say_fields([("Reads", reads), *stages, *option_fields(found.recipe.options)])
         say_fields([("Added", textwrap.wrap(", ".join(found.operators), 86))])
+    if save_head:
+        say(f"Wrote {save_head}")
 
 
 def _runtime(oldest: str | None) -> str:

@@ -1,7 +1,7 @@
 """Heads as data, and recognising them."""
 
 from onnxpost.heads.families import HEADS
-from onnxpost.heads.lookup import HeadSource
+from onnxpost.heads.head_files import HeadSource
 from onnxpost.spec.head import Head, Tensor
 from onnxpost.spec.priors import Coding, Priors
 

@@ -1,16 +1,15 @@
 """Every way in which a head's tensors can be laid over a model's outputs, going by shapes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
-from onnxpost.heads.evidence import Evidence, ImageSize, Misfit, Output
-from onnxpost.reference.decode.tables import as_table
-from onnxpost.spec.head import Head, Tensor
+from onnxpost.heads.facts import Facts, Output
+from onnxpost.heads.pictures import ImageSize
+from onnxpost.spec.head import SHARING_AXES, Axes, Head, Tensor
 from onnxpost.spec.priors import Priors
 
 # Runs of doubling strides, the commonest first.
@@ -19,137 +18,92 @@ _PYRAMIDS = [
     (4, 8, 16, 32, 64, 128),
     (16, 32),
     (8, 16),
+    *((stride,) for stride in (8, 4, 16, 32)),
 ]
-# By their number alone, the anchors of one level would fit too much.
-_LONE_MAPS: list[tuple[int, ...]] = [(stride,) for stride in (8, 4, 16, 32)]
 # What a model that takes no image is tried at: squares, then 4:3.
 _LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (480, 640)]
 _ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
-_COCO_KEYPOINTS = (17, 3)
+_USUAL_KEYPOINTS = (17 * 3, 5 * 2, 5 * 3, 4 * 2)  # their columns
+_FEW_CLASSES = (1, 2, 3, 4)
+_MOST_BINS = 64
 _MOST_CHOICES = 24  # among outputs of equal shapes
-_MOST_TRIES = 512
+_MOST_TRIES = 2048
 
 
-@dataclass(frozen=True)
-class Fit:
-    head: Head  # with nothing left to read from the model
-    # For each level, the ways to choose its outputs, the model's own order first.
-    choices: list[list[tuple[Output, ...]]]
-    prototypes: tuple[Output, ...]
-    off_grid: bool  # the anchors do not fill the grids that this head has
-    assumed_size: ImageSize | None
-
-
-@dataclass(frozen=True)
-class _Level:
-    """What an output must be like. None: anything."""
+class Level(NamedTuple):
+    """What the outputs of one level, or of all levels joined, must be like. None: anything."""
 
     per_cell: int = 1
     anchors: tuple[int, ...] | None = None  # in each run
     sides: ImageSize | None = None
 
 
-def fits(head: Head, evidence: Evidence) -> list[Fit]:
-    """At least one, or a Misfit."""
-    outputs, prototypes = list(evidence.outputs), tuple[Output, ...]()
-    if head.has("coefficients"):
-        if not (maps := [output for output in outputs if len(output.shape) == 4]):
-            raise Misfit("it has no mask prototypes [B, C, H, W]")
-        prototypes = (max(reversed(maps), key=lambda each: math.prod(each.values.shape[2:])),)
-        outputs.remove(prototypes[0])
-        head = head.model_copy(update={"coefficients": prototypes[0].values.shape[1]})
-    _check_axes(head, outputs)
-    found: list[Fit] = []
-    misfits: list[Misfit] = []
-    for priors, levels, assumed in _geometries(head, evidence, len(outputs)):
-        if len(found) >= _MOST_CHOICES:
-            break
-        whole = found and len(found[-1].choices) * len(head.tensors) == len(outputs)
-        if (found and priors is None) or (whole and assumed and assumed != found[-1].assumed_size):
-            break  # no grids, or a less likely size, are last resorts
-        for first in _choices(head, outputs, levels[0]):
-            try:
-                sized = _sized(head, first, levels[0], evidence)
-            except Misfit as misfit:
-                misfits.append(misfit)
-                continue
-            rest = [output for output in outputs if output not in first]
-            choices = [[first], *(_choices(sized, rest, level, sized=True) for level in levels[1:])]
-            if all(choices):
-                sized = sized.replace(priors=priors, input_size=head.input_size or assumed)
-                off_grid = head.priors is not None and priors is None
-                found.append(Fit(sized, choices, prototypes, off_grid, assumed))
-    if found:
-        return found
-    if misfits:
-        raise misfits[0]
-    if head.priors is None or not head.coded:
-        raise Misfit("the outputs differ in their number of anchors")
-    raise Misfit(_expectation(head, head.priors, evidence))
+class Grid(NamedTuple):
+    priors: Priors | None  # with strides; None where the anchors fill no grid
+    levels: tuple[Level, ...]
+    assumed_size: ImageSize | None  # of a model that takes no image
 
 
-def _check_axes(head: Head, outputs: Sequence[Output]) -> None:
-    """What rules a head out whatever its grids."""
-    usable = set()
-    for tensor in head.tensors:
-        if not (suiting := {output for output in outputs if _suits(output, tensor, _Level())}):
-            raise Misfit(f"no output is [{', '.join(tensor.axes)}] with C fixed")
-        usable |= suiting
-    if len(outputs) < len(head.tensors):
-        raise Misfit(f"that has at least {len(head.tensors)} outputs")
-    varying = [
-        output for output in outputs if output not in usable and output.shape[-1:] == (None,)
-    ]
-    if varying and len(usable) < len(head.tensors):
-        raise Misfit(
-            f"the columns of {varying[0].name} vary with the input, but the number of classes must "
-            "be known. Export the model with that axis fixed"
-        )
+@dataclass(frozen=True)
+class Fit:
+    sizes: dict[str, Any]  # the head's keys that the shapes settle: tensors, num_classes, ...
+    outputs: tuple[Output, ...]  # in the head's order
+    other_level: Output | None = None  # one that is left out, and looks like another level
 
 
-def _expectation(head: Head, priors: Priors, evidence: Evidence) -> str:
-    if not (sizes := (head.input_size,) if head.input_size else evidence.image_sizes):
-        return "the model takes no image, and no usual size gives these grids (set input_size)"
-    height, width = sizes[0]
-    if priors.strides is None:
-        return f"the outputs fill no pyramid of grids on {width}×{height}"
-    counts = [level.anchors[0] for level in _levels(priors, sizes) if level.anchors]
-    return f"its priors on {width}×{height} number {' + '.join(map(str, counts))} = {sum(counts)}"
+class _Table(NamedTuple):
+    """An output under one meaning of its axes."""
+
+    output: Output
+    axes: Axes
+    channels: int
+    stacked: int  # anchors that share the axis C
 
 
-def _geometries(
-    head: Head, evidence: Evidence, available: int
-) -> Iterator[tuple[Priors | None, list[_Level], ImageSize | None]]:
-    """Priors, what they demand of each level's outputs, and the image size if it is assumed."""
-    stated = head.input_size or evidence.stated_size
-    fed = () if head.input_size else evidence.image_sizes
-    known = fed or ((stated,) if stated else ())
-    maps = any(tensor.is_map for tensor in head.tensors)
-    for priors in _with_strides(head.priors, _PYRAMIDS + _LONE_MAPS if maps else _PYRAMIDS):
-        for sizes in [known] if known else ((size,) for size in _sizes_to_try(priors, evidence)):
-            levels, assumed = _levels(priors, sizes), None if fed else sizes[0]
-            if len(levels) * len(head.tensors) <= available:
-                yield priors, levels, assumed
-            if len(levels) > 1 and not maps:
-                totals = map(sum, zip(*(level.anchors or () for level in levels), strict=True))
-                yield priors, [_Level(anchors=tuple(totals))], assumed
-    if not head.coded:
-        # Without grids, only a user's list of outputs can tell of several levels.
-        count = available // len(head.tensors) if evidence.ordered else 1
-        yield None, [_Level()] * count, None if fed else stated
+@lru_cache(256)
+def grids(priors: Priors | None, facts: Facts, input_size: ImageSize | None = None) -> list[Grid]:
+    """The strides at which some outputs have these priors' anchors, level by level or joined."""
+    stated = input_size or facts.stated_size
+    fed = () if input_size else facts.image_sizes
+    known, found = fed or ((stated,) if stated else ()), []
+    for each in _with_strides(priors):
+        for sizes in [known] if known else ((size,) for size in _sizes_to_try(each, facts)):
+            apart = _levels(each, sizes)
+            totals = map(sum, zip(*(level.anchors or () for level in apart), strict=True))
+            joined = (Level(apart[0].per_cell, tuple(totals)),)
+            # Levels of a single cell each would add up to almost any small number.
+            by_chance = not each.sizes and sum(level.sides == (1, 1) for level in apart) > 1
+            for levels in [apart, joined][: 1 + (len(apart) > 1 and not by_chance)]:
+                if all(
+                    _tables(facts, level, False) or _tables(facts, level, True) for level in levels
+                ):
+                    found.append(Grid(each, levels, None if fed else sizes[0]))
+    return found
 
 
-def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
+def without_grid(head: Head, facts: Facts) -> Grid:
+    """For plain boxes, which need none. Only a user's list of outputs tells of several levels."""
+    levels = (len(facts.outputs) - head.has("coefficients")) // len(head.tensors)
+    assumed = None if facts.image_sizes else head.input_size or facts.stated_size
+    return Grid(None, (Level(),) * (max(levels, 1) if facts.ordered else 1), assumed)
+
+
+def _with_strides(priors: Priors | None) -> list[Priors]:
+    if priors is None or priors.strides:
+        return [priors] if priors else []
+    possible = [each for each in _PYRAMIDS if not priors.sizes or len(each) == len(priors.sizes)]
+    return [priors.model_copy(update={"strides": strides}) for strides in possible]
+
+
+def _sizes_to_try(priors: Priors, facts: Facts) -> list[ImageSize]:
     """For a model that takes no image: maps tell the size, and flat tensors narrow it down."""
-    for output in evidence.outputs:
-        has_batch = len(output.shape) > 2
-        if None in (output.shape[1:] if has_batch else output.shape):
-            return []  # the grids would vary, and nothing would say how
+    if any(None in output.shape[len(output.shape) > 2 :] for output in facts.outputs):
+        return []  # the grids would vary, and nothing would say how
     strides = [stride for stride, _ in priors.levels]
-    shapes = [output.values.shape for output in evidence.outputs]
+    shapes = [output.shapes_seen[0] for output in facts.outputs]
     sides = [shape[at : at + 2] for shape in shapes if len(shape) > 3 for at in (2, 1)]
     sizes = [(rows * strides[0], columns * strides[0]) for rows, columns in dict.fromkeys(sides)]
-    if strides[0] != 8 and not priors.sizes:
+    if (strides[0] != 8 or len(strides) < 3) and not priors.sizes:
         return sizes
     lengths, smallest = {n for shape in shapes for n in shape}, 32 if len(strides) == 3 else 256
     for size in _LIKELY_SIZES:
@@ -159,123 +113,207 @@ def _sizes_to_try(priors: Priors, evidence: Evidence) -> list[ImageSize]:
     return sizes
 
 
-def _with_strides(priors: Priors | None, pyramids: list[tuple[int, ...]]) -> list[Priors]:
-    if priors is None or priors.strides:
-        return [priors] if priors else []
-    possible = [each for each in pyramids if not priors.sizes or len(each) == len(priors.sizes)]
-    return [priors.model_copy(update={"strides": strides}) for strides in possible]
+@lru_cache(4096)
+def _levels(priors: Priors, sizes: tuple[ImageSize, ...]) -> tuple[Level, ...]:
+    levels = []
+    for stride, shapes in priors.levels:
+        sides = [(priors.side(h, stride), priors.side(w, stride)) for h, w in sizes]
+        anchors = tuple(rows * columns * len(shapes) for rows, columns in sides)
+        levels.append(Level(len(shapes), anchors, sides[0]))
+    return tuple(levels)
 
 
 @lru_cache(4096)
-def _levels(priors: Priors, sizes: tuple[ImageSize, ...]) -> list[_Level]:
-    levels = []
-    for stride, shapes in priors.levels:
-        sides = [
-            (priors.side(height, stride), priors.side(width, stride)) for height, width in sizes
-        ]
-        anchors = tuple(rows * columns * len(shapes) for rows, columns in sides)
-        levels.append(_Level(len(shapes), anchors, sides[0]))
-    return levels
+def _tables(facts: Facts, level: Level, shared_classes: bool) -> list[_Table]:
+    """Each output that has this level's anchors, under each meaning of its axes that gives them."""
+    tables = []
+    for output, axes in product(facts.outputs, get_args(Axes)):
+        if len(output.shape) != len(axes) or (shared_classes and axes not in SHARING_AXES):
+            continue
+        runs = [dict(zip(axes, shape, strict=False)) for shape in output.shapes_seen]
+        channels = dict(zip(axes, output.shape, strict=True)).get("C", 1)
+        stacked = level.per_cell if axes in ("BCHW", "BHWC") or shared_classes else 1
+        anchors = [stacked * math.prod(run.get(letter, 1) for letter in "NAHW") for run in runs]
+        if (
+            channels
+            and (shared_classes or channels % stacked == 0)
+            and (
+                "H" not in axes
+                or level.anchors is None
+                or level.sides == (runs[0]["H"], runs[0]["W"])
+            )
+            and all(a == b for a, b in zip(anchors, level.anchors or (), strict=False))
+            and (axes != "BNAC" or runs[0]["A"] == 1)
+            and runs[0].get("B", 1) in (1, facts.batch)
+        ):
+            tables.append(_Table(output, axes, channels, stacked))
+    return tables
 
 
-def _choices(
-    head: Head, outputs: list[Output], level: _Level, sized: bool = False
-) -> list[tuple[Output, ...]]:
-    """The ways to give each of the head's tensors an output of its own."""
-    suiting = []
-    for tensor in head.tensors:
-        own = [output for output in outputs if _suits(output, tensor, level)]
-        if sized or not _open_columns(head, tensor):
-            wanted = head.row_width(tensor)
-            matching = [output for output in own if _width(output, tensor, level) == wanted]
-            own = matching if sized else matching or own  # `_sized` will say what is wrong
-        if not own:
-            return []
-        suiting.append(own)
-
-    def go_together(choice: tuple[Output, ...]) -> bool:
-        pairs = zip(head.tensors, choice, strict=True)
-        anchors = {_anchors(output.values.shape, tensor, level) for tensor, output in pairs}
-        return len(set(choice)) == len(choice) and len(anchors) == 1
-
-    return list(islice(filter(go_together, islice(product(*suiting), _MOST_TRIES)), _MOST_CHOICES))
-
-
-def _suits(output: Output, tensor: Tensor, level: _Level) -> bool:
-    if len(output.shape) != len(tensor.axes) or not output.shape[tensor.axes.index("C")]:
-        return False
-    if level.anchors is None:
-        return True
-    lengths = dict(zip(tensor.axes, output.values.shape, strict=True))
-    if tensor.is_map and (lengths["H"], lengths["W"]) != level.sides:
-        return False
-    return lengths["C"] % _stacked(tensor, level) == 0 and all(
-        _anchors(shape, tensor, level) == count
-        for shape, count in zip(output.shapes_seen, level.anchors, strict=False)
-    )
+def fits(head: Head, levels: Sequence[Level], facts: Facts, any_axes: bool) -> Iterator[Fit]:
+    """The ways to give each tensor of each level an output of its own."""
+    prototypes: tuple[Output, ...] = ()
+    if head.has("coefficients"):
+        if not (maps := [output for output in facts.outputs if len(output.shape) == 4]):
+            return
+        prototypes = (max(reversed(maps), key=lambda each: math.prod(each.shapes_seen[0][2:])),)
+        head = head.model_copy(update={"coefficients": prototypes[0].shapes_seen[0][1]})
+    tables = [
+        [t for t in _tables(facts, level, head.shared_classes) if t.output not in prototypes]
+        for level in levels
+    ]
+    options = [
+        [t for t in tables[0] if (any_axes or t.axes == tensor.axes) and _could_be(head, tensor, t)]
+        for tensor in head.tensors
+    ]
+    choices = (first for first in islice(product(*options), _MOST_TRIES) if _go_together(first))
+    for first in islice(choices, _MOST_CHOICES):
+        tensors = tuple(
+            _with_axes(t, table.axes) for t, table in zip(head.tensors, first, strict=True)
+        )
+        if outputs := _other_levels(head, first, tables, facts.ordered):
+            other_level = _level_left_out(first, outputs + prototypes, facts)
+            for counts in _counts(head, first, facts):
+                sizes = counts | {"tensors": tensors, "coefficients": head.coefficients}
+                yield Fit(sizes, outputs + prototypes, other_level)
 
 
-def _stacked(tensor: Tensor, level: _Level) -> int:
-    """How many anchors share the axis C."""
-    return level.per_cell if tensor.axes in ("BCHW", "BHWC") else 1
+@lru_cache(1024)
+def _with_axes(tensor: Tensor, axes: Axes) -> Tensor:
+    return tensor.model_copy(update={"axes": axes})
 
 
-def _anchors(shape: tuple[int, ...], tensor: Tensor, level: _Level) -> int:
-    lengths = (n for letter, n in zip(tensor.axes, shape, strict=False) if letter not in "BC")
-    return math.prod(lengths) * _stacked(tensor, level)
+def _could_be(head: Head, tensor: Tensor, table: _Table) -> bool:
+    return next(_counts_in(head, tensor, table, None), None) is not None
 
 
-def _width(output: Output, tensor: Tensor, level: _Level) -> int:
-    return output.values.shape[tensor.axes.index("C")] // _stacked(tensor, level)
+def _go_together(tables: Sequence[_Table]) -> bool:
+    def rows(table: _Table) -> tuple[bool, int]:
+        anchors = math.prod(table.output.shapes_seen[0]) // table.channels * table.stacked
+        return "B" in table.axes, anchors
+
+    return len({table.output for table in tables}) == len(tables) and len({*map(rows, tables)}) == 1
 
 
-def _open_columns(head: Head, tensor: Tensor) -> list[str]:
-    """Those whose width is still to be read from the model."""
-    unknown = {"box": head.bins, "keypoints": head.keypoints, "classes": head.num_classes}
-    return [name for name, value in unknown.items() if value is None and name in tensor.columns]
+def _other_levels(
+    head: Head, first: Sequence[_Table], tables: Sequence[Sequence[_Table]], ordered: bool
+) -> tuple[Output, ...] | None:
+    """The outputs of all levels. Among equal shapes, every level makes the first one's choice."""
+
+    def width(table: _Table) -> int:
+        return table.channels // (1 if head.shared_classes else table.stacked)
+
+    def alike(table: _Table, level: Sequence[_Table], used: Sequence[Output]) -> list[Output]:
+        same = [t.output for t in level if (t.axes, width(t)) == (table.axes, width(table))]
+        # Exporters list outputs in any order, but scores differ from boxes on every level alike.
+        same.sort(key=lambda output: 0 if ordered else output.mean or 0)
+        return [output for output in same if output not in used]
+
+    outputs = [table.output for table in first]
+    places = [alike(table, tables[0], ()).index(table.output) for table in first]
+    for level in tables[1:]:
+        free = [alike(table, level, outputs) for table in first]
+        if any(place >= len(each) for place, each in zip(places, free, strict=True)):
+            return None
+        outputs += [each[place] for place, each in zip(places, free, strict=True)]
+    return tuple(outputs)
 
 
-def _sized(head: Head, outputs: Sequence[Output], level: _Level, evidence: Evidence) -> Head:
-    """The head with the numbers of classes, bins and keypoints that these outputs imply."""
-    for tensor, output in zip(head.tensors, outputs, strict=True):
-        width, unknown = _width(output, tensor, level), _open_columns(head, tensor)
-        spare = width - sum(head.width(c) for c in tensor.columns if c not in unknown)
-        read: dict[str, Any] = {}
-        if "box" in unknown:
-            read["bins"] = max(spare // 4, 1)
+def _level_left_out(first: Sequence[_Table], used: Sequence[Output], facts: Facts) -> Output | None:
+    """An output with the columns of one that is read, and about 4 times or 1/4 of its anchors."""
+
+    def sizes(outputs: Iterable[Output], table: _Table) -> dict[Output, int]:
+        return {
+            each: max(math.prod(each.shapes_seen[0]), 1)
+            for each in outputs
+            if len(each.shape) == len(table.axes)
+            and dict(zip(table.axes, each.shape, strict=True)).get("C", 1) == table.channels
+        }
+
+    unread = [output for output in facts.outputs if output not in used]
+    for table in first:
+        for (output, a), b in product(sizes(unread, table).items(), sizes(used, table).values()):
+            if 1.2 < max(a, b) / min(a, b) < 5:
+                return output
+    return None
+
+
+def _counts(head: Head, tables: Sequence[_Table], facts: Facts) -> Iterator[dict[str, Any]]:
+    """The numbers of classes, bins and keypoints that give these tables their widths."""
+    labels = head.num_classes or facts.modulus or facts.named_classes or _ROOM_FOR_LABELS
+    pairs = zip(head.tensors, tables, strict=True)
+    for parts in product(*(_counts_in(head, tensor, table, facts) for tensor, table in pairs)):
+        yield {"num_classes": labels} | {key: n for part in parts for key, n in part.items()}
+
+
+def _counts_in(
+    head: Head, tensor: Tensor, table: _Table, facts: Facts | None
+) -> Iterator[dict[str, Any]]:
+    left_open = {"box": head.bins, "keypoints": head.keypoints, "classes": head.num_classes}
+    unknown = [name for name, count in left_open.items() if not count and name in tensor.columns]
+    spare = table.channels // table.stacked
+    if head.shared_classes and "classes" in tensor.columns:
+        own = sum(head.width(column) for column in tensor.columns if column != "classes")
+        spare = table.channels - own * (table.stacked - 1)
+    spare -= sum(head.width(column) for column in tensor.columns if column not in unknown)
+    boxes, points = [0], [(0, 0)]
+    if "box" in unknown:
+        boxes = [spare] if len(unknown) == 1 else [4 * 16, 4 * 8, 4 * 11, 4 * 17]
+    for box in boxes:
         if "keypoints" in unknown:
-            read["keypoints"] = _keypoints(head, tensor, output, spare, evidence)
-            spare -= math.prod(read["keypoints"])
-        if "classes" in unknown:
-            read["num_classes"] = max(spare, 1 + (head.background != "none"))
-        head = head.model_copy(update=read)
-        if width != head.row_width(tensor):
-            least = "at least " if "classes" in unknown else ""
-            columns = head.row_width(tensor) * _stacked(tensor, level)
-            raise Misfit(f"{output.name} should have {least}{columns} columns")
-    if head.num_classes is None:
-        count = evidence.modulus or evidence.named_classes or _ROOM_FOR_LABELS
-        return head.model_copy(update={"num_classes": count})
-    return head
+            points = _keypoint_shapes(spare - box, "classes" in unknown, facts)
+        for shape in points:
+            classes = spare - box - math.prod(shape)
+            enough = classes > (head.background != "none") if "classes" in unknown else classes == 0
+            if enough and ("box" not in unknown or box in range(4, 4 * _MOST_BINS + 1, 4)):
+                read = {"box": ("bins", box // 4), "keypoints": ("keypoints", shape)}
+                yield dict((read | {"classes": ("num_classes", classes)})[name] for name in unknown)
 
 
-def _keypoints(
-    head: Head, tensor: Tensor, output: Output, spare: int, evidence: Evidence
-) -> tuple[int, int]:
-    """Their shape, given `spare` columns that they may share with classes."""
-    if evidence.keypoints:
-        return evidence.keypoints
-    shared = "classes" in _open_columns(head, tensor)
-    if head.coded and not shared:
-        return (spare // 3, 3) if spare % 3 == 0 else (max(spare // 2, 1), 2)
-    if not output.computed or tensor.is_map or spare < 2:
-        return _COCO_KEYPOINTS
-    with suppress(ValueError):  # no rows, or no column in pixels
-        table = as_table(output.values, tensor.axes, output.values.shape[tensor.axes.index("C")])
-        # After the classes come x and y, which exceed any score, and perhaps a score.
-        in_pixels = list(table[..., -spare:].max((0, 1)) > 8)
-        own = in_pixels[in_pixels.index(True) :]
-        for pattern in ([True, True, False], [True, True]):
-            if own == pattern * (len(own) // len(pattern)):
-                return len(own) // len(pattern), len(pattern)
-    raise Misfit(f"{output.name} has no columns of keypoints (set keypoints in a head file)")
+def _keypoint_shapes(
+    columns: int, with_classes: bool, facts: Facts | None
+) -> list[tuple[int, int]]:
+    """The shapes that keypoints can have in so many columns, which they may share with classes."""
+    if facts and facts.keypoints:
+        return [facts.keypoints]
+    widths = [columns]
+    if with_classes:
+        classes = (*_FEW_CLASSES, (facts and facts.named_classes) or 1)
+        widths = [*(columns - count for count in classes), *_USUAL_KEYPOINTS]
+    shapes = [(n // each, each) for n in widths for each in (3, 2) if n % each == 0 and n >= each]
+    return list(dict.fromkeys(shapes))
+
+
+def why_no_fit(head: Head, facts: Facts) -> str:
+    """What the shapes lack that this head needs."""
+    if head.has("coefficients") and all(len(output.shape) != 4 for output in facts.outputs):
+        return "it has no mask prototypes [B, C, H, W]"
+    if len(facts.outputs) < len(head.tensors):
+        return f"that has at least {len(head.tensors)} outputs"
+    for grid in grids(head.priors, facts, head.input_size):
+        for fit in fits(head, grid.levels, facts, any_axes=False):
+            if fit.other_level:
+                return f"{fit.other_level.name} looks like another level"
+    tables = _tables(facts, Level(), False)
+    for output in facts.outputs:
+        if output.shape[-2:] == (None, None):
+            return (
+                f"the columns of {output.name} vary with the input, but the number of classes must "
+                "be known. Export the model with that axis fixed"
+            )
+    for tensor in head.tensors:
+        if not (suiting := [table for table in tables if table.axes == tensor.axes]):
+            return f"no output is [{', '.join(tensor.axes)}] with C fixed"
+        if not (tensor.is_map or any(_could_be(head, tensor, table) for table in suiting)):
+            least = head.model_copy(update={"num_classes": head.num_classes or 1})
+            more = "at least " * ("classes" in tensor.columns and not head.num_classes)
+            return f"{suiting[0].output.name} should have {more}{least.row_width(tensor)} columns"
+    if head.priors is None or not head.coded:
+        return "the outputs differ in their number of anchors"
+    if not (sizes := (head.input_size,) if head.input_size else facts.image_sizes):
+        return "the model takes no image, and no usual size gives these grids (set input_size)"
+    on = "on {1}×{0}".format(*sizes[0])
+    if head.priors.strides is None:
+        return f"the outputs fill no pyramid of grids {on}"
+    counts = [level.anchors[0] for level in _levels(head.priors, sizes) if level.anchors]
+    return f"its priors {on} number {' + '.join(map(str, counts))} = {sum(counts)}"

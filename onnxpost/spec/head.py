@@ -33,7 +33,7 @@ Column = Literal[
 BoxKind = Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "custom"]
 FACTORS: tuple[Column, ...] = ("objectness", "centreness")
 SCORE_COLUMNS: tuple[Column, ...] = ("classes", "score", *FACTORS)
-_SHARING_AXES = ("BCHW", "BHWC", "BNC", "NC")
+SHARING_AXES = ("BCHW", "BHWC", "BNC", "NC")
 _CODINGS = {
     "deltas": Coding(),
     "yolov3": Coding(centre="sigmoid", unit="step"),
@@ -54,10 +54,6 @@ class Tensor(Schema):
     @property
     def is_map(self) -> bool:
         return "H" in self.axes
-
-    def channels(self, shape: Sequence[T]) -> T | int:
-        """The length of the axis C in a tensor of this shape. Without that axis it is 1."""
-        return shape[self.axes.index("C")] if "C" in self.axes else 1
 
 
 class Head(Schema):
@@ -132,8 +128,8 @@ class Head(Schema):
             yield "activation = 'softmax' and background need the column 'classes'"
         if self.shared_classes and not (self.priors and "classes" in columns):
             yield "shared_classes needs priors and the column 'classes'"
-        if self.shared_classes and any(t.axes not in _SHARING_AXES for t in self.tensors):
-            yield f"shared_classes needs the axes {', '.join(_SHARING_AXES)}"
+        if self.shared_classes and any(t.axes not in SHARING_AXES for t in self.tensors):
+            yield f"shared_classes needs the axes {', '.join(SHARING_AXES)}"
         if self.powers != (1, 1) and "objectness" not in columns:
             yield "powers needs the column 'objectness'"
         if self.keypoints and "keypoints" not in columns:
@@ -160,11 +156,6 @@ class Head(Schema):
         if column in ("position", "size"):
             return 2
         return {"box": 4 * (self.bins or 1), "coefficients": self.coefficients}.get(column, 1)
-
-    @property
-    def kind(self) -> str:
-        """The name by which clues to this head are known."""
-        return self.extends or self.name
 
     @property
     def box_coding(self) -> Coding:

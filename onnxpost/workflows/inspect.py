@@ -8,18 +8,25 @@ from dataclasses import dataclass, field
 import onnx
 
 from onnxpost.errors import shape_text
-from onnxpost.heads import HeadSource
+from onnxpost.heads import Head, HeadSource
+from onnxpost.heads.head_files import head_file
+from onnxpost.heads.verdict import Confirmation
 from onnxpost.model.interface import class_names, dtype_of
-from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.model.support import added_operators, oldest_onnxruntime
+from onnxpost.restoring import restore
 from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.splicing.bare_detector import examine
+from onnxpost.utils.files import PathLike, check_destination, files_among, replacing
+from onnxpost.utils.images import ImageSource
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect` found: a bare detector's head, or else a spliced model's recipe."""
+
     opset: int
     inputs: list[str]
     outputs: list[str]
@@ -32,12 +39,29 @@ class Inspection:
     question: str | None = None  # what only the user can tell, before there is such a line
     recipe: Recipe | None = None  # that of a spliced model
     operators: dict[str, int] = field(default_factory=dict)  # the nodes that onnxpost added
+    confirmation: Confirmation | None = None  # of a bare detector's head and image preparation
 
 
 def inspect(
-    model: ModelSource, *, head: HeadSource = "auto", outputs: Sequence[str] | None = None
+    model: ModelSource,
+    *,
+    head: HeadSource = "auto",
+    outputs: Sequence[str] | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
+    save_head: PathLike | None = None,
 ) -> Inspection:
-    """A bare detector's head and the evidence for it, or a spliced model's recipe and operators."""
+    """A bare detector's head and the evidence for it, or a spliced model's recipe and operators.
+
+    `head`, `outputs` and `images` are as in `attach`. `save_head` is a TOML file to write the best
+    reading to, also where `attach` would refuse to choose it.
+
+    >>> onnxpost.inspect("yolov8n.onnx").head
+    'yolov8'
+    >>> onnxpost.inspect("detector.onnx").recipe.options.nms
+    'hard'
+    """
+    if save_head is not None:
+        check_destination(save_head, files_of(model) + files_among(head))
     loaded = load_model(model)
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
@@ -49,26 +73,61 @@ def inspect(
         class_names(loaded),
     )
     if recipe is not None:
+        _save(save_head, recipe.head, ["The head in the recipe of a model that onnxpost wrote."])
         own, added = recipe.head, added_operators(loaded)
         return Inspection(
             *interface, own.name, own.width("classes"), recipe=recipe, operators=added
         )
-    detector = examine(loaded, head, outputs, complete=False)
-    found = detector.recognition
-    path = "MODEL" if isinstance(model, onnx.ModelProto) else str(model)
-    named = str(head) if isinstance(head, str | os.PathLike) and head != "auto" else found.head.name
-    words = ["onnxpost", "attach", path, "-o", "detector.onnx", "--head", named]
-    if detector.named:
-        words += ["--outputs", ",".join(detector.named)]
-    command = None if found.question else shlex.join(words)
+    restored = restore(loaded, outputs)
+    wanted = restored.head if head == "auto" and restored.head else head
+    found = examine(
+        restored.model, wanted, restored.outputs, images=images, complete=False
+    ).recognition
+    notes = [
+        f"{name}: {text}" for name, text in found.confirmation.fields() if isinstance(text, str)
+    ]
+    notes += [f"Doubt: {doubt}" for doubt in found.confirmation.doubts]
+    _save(
+        save_head,
+        found.head,
+        [
+            *found.reasons,
+            *notes,
+            *["Check this before you use it: attach would not choose it."] * bool(found.question),
+        ],
+    )
+    words = ["onnxpost", "attach", _word(model, "MODEL"), "-o", "detector.onnx"]
+    if save_head is not None or head != "auto":
+        words += ["--head", _word(save_head or head, "HEAD")]
+    if outputs:
+        words += ["--outputs", outputs if isinstance(outputs, str) else ",".join(outputs)]
+    if images is not None and save_head is None:
+        words += [
+            "--images",
+            *(
+                _word(each, "PHOTO")
+                for each in (images if isinstance(images, list | tuple) else [images])
+            ),
+        ]
     return Inspection(
         *interface,
         found.head.name,
         found.head.width("classes"),
-        found.reasons,
-        command,
+        (*restored.notes, *found.reasons),
+        None if found.question else shlex.join(words),
         found.question,
+        confirmation=found.confirmation,
     )
+
+
+def _word(source: object, placeholder: str) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else placeholder
+
+
+def _save(path: PathLike | None, head: Head, notes: Sequence[str]) -> None:
+    if path is not None:
+        with replacing(path) as stream:
+            stream.write(head_file(head, notes).encode())
 
 
 def _signatures(values: Iterable[onnx.ValueInfoProto]) -> list[str]:

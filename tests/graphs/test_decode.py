@@ -40,7 +40,11 @@ def blank(head, size=SIZE, batch=1):
     for level in levels:
         for tensor in head.tensors:
             stacked = 1 if "A" in tensor.axes else level.get("A", 1)
-            lengths = level | {"B": batch, "C": head.row_width(tensor) * stacked}
+            width = head.row_width(tensor) * stacked
+            lengths = level | {
+                "B": batch,
+                "C": max(head.unshared(tensor)) + 1 if head.shared_classes else width,
+            }
             tensors.append(np.zeros([lengths[letter] for letter in tensor.axes], np.float32))
     return tensors + [np.zeros((batch, 32, 4, 4), np.float32)] * head.has("coefficients")
 
@@ -101,7 +105,7 @@ ONE_HOT = [[30 * (bin_ == side) for bin_ in range(16)] for side in (1, 2, 3, 4)]
     ],
 )
 def test_boxes_worked_out_by_hand(name, anchor, codes, box):
-    head = fitted(name)
+    head = fitted(name).replace(bins=len(codes) // 4)
     tensor = {"axes": "BNC", "columns": ["box", "classes"]}
     head, size = head.replace(tensors=[tensor], keypoints=None), (64, 96)
     (table,) = blank(head, size)
@@ -116,6 +120,8 @@ def test_boxes_worked_out_by_hand(name, anchor, codes, box):
 def test_synthetic_objects_come_back(head):
     head, size = fitted(head, classes=4), (320, 448)
     crowd = synthetic_cases(Options(classes=(1, 2)), 4, size)["a crowd"]
+    if head.name in ("fastestdet", "yolov2"):  # whose one coarse level has no room for a crowd
+        crowd = crowd._replace(boxes=crowd.boxes[:8], scores=crowd.scores[:8])
     scores = np.zeros_like(crowd.scores)
     scores[:, 1] = np.linspace(0.9, 0.3, len(scores))
     synthetic = encode_objects(head, blank(head, size), [crowd._replace(scores=scores)], size)
@@ -157,8 +163,8 @@ def test_grids_follow_the_batch_and_the_size(name):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("name", ["yolov8-cut", "yolov5-stock", "yunet", "ssd", "fcos", "yolov10"])
 def test_a_bad_value_in_any_column_disturbs_no_other_anchor(name, bad):
-    head = fitted(name).replace(input_size=SIZE)
-    crowd = synthetic_cases(Options(score=0.4), 3, SIZE)["a crowd"]
+    head = fitted(name, classes=4).replace(input_size=SIZE)
+    crowd = synthetic_cases(Options(score=0.4), 4, SIZE)["a crowd"]
     clean = encode_objects(head, blank(head), [crowd], SIZE)
     options = {"nms": "none", "score": 0.3, "multi_label": True, "top_k": 1000, "max_det": 999}
     detector = passthrough([each.shape for each in clean])

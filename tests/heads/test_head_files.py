@@ -8,7 +8,7 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.heads import HEADS, Head, Priors
-from onnxpost.heads.lookup import look_up
+from onnxpost.heads.head_files import look_up
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
 from tests.support.helpers import SHAPES, assert_same_detections, floats, passthrough, session

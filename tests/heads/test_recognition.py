@@ -13,59 +13,67 @@ from onnxpost.heads.families import family
 from onnxpost.reference.decode.priors import prior_levels
 from onnxpost.splicing.append import append
 from onnxpost.splicing.bare_detector import examine
-from tests.support.helpers import SHAPES, constant_detector, floats, passthrough, session
+from tests.support.helpers import SHAPES, constant_detector, passthrough, session
 from tests.support.networks import fitted, network
 
 P2, P3, P6 = (4, 8, 16, 32), (8, 16, 32), (8, 16, 32, 64)
 
 
-def found(detector, head="auto", outputs=None):
-    return examine(detector, head, outputs, complete=False).recognition
+def found(detector, head="auto", outputs=None, complete=True):
+    return examine(detector, head, outputs, complete=complete).recognition
+
+
+def form(name, index=0, axes=None):
+    """One of the forms of a name, perhaps with other axes."""
+    head = [each for each in family(name) if each.name == name][index]
+    return head.replace(tensors=[each.replace(axes=axes or each.axes) for each in head.tensors])
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "classes", "strides", "joined"),
+    ("name", "index", "axes", "classes", "strides", "joined"),
     [
-        *(("yolov8", 0, classes, P3, True) for classes in (1, 2, 365)),
-        *(("yolov8", 0, 7, strides, True) for strides in (P2, P6)),
-        ("yolov8-seg", 0, 3, P3, True),
-        ("yolov8-pose", 0, 2, P6, True),
-        *(("yolov8-cut", 0, classes, P3, False) for classes in (1, 4, 64, 80)),
-        *(("yolov8-cut", layout, 80, P3, False) for layout in (1, 3, 4, 6, 9)),
-        *(("yolov8-cut", layout, 5, P2, True) for layout in (2, 5)),
-        ("yolov8-cut", 3, 191, P3, False),  # 255 channels, as raw YOLOv5 has
-        *(("yolov8-cut-sigmoid", 0, classes, P3, False) for classes in (4, 64)),
-        *(("yolov5", 0, classes, P6, True) for classes in (1, 80)),
-        ("yolov5-seg", 0, 3, P3, True),
-        *(("yolov5-raw", layout, 80, P3, False) for layout in (0, 1, 2)),
-        ("yolov5-raw", 0, 43, P6, False),  # 144 channels, as a cut YOLOv8 has
-        ("yolov6", 0, 20, P3, True),
-        *(("yolox", 0, classes, P3, True) for classes in (1, 20)),
-        ("yolox", 1, 6, P6, False),
-        *(("picodet", 0, classes, P6, False) for classes in (4, 64)),
-        *(("nanodet", layout, 5, P3, False) for layout in (0, 1)),
-        ("nanodet-plus", 0, 5, P6, True),
-        *((name, 0, 2, None, True) for name in ("ultraface", "ultraface-raw")),
-        ("ultraface-raw", 0, 4, None, True),
-        *(("retinaface", layout, 2, None, True) for layout in (0, 1)),
-        *(("scrfd", layout, 1, P3, False) for layout in (0, 1, 2)),
-        ("scrfd", 6, 1, (8, 16, 32, 64, 128), False),
-        ("yunet", 0, 1, P3, False),
-        *((name, 0, 21, None, True) for name in ("ssd", "ssdlite", "retinanet")),
-        *(("fcos", 0, classes, None, True) for classes in (4, 21)),
+        *(("yolov8", 0, None, classes, P3, True) for classes in (1, 2, 365)),
+        *(("yolov8", 0, None, 7, strides, True) for strides in (P2, P6)),
+        ("yolov8-seg", 0, None, 3, P3, True),
+        ("yolov8-pose", 0, None, 2, P6, True),
+        *(("yolov8-cut", 0, None, classes, P3, False) for classes in (1, 4, 64, 80)),
+        *(("yolov8-cut", index, None, 80, P3, False) for index in (1, 2, 3)),
+        ("yolov8-cut", 1, "BHWC", 80, P3, False),
+        *(("yolov8-cut", index, "BCN", 5, P2, True) for index in (0, 1)),
+        ("yolov8-cut", 1, None, 191, P3, False),  # 255 channels, as raw YOLOv5 has
+        *(("yolov8-cut-sigmoid", 0, None, classes, P3, False) for classes in (4, 64)),
+        *(("yolov5", 0, None, classes, P6, True) for classes in (1, 80)),
+        ("yolov5", 0, "BCN", 5, P3, True),
+        ("yolov5-seg", 0, None, 3, P3, True),
+        ("yolov5-face", 0, None, 2, P3, True),
+        *(("yolov5-raw", 0, axes, 80, P3, False) for axes in ("BCHW", "BAHWC", "BHWC")),
+        ("yolov5-raw", 0, None, 43, P6, False),  # 144 channels, as a cut YOLOv8 has
+        ("yolov6", 0, None, 20, P3, True),
+        *(("yolox", 0, None, classes, P3, True) for classes in (1, 20)),
+        ("yolox", 0, "BCHW", 6, P6, False),
+        *(("picodet", 0, None, classes, P6, False) for classes in (4, 64)),
+        *(("nanodet", 0, axes, 5, P3, False) for axes in ("BNC", "NC")),
+        ("nanodet-plus", 0, None, 5, P6, True),
+        *((name, 0, None, 2, None, True) for name in ("ultraface", "ultraface-raw", "faceboxes")),
+        ("ultraface-raw", 0, None, 4, None, True),
+        *(("retinaface", index, None, 2, None, True) for index in (0, 1)),
+        *(("scrfd", 0, axes, 1, P3, False) for axes in ("BNC", "NC")),
+        ("scrfd", 3, None, 1, (8, 16, 32, 64, 128), False),
+        ("yunet", 0, None, 1, P3, False),
+        *((name, 0, None, 21, None, True) for name in ("ssd", "ssdlite", "retinanet")),
+        *(("fcos", 0, None, classes, None, True) for classes in (4, 21)),
     ],
     ids=str,
 )
-def test_any_classes_strides_names_and_order(name, layout, classes, strides, joined):
-    head = fitted([each for each in family(name) if each.name == name][layout], classes, strides)
+def test_any_classes_strides_names_and_order(name, index, axes, classes, strides, joined):
+    head = fitted(form(name, index, axes), classes, strides)
     detector = network(head, (128, 192), joined=joined)
     for told in ("auto", name.partition("-")[0]):
-        recognition = found(detector, told)
-        assert recognition.head == head
-        if name != "yunet":  # whose two factors may change places
-            assert recognition.outputs == tuple(
-                f"t{at}" for at in range(len(detector.graph.output))
-            )
+        recognition = found(detector, told, complete=False)
+        unknown = {"priors": {"sizes"}} if name == "yolov5-raw" else None
+        assert recognition.head.model_dump(exclude=unknown) == head.model_dump(exclude=unknown)
+        assert bool(recognition.question) == bool(unknown)
+        assert recognition.outputs == tuple(f"t{at}" for at in range(len(detector.graph.output)))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +175,7 @@ def test_inputs_that_share_an_axis_are_probed_at_one_length():
 def test_a_detector_without_an_image_has_its_size_assumed_only_under_a_name():
     detector = passthrough([[1, 3549, 85]])
     assert "416×416 is assumed" in " ".join(found(detector, "yolox").reasons)
-    with pytest.raises(OnnxpostError, match="--head yolox fits the shapes"):
+    with pytest.raises(OnnxpostError, match="beyond doubt"):
         found(detector)
     with pytest.raises(OnnxpostError, match="set input_size"):
         found(passthrough([[1, "N", 85]]), "yolox")
@@ -203,15 +211,14 @@ def test_the_background_is_no_class_to_report():
         onnxpost.attach(network(fitted("ultraface", 2), joined=True), classes=[0])
 
 
-def test_the_number_of_names_tells_a_transposed_table_from_one_with_objectness():
+def test_a_transposed_table_is_told_from_one_with_objectness():
     detector = onnx.load(SHAPES)
     detector.graph.node.append(helper.make_node("Transpose", ["output0"], ["rows"], perm=[0, 2, 1]))
     detector.graph.output[0].CopyFrom(helper.make_empty_tensor_value_info("rows"))
     head = found(detector).head
     assert (head.name, head.tensors[0].axes, head.num_classes) == ("yolov8", "BNC", 3)
     del detector.metadata_props[:]
-    with pytest.raises(OnnxpostError, match="beyond doubt"):
-        found(detector)
+    assert found(detector).head == head
 
 
 def test_a_decoded_yolox_shows_by_its_objectness(zoo):
@@ -241,7 +248,7 @@ def test_square_scores_are_not_transposed(told):
 
 @pytest.mark.parametrize(("name", "task"), [("seg", "segment"), ("pose", "pose"), ("obb", "obb")])
 def test_transposed_tables_with_extras(name, task):
-    head = fitted(family(f"yolov8-{name}")[1])
+    head = fitted(form(f"yolov8-{name}", axes="BNC"))
     detector = network(head, (128, 192), joined=True)
     helper.set_model_props(detector, {"task": task, "names": "['a', 'b', 'c']"})
     assert head.tensors[0].axes == "BNC" and found(detector).head == head
@@ -339,33 +346,6 @@ def test_float16_outputs(name):
     del detector.graph.output[:]
     detector = onnx.shape_inference.infer_shapes(with_outputs(detector, *casts))
     assert onnxpost.inspect(onnxpost.attach(detector)).head == name
-
-
-def test_scores_spoilt_before_the_last_join_are_refused():
-    detector = parser.parse_model("""
-        <ir_version: 8, opset_import: ["" : 17]>
-        host (float[1, 63, 7] in0) => (float[1, 126, 7] out) <float scale = {2.7}> {
-            q = QuantizeLinear(in0, scale)
-            level = DequantizeLinear(q, scale)
-            joined = Concat<axis=1>(level, level)
-            r = QuantizeLinear(joined, scale)
-            out = DequantizeLinear(r, scale) }""")
-    with pytest.raises(OnnxpostError, match=r"one scale of 2\.7"):
-        onnxpost.attach(detector, head="yolov5")
-
-
-def test_quantised_logits_are_read_as_they_are():
-    detector = parser.parse_model("""
-        <ir_version: 8, opset_import: ["" : 17]>
-        host (float[1, 64, 21] in0, float[1, 2, 21] in1) => (float[1, 66, 21] out)
-        <float scale = {0.2}, int8 zero = {0}> {
-            joined = Concat<axis=1>(in0, in1)
-            q = QuantizeLinear(joined, scale, zero)
-            out = DequantizeLinear(q, scale, zero) }""")
-    head = {"extends": "yolov8-cut", "activation": "sigmoid"}
-    table = floats(np.full((1, 66, 21), -9))
-    table[0, 65, 0] = 2
-    assert session(onnxpost.attach(detector, head=head, standalone=True))(out=table)["count"] == 1
 
 
 def test_the_names_that_users_are_promised():

@@ -10,11 +10,16 @@ from onnxpost.spec.head import SCORE_COLUMNS
 def fitted(head, classes=3, strides=(8, 16, 32)):
     """A head, or the usual one of a name, with nothing left to read from a model."""
     head = HEADS[head] if isinstance(head, str) else head
-    priors = head.priors and head.priors.replace(strides=head.priors.strides or strides)
-    keypoints = (head.keypoints or (5, 3)) if head.has("keypoints") else None
-    return head.replace(
-        num_classes=classes, priors=priors, bins=head.bins or 16, keypoints=keypoints
+    if priors := head.priors:
+        own = strides[-len(priors.sizes) :] if priors.sizes and strides else strides
+        priors = priors.replace(strides=priors.strides or own)
+    bins = head.bins or (16 if head.name.startswith("yolo") else 8)
+    keypoints = (
+        (head.keypoints or (5, 3 if "yolov8" in head.name else 2))
+        if head.has("keypoints")
+        else None
     )
+    return head.replace(num_classes=classes, priors=priors, bins=bins, keypoints=keypoints)
 
 
 def _centres(head, column):
@@ -29,6 +34,8 @@ def _centres(head, column):
         return np.where(np.arange(width) == (head.background == "last") * (width - 1), 6, -1)
     if column == "keypoints" and not head.coded:
         return np.resize([60, 70, 0.5][: head.keypoints[1]], width)
+    if column == "classes" and head.has("objectness"):
+        return np.full(width, -3)
     return np.full(width, -5 if column in SCORE_COLUMNS else 0)
 
 

@@ -11,6 +11,7 @@ from onnxpost.model.structure import all_nodes
 from onnxpost.model.support import oldest_onnxruntime
 from tests.support import parts
 from tests.support.helpers import SHAPES
+from tests.support.networks import fitted, network
 
 
 def operators_of(model):
@@ -61,8 +62,9 @@ def test_the_attach_line_keeps_a_head_file(tmp_path):
     assert shlex.split(onnxpost.inspect(SHAPES, head=path).command)[-1] == str(path)
 
 
-def test_a_head_that_needs_anchors_gets_the_question_in_place_of_a_line(cli, zoo):
-    result = cli("inspect", zoo / "models/yolov5n_raw.onnx")
+def test_a_head_that_needs_anchors_gets_the_question_in_place_of_a_line(cli, tmp_path):
+    onnx.save(network(fitted("yolov5-stock")), tmp_path / "raw.onnx")
+    result = cli("inspect", tmp_path / "raw.onnx")
     assert result.status == 0
     assert "--head yolov5-stock" in result.out
     assert "onnxpost attach" not in result.out

@@ -117,6 +117,7 @@ def decode_scores(head: Head, columns: dict[Column, Array]) -> Array:
     for factor in factors:
         scores = scores * factor
     if head.background != "none":
+        scores = scores.copy()
         scores[..., 0 if head.background == "first" else -1] = 0
     return np.sqrt(scores) if head.square_root else scores
 

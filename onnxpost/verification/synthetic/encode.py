@@ -129,6 +129,8 @@ def _encode_scores(head: Head, scores: Array, rng: np.random.Generator) -> dict[
     for factor in filter(head.has, FACTORS):
         best = scores.max(1, keepdims=True)
         share = rng.uniform(best.clip(0.1, 1), 1)
+        if head.shared_classes or (head.activation == "softmax" and background is None):
+            share = np.where(best > 0, best, 1)  # the class's own score can only be 1
         encoded[factor], scores = (
             _unsquashed(head, (share * (best > 0)) ** (1 / factor_power)),
             scores / share,

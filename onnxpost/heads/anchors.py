@@ -1,0 +1,146 @@
+"""Fitting the sizes of priors, which a raw export does not hold.
+
+Anchors that fire on one object must agree on its size, which gives all sizes up to one scale for
+widths and one for heights. Drawn objects give those scales, and so do objects that the edge of a
+photo cuts, since their boxes end there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.heads.experiment import Experiment
+from onnxpost.heads.measurement import Detections, on_objects, subjects
+from onnxpost.heads.pictures import ImageSize, Picture
+from onnxpost.heads.preparation import Preparation
+from onnxpost.heads.readings import Reading
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.decode.priors import prior_levels
+
+_ROUNDS = 3
+_NEAR = 0.12  # of a box's side: the distance between two centres on one object
+_LOG_SCALES = np.linspace(-1.5, 1.5, 151)
+_FEWEST_CUT = 6  # boxes that end at an edge, for each of the two scales
+_ENOUGH_WEIGHT = 0.3  # of pairs with other priors, for a prior's size to count as measured
+
+
+class FittedAnchors(NamedTuple):
+    reading: Reading
+    measured: Array  # for each prior: whether it fired often enough for its size to be known
+    scaled: bool  # whether the two common scales were found
+
+
+@np.errstate(all="ignore")
+def fit_anchors(
+    experiment: Experiment, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
+) -> FittedAnchors:
+    """The reading with the sizes of priors that explain its detections best."""
+    priors = _prior_of_each_anchor(reading, experiment.size)
+    for _ in range(_ROUNDS):  # better sizes tell better which anchors belong together
+        found = experiment.detections(reading, pictures, preparation)
+        corrections, weights = _relative_sizes(
+            found, priors[found.anchors], priors.max() + 1, pictures
+        )
+        reading = _scaled(reading, corrections)
+        found = experiment.detections(reading, pictures, preparation)
+        scale = _scale_from_objects(found, pictures)
+        if scale is None:
+            scale = _scale_from_edges(found, pictures, experiment.size)
+        reading = _scaled(reading, np.zeros(2) if scale is None else scale)
+    return FittedAnchors(reading, weights > _ENOUGH_WEIGHT, scale is not None)
+
+
+def sizes_of(reading: Reading) -> Array:
+    """The width and height of each prior, level after level."""
+    assert reading.head.priors is not None
+    return np.concatenate([shapes for _, shapes in reading.head.priors.levels])
+
+
+def _prior_of_each_anchor(reading: Reading, size: ImageSize) -> Array:
+    assert reading.head.priors is not None
+    numbers, first = [], 0
+    for (_, shapes), level in zip(
+        reading.head.priors.levels, prior_levels(reading.head, size), strict=True
+    ):
+        own, cells = first + np.arange(len(shapes)), len(level) // len(shapes)
+        numbers.append(own.repeat(cells) if reading.head.prior_by_prior else np.tile(own, cells))
+        first += len(shapes)
+    return np.concatenate(numbers)
+
+
+def _scaled(reading: Reading, logarithms: Array) -> Reading:
+    priors = reading.head.priors
+    assert priors is not None
+    sizes = iter((sizes_of(reading) * np.exp(logarithms)).clip(0.1, 1e5).round(1).tolist())
+    levels = tuple(tuple(tuple(next(sizes)) for _ in shapes) for _, shapes in priors.levels)
+    changed = reading.changed(priors=priors.model_copy(update={"sizes": levels}))
+    return replace(changed, guessed_sizes=False)
+
+
+def _relative_sizes(
+    found: Detections, priors: Array, count: int, pictures: Sequence[Picture]
+) -> tuple[Array, Array]:
+    """The logarithm of a factor for each prior's sides, and the weight of the evidence for it."""
+    firsts, seconds, gaps = [], [], []
+    for subject in subjects(found, pictures):
+        start, end = subject.boxes[:, :2], subject.boxes[:, 2:]
+        centres, sides = (start + end) / 2, (end - start).clip(1e-6)
+        reach = _NEAR * np.sqrt(sides[:, None] * sides)
+        together = (abs(centres[:, None] - centres) < reach).all(2)
+        own = priors[subject.rows]
+        a, b = np.nonzero(together & (own[:, None] < own) & subject.whole[:, None] & subject.whole)
+        firsts.append(subject.rows[a])
+        seconds.append(subject.rows[b])
+        gaps.append(np.log(sides[b] / sides[a]))
+    a, b, gap = np.concatenate(firsts), np.concatenate(seconds), np.concatenate(gaps)
+    equations = np.eye(count)[priors[a]] - np.eye(count)[priors[b]]
+    trust = weights = (found.scores[a] * found.scores[b]).astype(float)
+    for tolerance in (0.6, 0.3, 0.15, 0.1, 0.1):  # least squares that give up on mismatched pairs
+        weighted = equations.T * weights
+        solution = np.linalg.solve(weighted @ equations + 1e-3 * np.eye(count), weighted @ gap)
+        weights = trust / (1 + ((equations @ solution - gap) ** 2).sum(1) / tolerance**2)
+    return solution, abs(equations).T @ weights
+
+
+def _scale_from_objects(found: Detections, pictures: Sequence[Picture]) -> Array | None:
+    """The logarithms of the scales with which the boxes lie best on the drawn objects."""
+    drawn = np.flatnonzero([len(pictures[at].objects) for at in found.pictures])[:400]
+    if not len(drawn):
+        return None
+    start, end, weights = found.boxes[drawn, :2], found.boxes[drawn, 2:], found.scores[drawn] ** 2
+    own = found._replace(pictures=found.pictures[drawn])
+
+    def matches(scale: Array) -> tuple[Array, Array]:
+        half = (end - start) / 2 * np.exp(scale)
+        boxes = np.hstack([(start + end) / 2 - half, (start + end) / 2 + half])
+        return on_objects(own._replace(boxes=boxes.astype(np.float32)), pictures)
+
+    scale = np.zeros(2)
+    for direction, steps in (((1, 1), 6), ((1, -1), 6), ((1, 0), 1), ((0, 1), 1)):
+        tried = scale + _LOG_SCALES[75 - 12 * steps : 76 + 12 * steps : steps, None] * direction
+        scale = max(tried, key=lambda each: matches(each)[0] ** 2 @ weights)
+    overlaps, objects = matches(scale)
+    hits = np.unique(objects[(overlaps > 0.75) & (weights > 0.1)])
+    return scale if len(hits) >= 8 and overlaps @ weights > 0.7 * weights.sum() else None
+
+
+def _scale_from_edges(
+    found: Detections, pictures: Sequence[Picture], size: ImageSize
+) -> Array | None:
+    """The logarithms of the scales with which many boxes end at a photo's edge, and few beyond."""
+    on_photos = np.flatnonzero([not len(pictures[at].objects) for at in found.pictures])
+    if not len(on_photos):
+        return None
+    regions = np.array([pictures[at].views[0].region for at in found.pictures[on_photos]])
+    regions, boxes = regions.clip(0, size[::-1] * 2), found.boxes[on_photos]
+    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    room = np.minimum(centres - regions[:, :2], regions[:, 2:] - centres)
+    # For each scale and box: how far the box stays from the edge, as a logarithm.
+    gaps = np.nan_to_num(np.log(room / halves), nan=np.inf) - _LOG_SCALES[:, None, None]
+    at_edge = np.exp(-0.5 * (gaps / 0.04) ** 2)
+    support = np.einsum("snd,n->sd", at_edge - 2 * (gaps < -0.12), found.scores[on_photos])
+    best = support.argmax(0)
+    cut = [np.unique(found.pictures[on_photos][at_edge[best[d], :, d] > 0.5]) for d in (0, 1)]
+    return _LOG_SCALES[best] if min(map(len, cut)) >= _FEWEST_CUT else None

@@ -1,0 +1,204 @@
+"""What must hold of any detector's outputs if they are read rightly, whatever the image shows."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.heads.families import HEADS
+from onnxpost.heads.pictures import ImageSize
+from onnxpost.heads.readings import Reading
+from onnxpost.reference.arrays import Array, sigmoid
+from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
+from onnxpost.spec.head import SCORE_COLUMNS, Column, Head
+
+Columns = dict[Column, Array]
+_MANY = 50  # rows, enough that a pattern in them is no chance
+_END_TO_END_ROWS = 300
+_LOOKALIKES = ("yolov8-corners", "yolov6", "yolox-decoded")  # have the shapes of commoner heads
+_LAST_OPERATORS = {"yolox-decoded": "Exp", "detr": "MatMul", "rtdetr": "MatMul"}
+_TASKS: dict[str, Column] = {"segment": "coefficients", "pose": "keypoints", "obb": "angle"}
+
+
+class Weight(IntEnum):
+    DOUBT = 0  # the reading is not chosen without an experiment, but may be named
+    AGAINST = 1  # even if it is named, it gives way to one that has no objection
+    FATAL = 2
+
+
+class Objection(NamedTuple):
+    text: str
+    weight: Weight = Weight.AGAINST
+
+    @property
+    def fatal(self) -> bool:
+        return self.weight == Weight.FATAL
+
+
+DOUBT, AGAINST, FATAL = Weight
+
+
+def against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:
+    """From a sample of rows, most of which show the background."""
+    head = reading.head
+    for name in filter(head.has, SCORE_COLUMNS):
+        values = columns[name]
+        if head.activation == "none" and not _are_probabilities(values):
+            # `boxes` takes scores as they are.
+            yield Objection(
+                "its scores are not probabilities", DOUBT if head.name == "boxes" else FATAL
+            )
+        elif head.activation != "none" and -100 * values.min() < values.max() <= 1.01:
+            yield Objection("its scores are probabilities already")  # not merely logits near 0
+    if head.has("label") and ((columns["label"] < 0) | (columns["label"] % 1 != 0)).any():
+        yield Objection("its labels are not whole numbers", FATAL)
+    if _is_yolov6(reading) and not (columns["unused"] == 1).all():
+        yield Objection("its objectness is not always 1", FATAL)
+    filled = columns["box" if head.has("box") else "size"].any(1)
+    if filled.any() and not filled.all() and not columns[head.deciding_column].any():
+        yield Objection("only some of its rows hold a box, and none of those a score", DOUBT)
+    if len(columns[head.deciding_column]) < _MANY:
+        return
+    if np.median(best_scores(head, columns)) > 0.3:
+        weight = DOUBT if head.activation == "none" else AGAINST  # stand-ins give any probabilities
+        yield Objection("it would find objects everywhere", weight)
+    if head.has("classes"):
+        yield from _against_classes(head, columns)
+
+
+def _is_yolov6(reading: Reading) -> bool:
+    return reading.family is HEADS["yolov6"]
+
+
+def best_scores(head: Head, columns: Columns) -> Array:
+    """The best score of each row."""
+    if head.has("label"):
+        head, columns = head.model_copy(update={"num_classes": 1}), columns | {"label": np.zeros(1)}
+    return np.asarray(decode_scores(head, columns).max(1))
+
+
+def _against_classes(head: Head, columns: Columns) -> Iterator[Objection]:
+    classes = columns["classes"]
+    shares = classes.shape[1] > 1 and abs(classes.sum(1) - 1).max() < 0.02
+    if head.background != "none" and head.activation == "none" and not shares:
+        yield Objection("its scores do not sum to 1", DOUBT)
+    elif head.background != "none" and head.activation != "sigmoid":
+        background = 0 if head.background == "first" else classes.shape[1] - 1
+        if (classes.argmax(1) == background).mean() < 0.6:
+            yield Objection(f"its {head.background} class is no background", DOUBT)
+    elif not head.has("objectness"):
+        if shares or head.activation == "softmax":
+            yield Objection("its scores sum to 1, so one class may be a background", DOUBT)
+    elif not shares and head.activation != "softmax":
+        # Classes are trained only where there is an object, so elsewhere they are not held down.
+        squash = np.asarray if head.activation == "none" else sigmoid
+        if np.median(squash(columns["objectness"])) > 0.2 * np.median(squash(classes.max(1))):
+            yield Objection("its objectness behaves like one more class", DOUBT)
+
+
+def against_boxes(
+    head: Head, columns: Columns, priors: Array | None, size: ImageSize
+) -> Iterator[Objection]:
+    """From a sample of rows from all over the image, and their priors."""
+    codes = (
+        columns["box"] if "box" in columns else np.hstack([columns["position"], columns["size"]])
+    )
+    filled = codes.any(1)
+    if not filled.any():
+        return
+    boxes = decode_boxes(head.model_copy(update={"clip": False}), columns, priors, size)[filled]
+    codes, extent = codes[filled], np.array(size[::-1])
+    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+    are_corners = len(codes) > _MANY and (codes[:, 2:4] > codes[:, :2]).all(1).mean() > 0.97
+    if (sides < 0).any(1).mean() > (0.3 if head.box in ("xyxy", "distances") else 0.1):
+        yield Objection("its boxes would have negative sizes")
+    elif (~((abs(centres / extent - 0.5) < 1) & (sides < 4 * extent))).any(1).mean() > 0.2:
+        yield Objection("its boxes would lie outside the image")
+    elif abs(boxes).max() <= 4:
+        yield Objection("its boxes are not in pixels", DOUBT if head.name == "boxes" else AGAINST)
+    elif are_corners and (
+        head.box in ("cxcywh", "xywh")
+        or (head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1)
+    ):
+        yield Objection("its boxes are corners")
+    elif head.coded and head.bins != 1 and _are_probabilities(codes):
+        yield Objection("its bins are not logits")
+    elif head.coded and head.box != "distances":
+        squashed = _are_probabilities(codes[:, :2])
+        if squashed != head.box_sigmoid_applied and head.box_coding.size != "linear":
+            yield Objection(f"its box offsets are {'never' if squashed else 'also'} negative")
+    if head.keypoints:
+        points = decode_keypoints(head, columns, priors, size)[filled]
+        yield from _against_keypoints(head, columns["keypoints"][filled], points, boxes)
+
+
+def _against_keypoints(
+    head: Head, codes: Array, points: Array, boxes: Array
+) -> Iterator[Objection]:
+    if head.coded:
+        places = codes.reshape(points.shape)[..., :2]
+        all_low = places.mean() < -2.5 and places.mean(0).max() < 0
+        if all_low or (_are_probabilities(places) and head.keypoint_unit != "box"):
+            yield Objection("its keypoints behave like class scores")
+        return
+    centres, side = (boxes[:, :2] + boxes[:, 2:]) / 2, np.median(abs(boxes[:, 2:] - boxes[:, :2]))
+    away = np.median(abs(points[..., :2] - centres[:, None]), 0) / max(side, 1)
+    if np.median(away) > 3 or away.max() > 12 or abs(points[..., :2]).max(0).min() <= 4:
+        yield Objection("its keypoints would lie far from their boxes")
+    elif points.shape[2] == 3 and not _are_probabilities(points[..., 2]):
+        yield Objection("its keypoints have no scores")
+
+
+def _are_probabilities(values: Array) -> bool:
+    return bool(values.min() >= -1e-3 and values.max() <= 1.01)
+
+
+def against_facts(reading: Reading) -> Iterator[Objection]:
+    """From the shapes, the operators and the metadata."""
+    head, facts, name = reading.head, reading.facts, reading.nearest.name
+    last = frozenset().union(*(output.last_operators for output in reading.outputs))
+    if "grid" in reading.differences:
+        yield Objection("its anchors do not fill the grids of this head")
+    if "number of rows" in reading.differences and reading.family:
+        yield Objection("it has too many rows to do without NMS", DOUBT)
+    if reading.is_blind:
+        lookalike = name in _LOOKALIKES or (head.keypoints and not facts.keypoints)
+        if head.coded or head.normalised or lookalike or reading.is_transposed:
+            weight = FATAL if _is_yolov6(reading) else DOUBT
+            yield Objection("no values show that it is read so", weight)
+    operator = _LAST_OPERATORS.get(name)
+    if operator and operator not in last and not facts.is_network:
+        yield Objection(f"it does not end in a {operator}", DOUBT)
+    picks = last & {"TopK", "ArgMax"} or facts.end_to_end
+    if head.has("label") and not (picks or _END_TO_END_ROWS in reading.outputs[0].shape):
+        yield Objection("nothing shows that it picks a label for each row", DOUBT)
+    yield from _against_task(head, facts.task, rotates={"Cos", "Sin"} <= last)
+    for output, (tensor, used) in product(reading.unread, next(head.by_level(reading.outputs))):
+        lengths = zip(tensor.axes, output.shapes_seen[0], used.shapes_seen[0], strict=False)
+        same_anchors = len(output.shape) == len(used.shape) and all(
+            a == b or axis == "C" for axis, a, b in lengths
+        )
+        if same_anchors and head.coded:
+            yield Objection(f"it does not explain {output.name}", DOUBT)
+
+
+def _against_task(head: Head, task: str | None, rotates: bool) -> Iterator[Objection]:
+    column = _TASKS.get(task or "")
+    if column and not head.has(column):
+        weight = FATAL if column == "angle" and head.coded else AGAINST
+        yield Objection(f"the metadata has the task {task}", weight)
+    elif task == "detect" and (head.has("angle") or head.has("coefficients")):
+        yield Objection("the metadata has the task detect")
+    elif not column and head.has("angle") and not rotates:
+        yield Objection("its boxes are not rotated", DOUBT)
+    elif not task and rotates and head.priors and not (head.has("angle") or head.coded):
+        yield Objection("its boxes are rotated")
+
+
+def has_named_classes(reading: Reading) -> bool:
+    """Whether the metadata names as many classes as the head has, with or without a background."""
+    head = reading.head
+    counts = head.num_classes, head.foreground.stop - head.foreground.start
+    return reading.facts.named_classes in counts

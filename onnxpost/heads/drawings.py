@@ -1,0 +1,192 @@
+"""Objects that many detectors know, drawn on tiles so that their boxes are known too."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+Box = tuple[float, float, float, float]
+_SIDE = 400  # pixels of a tile; shapes are given in hundredths of it
+_SKIN, _SHADE, _HAIR = "#e0ac8c", "#b98264", "#3a2618"
+
+
+class Drawing(NamedTuple):
+    tile: Image.Image  # RGBA
+    boxes: tuple[Box, ...]  # what a detector may find on it, in fractions of the tile
+
+
+class _Pen:
+    """Draws into a square part of a tile, in hundredths of that part."""
+
+    def __init__(self, tile: Image.Image, x: float = 0, y: float = 0, side: float = 100) -> None:
+        self._draw, self._unit = ImageDraw.Draw(tile), side * _SIDE / 1e4
+        self._origin = x * _SIDE / 100, y * _SIDE / 100
+
+    def _at(self, *numbers: float) -> list[float]:
+        return [self._origin[i % 2] + n * self._unit for i, n in enumerate(numbers)]
+
+    def oval(self, colour: str, x: float, y: float, across: float, down: float) -> None:
+        self._draw.ellipse(self._at(x - across, y - down, x + across, y + down), colour)
+
+    def block(self, colour: str, *box: float, radius: float = 0) -> None:
+        self._draw.rounded_rectangle(self._at(*box), round(radius * self._unit), colour)
+
+    def shape(self, colour: str, *points: float) -> None:
+        self._draw.polygon(self._at(*points), colour)
+
+    def regular(self, colour: str, x: float, y: float, radius: float, corners: int) -> None:
+        turns = [(2 * corner + 1) * math.pi / corners for corner in range(corners)]
+        points = [(x + radius * math.sin(turn), y + radius * math.cos(turn)) for turn in turns]
+        self.shape(colour, *(number for point in points for number in point))
+
+    def line(self, colour: str, width: float, *points: float) -> None:
+        self._draw.line(self._at(*points), colour, max(round(width * self._unit), 1))
+        for x, y in zip(points[::2], points[1::2], strict=True):
+            self.oval(colour, x, y, width / 2, width / 2)
+
+    def text(self, colour: str, x: float, y: float, size: float, text: str) -> None:
+        font, bold = ImageFont.load_default(size * self._unit), round(size * self._unit / 36)
+        left, top = self._at(x, y)
+        self._draw.text((left, top), text, colour, font, "mm", stroke_width=bold)
+
+
+def _head(pen: _Pen) -> None:
+    pen.block(_SHADE, 39, 65, 61, 90)
+    pen.oval(_HAIR, 50, 33, 28, 29)
+    for x in (25.0, 75.0):
+        pen.oval(_SHADE, x, 48, 3.5, 7)
+    pen.oval(_SHADE, 50, 48, 24.5, 32)
+    pen.oval(_SKIN, 49.5, 47, 22.5, 30)
+    for x in (39.5, 60.5):
+        pen.oval("#c69073", x, 41.5, 7.5, 5)
+        pen.oval("#4a3028", x, 42, 5.4, 2.7)
+        pen.oval("#e8e0da", x, 42.5, 4.8, 2)
+        pen.oval("#2a1c14", x, 42.2, 2.3, 2.3)
+        pen.line(_HAIR, 1.7, x - 6, 36.5, x, 35, x + 6, 36.5)
+        pen.oval("#e2a088", 50 + 1.3 * (x - 50), 55, 5, 4)
+    pen.shape("#cc9676", 51, 42, 56, 56, 44, 56, 49, 42)
+    pen.line("#ecbfa2", 2.4, 49.8, 43, 49.8, 53)
+    pen.line("#7c4c3a", 1.5, 45.5, 56.3, 50, 57.5, 54.5, 56.3)
+    pen.oval("#b4625a", 50, 66, 8.5, 3)
+    pen.line("#5c2824", 1, 41, 64.8, 46, 65.8, 54, 65.8, 59, 64.8)
+
+
+def _face(tile: Image.Image) -> list[Box]:
+    _Pen(tile).block("#34507c", 10, 84, 90, 100, radius=7)
+    _head(_Pen(tile))
+    return [(25, 18, 75, 80), (21, 4, 79, 80), (10, 4, 90, 100)]
+
+
+def _figure(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    for side in (-1, 1):
+        pen.line("#28344e", 8.5, 50 + 5 * side, 54, 50 + 7 * side, 73, 50 + 8 * side, 91)
+        pen.oval("#181818", 50 + 9.5 * side, 96, 6, 3)
+        pen.line(_SKIN, 4.2, 50 + 15 * side, 38, 50 + 17 * side, 53)
+        pen.line("#8c2424", 6, 50 + 10 * side, 25, 50 + 15 * side, 39)
+    pen.shape("#b03030", 39, 22, 50, 20, 61, 22, 59, 42, 60, 54, 40, 54, 41, 42)
+    pen.line("#201814", 1.6, 41, 53, 59, 53)
+    _head(_Pen(tile, 38, 0, 24))
+    return [(31, 1, 69, 99), (44, 4.3, 56, 19.2)]
+
+
+def _sign(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    pen.block("#606468", 47, 70, 53, 100)
+    pen.regular("#f0f0f0", 50, 42, 43.3, 8)
+    pen.regular("#c01820", 50, 42, 40, 8)
+    pen.text("#f8f8f8", 50, 42, 26, "STOP")
+    return [(10, 2, 90, 82)]
+
+
+def _ball(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    for step in range(24):
+        colour = f"#{200 + 2 * step:02x}{90 + 3 * step:02x}{8 + step:02x}"
+        pen.oval(colour, 50 - step / 2, 50 - step / 2, 40 - 1.5 * step, 40 - 1.5 * step)
+    return [(10, 10, 90, 90)]
+
+
+def _number_plate(pen: _Pen, ground: str, ink: str) -> None:
+    pen.block(ink, 4, 36, 96, 64, radius=2)
+    pen.block(ground, 5.5, 37.5, 94.5, 62.5, radius=2)
+    pen.text(ink, 50, 50, 19, "KA·52738")
+
+
+def _plate(tile: Image.Image) -> list[Box]:
+    _Pen(tile).block("#383c40", 0, 24, 100, 76, radius=6)
+    _number_plate(_Pen(tile, 10, 10, 80), "#1c44b0", "#f0f0f0")
+    return [(13.2, 38.8, 86.8, 61.2)]
+
+
+def _car(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    pen.oval("#303030", 50, 83, 46, 3)
+    pen.shape("#a8b0b8", 26, 16, 74, 16, 86, 42, 14, 42)
+    pen.shape("#202c38", 28, 20, 72, 20, 80, 39, 20, 39)
+    pen.block("#b8c0c8", 6, 40, 94, 74, radius=8)
+    pen.block("#585e64", 7, 68, 93, 76, radius=3)
+    for x in (18, 82):
+        pen.block("#141414", x - 8, 74, x + 8, 85, radius=2)
+        pen.block("#b01818", x - 9, 47, x + 9, 54, radius=2)
+        pen.oval("#303438", 50 + 1.25 * (x - 50), 36, 4, 2.5)
+    _number_plate(_Pen(tile, 33, 42, 34), "#f0f0e8", "#181818")
+    return [(6, 16, 94, 85), (34.4, 54.2, 65.6, 63.8)]
+
+
+def _hand(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    fingers = [
+        (38, 52, 30, 14),
+        (48, 50, 47, 7),
+        (58, 51, 63, 12),
+        (66, 56, 78, 26),
+        (38, 72, 16, 50),
+    ]
+    for colour, less in ((_SHADE, 0), (_SKIN, 2)):
+        pen.line(colour, 24 - less, 53, 80, 54, 100)
+        pen.oval(colour, 52, 63, 21 - less / 2, 22 - less / 2)
+        for finger in fingers:
+            pen.line(colour, 10 - less, *finger)
+    pen.line("#c89274", 0.9, 35, 58, 46, 66, 49, 80)
+    pen.line("#c89274", 0.9, 44, 54, 58, 59, 70, 60)
+    for x, y, tip_x, tip_y in fingers[:4]:
+        for share in (0.25, 0.6):
+            across, down = x + share * (tip_x - x), y + share * (tip_y - y)
+            pen.line("#c89274", 0.8, across - 3, down, across + 3, down)
+    return [(11, 2, 83, 86), (27, 42, 75, 88)]
+
+
+def _page(tile: Image.Image) -> list[Box]:
+    pen = _Pen(tile)
+    pen.block("#fcfcfc", 0, 0, 100, 100)
+    text = "the box of each object is known, so that a reading can be put to a test. " * 3
+    for row in range(7):
+        pen.text("#101010", 50, 10 + 5 * row, 3.9, text[9 * row :][:50])
+    for row in range(6):
+        pen.line("#101010", 0.4, 8, 54 + 8 * row, 92, 54 + 8 * row)
+        pen.line("#101010", 0.4, 8 + 16.8 * row, 54, 8 + 16.8 * row, 94)
+    for cell in range(25):
+        pen.text(
+            "#101010", 16.4 + 16.8 * (cell % 5), 58 + 8 * (cell // 5), 3.9, f"{cell * 3.7:.1f}"
+        )
+    return [(8, 8, 92, 42), (8, 54, 92, 94), (0, 0, 100, 100)]
+
+
+_OBJECTS: dict[str, Callable[[Image.Image], list[Box]]] = {
+    draw.__name__[1:]: draw for draw in (_face, _figure, _sign, _ball, _plate, _car, _hand, _page)
+}
+
+
+@cache
+def drawing(name: str) -> Drawing:
+    """One of face, figure, sign, ball, plate, car, hand and page.
+
+    >>> drawing("ball").boxes
+    ((0.1, 0.1, 0.9, 0.9),)
+    """
+    tile = Image.new("RGBA", (_SIDE, _SIDE), (128, 128, 128, 0))
+    boxes = tuple((a / 100, b / 100, c / 100, d / 100) for a, b, c, d in _OBJECTS[name](tile))
+    return Drawing(tile.filter(ImageFilter.BoxBlur(1)), boxes)

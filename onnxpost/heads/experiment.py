@@ -1,0 +1,217 @@
+"""Running a detector on test pictures, and reading its outputs in many ways at little cost."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import onnx
+
+from onnxpost.heads import checks
+from onnxpost.heads.checks import Columns, Objection
+from onnxpost.heads.facts import read_facts
+from onnxpost.heads.measurement import Detections, Measurement, measure, promise
+from onnxpost.heads.pictures import ImageSize, Picture, drawn_picture
+from onnxpost.heads.preparation import Preparation
+from onnxpost.heads.readings import Reading
+from onnxpost.model.interface import USUAL_SIZE
+from onnxpost.model.probe import Probe
+from onnxpost.model.runtime import Tensors
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
+from onnxpost.reference.decode.priors import prior_boxes
+from onnxpost.reference.decode.tables import head_table
+from onnxpost.spec.head import Column, Head
+from onnxpost.spec.options import Options
+
+FIRST_PICTURES = 4
+_SAMPLED_ROWS = 256
+_ROWS_FOR_A_VIEW = 12
+_FEWEST_ROWS = 32  # of a picture
+_KEPT_RUNS = 24
+
+
+class Run:
+    """A detector's outputs on one input. Readings that agree on the scores share the work."""
+
+    def __init__(self, tensors: Tensors, size: ImageSize) -> None:
+        self._tensors, self.size = tensors, size
+        self._tables: dict[Hashable, Array] = {}
+        self._samples: dict[Hashable, tuple[Array, Columns, list[Objection]]] = {}
+
+    @np.errstate(all="ignore")
+    def against_scores(self, reading: Reading) -> list[Objection]:
+        """What the values say against the way in which a reading takes the scores."""
+        return self._sampled(reading)[2]
+
+    @np.errstate(all="ignore")
+    def against_boxes(self, reading: Reading) -> list[Objection]:
+        """What they say against its boxes and keypoints."""
+        head, (anchors, columns, _) = reading.head, self._sampled(reading)
+        size = head.input_size or self.size
+        return [*checks.against_boxes(head, columns, _priors(head, size, anchors), size)]
+
+    def _sampled(self, reading: Reading) -> tuple[Array, Columns, list[Objection]]:
+        """Some anchors that are finite, their columns, and the objections to their scores."""
+        if reading.score_key not in self._samples:
+            anchors = _sample(0 if reading.is_blind else len(self._table(reading, 0)))
+            columns = self._columns(reading, anchors)
+            sound = np.isfinite(np.hstack([*columns.values()])).all(1)
+            columns = {name: values[sound] for name, values in columns.items()}
+            found = [*checks.against_scores(reading, columns)] if sound.any() else []
+            self._samples[reading.score_key] = anchors[sound], columns, found
+        return self._samples[reading.score_key]
+
+    @np.errstate(all="ignore")
+    def best_rows(self, reading: Reading, count: int) -> tuple[Array, Columns]:
+        """The anchors that score best, and their columns."""
+        head, column = reading.head, reading.head.deciding_column
+        index = next(at for at, tensor in enumerate(head.tensors) if column in tensor.columns)
+        values = self._table(reading, index)[:, head.spans(head.tensors[index])[column]]
+        bound = (values[:, head.foreground] if column == "classes" else values).max(1)
+        if column == "classes" and head.activation == "softmax" and head.background != "none":
+            bound = bound - values[:, 0 if head.background == "first" else -1]
+        anchors = _largest(bound, 4 * count)
+        anchors = anchors[
+            _largest(checks.best_scores(head, self._columns(reading, anchors)), count)
+        ]
+        return anchors, self._columns(reading, anchors)
+
+    def _table(self, reading: Reading, index: int) -> Array:
+        """[N, width]: one of the head's tensors over all levels, for the first image."""
+        head, tensor = reading.head, reading.head.tensors[index]
+        outputs = tuple(level[index][1] for level in head.by_level(reading.outputs))
+        key = outputs, tensor.axes, head.row_width(tensor), head.shared_classes and tensor.columns
+        if key not in self._tables:
+            levels = [head_table(head, tensor, self._tensors[each.name])[0] for each in outputs]
+            self._tables[key] = levels[0] if len(levels) == 1 else np.concatenate(levels)
+        return self._tables[key]
+
+    def _columns(self, reading: Reading, anchors: Array) -> Columns:
+        columns: dict[Column, Array] = {}
+        for index, tensor in enumerate(reading.head.tensors):
+            rows = self._table(reading, index)[anchors]
+            columns |= {name: rows[:, span] for name, span in reading.head.spans(tensor).items()}
+        return columns
+
+
+class Experiment:
+    """Shows pictures to a detector, once each, and measures how well a reading explains them."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.size = probe.image.size if probe.image else USUAL_SIZE
+        self.noise = Run(probe.samples[0].tensors, self.size)
+        self._probe = probe
+        self.run = lru_cache(_KEPT_RUNS)(self._run)
+        self._rows: dict[Hashable, tuple[Array, Columns]] = {}
+        self._joined: dict[Hashable, tuple[Detections, Columns]] = {}
+
+    def drawn(self, count: int = FIRST_PICTURES) -> tuple[Picture, ...]:
+        return tuple(drawn_picture(index, self.size) for index in range(count))
+
+    def _run(self, picture: Picture, preparation: Preparation) -> Run:
+        return Run(self._probe(self._probe.feeds(preparation(picture.pixels))), self.size)
+
+    @np.errstate(all="ignore")
+    def detections(
+        self,
+        reading: Reading,
+        pictures: Sequence[Picture],
+        preparation: Preparation,
+        keypoints: bool = True,
+    ) -> Detections:
+        """The best anchors of all pictures, decoded and not suppressed."""
+        head, key = reading.head, (reading.score_key, preparation, *pictures)
+        if key not in self._joined:
+            self._joined[key] = self._scored(reading, pictures, preparation)
+        found, columns = self._joined[key]
+        priors = _priors(head, self.size, found.anchors)
+        boxes = np.nan_to_num(decode_boxes(head, columns, priors, self.size)).clip(-1e6, 1e6)
+        if keypoints and head.keypoints and head.coded:
+            found = found._replace(keypoints=decode_keypoints(head, columns, priors, self.size))
+        return found._replace(boxes=boxes)
+
+    def _scored(
+        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
+    ) -> tuple[Detections, Columns]:
+        head, rows = reading.head, []
+        for picture in pictures:
+            if (key := (reading.score_key, preparation, picture)) not in self._rows:
+                count = max(_ROWS_FOR_A_VIEW * len(picture.views), _FEWEST_ROWS)
+                self._rows[key] = self.run(picture, preparation).best_rows(reading, count)
+            rows.append(self._rows[key])
+        anchors = np.concatenate([own for own, _ in rows])
+        places = np.repeat(np.arange(len(rows)), [len(own) for own, _ in rows])
+        columns = {name: np.concatenate([each[name] for _, each in rows]) for name in rows[0][1]}
+        scores = np.nan_to_num(checks.best_scores(head, columns)).clip(0, 1)
+        total = (
+            scores
+            if head.has("label")
+            else np.nan_to_num(np.linalg.norm(decode_scores(head, columns), axis=1))
+        )
+        kept = np.argsort(-scores, kind="stable")[: (scores > 0.25 * scores.max(initial=0)).sum()]
+        found = Detections(
+            places[kept],
+            anchors[kept],
+            scores[kept],
+            (scores[kept] / total[kept]) ** 2,
+            np.zeros(0),
+            None,
+        )
+        return found, {name: values[kept] for name, values in columns.items()}
+
+    def promise(
+        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
+    ) -> float:
+        """A quick and rough stand-in for the merit of `measure`."""
+        found = self.detections(reading, pictures, preparation, keypoints=False)
+        return promise(found, pictures)
+
+    def measure(
+        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
+    ) -> Measurement:
+        return measure(self.detections(reading, pictures, preparation), pictures)
+
+
+def picture_test(
+    model: onnx.ModelProto, head: Head, outputs: Iterable[str], options: Options
+) -> Measurement:
+    """How well a detector finds the objects of the drawn pictures.
+
+    `head` and `outputs` are those of a recipe. `options` give the image's preparation, and its
+    size if the detector takes any.
+
+    >>> import onnx
+    >>> recipe = onnxpost.inspect("detector.onnx").recipe
+    >>> model = onnx.load("yolov8n.onnx")
+    >>> picture_test(model, recipe.head, recipe.outputs, recipe.options).hits > 0
+    True
+    """
+    probe = Probe(model, [*outputs], options.size)
+    facts, experiment = read_facts(probe, ordered=True), Experiment(probe)
+    reading = Reading(head, facts.outputs, facts, head)
+    return experiment.measure(reading, experiment.drawn(), Preparation.of(dict(options)))
+
+
+def _largest(values: Array, count: int) -> Array:
+    return np.argsort(-np.nan_to_num(values, nan=-np.inf), kind="stable")[:count]
+
+
+@lru_cache(64)
+def _sample(anchors: int) -> Array:
+    """Rows from all over a table. Its first ones are where a list of detections has its best."""
+    chosen = np.random.default_rng(0).permutation(anchors)[:_SAMPLED_ROWS]
+    return np.union1d(chosen, np.arange(min(anchors, 8)))
+
+
+_PRIORS: dict[Hashable, Array] = {}
+
+
+def _priors(head: Head, size: ImageSize, anchors: Array) -> Array | None:
+    if not (head.coded and len(anchors)):
+        return np.zeros((3, 0, 2)) if head.coded else None
+    key = head.priors, head.prior_by_prior, head.input_size or size, head.export_size
+    if key not in _PRIORS:
+        if len(_PRIORS) > 64:
+            _PRIORS.clear()
+        _PRIORS[key] = prior_boxes(head, size)
+    return _PRIORS[key][:, anchors]

@@ -1,0 +1,245 @@
+"""The parts that heads are made of. Each is some keys of a `Head`, and any may meet any other."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+Part = dict[str, Any]
+Sizes = list[list[tuple[float, float]]]
+
+
+def tensors(axes: str, *columns: str) -> Part:
+    """A tensor with these axes for each string of column names."""
+    return {"tensors": [{"axes": axes, "columns": names.split()} for names in columns]}
+
+
+def _squares(*levels: Iterable[float]) -> Sizes:
+    return [[(side, side) for side in level] for level in levels]
+
+
+def _pairs(text: str) -> Sizes:
+    """Sizes as YOLO's configurations write them, with a slash between levels."""
+    levels = [[pair.partition(",") for pair in level.split()] for level in text.split("/")]
+    return [[(float(width), float(height)) for width, _, height in level] for level in levels]
+
+
+def _oblong(side: float, ratio: float) -> tuple[float, float]:
+    return side * math.sqrt(ratio), side / math.sqrt(ratio)
+
+
+def _ssd_sizes(scales: Sequence[float], ratios: Sequence[Sequence[int]]) -> Sizes:
+    """Two squares, then a wide and a tall box for each ratio; none larger than the image."""
+    levels = []
+    for scale, following, own in zip(scales, scales[1:], ratios, strict=False):
+        stretches = [math.sqrt(ratio) ** power for ratio in own for power in (1, -1)]
+        oblongs = [(min(scale * each, 1), min(scale / each, 1)) for each in stretches]
+        levels.append(_squares([scale, min(math.sqrt(scale * following), 1)])[0] + oblongs)
+    return levels
+
+
+def _tensorflow_ssd_sizes() -> Sizes:
+    scales = (0.35, 0.5, 0.65, 0.8, 0.95, 1)
+    return [[(0.1, 0.1), _oblong(0.2, 2), _oblong(0.2, 0.5)]] + [
+        [
+            *(_oblong(scale, r) for r in (1, 2, 0.5, 3, 1 / 3)),
+            _oblong((scale * following) ** 0.5, 1),
+        ]
+        for scale, following in pairwise(scales)
+    ]
+
+
+def _retinanet_sizes(base: int) -> list[tuple[float, float]]:
+    """Three ratios of three sides, with corners on whole pixels."""
+    sides = [int(base * 2 ** (third / 3)) for third in range(3)]
+    return [
+        (2 * round(side / math.sqrt(ratio) / 2), 2 * round(side * math.sqrt(ratio) / 2))
+        for ratio in (0.5, 1, 2)
+        for side in sides
+    ]
+
+
+def _efficientdet_sizes(base: int) -> list[tuple[float, float]]:
+    return [_oblong(base * 2 ** (third / 3), ratio) for third in range(3) for ratio in (1, 2, 0.5)]
+
+
+def _dense(count: int) -> list[tuple[float, float]]:
+    return [(x / count, y / count) for y in range(count) for x in range(count)]
+
+
+def with_priors(box: Part, **priors: Any) -> Part:
+    """A box coding with some keys of its priors changed."""
+    return box | {"priors": box.get("priors", {}) | priors}
+
+
+# Box codings, each with the priors that it is used with.
+
+CENTRED: Part = {"offset": 0.5}
+DISTANCES: Part = {"box": "distances", "priors": CENTRED}
+BINS = DISTANCES | {"bins": None}
+YOLOX: Part = {"box": "deltas", "priors": {}}
+YOLOV5: Part = {"box": "yolov5", "priors": CENTRED | {"per_cell": 3, "order": "prior"}}
+YOLOV3 = YOLOV5 | {"box": "yolov3"}
+VARIANCES: Part = {"box": "deltas", "weights": (10, 10, 5, 5), "priors": CENTRED}
+FASTESTDET: Part = {
+    "box": "custom",
+    "coding": {"centre": "tanh", "unit": "step", "size": "sigmoid"},
+    "priors": {"sizes": [[(1, 1)]], "relative": True},
+}
+
+YOLO_ANCHORS = {
+    "yolov5": _pairs("10,13 16,30 33,23 / 30,61 62,45 59,119 / 116,90 156,198 373,326"),
+    "yolov7": _pairs("12,16 19,36 40,28 / 36,75 76,55 72,146 / 142,110 192,243 459,401"),
+    "face": _pairs("4,5 8,10 13,16 / 23,29 43,55 73,105 / 146,217 231,300 335,433"),
+    "p6": _pairs(
+        "19,27 44,40 38,94 / 96,68 86,152 180,137 / 140,301 303,264 238,542 / "
+        "436,615 739,380 925,792"
+    ),
+    "tiny": _pairs("10,14 23,27 37,58 / 81,82 135,169 344,319"),
+    "fastestv2": _pairs(
+        "12.64,19.39 37.88,51.48 55.71,138.31 / 126.91,78.23 131.57,214.55 279.92,258.87"
+    ),
+    "yolov2-voc": _pairs("34.56,38.08 109.44,141.12 212.16,364.16 301.44,163.52 531.84,336.64"),
+    "yolov2-coco": _pairs("18.33,21.68 59.98,66 106.83,175.18 252.25,112.89 312.66,293.38"),
+}
+
+_PYRAMID = (8, 16, 32, 64, 128)
+ULTRAFACE = with_priors(
+    VARIANCES,
+    strides=(8, 16, 32, 64),
+    sizes=_squares((10, 16, 24), (32, 48), (64, 96), (128, 192, 256)),
+    step="spread",
+    clamp=True,
+)
+RETINAFACE = with_priors(
+    VARIANCES, strides=(8, 16, 32), sizes=_squares((16, 32), (64, 128), (256, 512))
+)
+# RetinaFace's slim networks and the first YuNet have UltraFace's sizes on whole strides.
+SLIM_FACE = with_priors(ULTRAFACE, step="stride", clamp=False)
+FACEBOXES = with_priors(
+    VARIANCES,
+    strides=(32, 64, 128),
+    sizes=_squares([32] * 16 + [64] * 4 + [128], [256], [512]),
+    offsets=[[*_dense(4), *_dense(2), (0.5, 0.5)], [(0.5, 0.5)], [(0.5, 0.5)]],
+)
+SSD = with_priors(
+    VARIANCES,
+    strides=(8, 16, 32, 64, 100, 300),
+    sizes=_ssd_sizes(
+        (0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05), ([2], [2, 3], [2, 3], [2, 3], [2], [2])
+    ),
+    relative=True,
+)
+SSDLITE = with_priors(
+    SSD,
+    strides=(16, 32, 64, 128, 256, 512),
+    sizes=_ssd_sizes((0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1), [[2, 3]] * 6),
+    step="spread",
+)
+TENSORFLOW_SSD = with_priors(SSDLITE, sizes=_tensorflow_ssd_sizes()) | {"y_first": True}
+FCOS: Part = {"box": "distances", "priors": {"strides": _PYRAMID, "step": "spread-floor"}}
+RETINANET = with_priors(FCOS, sizes=[_retinanet_sizes(4 * s) for s in _PYRAMID]) | {"box": "deltas"}
+
+
+def efficientdet(scale: int) -> Part:
+    """Nine priors a cell, the smallest `scale` strides wide."""
+    sizes = [_efficientdet_sizes(scale * stride) for stride in _PYRAMID]
+    priors = CENTRED | {"strides": _PYRAMID, "sizes": sizes, "step": "spread"}
+    return {"box": "deltas", "y_first": True, "priors": priors}
+
+
+def mediapipe(*per_cell: int) -> Part:
+    """Offsets and sizes in pixels, for so many priors in a cell of each level."""
+    priors = CENTRED | {"sizes": [[(1, 1)] * count for count in per_cell]}
+    return {"box": "custom", "coding": {"size": "linear"}, "priors": priors}
+
+
+def _on_any_grid(box: Part, *per_cell: int) -> list[Part]:
+    return [
+        with_priors(box, offset=offset, per_cell=count, order=order)
+        for count in per_cell
+        for order in ("cell", "prior")[: min(count, 2)]
+        for offset in ((0.5,) if box["box"].startswith("yolo") or "weights" in box else (0, 0.5))
+    ]
+
+
+PLAIN_BOXES: list[Part] = [
+    {"box": box, "normalised": normalised, "y_first": y_first}
+    for box in ("xyxy", "cxcywh", "xywh")
+    for normalised in (False, True)
+    for y_first in (False, True)
+]
+# These need sizes, which no raw export holds: those of a stock set, or fitted ones.
+ANCHORED_BOXES = [
+    *_on_any_grid(YOLOV5, 1, 2, 3, 4),
+    *_on_any_grid(YOLOV3, 3, 5),
+    *_on_any_grid(VARIANCES, 1, 2, 3, 4, 6),
+]
+STOCK_ANCHORS = [
+    *(
+        with_priors(box, sizes=sizes, order=order)
+        for sizes in YOLO_ANCHORS.values()
+        for box in (YOLOV5, YOLOV3)
+        for order in ("prior", "cell")
+    ),
+    RETINAFACE,
+    with_priors(RETINAFACE, sizes=_squares((24, 48), (96, 192), (384, 768))),  # for number plates
+    with_priors(RETINAFACE, sizes=_squares((10, 20), (32, 64), (128, 256))),
+]
+CODED_BOXES = [
+    *_on_any_grid(BINS, 1),
+    *_on_any_grid(DISTANCES, 1, 2),
+    *_on_any_grid(YOLOX, 1),
+    *_on_any_grid(YOLOX | {"y_first": True}, 1),
+    # Distances in pixels, as RTMDet has them.
+    *(with_priors(DISTANCES, sizes=_squares(*[[1]] * 3), offset=offset) for offset in (0, 0.5)),
+    # CenterNet's centres and sizes, in cells.
+    {"box": "custom", "coding": {"size": "linear"}, "priors": {}},
+    *(mediapipe(*per_cell) for per_cell in ((2, 6), (2, 2, 6), (1,))),
+    *(efficientdet(scale) | {"y_first": y_first} for scale in (4, 3) for y_first in (True, False)),
+    *(box | {"y_first": y_first} for box in (SSDLITE, TENSORFLOW_SSD) for y_first in (False, True)),
+    with_priors(SLIM_FACE, sides="pooled"),
+    *(FASTESTDET, ULTRAFACE, SLIM_FACE, FACEBOXES, SSD, FCOS, RETINANET),
+    *STOCK_ANCHORS,
+]
+
+# The columns of each output, in orders that no built-in family has.
+OTHER_COLUMNS = [
+    ("box classes objectness",),
+    ("box objectness classes keypoints",),
+    ("box keypoints objectness classes",),
+    ("box objectness classes angle",),
+    ("box label score",),
+    ("label score box",),
+    ("score label box",),
+    ("box", "objectness", "classes"),
+    ("box", "score label"),
+    ("box score", "label"),
+    ("box", "score", "label", "keypoints"),
+    ("classes", "position", "size"),
+    ("box", "classes", "centreness", "keypoints"),
+]
+
+SCORES: list[Part] = [
+    {"activation": activation, "background": background}
+    for activation in ("none", "sigmoid", "softmax")
+    for background in ("none", "first", "last")
+    if activation != "sigmoid" or background == "none"
+]
+
+
+def keypoint_coding(origin: str, unit: str, gain: float = 1, shift: float = 0) -> Part:
+    """A keypoint is origin + (value · gain + shift) · unit."""
+    keys = ("keypoint_origin", "keypoint_unit", "keypoint_gain", "keypoint_shift")
+    return dict(zip(keys, (origin, unit, gain, shift), strict=True))
+
+
+KEYPOINT_CODINGS = [
+    keypoint_coding("centre", "prior"),  # SCRFD, YuNet, MediaPipe, YOLO26
+    keypoint_coding("centre", "prior", 0.1),  # RetinaFace
+    keypoint_coding("cell", "prior"),  # YOLOv5-face
+    keypoint_coding("cell", "step"),
+    keypoint_coding("cell", "step", 2),  # YOLOv8
+    keypoint_coding("cell", "step", 2, -0.5),  # YOLOv7
+    keypoint_coding("box", "box"),  # CenterFace
+]
