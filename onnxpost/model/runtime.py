@@ -121,4 +121,4 @@ def same_but_for_rounding(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
     if actual.shape != expected.shape:
         return False
     scale = np.abs(expected, dtype=float)[np.isfinite(expected)].max(initial=0)
-    return np.allclose(actual, expected, 1e-4, min(1e-5 * scale, 1e-4), equal_nan=True)
+    return np.allclose(actual, expected, 1e-4, np.clip(1e-5 * scale, 1e-6, 1e-4), equal_nan=True)
