@@ -1,6 +1,6 @@
 """python -m compatibility [WORD]: the table, or its rows that contain WORD.
 
-Exits with 1 unless every graph is right on every onnxruntime, and every static one everywhere.
+Exits with 1 unless every graph is right on every runtime. OpenCV need run only the static ones.
 """
 
 import json
@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.harness import print_table
@@ -33,9 +34,11 @@ def main(word: str = "") -> None:
     if not os.environ.get("ONNXPOST_RUNTIMES"):
         sys.exit("Run .ci/runtimes, or set ONNXPOST_RUNTIMES to a folder that it has filled.")
     runtimes = installed(Path(os.environ["ONNXPOST_RUNTIMES"]).absolute())
-    cases = build_cases(word)
+    with ProcessPoolExecutor(2) as builders:
+        cases = [*chain.from_iterable(builders.map(build_cases, (False, True), (word, word)))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        columns = list(pool.map(lambda runtime: try_all(runtime, cases), runtimes))
+        # The slowest runtimes come last in the table, and start first.
+        columns = list(pool.map(lambda runtime: try_all(runtime, cases), runtimes[::-1]))[::-1]
     titles = [f"{each.name} {'.'.join(each.version.split('.')[:2])}" for each in runtimes]
     rows: dict[str, list[str]] = {case.row: [RIGHT] * len(runtimes) for case in cases}
     broken = 0
@@ -45,9 +48,9 @@ def main(word: str = "") -> None:
                 continue
             if rows[case.row][index] != "wrong":  # which is worse than any refusal
                 rows[case.row][index] = verdict.word
-            promised = runtime.is_onnxruntime or case.static
+            promised = case.static or not runtime.needs_static
             broken += promised
-            if promised or word:
+            if promised:
                 place = f"{titles[index]}, {case.row}, {case.variant}"
                 print(f"{place}: {verdict.word}: {verdict.detail}", file=sys.stderr)
     print_table(["Graph", *titles], ([row, *cells] for row, cells in rows.items()))

@@ -43,21 +43,20 @@ class Case:
     static: bool
 
 
-def build_cases(word: str = "") -> list[Case]:
-    """Those of the rows whose title contains `word`."""
+def build_cases(static: bool, word: str = "") -> list[Case]:
+    """Those of the default rows, or of the static ones, whose title contains `word`."""
     cases = []
-    for static in (False, True):
-        for title, variants in _rows(static):
-            row = f"`--static`, {title}" if static else title
-            for variant, (detector, options) in variants.items() if word in row else ():
-                join = onnxpost.chain if detector.heads else onnxpost.attach
-                cap = {"top_k": 200} if static and options.get("nms") == "matrix" else {}
-                options = {"iou": 0.5, "static": static, "verify": False} | cap | options
-                model = join(detector.model, *detector.heads, **options)
-                fed = _THRESHOLDS if options.get("require_thresholds") else {}
-                frames = [frame | fed for frame in detector.frames]
-                expected = _proven(detector._replace(frames=frames), model)
-                cases.append(Case(row, variant, model, frames, expected, static))
+    for title, variants in _rows(static):
+        row = f"`--static`, {title}" if static else title
+        for variant, (detector, options) in variants.items() if word in row else ():
+            join = onnxpost.chain if detector.heads else onnxpost.attach
+            cap = {"top_k": 200} if static and options.get("nms") == "matrix" else {}
+            options = {"iou": 0.5, "static": static, "verify": False} | cap | options
+            model = join(detector.model, *detector.heads, **options)
+            fed = _THRESHOLDS if options.get("require_thresholds") else {}
+            frames = [frame | fed for frame in detector.frames]
+            expected = _proven(detector._replace(frames=frames), model)
+            cases.append(Case(row, variant, model, frames, expected, static))
     return cases
 
 
@@ -85,6 +84,12 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
     if not static:
         yield "`--fuse`", _fused()
         yield "`chain`", _chained()
+        yield "`--tile`", {"tiles": (detectors.shapes_on_mosaics(), {"tile": SIDE, "max_det": 50})}
+    yield (
+        "`--size`, `--batch`",
+        {"resized": (detectors.shapes_resized(), {"size": (96, 128), "batch": 2})},
+    )
+    yield "a replaced NMS", {"swapped": (detectors.shapes_with_nms(), {"nms": "soft-linear"})}
     layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
     yield (
         "`--layout`",
@@ -101,11 +106,11 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
 
 
 def _suppression(kind: str, static: bool) -> Variants:
-    every = {"nms": kind, "multi_label": True}
+    every, opsets = {"nms": kind, "multi_label": True}, _OPSETS if kind == "hard" else _OPSETS[:1]
     return {
         "one image": (detectors.shapes(), {"nms": kind}),
         "a batch": (detectors.shapes(3 if static else None), every | {"classes": [0, 2]}),
-        **{f"opset {opset}": (detectors.synthetic(opset), every) for opset in _OPSETS},
+        **{f"opset {opset}": (detectors.synthetic(opset), every) for opset in opsets},
     }
 
 
@@ -114,7 +119,7 @@ def _equal_scores() -> Variants:
     detector, variants = detectors.synthetic(17, 3, ties=True), {}
     for kind in _KINDS:
         variants[kind] = detector, {"nms": kind, "multi_label": True, "top_k": 51}
-        variants[f"{kind}, capped"] = detector, {"nms": kind, "top_k": 30, "max_det": 7}
+    variants["capped"] = detector, {"top_k": 30, "max_det": 7}
     variants["per class"] = detector, {"multi_label": True, "top_k": 11, "top_k_per": "class"}
     variants["none"] = detector, {"nms": "none", "max_det": 7}
     return variants

@@ -18,6 +18,7 @@ from onnxpost.splicing.append import append
 from onnxpost.utils.images import read_image
 from onnxpost.verification.synthetic.cases import Objects, synthetic_cases
 from onnxpost.workflows.demo import bundled_detector
+from tests.restoring import forms
 from tests.support import parts
 
 SIDE, _ANCHORS, _CLASSES = 160, 525, 3
@@ -89,6 +90,24 @@ def shapes_on_frames(
     sized.append(other.repeat(5, 0).repeat(5, 1)[::2, :640:2])
     frames = [{"image": from_rgb(photo, pixels)[None]} for photo in sized]
     return BareDetector(shapes_model(batch, extra), frames, sized)
+
+
+def shapes_on_mosaics() -> BareDetector:
+    """Frames of several tiles, whose edges cut objects, and a frame of one."""
+    crowded, empty, other = photos()
+    sized = [np.hstack([crowded, other]), np.tile(empty, (2, 2, 1)), other]
+    return BareDetector(shapes_model(), [{"image": each[None]} for each in sized], sized)
+
+
+def shapes_resized() -> BareDetector:
+    """A fixed export, with frames for a batch of 2 at 96 x 128."""
+    frames = [{"images": frame["images"][:2, :, :96, :128].copy()} for frame in shapes(3).frames]
+    return BareDetector(shapes_model(), frames, photos())
+
+
+def shapes_with_nms() -> BareDetector:
+    outputs, nodes, _ = forms.FORMS["filtered, with class offsets"]
+    return shapes()._replace(model=forms.with_nms(outputs, nodes))
 
 
 def real(name: str, photo: str) -> BareDetector:

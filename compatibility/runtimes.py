@@ -20,7 +20,7 @@ class Runtime:
     version: str
     command: Sequence[str | Path]
     environment: dict[str, str]
-    is_onnxruntime: bool = True
+    needs_static: bool = False
 
     def answers(self, folders: Sequence[Path]) -> list[dict[str, Any]]:
         """One for each case. A case that takes the process down does not stop the others."""
@@ -49,7 +49,7 @@ def installed(root: Path) -> list[Runtime]:
         )
         command = [sys.executable, "-S", "-P", str(worker), kind]
         environment = {"PYTHONPATH": str(root / folder)}
-        return Runtime(name, package.version, command, environment, kind == "onnxruntime")
+        return Runtime(name, package.version, command, environment, kind == "opencv")
 
     own = importlib.metadata.version("onnxruntime")
     web = json.loads((modules / "onnxruntime-web" / "package.json").read_text())["version"]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from onnxpost import graphs, reference
-from tests.support.helpers import KINDS, crowd, evaluate, floats
+from tests.support.helpers import KINDS, assert_same_detections, crowd, evaluate, floats
 
 A, B = [0, 0, 10, 10], [0, 0, 10, 5]
 FAR = [100, 100, 110, 110]
@@ -86,6 +86,32 @@ def test_the_class_filter_does_not_relabel(nms):
     assert nms([A, A], [[0.6, 0], [0, 0.9]], classes=[0], agnostic=True) == [(0, 0, 0.6)]
 
 
+def test_a_class_has_its_own_threshold(nms):
+    scores = [[0.45, 0, 0], [0, 0.15, 0], [0, 0, 0.3], [0.5, 0, 0.4]]
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(4)]
+    own = {"class_score": {0: 0.5, 1: 0.1}}
+    assert nms(boxes, scores, **own) == [(2, 2, 0.3), (1, 1, 0.15)]
+    assert nms(boxes, scores, **own, multi_label=True) == [(3, 2, 0.4), (2, 2, 0.3), (1, 1, 0.15)]
+
+
+@pytest.mark.parametrize("kind", ["soft-gaussian", "matrix"])
+def test_a_decayed_score_must_pass_its_classes_threshold(nms, kind):
+    assert nms([A, B], [0.9, 0.8], nms=kind, class_score={0: 0.5}) == [(0, 0, 0.9)]
+    assert len(nms([A, B], [0.9, 0.8], nms=kind, class_score={0: 0.4}, score=0.6)) == 2
+
+
+def test_a_box_that_is_too_small_suppresses_nothing(nms):
+    assert nms([B, A], [0.9, 0.8], iou=0.3, min_size=6) == [(1, 0, 0.8)]
+    assert nms([B, A], [0.9, 0.8], iou=0.3, min_size=5) == [(0, 0, 0.9)]
+    assert nms([B, A], [0.9, 0.8], iou=0.3, min_size=6, plus_one=True) == [(0, 0, 0.9)]
+
+
+def test_a_cap_for_each_class(nms):
+    boxes = [[20 * i, 0, 20 * i + 10, 10] for i in range(3)]
+    found = nms(boxes, [[0.9, 0], [0.8, 0], [0, 0.7]], top_k=1, top_k_per="class")
+    assert found == [(0, 0, 0.9), (2, 1, 0.7)]
+
+
 def test_top_k_comes_before_suppression(nms):
     assert nms([A, A, FAR], [0.9, 0.8, 0.7], top_k=2) == [(0, 0, 0.9)]
 
@@ -160,3 +186,27 @@ def test_soft_nms_takes_a_threshold_from_the_graph():
         floats(0.3),
     )
     assert_allclose(found["scores"], [[0.9, 0.4]])
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "name", "fed", "acts_as"),
+    [
+        ("soft-gaussian", "sigma", -0.5, 1e-6),
+        ("soft-gaussian", "sigma", np.nan, 0.5),
+        ("matrix", "sigma", 0, 1e-6),
+        ("matrix", "sigma", np.inf, 1e6),
+        ("hard", "iou", 7, 1),
+        ("hard", "iou", np.nan, 0.7),
+        ("soft-linear", "iou", -np.inf, 0),
+        ("soft-linear", "score", -1, 0),
+        ("hard", "score", np.nan, 0.25),
+    ],
+)
+def test_a_threshold_that_is_fed_is_clamped_to_its_range(kind, name, fed, acts_as, static):
+    boxes, scores = crowd(0, anchors=12)
+    options = {"nms": kind, "static": static, "top_k": 12}
+    found = evaluate(
+        lambda b, s, value: graphs.nms(b, s, **options, **{name: value}), boxes, scores, floats(fed)
+    )
+    assert_same_detections(found, reference.nms(boxes, scores, **options, **{name: acts_as}))

@@ -4,7 +4,7 @@ Candidates are never taken out of a tensor: those that do not count score 0. Pos
 stay integers, so that the graph survives a conversion to float16.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,23 +31,32 @@ from onnxpost.spec.head import Head
 # While no image has more anchors that can pass, only so many of each level are decoded.
 _FEW_ANCHORS = 256
 
+Detections = dict[str, Value]
+# Detections, and whether some may be missing. None says that none can be.
+Attempt = tuple[Detections, Value | None]
+
 
 def detect_static(
     head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize
-) -> dict[str, Value]:
-    """Padded detections, equal to those of the default graph."""
+) -> Detections:
+    """Padded detections, equal to those of the default graph.
+
+    Hard NMS and Soft-NMS make up to three attempts, each only if the last fell short: among the
+    few anchors that pass the prefilter, among the best of all candidates, and among all of them.
+    """
     graph, batch, classes = params.score.graph, tables[0].batch, head.width("classes")
     anchors: Size = sum(level[0][1].anchors for level in head.by_level(tables))
-    names: list[str] = []
+    # Without a grid there may be no anchor at all, and padding needs a row to start from.
+    blanks = int(isinstance(anchors, Value) and head.priors is None)
 
-    def among(rows: Rows, count: Size) -> list[Value]:
+    def among(rows: Rows, count: Size, only_best: bool) -> Attempt:
         """`rows` has `count` anchors of each image."""
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         scores = usable_scores(boxes, scores, params).reshape(batch, count, classes)
         levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
-        by_image = boxes.reshape(batch, count, boxes.size(1))
-        kept = suppress(_select(by_image, scores, params, levels), params)
+        found = _select(boxes.reshape(batch, count, boxes.size(1)), scores, params, levels)
+        kept, short = suppress(found, params, only_best)
         chosen = kept.rows + (ops.arange(graph, batch) * count)[:, None]
         with graph.scope("pad"):
             detections = {
@@ -61,28 +70,54 @@ def detect_static(
                 rest = (extra.size(axis) for axis in range(1, extra.rank))
                 extra = extra.reshape(batch, params.options.max_det, *rest)
                 detections[name] = where_scored(kept.scores, extra)
-        names[:] = detections
-        return list(detections.values())
+        return detections, short
 
-    def among_all() -> list[Value]:
-        # Without a grid there may be no anchor at all, and padding needs a row to start from.
-        blanks = int(isinstance(anchors, Value) and head.priors is None)
+    def among_all(only_best: bool) -> Attempt:
         with graph.scope("gather"):
             rows = gather_all(head, tables, blanks)
-        return among(rows, anchors + blanks)
+        return among(rows, anchors + blanks, only_best)
 
-    # The other kinds need no Loop, and get no If either: many accelerators have neither.
-    small = isinstance(anchors, int) and anchors <= _FEW_ANCHORS
-    if params.options.nms_kind.algorithm != "greedy" or small:
-        results = among_all()
-    else:
+    # The other kinds make one attempt, so that they need no Loop: many accelerators have none.
+    greedy = params.options.nms_kind.algorithm == "greedy"
+    if greedy and not blanks and (isinstance(anchors, Value) or anchors > _FEW_ANCHORS):
         passed = prefilter(head, tables, params.lowest(classes))
         passed = [level.astype(np.float32) for level in passed]
-        few = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) <= _FEW_ANCHORS
-        if isinstance(anchors, Value):
-            few = few & (anchors > 0)
-        results = graph.branch(few, lambda: among(*_gather_few(head, tables, passed)), among_all)
-    return dict(zip(names, results, strict=True))
+        crowded = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) > _FEW_ANCHORS
+        found, short = among(*_gather_few(head, tables, passed), only_best=True)
+        short = crowded if short is None else crowded | short
+        found, short = _again_if(short, found, lambda: among_all(only_best=True), 1)
+    else:
+        found, short = among_all(only_best=True)
+    if short is not None:
+        found, _ = _again_if(short, found, lambda: among_all(only_best=False), 2)
+    return found
+
+
+def _again_if(
+    needed: Value, found: Detections, attempt: Callable[[], Attempt], number: int
+) -> Attempt:
+    """`attempt()` if it is `needed`, else what was `found`. `number` counts these calls.
+
+    This is a Loop of one trip or none, since an If makes OpenCV 5.1 use the same memory for two
+    tensors from its second run on. So would a Loop of no trips, unless it starts from
+    constants that differ from all others, and whose contents nothing reads.
+    """
+    graph, complete = needed.graph, list[bool]()
+
+    def trip(*_: Value) -> list[Value]:
+        detections, short = attempt()
+        complete.append(short is None)
+        flag = needed if short is None else short
+        return [~needed, flag.astype(np.int32)[None], *detections.values()]
+
+    unread = [
+        ops.full(graph, [*map(like.size, range(like.rank))], 100 * number + index, like.dtype)
+        for index, like in enumerate((needed.astype(np.int32)[None], *found.values()))
+    ]
+    short, *results = graph.loop(trip, unread, 1, needed)
+    pairs = zip(found.items(), results, strict=True)
+    found = {name: ops.where(needed, new, old).shaped(*old.shape) for (name, old), new in pairs}
+    return found, None if complete[0] else needed & (short.squeeze(0) > 0)
 
 
 def _gather_few(head: Head, tables: Sequence[Table], passed: Sequence[Value]) -> tuple[Rows, Size]:

@@ -34,13 +34,16 @@ def where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
     return ops.where((scores > 0)[(..., *[None] * (values.rank - 2))], values, fill)
 
 
-def suppress(found: Slots, params: NmsParams) -> Slots:
-    """Each image's detections in `max_det` slots, best first."""
+def suppress(found: Slots, params: NmsParams, only_best: bool) -> tuple[Slots, Value | None]:
+    """Each image's detections in `max_det` slots, best first.
+
+    With `only_best`, hard NMS and Soft-NMS may leave out all but the best candidates, as the top-k
+    prefilter does. The second result then says whether any detection may be missing.
+    """
     graph, options, most = found.graph, params.options, params.options.max_det
     with graph.scope(options.nms.replace("-", "_")):
         if options.nms_kind.algorithm == "greedy":
-            ids, scores = _greedy(found, params)
-            return replace(found, ids=ids, scores=scores)
+            return _greedy(found, params, only_best)
         if options.nms_kind.algorithm == "matrix":
             found = replace(found, scores=_matrix(found, params))
     with graph.scope("rank"):
@@ -50,28 +53,23 @@ def suppress(found: Slots, params: NmsParams) -> Slots:
         )
         kept = replace(found, ids=ids, scores=scores).capped(most).best(most)
         ids, scores = (x.shaped(found.scores.shape[0], most) for x in (kept.ids, kept.scores))
-        return replace(kept, ids=ids, scores=scores)
+        return replace(kept, ids=ids, scores=scores), None
 
 
-def _greedy(found: Slots, params: NmsParams) -> list[Value]:
-    """The ids and scores of the picks. As in the top-k prefilter, the best are tried first."""
+def _greedy(found: Slots, params: NmsParams, only_best: bool) -> tuple[Slots, Value | None]:
     most, length = first_attempt(params), found.scores.shape[1]
-
-    def among_all() -> list[Value]:
-        return _pick_in_turn(found, params, params.threshold(found.num_classes, found.labels))
-
-    if length is not None and length <= 2 * most:
-        return among_all()
+    if not only_best or (length is not None and length <= 2 * most):
+        return _pick_in_turn(found, params, params.threshold(found.num_classes, found.labels)), None
     scores, positions = ops.top_k(found.scores, most)
     floor, best = ops.reduce_min(scores, 1, keepdims=True), found[ops.sort(positions)]
     best = replace(best, scores=_above(best.scores, floor))
     thresholds = ops.maximum(params.threshold(found.num_classes, best.labels), floor)
-    picks = _pick_in_turn(best, params, thresholds)
-    left_out = ops.where(picks[1][:, -1:] > 0, 0, floor).reshape(-1)
-    return found.graph.branch(ops.reduce_max(left_out, 0) > 0, among_all, lambda: picks)
+    kept = _pick_in_turn(best, params, thresholds)
+    left_out = ops.where(kept.scores[:, -1:] > 0, 0, floor).reshape(-1)
+    return kept, ops.reduce_max(left_out, 0) > 0
 
 
-def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> list[Value]:
+def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> Slots:
     """A Loop that picks each image's best box and decays the rest, until none is left."""
     graph, options, batch = found.graph, params.options, found.scores.size(0)
     pairwise = PairwiseIou(found.pairwise_boxes, found.labels, params, found.num_classes)
@@ -96,7 +94,7 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> list[Va
     empty = (ops.full(graph, [batch, 1, options.max_det], 0, t) for t in (np.int64, np.float32))
     carried = [found.scores[:, None], *empty]
     _, picks, final = graph.loop(trip, carried, options.max_det, graph.constant(True, np.bool_))
-    return [ops.take_along(found.ids, picks.squeeze(1), 1), final.squeeze(1)]
+    return replace(found[picks.squeeze(1)], scores=final.squeeze(1))
 
 
 def _matrix(found: Slots, params: NmsParams) -> Value:

@@ -59,6 +59,3 @@ def paste_probabilities(mask: Array, box: Array, size: tuple[int, int], paste: P
         share = np.expand_dims(at - before, 1 - axis).astype(np.float32)
         result = result.take(before, axis) * (1 - share) + result.take(before + 1, axis) * share
     return result
-
-
-spread = paste_probabilities
