@@ -22,6 +22,7 @@ TIMED_PHOTOS = 16
 CALIBRATION_PHOTOS = 32
 FORMATS = {
     "QDQ": {},
+    "QDQ, per_channel=True": {"per_channel": True},
     "QOperator": {
         "quant_format": quantization.QuantFormat.QOperator,
         "activation_type": quantization.QuantType.QUInt8,

@@ -38,11 +38,8 @@ class Restored:
         """The user's `choices`, completed with the old post-processing's."""
         cap = self.defaults.get("top_k")
         lifted = cap and (_LIFT_THE_CAP & {*choices} or (cap == 1 and "nms" in choices))
-        return {
-            **self.defaults,
-            **({"top_k": None, "top_k_per": "image"} if lifted else {}),
-            **choices,
-        }
+        no_cap = {"top_k": None, "top_k_per": "image"} if lifted else {}
+        return {**self.defaults, **no_cap, **choices}
 
 
 def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Restored:
@@ -50,6 +47,10 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
 
     `outputs` names the tensors to read, if the user does. The given model is never changed, and is
     itself the result's `model` if there is nothing to remove.
+
+    >>> import onnx
+    >>> restore(onnx.load("detector.onnx")).notes
+    ('Removed the post-processing that onnxpost had attached',)
     """
     named = tuple([outputs] if isinstance(outputs, str) else outputs or ()) or None
     found = Restored(model, named)
@@ -66,8 +67,8 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
 def restore_for(original: onnx.ModelProto, spliced: onnx.ModelProto) -> Restored:
     """The detector that `spliced` was built on, from the model that `attach` was given."""
     recipe = read_recipe(spliced)
-    left_quantised = _quantisers(spliced) >= _quantisers(original) > 0  # as 0.1 did
-    if recipe.options.standalone or recipe.chain or (left_quantised and not find_recipe(original)):
+    # Only 0.1 stored no replaced metadata, and it changed nothing in a detector.
+    if recipe.options.standalone or recipe.chain or recipe.replaced_metadata is None:
         return Restored(original, recipe.outputs)
     return restore(original, recipe.outputs)
 
@@ -132,7 +133,3 @@ def _described(settings: Settings) -> Iterator[str]:
         yield f"top-k {options['top_k']:,} in each {options.get('top_k_per', 'image')}"
     flags = ("multi_label", "agnostic", "plus_one")
     yield from (name.replace("_", "-") for name in flags if options.get(name))
-
-
-def _quantisers(model: onnx.ModelProto) -> int:
-    return sum(node.op_type.startswith(("QuantizeLinear", "QLinear")) for node in model.graph.node)

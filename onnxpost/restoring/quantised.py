@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import copy_of, rename, required_inputs
+from onnxpost.model.structure import copy_of, producers, rename, required_inputs
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor, attributes_of
 
 # Where the operands of a quantised operator are. Each is followed by its scale and zero point.
@@ -43,25 +43,21 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
             scaled = [value.name, *source.input[at : at + 2]]
             floats[value.name] = floats.get(value.name) or edit.add("DequantizeLinear", *scaled)
-    outputs = {
-        v.name: edit.add("Identity", floats[v.name]) for v in graph.output if v.name in floats
-    }
-    if not outputs:
+    if floats.keys().isdisjoint(value.name for value in graph.output):
         return model
-    # The new tensors take the names of those that they replace, so that --outputs finds them.
-    swapped = {new: old for old, new in (floats | outputs).items() if new.startswith("restored/")}
     for value in graph.output:
-        value.name = outputs.get(value.name, value.name)
+        value.name = floats.get(value.name, value.name)
     prune(graph)
-    still_there = {name for node in graph.node for name in node.output}
-    rename(graph, {new: old for new, old in swapped.items() if old not in still_there})
+    # The new tensors take the names of those that they replace, so that --outputs finds them.
+    still_there = producers(graph)
+    rename(graph, {new: old for old, new in floats.items() if old not in still_there})
     return result
 
 
 def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> list[str]:
     """The outputs of a node's float equivalent; none if it is to stay as it is."""
     if node.op_type == "QuantizeLinear" or (node.op_type in QUANTISING and node.input[0] in floats):
-        return [floats.get(node.input[0], node.input[0])]
+        return [edit.add("Identity", floats.get(node.input[0], node.input[0]))]
     if node.op_type in _OPERANDS:
         operands = [
             floats.get(node.input[at]) or _dequantised(edit, *node.input[at : at + 3])
