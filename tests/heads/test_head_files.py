@@ -51,7 +51,7 @@ def test_the_refusal_of_raw_yolov5_holds_the_file_to_write(tmp_path, axes):
     assert (own.name, own.num_classes, own.defaults["iou"]) == ("anchors", 2, 0.45)
 
 
-MANUAL = Path(__file__).parents[2] / "docs" / "heads.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "head-files.md"
 
 
 def test_the_manuals_example_equals_the_detectors_own_decoding(tmp_path):
@@ -65,7 +65,7 @@ def test_the_manuals_example_equals_the_detectors_own_decoding(tmp_path):
 
 
 def test_the_manual_has_every_key_and_family():
-    text = MANUAL.read_text("utf-8")
+    text = MANUAL.read_text("utf-8") + MANUAL.with_name("heads.md").read_text("utf-8")
     keys = [*Head.model_fields, *(f"priors.{key}" for key in Priors.model_fields)]
     for word in keys + [name.partition("-")[0] for name in HEADS]:
         assert f"`{word}" in text
