@@ -5,11 +5,13 @@
     python -m benchmarks.fuse exported picodet_s           # with its weights left as inputs
     python -m benchmarks.fuse crowd                        # with every anchor a candidate
     python -m benchmarks.fuse agree yolov8n                # detections on every photo
+    python -m benchmarks.fuse untrained yolov10n           # an Ultralytics architecture
 
 Without names it takes every model of the zoo.
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -23,8 +25,11 @@ from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runne
 from onnxpost.fusing.tags import ANCHORS
 from onnxpost.model.prune import freeze
 from onnxpost.model.structure import extract
+from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.spec.options import Options
 from onnxpost.spec.priors import MOST_LEVELS
 from onnxpost.spec.recipe import read_recipe
+from onnxpost.utils.images import read_image
 
 SCORES = (0.25, 0.001)
 HEADS = {"yolov5n_raw": "yolov5-stock"}  # raw maps do not hold their anchors
@@ -59,12 +64,12 @@ def time(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
 def floor(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     """A fused model for one image, cut off where it knows its candidates."""
     _, fused = spliced(name, SCORES[0]).values()
-    screens = [
+    prefiltered = [
         n
         for level in range(MOST_LEVELS)
         for n in read_recipe(fused).tags.get(ANCHORS.format(level), ())
     ]
-    models = {"bare": bare(name), "floor": extract(fused, screens), "fused": fused}
+    models = {"bare": bare(name), "floor": extract(fused, prefiltered), "fused": fused}
     alone, *others = timed(models, paths, threads).values()
     yield [float(np.median(each / alone)) for each in others]
 
@@ -77,14 +82,36 @@ def exported(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
     yield float(np.median(alone)), float(np.median(after / alone))
 
 
+def untrained(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
+    """An end-to-end export with random weights, at a score that 10 rows of a photo pass."""
+    import torch
+    from ultralytics import YOLO
+
+    torch.manual_seed(0)
+    network = YOLO(f"{name}.yaml")
+    for module in network.model.modules():  # with a batch's statistics, scores follow the picture
+        module.momentum = 1.0
+    pixels = [prepare(read_image(path), (320, 320), Options()) for path in paths[:4]]
+    network.model.train()(torch.tensor(np.stack(pixels)).permute(0, 3, 1, 2))
+    with tempfile.TemporaryDirectory() as folder:
+        network.model.pt_path = f"{folder}/{name}.pt"  # it writes beside that
+        model = onnx.load(network.export(format="onnx", nms=False, simplify=False))
+    rows = map(runner(model), photo_feeds(model, Options(), paths))
+    score = float(np.median([each[0][0, 10, 4] for each in rows]))
+    attach = partial(onnxpost.attach, model, score=score, verify=False)
+    models = {"bare": model, "unfused": attach(), "fused": attach(fuse=True)}
+    alone, *others = timed(models, paths, threads).values()
+    yield float(np.median(alone)), *(float(np.median(each / alone)) for each in others)
+
+
 def crowd(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
-    """At score 0 every anchor passes the screen."""
+    """At score 0 every anchor passes the prefilter."""
     unfused, fused = timed(spliced(name, 0), paths, threads).values()
     yield float(np.median(unfused)), float(np.median(fused / unfused))
 
 
 def agree(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
-    """A photo on which the two differ counts as a flip only if `verify` finds no fault in it."""
+    """Where the two differ on a photo, `verify` tells rounding from a fault."""
     for score in SCORES:
         unfused, fused = spliced(name, score).values()
         outputs = [value.name for value in fused.graph.output]
@@ -112,6 +139,7 @@ TABLES: dict[str, tuple[Callable[..., Iterator[Row]], list[str]]] = {
     "time": (time, ["Bare, ms", "Unfused, 0.25", "Fused, 0.25", "Fused, 0.001"]),
     "floor": (floor, ["Scores alone", "Fused, 0.25"]),
     "exported": (exported, ["Bare as exported, ms", "Fused, 0.25"]),
+    "untrained": (untrained, ["Bare, ms", "Unfused", "Fused"]),
     "crowd": (crowd, ["Unfused, ms", "Fused / unfused"]),
     "agree": (agree, ["Score", "Detections", "Largest error, px", "Photos that differ", "Faults"]),
 }

@@ -186,13 +186,15 @@ def extensions(bench: Bench) -> Callable[[np.ndarray], object]:
             (steps.ScaleNMSBoundingBoxesAndKeyPoints(), sources),
         ]
     )
-    run = runner(pipeline.run(onnx.load(bench.export("yolov8n"))), bench.threads)
+    model = onnx.load(bench.export("yolov8n"))
+    del model.graph.value_info[:]  # it refuses a model that describes its output twice
+    run = runner(pipeline.run(model), bench.threads)
     assert len(run({"image": read_image(zoo() / "images" / "bus.jpg")})[0])
     return lambda frame: run({"image": frame[0]})
 
 
 def accuracy(bench: Bench, names: list[str]) -> None:
-    """Box AP, or keypoint AP for poses. Fusing is measured apart, since it should cost nothing."""
+    """Box AP, or keypoint AP for poses, with the usual fit and with the tight one."""
     rows = []
     for name in names or MODELS:
         labels = zoo() / "coco" / ("person_keypoints.json" if "pose" in name else "instances.json")
