@@ -32,11 +32,11 @@ def main() -> None:
 
     contenders = {"ours": runner(graph.to_model()), "theirs": theirs}
     source = zoo() / "models" / "yolov8n_seg.onnx"
-    model = onnxpost.attach(source, layout="ultralytics", score=0.01)
+    model = onnxpost.attach(source, layout="ultralytics", score=0.001, verify=False)
     detector = runner(model)
-    outputs = [detector(feeds) for feeds in photo_feeds(model, Options(), photos()[::4])]
+    outputs = [detector(feeds) for feeds in photo_feeds(model, Options(), photos()[::8])]
     table = []
-    for score in (0.25, 0.01):
+    for score in (0.25, 0.01, 0.001):
         inputs = [
             {
                 "boxes": rows[:, :count, :4].copy(),
@@ -47,7 +47,7 @@ def main() -> None:
             for rows, cells in outputs
             if (count := (rows[0, :, 4] > score).sum())
         ]
-        ours, peer = (np.median(ms) for ms in in_turns(contenders, inputs).values())
+        ours, peer = (np.median(ms) for ms in in_turns(contenders, inputs, 1).values())
         masks = int(np.median([feeds["count"] for feeds in inputs]))
         table.append([score, masks, ours, peer, f"{peer / ours:.1f}×"])
     print_table(["Score", "Median masks", "Ours, ms", "process_mask, ms", "Our speed"], table)

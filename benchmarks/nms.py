@@ -1,6 +1,11 @@
-"""NMS and Soft-NMS after yolov8n, against the peers, on the head tensors of real photos."""
+"""NMS and Soft-NMS after yolov8n, against the peers, on the head tensors of real photos.
 
-from collections.abc import Callable
+python -m benchmarks.nms [usual] [low] [batch]: the tables named, or all.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from unittest import mock
 
@@ -11,7 +16,7 @@ from onnx import helper
 from onnxruntime_extensions.tools import pre_post_processing as steps
 
 import onnxpost
-from benchmarks.harness import in_turns, photo_feeds, print_table, runner, zoo
+from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
 from benchmarks.one_pick import one_pick_soft_nms
 from onnxpost.graphs import Graph, detections
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
@@ -19,26 +24,36 @@ from onnxpost.model.structure import extract
 from onnxpost.reference import convert_boxes
 from onnxpost.spec.options import Options
 
+DETECTOR = zoo() / "models" / "yolov8n.onnx"
 HEAD_SHAPE = [1, 84, 8400]
 LOW = {"nms": "soft-gaussian", "score": 0.001, "multi_label": True}
 
 
 class Photo:
-    """One head tensor, in the form in which each contender starts from it."""
+    """One head tensor, in the form in which each contender at score 0.001 starts from it."""
 
     def __init__(self, head: np.ndarray) -> None:
         self.head = head
-        self.corners = head.copy()
-        self.corners[0, :4] = convert_boxes(head[0, :4].T, "cxcywh", "xyxy").T
         self.classes = opencv_inputs(head)
-        rows = self.corners[0].T[head[0, 4:].max(0) > LOW["score"]]
+        rows = with_corners(head.copy())[0].T[head[0, 4:].max(0) > LOW["score"]]
         ids = np.flatnonzero(rows[:, 4:] > LOW["score"])
         self.candidates = {"boxes": rows[:, :4].copy(), "ids": ids, "in": rows[:, 4:].ravel()[ids]}
 
 
+def with_corners(head: np.ndarray) -> np.ndarray:
+    """Ultralytics' export has corners in its head tensor. This converts in place."""
+    head[0, :4] = convert_boxes(head[0, :4].T, "cxcywh", "xyxy").T
+    return head
+
+
+def standalone(**options: object) -> Callable[[np.ndarray], object]:
+    run = runner(onnxpost.attach(DETECTOR, standalone=True, verify=False, **options))
+    return lambda head: run({"output0": head})
+
+
 def ours(**options: object) -> Callable[[Photo], object]:
-    run = runner(onnxpost.attach(zoo() / "models" / "yolov8n.onnx", standalone=True, **options))
-    return lambda photo: run({"output0": photo.head})
+    run = standalone(**options)
+    return lambda photo: run(photo.head)
 
 
 def step_alone() -> Callable[[Photo], object]:
@@ -59,14 +74,14 @@ def one_pick(build: Callable[[], Callable], stop_early: bool) -> Callable[[Photo
         return build()
 
 
-def ultralytics() -> Callable[[Photo], object]:
+def ultralytics() -> Callable[[np.ndarray], object]:
     start = "/model/model.22/Concat_3_output_0"
     model = onnx.load(zoo() / "peers" / "yolov8n_ultralytics_nms.onnx")
     run = runner(extract(model, ["output0"], [helper.make_tensor_value_info(start, 1, HEAD_SHAPE)]))
-    return lambda photo: run({start: photo.corners})
+    return lambda head: run({start: head})
 
 
-def extensions() -> Callable[[Photo], object]:
+def extensions() -> Callable[[np.ndarray], object]:
     """The steps of its own YOLOv8 recipe, up to and including NMS."""
     graph = Graph(18)
     graph.output("head", graph.input("output0", HEAD_SHAPE))
@@ -80,7 +95,7 @@ def extensions() -> Callable[[Photo], object]:
         ]
     )
     run = runner(pipeline.run(graph.to_model()))
-    return lambda photo: run({"output0": photo.head})
+    return lambda head: run({"output0": head})
 
 
 def opencv_inputs(head: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -95,14 +110,51 @@ def opencv(classes: list[tuple[np.ndarray, np.ndarray]]) -> object:
     return [cv2.dnn.softNMSBoxes(*each, 0.001, 0.0, 300, 0.5) for each in classes]
 
 
-def against_peers(heads: list[np.ndarray]) -> None:
-    low_postprocessing = partial(ours, **LOW)
-    at_usual = {
-        "hard NMS": ours(),
-        "Gaussian": ours(nms="soft-gaussian"),
-        "Ultralytics' tail": ultralytics(),
-        "onnxruntime-extensions' NMS": extensions(),
+def behind_detector(contenders: Mapping[str, Callable]) -> dict[str, np.ndarray]:
+    """Each contender's median milliseconds, cold and warm.
+
+    Cold is the first call after the detector has run, which is how an app runs it: the detector
+    has pushed everything but its own output from the caches. Warm is the fourth call in a row.
+    """
+    model, names = onnx.load(DETECTOR), list(contenders)
+    detector, rng = runner(model), np.random.default_rng(0)
+    times: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    for feeds in photo_feeds(model, Options(), photos()[::2]):
+        for name in rng.permutation(names):
+            (head,) = detector(feeds)
+            head = with_corners(head) if name == "Ultralytics" else head
+            marks = [time.perf_counter()]
+            for _ in range(4):
+                contenders[name](head)
+                marks.append(time.perf_counter())
+            times[name].append(1000 * np.diff(marks)[[0, -1]])
+    return {name: np.median(each, 0) for name, each in times.items()}
+
+
+def at_usual_score() -> None:
+    own = {
+        "hard NMS": standalone(),
+        "hard NMS, `--static`": standalone(static=True),
+        "Gaussian": standalone(nms="soft-gaussian"),
     }
+    peers = {"Ultralytics": ultralytics(), "onnxruntime-extensions": extensions()}
+    ms = behind_detector(own | peers)
+    rows = [
+        [name, *ms[name], *(f"{ratio:.1f}×" for peer in peers for ratio in ms[peer] / ms[name])]
+        for name in ms
+    ]
+    titles = [f"{title}, {state}" for title in ("ms", *peers) for state in ("cold", "warm")]
+    print_table(["", *titles], rows)
+
+
+def heads(step: int) -> list[np.ndarray]:
+    model = onnx.load(DETECTOR)
+    detector = runner(model)
+    return [detector(feeds)[0] for feeds in photo_feeds(model, Options(), photos()[::step])]
+
+
+def at_low_score() -> None:
+    low_postprocessing = partial(ours, **LOW)
     alone = {
         "Gaussian at 0.001, the step": step_alone(),
         "one pick a trip, 300 trips": one_pick(step_alone, stop_early=False),
@@ -110,44 +162,38 @@ def against_peers(heads: list[np.ndarray]) -> None:
         "OpenCV for each class": lambda photo: opencv(photo.classes),
     }
     postprocessors = {
-        "Gaussian at 0.001, the tail": low_postprocessing(),
+        "Gaussian at 0.001, all of it": low_postprocessing(),
         "our selection + 300 trips": one_pick(low_postprocessing, stop_early=False),
         "our selection + stopping early": one_pick(low_postprocessing, stop_early=True),
         "NumPy selection + OpenCV": lambda photo: opencv(opencv_inputs(photo.head)),
     }
-    times = in_turns(at_usual | alone | postprocessors, map(Photo, heads), repeats=5)
+    static = {"Gaussian at 0.001, `--static`": ours(**LOW, static=True)}
+    times = in_turns(alone | postprocessors | static, map(Photo, heads(2)))
     ms = {name: np.median(each) for name, each in times.items()}
-    pairs = [
-        ("hard NMS", "Ultralytics' tail"),
-        ("hard NMS", "onnxruntime-extensions' NMS"),
-        ("Gaussian", "onnxruntime-extensions' NMS"),
-        ("Gaussian", "hard NMS"),
-        *((own, peer) for own, *peers in (alone, postprocessors) for peer in peers),
-    ]
+    pairs = [(own, peer) for own, *peers in (alone, postprocessors) for peer in peers]
+    pairs.append((*static, next(iter(postprocessors))))
     rows = [(a, ms[a], b, ms[b], f"{ms[b] / ms[a]:.2f}×") for a, b in pairs]
     print_table(["Ours", "ms", "Against", "ms", "Our speed"], rows)
 
 
-def by_batch(heads: list[np.ndarray]) -> None:
-    rows = []
+def by_batch() -> None:
+    rows, tensors = [], heads(1)
     for kind in ("hard", "soft-gaussian"):
         source = zoo() / "models" / "yolov8n_dynamic.onnx"
-        run = runner(onnxpost.attach(source, standalone=True, nms=kind))
+        run = runner(onnxpost.attach(source, standalone=True, verify=False, nms=kind))
 
         def in_batches(size: int, images: np.ndarray, run: Callable = run) -> None:
             for start in range(0, len(images), size):
                 run({"output0": images[start : start + size]})
 
         sizes = {str(size): partial(in_batches, size) for size in (1, 4, 32)}
-        groups = (np.concatenate(heads[start : start + 32]) for start in range(0, 192, 32))
+        groups = (np.concatenate(tensors[start : start + 32]) for start in range(0, 192, 32))
         rows.append([kind, *(np.median(ms) / 32 for ms in in_turns(sizes, groups).values())])
     print_table(["ms an image", "batch 1", "batch 4", "batch 32"], rows)
 
 
 if __name__ == "__main__":
     cv2.setNumThreads(1)
-    detector = onnx.load(zoo() / "models" / "yolov8n.onnx")
-    bare = runner(detector)
-    all_heads = [bare(feeds)[0] for feeds in photo_feeds(detector, Options())]
-    against_peers(all_heads)
-    by_batch(all_heads)
+    tables = {"usual": at_usual_score, "low": at_low_score, "batch": by_batch}
+    for table in sys.argv[1:] or tables:
+        tables[table]()

@@ -58,7 +58,6 @@ def test_a_cap_for_each_level(multi_label, score):
             "input_size": (160, 160),
             "priors": {"strides": (8, 16, 32)},
             "tensors": [{"axes": "BCHW", "columns": ("box", "classes")}],
-            "levels": 3,
         }
     )
     options = {"top_k": 4, "top_k_per": "level", "multi_label": multi_label, "score": score}
@@ -93,7 +92,7 @@ def test_matrix_nms_needs_a_cap_that_it_can_hold():
 
 def test_two_hundred_faces(zoo):
     frame = np.tile(read_image(zoo / "images" / "faces.jpg"), (1, 2, 2, 1))
-    options = {"preprocess": True, "size": (1248, 2048), "verify": False}
+    options = {"head": "yunet", "preprocess": True, "size": (1248, 2048), "verify": False}
     default, static = (
         session(onnxpost.attach(zoo / "models" / "yunet_dynamic.onnx", static=each, **options))(
             image=frame

@@ -150,7 +150,8 @@ def _select(boxes: Value, scores: Value, params: NmsParams, levels: Sequence[Val
     assert classes is not None
     scores, labels, passes = passing(scores, params)
     scores = ops.where(passes, scores, 0)
-    ids = ops.arange(graph, scores.size(1))[:, None] * classes + labels
+    ids = ops.arange(graph, scores.size(1))[:, None] * classes
+    ids = ids + (labels if labels.rank > 1 else np.arange(classes)[None])
     ids = ops.broadcast_to(ids, *map(scores.size, range(3)))
     found = Slots(boxes, ids.reshape(0, -1), scores.reshape(0, -1), classes)
     if (most := options.top_k) is None:
