@@ -91,7 +91,7 @@ class DenseTable:
         if self._stacked > 1:
             anchors = anchors + quotient(anchors, self._cells) * (self._cells * (self._width - 1))
         starts = anchors + image * self.anchors * self._width
-        places = starts[:, None] + ops.arange(anchors.graph, self._width) * self._cells
+        places = starts[:, None] + np.arange(self._width)[None] * self._cells
         return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
 
     def all_rows(self) -> Value:
