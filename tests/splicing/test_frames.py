@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -73,6 +74,12 @@ def test_an_odd_camera_frame_is_an_error_that_says_so(shape):
 def test_a_static_graph_casts_the_frame_first():
     model = onnxpost.attach(SHAPES, preprocess=True, static=True, pixels="nv12", verify=False)
     assert [node.op_type for node in model.graph.node if "image" in node.input] == ["Cast"]
+
+
+def test_onnxruntime_loads_it_without_warnings(capfd):
+    model = onnxpost.attach(SHAPES, preprocess=True, verify=False)
+    onnxruntime.InferenceSession(model.SerializeToString())
+    assert "onnxpost" not in capfd.readouterr().err
 
 
 def test_static_preparation_survives_float16():

@@ -110,7 +110,7 @@ def test_a_small_frame_runs_once_and_scores_decay_once(nms):
         (SHAPES, {"require_thresholds": True, "nms": "matrix", "class_score": {1: 0.6}}),
         (shapes_model(1, "keypoints"), {"pixels": "grey", "multi_label": True, "max_det": 7}),
         (shapes_model(1, "angles"), {"layout": "efficientnms", "min_size": 9, "agnostic": True}),
-        (OLD, {"head": "boxes", "tile": 333, "top_k": 20, "classes": [1]}),
+        (OLD, {"head": "boxes", "tile": 3333, "top_k": 20, "classes": [1]}),
     ],
 )
 def test_it_works_with_other_options(detector, options):

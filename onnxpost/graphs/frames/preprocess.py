@@ -62,7 +62,7 @@ class Placement:
         return ops.concat([at if rotated else ops.clip(at, 0, self.frame) for at in corners], -1)
 
     def stretched(self) -> "Placement":
-        """The same frames, spread over the whole canvas."""
+        """The same frames, stretched over the whole canvas."""
         spans = zip((self.y, self.x), self.canvas, strict=True)
         return Placement(self.graph, self.canvas, *(Span(s.frame, side, 0) for s, side in spans))
 

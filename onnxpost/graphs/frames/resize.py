@@ -5,7 +5,8 @@ gather the few bytes that they need, and leave the arithmetic to matrix products
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from onnxpost.graphs.frames.formats import Frames, PackedFrames
 EVEN_RATIOS = (2, 4, 6)  # those of 720p, 1440p and 4K to 640 pixels
 BLOCK = 8  # the pixels that `_average` makes at once
 _PERIODS = np.arange(8, 33)  # those that `_blend_blocks` can make at once
+# A condition and the planes that it allows. Each is built only inside the branch that needs it.
+_Way = tuple[Callable[[], Value], Callable[[], Value]]
 
 
 class _Taps(NamedTuple):
@@ -50,44 +53,37 @@ def resize(
     calls `finish` itself, so that bytes can stay bytes for as long as possible.
     """
     graph = frames.data.graph
+    if static:
+        return finish(_blend(frames, size, pick_rows=True))
     given, wanted = graph.pack(frames.size), graph.pack(size)
-
-    def taps() -> list[_Taps]:
-        return [_Taps.along(graph, *axis) for axis in zip(frames.size, size, strict=True)]
-
-    def blend(pick_rows: bool) -> Value:
-        rows, columns = taps()
-        return _blend(frames, rows, columns, pick_rows)
+    height, width, rows, columns = (graph.pack([side]) for side in (*frames.size, *size))
 
     def is_ratio(ratio: int) -> Value:
-        return _all_zero(ops.concat([given - ratio * wanted, wanted[1:] % BLOCK]))
+        return _all_zero(ops.concat([given - ratio * wanted, columns % BLOCK]))
 
-    if static:
-        return finish(blend(pick_rows=True))
-    # Conditions and taps are built inside the branches, so a frame pays only for those it reaches.
     # At 3:1, as with 1080p, every sample falls on a pixel. At 2:1, as with 720p, between four.
-    ways: list[tuple[Callable[[], Value], Callable[[], Value]]] = [
+    ways: list[_Way] = [
         (lambda: _all_zero(given - wanted), frames.planes),
         (lambda: _all_zero(given % (2 * wanted) - wanted), partial(_pick, frames, size)),
     ]
     if isinstance(frames, PackedFrames):
         ways += [(partial(is_ratio, n), partial(_average, frames, size, n)) for n in EVEN_RATIOS]
-        repeats = partial(_repeats, given[1:], wanted[1:])
+        repeats = partial(_repeats, width, columns)
         ways.append(
-            (
-                lambda: ops.reduce_max(repeats(), 0) > 0,
-                lambda: _blend_blocks(frames, size, ops.argmax(repeats(), 0, True) + _PERIODS[0]),
-            )
+            (lambda: ops.reduce_max(repeats(), 0) > 0, partial(_blend_blocks, frames, size))
         )
-    ways.append((lambda: given[:1] > 2 * wanted[:1], partial(blend, pick_rows=True)))
+    ways.append((lambda: height > 2 * rows, partial(_blend, frames, size, pick_rows=True)))
+    ways.append((lambda: height > 0, partial(_blend, frames, size, pick_rows=False)))
 
-    def first_that_fits(index: int) -> list[Value]:
-        if index == len(ways):
-            return [finish(blend(pick_rows=False))]
-        fits, way = ways[index]
-        return graph.branch(fits(), lambda: [finish(way())], lambda: first_that_fits(index + 1))
+    def first_that_fits(ways: list[_Way]) -> list[Value]:
+        """By halves, since the time to load a graph doubles with each level of If."""
+        if len(ways) == 1:
+            return [finish(ways[0][1]())]
+        halves = ways[: len(ways) // 2], ways[len(ways) // 2 :]
+        fits = reduce(or_, (condition() for condition, _ in halves[0]))
+        return graph.branch(fits, *(partial(first_that_fits, half) for half in halves))
 
-    return first_that_fits(0)[0]
+    return first_that_fits(ways)[0]
 
 
 def _all_zero(integers: Value) -> Value:
@@ -115,20 +111,24 @@ def _pick(frames: Frames, size: tuple[Size, Size]) -> Value:
     return runs[:, middle].reshape(0, len(frames.order), *size)
 
 
-def _blend(frames: Frames, rows: _Taps, columns: _Taps, pick_rows: bool) -> Value:
+def _blend(frames: Frames, size: tuple[Size, Size], pick_rows: bool) -> Value:
     """Interpolate across, then down. `pick_rows` pays where most rows are not needed."""
+    graph = frames.data.graph
+    rows, columns = (_Taps.along(graph, *axis) for axis in zip(frames.size, size, strict=True))
     pairs = frames.columns(rows.pixels.reshape(-1) if pick_rows else None, columns.pixels)
     across = (columns.weights @ pairs.astype(np.float32)).reshape(0, 0, 0, -1).transpose(0, 1, 3, 2)
     pairs = across.reshape(0, 0, -1, 2, across.size(3)) if pick_rows else across[:, :, rows.pixels]
     return (rows.weights @ pairs).reshape(0, 0, 0, -1)
 
 
-def _blend_blocks(frames: PackedFrames, size: tuple[Size, Size], period: Value) -> Value:
-    """`_blend` where each block of `period` output pixels has the same weights.
+def _blend_blocks(frames: PackedFrames, size: tuple[Size, Size]) -> Value:
+    """`_blend` where each block of a few output pixels, the period, has the same weights.
 
     Those are whole numbers over 2 * period, so one integer product reads the frame as it is stored.
     """
-    graph, length, planes = period.graph, size[1], len(frames.order)
+    graph, length, planes = frames.data.graph, size[1], len(frames.order)
+    repeats = _repeats(graph.pack([frames.size[1]]), graph.pack([length]))
+    period = ops.argmax(repeats, 0, keepdims=True) + _PERIODS[0]
     span, unit = quotient(period * frames.size[1], length), (2 * period).astype(np.float32)
     rows, columns = _Taps.along(graph, frames.size[0], size[0]), _Taps.along(graph, span, period)
     is_tap = columns.pixels[..., None].equals(ops.arange(graph, span)).astype(np.float32)

@@ -23,6 +23,8 @@ from onnxpost.verification.driver import Driver
 from onnxpost.verification.report import Fault
 
 _OBJECTS = 60
+# These keep the frames small where tiles are huge.
+_SHORT_SIDE, _LARGEST_GRID_SIDE = 320, 1280
 
 
 def check_crops(driver: Driver) -> None:
@@ -147,9 +149,11 @@ def _own_name(value: onnx.ValueInfoProto) -> str:
 
 
 def _frame_sizes(options: Options) -> list[tuple[int, int]]:
-    """Frames of one tile, of two that are not full, and of three by two. Sides are even."""
+    """Frames of one tile, of two in a row, and of a grid or a column. Sides are even."""
     side, step = options.tile or 0, tile_step(options)
-    sizes = (side, side - 8), (side // 2, side + step), (side + step // 2, side + step + 4)
+    short = min(side // 2, _SHORT_SIDE)
+    grid = side + step // 2, side + step + 4 if side <= _LARGEST_GRID_SIDE else short
+    sizes = (short, side), (short, side + step), grid
     return [(height // 2 * 2, width // 2 * 2) for height, width in sizes]
 
 
