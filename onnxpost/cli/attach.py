@@ -23,6 +23,8 @@ Examples:
       --nms soft-gaussian --classes person,car
 """
 
+_TIGHT = "--fit tight skips the padding, which is 44% of this square for a 16:9 frame"
+
 
 @with_options
 def attach(
@@ -57,10 +59,11 @@ def attach(
         **options,
     )
     recipe, fusion = result.recipe, result.fusion
-    timing = result.time() if fusion and verify else None
+    rewritten = fusion or result.prepared.detector is not result.prepared.exported
+    timing = result.time() if rewritten and verify else None
     if as_json:
         report = {"output": output, "recipe": recipe, "verification": result.verification}
-        say_json(report | ({"fusion": fusion, "timing": timing} if fusion else {}))
+        say_json(report | ({"fusion": fusion, "timing": timing} if rewritten else {}))
         return
     say_fields(
         [
@@ -74,6 +77,7 @@ def attach(
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),
             ("Time", [timing] if timing else []),
+            ("Faster", [_TIGHT] if result.pads_to_square else []),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)

@@ -9,7 +9,6 @@ import onnx
 from onnxpost.fusing import Fusion, fuse
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
@@ -21,7 +20,7 @@ from onnxpost.utils.images import ImageSource
 from onnxpost.verification import verify_model
 from onnxpost.verification.checks.swap import check_swap
 from onnxpost.verification.report import Verification
-from onnxpost.verification.timing import Timing, time_fusion
+from onnxpost.verification.timing import Timing, time_models
 from onnxpost.workflows.prepare import Prepared, prepare
 from onnxpost.workflows.save import save_if_verified
 
@@ -37,9 +36,17 @@ class Attachment:
     prepared: Prepared = field(repr=False)
 
     def time(self) -> Timing:
-        """How long the detector takes alone, and with the post-processing unfused and fused."""
-        detector, fused = self.prepared.detector, per_tile_model(self.model)
-        return time_fusion(detector.probe, build(detector, self.recipe), fused, self.recipe)
+        """How long the export took alone, and how long the spliced model takes."""
+        exported, detector = self.prepared.exported, self.prepared.detector
+        return time_models(exported.probe, detector.probe, self.model, self.recipe)
+
+    @property
+    def pads_to_square(self) -> bool:
+        """Whether frames are padded to a square, which `--fit tight` would avoid."""
+        options, image = self.recipe.options, self.prepared.detector.probe.image
+        padded = options.preprocess and options.fit in ("letterbox", "corner")
+        square = image is not None and image.size[0] == image.size[1]
+        return padded and square and not (options.static or options.tile)
 
 
 def attach(

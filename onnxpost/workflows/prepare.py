@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.fusing.end_to_end import before_top_k
 from onnxpost.heads import HeadSource
 from onnxpost.resizing import resize
 from onnxpost.restoring import Restored, restore
@@ -58,7 +59,10 @@ def prepare(
             "--standalone leaves the detector out, but this one must be changed first, to remove "
             "its NMS, to decode in float, or for --size or --batch: drop --standalone"
         )
-    return Prepared(detector, write_recipe(detector, choices, names), restored, exported)
+    recipe = write_recipe(detector, choices, names)
+    if recipe.options.fuse:
+        detector, recipe = before_top_k(detector, recipe)
+    return Prepared(detector, recipe, restored, exported)
 
 
 def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
