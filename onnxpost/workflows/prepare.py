@@ -51,6 +51,9 @@ def prepare(
             choices = {"size": image.size} | choices
         found, fixed = exported.recognition, image.size if image.fixed_size else None
         own = found.head.replace(export_size=found.head.export_size or fixed)
+        if {image.batch, options.batch or 1} != {1}:  # an output without a batch axis has got one
+            tensors = [t.replace(axes="B" + t.axes.removeprefix("B")) for t in own.tensors]
+            own = own.replace(tensors=tensors)
         # Examined again, so that the head is also tested on the rewritten detector.
         general = without_class_options(choices)
         detector = examine(resized, own, found.outputs, images=images, choices=general)
