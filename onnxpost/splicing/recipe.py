@@ -20,7 +20,7 @@ from onnxpost.splicing.classes import (
     with_class_numbers,
     without_class_options,
 )
-from onnxpost.splicing.frames import canvas_input
+from onnxpost.splicing.frames import canvas_input, with_settled_fit
 
 
 def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,9 +43,7 @@ def write_recipe(
     )
     choices = with_class_numbers(choices, stored or class_names(detector.model))
     options = Options.choose(choices, head.defaults | (image.scaling if image else {}))
-    if options.fit == "tight" and options.stride is None:
-        strides = head.priors.strides if head.priors else None
-        options = options.replace(stride=max([detector.probe.stride or 1, *(strides or ())]))
+    options = with_settled_fit(options, detector.probe, head)
     if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
