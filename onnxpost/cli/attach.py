@@ -59,10 +59,12 @@ def attach(
         **options,
     )
     recipe, fusion = result.recipe, result.fusion
+    confirmation = result.prepared.exported.recognition.confirmation
     rewritten = fusion or result.prepared.detector is not result.prepared.exported
     timing = result.time() if rewritten and verify else None
     if as_json:
         report = {"output": output, "recipe": recipe, "verification": result.verification}
+        report["confirmation"] = confirmation
         say_json(report | ({"fusion": fusion, "timing": timing} if rewritten else {}))
         return
     say_fields(
@@ -70,6 +72,7 @@ def attach(
             ("Model", result.prepared.restored.notes),
             ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
             ("Reads", ", ".join(recipe.outputs)),
+            *confirmation.fields(),
             *option_fields(recipe.options),
             unused_field(options, recipe.options),
             ("You feed", unknown_inputs(result.prepared.detector.model)),

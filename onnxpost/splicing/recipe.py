@@ -42,7 +42,7 @@ def write_recipe(
         None if names is None else names_by_label(names, count, foreground, not head.has("label"))
     )
     choices = with_class_numbers(choices, stored or class_names(detector.model))
-    options = Options.choose(choices, head.defaults | (image.scaling if image else {}))
+    options = Options.choose(choices, head.defaults)
     options = with_settled_fit(options, detector.probe, head)
     if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
@@ -52,12 +52,6 @@ def write_recipe(
     check_classes(options, foreground)
     if options.output_layout.for_ultralytics and not options.standalone:
         _refuse_unless_ultralytics_can_feed(detector.model, options)
-    own_outputs = {value.name for value in detector.model.graph.output}
-    if options.standalone and (inner := set(outputs) - own_outputs - set(detector.named)):
-        raise OnnxpostError(
-            f"the detector's last quantisation spoils its output, so a standalone model could not "
-            f"read it. Export the detector ending at {', '.join(sorted(inner))}"
-        )
     renamed = make_room(detector.model.graph, options.reserved_names)
     return Recipe(head=head, outputs=outputs, options=options, renamed=renamed, names=stored)
 
