@@ -17,6 +17,7 @@ from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.plots import check_plot, plot_precision_recall
 from onnxpost.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
+from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
@@ -166,9 +167,7 @@ def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T,
     """`step()`, or if that cannot tell the head, `step(images=...)` with the folder it got."""
     try:
         return step(), None
-    except OnnxpostError as error:
-        if "--images" not in str(error):
-            raise
+    except UndecidedHead:
         return step(images=files.folder.root), files.folder.root
 
 
