@@ -9,6 +9,8 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.fusing.end_to_end import before_top_k
 from onnxpost.heads import HeadSource
+from onnxpost.heads.head_files import look_up
+from onnxpost.heads.preparation import KEYS
 from onnxpost.resizing import resize
 from onnxpost.restoring import Restored, restore
 from onnxpost.spec.names import Names
@@ -40,8 +42,7 @@ def prepare(
     """Remove old post-processing, find the head, resize, and complete the user's `choices`."""
     restored = restore(model, outputs)
     choices = restored.options(choices)
-    if head == "auto" and restored.head:
-        head = restored.head
+    head = head_to_check(restored, head)
     general = without_class_options(choices)
     exported = examine(restored.model, head, restored.outputs, images=images, choices=general)
     options = Options.choose(general, exported.recognition.head.defaults)
@@ -66,6 +67,20 @@ def prepare(
     if recipe.options.fuse:
         detector, recipe = before_top_k(detector, recipe)
     return Prepared(detector, recipe, restored, exported)
+
+
+def head_to_check(restored: Restored, wanted: HeadSource) -> HeadSource:
+    """The head that old post-processing tells, unless the user names another.
+
+    The tensors before an old NMS are decoded, so a family's name only tells how to prepare images.
+    """
+    if restored.head is None or wanted == "auto":
+        return restored.head or wanted
+    named = look_up(wanted).heads[0]
+    if restored.head.name != "restored" or named.name == "restored":
+        return wanted
+    image = {key: named.defaults[key] for key in ("fit", "fill", *KEYS) if key in named.defaults}
+    return restored.head.replace(defaults=restored.head.defaults | image)
 
 
 def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
