@@ -72,7 +72,7 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     try:
         names = traceable(model.graph, recipe.outputs)
         feeds = [sample.feeds for sample in detector.probe.samples]
-        found = measure_tensors(model, names, feeds, recipe.options.size)
+        found = measure_tensors(model, names, feeds)
     except (NotFusableError, RuntimeRefusal) as error:
         return unfused, Fusion(0, 0, [str(error)])
     chosen = plan(model, found, recipe.head, recipe.outputs)

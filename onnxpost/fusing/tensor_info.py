@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnxpost.model.interface import image_input
+from onnxpost.model.probe import made_up_feeds
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.model.tensors import input_dependent, tensor_reader
@@ -19,7 +19,7 @@ from onnxpost.model.tensors import input_dependent, tensor_reader
 Length = NDArray[np.int64]
 Lengths = NDArray[np.int64]
 
-_ONE_MORE_SHAPE = (3, 384, 128)  # batch, height, width
+_THIRD_BATCH, _THIRD_SIZE = 3, (384, 128)
 
 
 class NotFusableError(Exception):
@@ -50,21 +50,17 @@ class TensorInfo:
 
 
 def measure_tensors(
-    model: onnx.ModelProto,
-    names: Collection[str],
-    feeds: Sequence[Tensors],
-    size: tuple[int, int] | None,
+    model: onnx.ModelProto, names: Collection[str], feeds: Sequence[Tensors]
 ) -> TensorInfo:
-    """Watch `names` on `feeds`, and on one more shape if the model takes one.
+    """Run a model on `feeds`, and on one more shape if it takes one, and record these tensors.
 
-    The first run, by which costs are judged, is at `size` if that is given.
+    Costs are judged by the first run.
     """
-    feeds = [_reshaped(model, feeds[0], (1, *size)), *feeds] if size else feeds
     read = tensor_reader(model, names)
     runs = [read(each) for each in feeds]
     if len(feeds) > 1:
         with suppress(RuntimeRefusal):
-            runs.append(read(another := _reshaped(model, feeds[0], _ONE_MORE_SHAPE)))
+            runs.append(read(another := made_up_feeds(model, _THIRD_BATCH, size=_THIRD_SIZE)))
             feeds = [*feeds, another]
     _refuse_unvaried(model, feeds)
 
@@ -90,13 +86,3 @@ def _refuse_unvaried(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> None:
                     f"axis {axis} of {value.name} is declared dynamic, but the model runs only "
                     f"with a length of {tried.pop()}. Export it with that length fixed"
                 )
-
-
-def _reshaped(model: onnx.ModelProto, feeds: Tensors, lengths: tuple[int, int, int]) -> Tensors:
-    if (image := image_input(model)) is None:
-        return feeds
-    shape = list(feeds[image.name].shape)
-    for axis, length in zip((0, *image.spatial_axes), lengths, strict=True):
-        if not isinstance(image.shape[axis], int):
-            shape[axis] = length
-    return feeds | {image.name: np.resize(feeds[image.name], shape)}
