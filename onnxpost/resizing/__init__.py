@@ -23,13 +23,12 @@ from onnxpost.spec.options import Options
 
 
 def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
-    """The detector rewritten for `options.size` and `options.batch`, or for any size with the fit
-    "tight". It is the model itself if that takes those already.
+    """The detector rewritten for the options' size and batch, or for any size if the fit is tight.
 
+    It is the model itself if that takes them already.
     `model` must declare its true input shape, as `Probe.model` does, and have opset 11 or later.
     Tensors keep their names and units; for another batch, an output without a batch axis gets one.
-    Raises OnnxpostError, naming the node or the nearest
-    sizes, if it cannot be done.
+    Raises OnnxpostError, naming the node or the nearest sizes, if it cannot be done.
 
     >>> import onnx
     >>> from onnxpost.spec.options import Options
@@ -45,9 +44,7 @@ def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
         raise OnnxpostError("this detector's input has no batch axis: leave out --batch")
     declared = {dim: image.shape[axis] for dim, axis in dim_axes(image).items()}
     before = {dim: side for dim, side in declared.items() if isinstance(side, int)}
-    after = (
-        _wanted(before, options) if image.batched else _wanted(before, options.replace(batch=None))
-    )
+    after = {dim: side for dim, side in _wanted(before, options).items() if dim in declared}
     if after == before:
         return model
 

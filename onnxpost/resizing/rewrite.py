@@ -17,7 +17,9 @@ from onnxpost.model.structure import (
     copy_of,
     extract,
     opset_of,
+    producers,
     reads,
+    rename,
     required_inputs,
     subgraphs,
     upstream,
@@ -59,21 +61,25 @@ def make_dynamic(
     pixels = graph.existing(image.name, [None] * len(image.shape), image.dtype)
     exported = {dim: feeds[image.name].shape[axis] for dim, axis in dim_axes(image).items()}
     dims = {dim: pixels.size(axis) for dim, axis in dim_axes(image).items()}
-    tracer = Tracer(graph, tensors, exported, dims)
+    tracer = Tracer(graph, tensors, exported, dims, all_names(model.graph))
     for name, array in feeds.items():
         tracer.traced[name] = _input_axes(name, array.shape, image, exported, free)
     # What the export derives from shapes keeps its value, unless a rule replaces it.
     for name in sorted(names & input_dependent(model.graph, through_shapes=True) - from_pixels):
         _store(model.graph, name, tensors)
-    with graph.scope("resize"):
-        for node in [node for node in model.graph.node if node.output]:
-            tracer.nodes.append(node)
-            if from_pixels.intersection(node.output):
-                _apply_rule(tracer, node)
-        for value in model.graph.output if "B" in free else ():
-            _give_batch_axis(tracer, value.name)
+    for node in list(model.graph.node):
+        tracer.nodes.append(node)
+        if from_pixels.intersection(node.output):
+            _apply_rule(tracer, node)
+    for value in model.graph.output if "B" in free else ():
+        _give_batch_axis(tracer, value.name)
 
-    added = graph.to_graph(taken=all_names(model.graph))
+    # These nodes belong to the detector, so their names must not mark them as post-processing.
+    added = graph.to_graph(taken=tracer.taken)
+    inner = set(producers(added)) - {value.name for value in added.output}
+    rename(added, {name: tracer.new_name(name.split("/")[-1]) for name in sorted(inner)})
+    for node in added.node:
+        node.name = tracer.new_name(node.op_type)
     constants = upstream(added, tracer.added.values())
     first = [node for node in added.node if constants.intersection(node.output)]
     last = [node for node in added.node if constants.isdisjoint(node.output)]
@@ -151,7 +157,7 @@ def _apply_rule(tracer: Tracer, node: onnx.NodeProto) -> None:
 def _give_batch_axis(tracer: Tracer, name: str) -> None:
     if (axes := tracer.axes(name))[:1] == [(BATCH,)]:
         return
-    inner = f"resized/mixed/{name}"
+    inner = tracer.new_name("mixed")
     for names in (names for node in tracer.nodes for names in (node.input, node.output)):
         names[:] = [inner if each == name else each for each in names]
     mixed = tracer.graph.existing(inner, [None] * len(axes), tracer.tensors[name].dtype)

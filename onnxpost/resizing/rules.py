@@ -158,7 +158,7 @@ def split(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         results.append(axes := tracer.axes(source))
         start, end, axes[at] = _cut(tracer, axes[at], range(*span))
         inputs = [source, *(tracer.name_of([bound]) for bound in (start, end, at))]
-        tracer.nodes.append(helper.make_node("Slice", inputs, [name], f"resized/{name}"))
+        tracer.nodes.append(helper.make_node("Slice", inputs, [name], tracer.new_name("slice")))
     return results
 
 
@@ -208,7 +208,7 @@ def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         offsets = ops.arange(tracer.graph, tracer.dims["B"]) * length(axis[1:], tracer.dims)
         offsets = offsets.reshape(-1, *[1] * (len(tracer.shape(indices)) - 1))
         inputs = [indices, tracer.name_of(offsets.astype(tracer.tensors[indices].dtype))]
-        node.input[1] = name = f"resized/{node.output[0]}"
+        node.input[1] = name = tracer.new_name("rows")
         tracer.nodes.insert(-1, helper.make_node("Add", inputs, [name], name))
     return result
 

@@ -1,6 +1,7 @@
 """The state of a rewrite: each tensor's axes so far, and the graph that computes new constants."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import onnx
@@ -22,9 +23,15 @@ class Tracer:
     """
 
     def __init__(
-        self, graph: Graph, tensors: Tensors, exported: Mapping[str, int], dims: Dims
+        self,
+        graph: Graph,
+        tensors: Tensors,
+        exported: Mapping[str, int],
+        dims: Dims,
+        taken: set[str],
     ) -> None:
         self.graph, self.tensors, self.exported, self.dims = graph, tensors, exported, dims
+        self.taken = taken
         self.traced: dict[str, list[Axis]] = {}  # the tensors that depend on the pixels
         self.added: dict[Value, str] = {}  # the outputs of `graph`
         self.nodes: list[onnx.NodeProto] = []
@@ -48,13 +55,19 @@ class Tracer:
         source = node.input[index] if 0 < index < len(node.input) else ""
         return self.tensors[source].tolist() if source else default
 
+    def new_name(self, label: str) -> str:
+        """A free name for a tensor or a node. The model may have been resized before."""
+        name = next(n for index in count() if (n := f"resized/{label}_{index}") not in self.taken)
+        self.taken.add(name)
+        return name
+
     def name_of(self, value: Value | Sequence[Size]) -> str:
         """The name under which the model's nodes can read a Value, or a vector of lengths."""
         value = value if isinstance(value, Value) else self.graph.pack(value)
         if value.known is not None:
             value = self.graph.op("Identity", value)  # one node for all equal constants
         if value not in self.added:
-            self.added[value] = f"resized/{len(self.added)}"
+            self.added[value] = self.new_name("constant")
             self.graph.output(self.added[value], value)
         return self.added[value]
 

@@ -83,7 +83,3 @@ def _seconds(session: Session, feeds: Tensors) -> float:
         session(feeds)
         runs += 1
     return spent / runs
-
-
-def time_fusion(original: Probe, _: object, fused: onnx.ModelProto, recipe: Recipe) -> Timing:
-    return time_models(original, original, fused, recipe)

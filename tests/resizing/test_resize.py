@@ -146,6 +146,13 @@ def test_a_fixed_result_declares_its_shape_and_computes_no_length():
     assert resize(export, Options(size=(96, 96), batch=1)) is export
 
 
+def test_a_rewritten_export_can_be_rewritten_again():
+    model, shape = distribution_head(Net(EXPORTED)), (2, 3, 96, 160)
+    for options in ({"size": (64, 128)}, {"fit": "tight"}, {"batch": 2}):
+        model = resize(model, Options(**options))
+    assert_equals_export(model, distribution_head(Net(shape)), shape)
+
+
 def test_a_fixed_batch_of_an_export_that_takes_any_size():
     export = distribution_head(Net((1, 3, "height", "width")))
     shape = (2, 3, 96, 64)
@@ -195,6 +202,7 @@ def test_priors_that_are_spread_over_a_side_which_the_stride_does_not_divide():
         (lambda net, x: x + x.transpose(0, 1, 3, 2), {}, "does not run.*net/add"),
         (lambda net, x: ops.reduce_max(x, 0), {"batch": 2}, "--batch.*out: it mixes the images"),
         (lambda net, x: x - ops.reduce_max(x, 0, True) / 2, {"batch": 2}, "wrong in a batch"),
+        (lambda net, x: x, {"size": (16384, 16384)}, "over the limit"),
         (lambda net, x: net.maps[2], {"size": (100, 96)}, "of 32.*96,96 or --size 128,96"),
     ],
 )
