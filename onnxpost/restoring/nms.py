@@ -78,7 +78,9 @@ def remove_nms(original: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Swap:
     )
     head, outputs = tables.describe(settings, batch, fixed_size=bool(image and image.fixed_size))
     complete(settings, head, tables.one_score, len(parts), len(tables.levels))
-    head = head.replace(defaults=settings.options)  # so that the recipe remembers them
+    # SSD and PaddleDetection's models are trained on stretched images.
+    stretched = (head.normalised and head.background != "none") or (image and image.extras)
+    head = head.replace(defaults=settings.options | ({"fit": "stretch"} if stretched else {}))
     del old.graph.output[:]
     old.graph.output.extend(outputs)
     cut_at(old.model, [value.name for value in outputs])

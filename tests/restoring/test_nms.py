@@ -1,6 +1,7 @@
 """Replacing the NMS that a detector was exported with."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx
@@ -17,13 +18,19 @@ from onnxpost.verification.report import Verification
 from tests.restoring.forms import FORMS, RESCALED, bare, scene, with_nms
 from tests.support.helpers import photo_feed, session
 
+KNOWN = {"channels": "rgb", "mean": (0, 0, 0), "std": (255, 255, 255)}  # spares testing them
 FILTERED = FORMS["filtered, with class offsets"][:2]
 
 
 def detections(model, **options):
-    found = onnxpost.Detector(onnxpost.attach(model, verify=False, **options))(scene())
+    found = onnxpost.Detector(onnxpost.attach(model, verify=False, **KNOWN, **options))(scene())
     assert len(found.scores) > 1
     return np.column_stack([found.boxes, found.scores, found.labels])
+
+
+@cache
+def bare_detections(**options):
+    return detections(bare(), head="yolov8", **options)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -39,7 +46,7 @@ def test_a_plain_attach_keeps_the_old_settings_and_new_ones_rule(form):
     modes = {name: value for name, value in options.items() if value is True}
     found = detections(model, **new)
     assert len(found) > 30
-    np.testing.assert_allclose(found, detections(bare(), head="yolov8", **new, **modes), atol=1e-3)
+    np.testing.assert_allclose(found, bare_detections(**new, **modes), atol=1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -55,7 +62,7 @@ def test_nothing_of_the_old_nms_stays(form):
 
 
 def test_boxes_stay_in_the_coordinates_of_the_old_outputs():
-    expected = detections(bare(), head="yolov8", score=0.3, iou=0.45, multi_label=True)
+    expected = bare_detections(score=0.3, iou=0.45, multi_label=True)
     model = onnxpost.attach(with_nms("out", RESCALED))
     found = session(model)(**photo_feed(model, scene()))
     boxes = found["boxes"][0, : found["count"][0]] / 2 + [10, 0, 10, 0]
@@ -98,6 +105,11 @@ def test_the_old_cap_on_candidates_goes_with_the_old_thresholds():
     model = with_nms(*FORMS["decoded after the top k"][:2])
     assert read_recipe(onnxpost.attach(model, verify=False, iou=0.6)).options.top_k == 200
     assert read_recipe(onnxpost.attach(model, verify=False, score=0.01)).options.top_k is None
+
+
+def test_a_familys_name_gives_only_its_image_preparation():
+    recipe = read_recipe(onnxpost.attach(with_nms(*FILTERED), head="yolov8", verify=False))
+    assert (recipe.head.name, recipe.head.num_classes, recipe.options.iou) == ("restored", 3, 0.45)
 
 
 def test_named_outputs_must_lie_before_the_old_nms():
