@@ -113,6 +113,8 @@ def _notes(swap: Swap) -> Iterator[str]:
         yield "It had no fixed limit on the boxes of an image; --max-det sets ours"
     if settings.rotated:
         yield "It was Fast NMS, where a suppressed box still suppresses; ours may keep more"
+    if settings.clipped:
+        yield "It clipped boxes after suppressing; ours suppresses among the clipped boxes"
     if settings.weighted:
         yield "It averaged the boxes that overlap; ours reports the best of them as it is"
     if settings.misread:

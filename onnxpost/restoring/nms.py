@@ -116,6 +116,7 @@ def _around(
     if _has_arithmetic(old, _carrying(old, of_scores) - boxes):
         raise Unreadable("it changes the scores of the boxes that it keeps")
     if _has_arithmetic(old, boxes):  # most often, to the size of the image before its resizing
+        settings.clipped = any(old.source(name).op_type in ("Clip", "Min") for name in boxes)
         ends = [value.name for value in old.graph.output if value.name in boxes]
         reported = [[old.all_rows_of_output(name, part, boxes) for name in ends] for part in parts]
     else:

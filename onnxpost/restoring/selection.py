@@ -89,7 +89,8 @@ class Selection(Editor):
         """The inputs by which a Mul or a Where blanks out rows."""
         operands = node.input if node.op_type in ("Mul", "Where") else []
         through = RESHAPING | {"Not", "Expand"}
-        return [name for name in operands if self.source(name, through).op_type in COMPARISONS]
+        tests = COMPARISONS | {"Equal", "And"}
+        return [name for name in operands if self.source(name, through).op_type in tests]
 
     def is_label(self, name: str) -> bool:
         """Whether a tensor holds class numbers or indices."""

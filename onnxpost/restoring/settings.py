@@ -34,6 +34,8 @@ class Settings:
     background: int = -1
     logits: bool = False  # whether it applied a sigmoid itself
     rotated: bool = False
+    best_anchors: int | None = None  # a cap on anchors, which may each have several candidates
+    clipped: bool = False  # whether it clipped the boxes after suppressing
     misread: bool = False  # whether it took corners for centres and sizes
     weighted: bool = False  # whether it reported the mean of the boxes around each pick
     indices: str | None = None  # the NMS's own output, if no output holds the boxes as they were
@@ -90,6 +92,8 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
                 found.score_readers.append((node.output[0], 1))
         elif node.op_type == "TopK" and (cap := _cap(old, node.input[1:])):
             options["max_det" if after else "top_k"] = cap
+            if not after and old.source(node.input[0], RESHAPING).op_type == "ReduceMax":
+                found.best_anchors = cap
         elif node.op_type == "Slice" and _takes_first_picks(old, node):
             options |= {"max_det": cap} if (cap := _cap(old, node.input[2:3])) else {}
         elif node.op_type == "NonZero" and old.source(node.input[0], MOVING) == nms:
@@ -118,6 +122,8 @@ def complete(found: Settings, head: Head, one_score: bool, parts: int, levels: i
     if "multi_label" not in options:
         options["multi_label"] = not one_score and classes > 1
         options["agnostic"] = options["agnostic"] and one_score and classes > 1
+    if found.best_anchors and options["multi_label"]:
+        del options["top_k"]
     if "top_k" in options and parts > 1:
         options["top_k_per"] = "level" if levels > 1 else "class"
     if cap := found.per_class:

@@ -9,6 +9,7 @@ import pytest
 
 import onnxpost
 from onnxpost import OnnxpostError
+from onnxpost.model.probe import made_up_feeds
 from onnxpost.model.structure import all_nodes, upstream
 from onnxpost.model.support import is_ours
 from onnxpost.restoring import restore
@@ -67,6 +68,65 @@ def test_boxes_stay_in_the_coordinates_of_the_old_outputs():
     found = session(model)(**photo_feed(model, scene()))
     boxes = found["boxes"][0, : found["count"][0]] / 2 + [10, 0, 10, 0]
     np.testing.assert_allclose(boxes.clip(0, 160), expected[:, :4], atol=1e-3)
+
+
+def test_a_cap_on_anchors_is_no_cap_on_candidates_and_clipping_is_kept():
+    nodes = """
+        best = ReduceMax<axes=[0,2], keepdims=0>(classes)
+        top, at = TopK(best, i20)
+        b = Gather<axis=1>(corners, at)
+        s = Gather<axis=2>(by_class, at)
+        picks = NonMaxSuppression(b, s, i50, iou, score)
+        keep = Gather<axis=1>(picks, i02)
+        kb = GatherND(b, keep)
+        out = Min(kb, side)
+    """
+    restored, report = restore(with_nms("out", nodes)), Verification()
+    assert "top_k" not in restored.defaults
+    assert "clipped" in restored.notes[-1]
+    check_swap(restored, report)
+    assert report.compared_with_old > 3
+    assert not report.faults
+
+
+def test_efficientnms_with_anchors_and_logits():
+    nodes = """
+        deltas = Div(centred, side)
+        n, kb, ks, kc = TRT.EfficientNMS_TRT<score_threshold=0.3, iou_threshold=0.45,
+            max_output_boxes=5, box_coding=1, score_activation=1, background_class=0
+        >(deltas, classes, centred)
+    """
+    restored, feeds = restore(with_nms("n, kb, ks, kc", nodes)), made_up_feeds(bare())
+    assert (restored.head.activation, restored.head.background) == ("sigmoid", "first")
+    anchors = next(iter(session(bare())(**feeds).values()))[0, :4].T
+    centres, sizes = anchors[:, :2], anchors[:, 2:]
+    expected = np.hstack([centres + centres / 160 * sizes, np.exp(sizes / 160) * sizes])
+    boxes = session(restored.model)(**feeds)[restored.outputs[0]][0]
+    np.testing.assert_allclose(boxes, expected, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])
+def test_torchvisions_whole_models(kind, tmp_path):
+    torch = pytest.importorskip("torch")
+    detection = pytest.importorskip("torchvision.models.detection")
+    torch.manual_seed(0)
+    backbone = torch.nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((16, 32),), ((1.0,),))
+    own = {"anchor_generator": anchors, "score_thresh": 0.005, "detections_per_img": 100}
+    if kind == "FasterRCNN":
+        own = {"rpn_anchor_generator": anchors, "rpn_post_nms_top_n_test": 50}
+    model = getattr(detection, kind)(backbone, 4, min_size=96, max_size=128, **own).eval()
+    image, path = torch.rand(3, 150, 170), tmp_path / "whole.onnx"
+    torch.onnx.export(model, ([image],), path, dynamo=False, opset_version=17, input_names=["x"])
+    spliced = onnxpost.attach(path, verify=False, **KNOWN)
+    found, (expected,) = session(spliced)(x=image.numpy()), model([image])
+    assert found["count"] == len(expected["boxes"]) > 20
+    np.testing.assert_allclose(found["boxes"][0, :5], expected["boxes"][:5].detach(), atol=0.01)
+    np.testing.assert_array_equal(found["labels"][0, :5], expected["labels"][:5])
+    left = [n for n in all_nodes(restore(onnx.load(path)).model) if "NonMax" in n.op_type]
+    assert len(left) == (kind == "FasterRCNN")
 
 
 def test_attach_says_what_it_removed_and_verify_repeats_the_comparison(cli, tmp_path):

@@ -30,6 +30,7 @@ _CANDIDATES = 300
 _PRECISION = 1e-4
 # Class offsets cost an old graph's boxes some precision, which tips a few overlaps.
 _MOST_TIPPED = 0.03
+_MOST_TIPPED_BY_CLIPPING = 0.15  # where it suppressed before clipping, and we do after
 
 
 def check_swap(
@@ -51,6 +52,7 @@ def check_swap(
     others = made_up_feeds(original)
     _add_ceiling(original.graph, swap.settings, options)
     old = Session(original)
+    margin = _MOST_TIPPED_BY_CLIPPING if swap.settings.clipped else _MOST_TIPPED
     pictures: list[tuple[str, ImageSource]] = [("a generated image", generate_scene(0, 320).image)]
     pictures += [(each.title, each.source) for each in named_images(images)]
     for index, (title, picture) in enumerate(pictures):
@@ -66,7 +68,7 @@ def check_swap(
             outputs = old(others | feeds | {_CEILING: np.array([ceiling], np.float32)})
             agreeing, differing = _compare(swap, outputs, tensors, size, tried)
             report.compared_with_old += agreeing
-            if differing > np.ceil(_MOST_TIPPED * agreeing):
+            if differing > np.ceil(margin * agreeing):
                 report.faults.append(
                     f"{title}: {differing} of {agreeing + differing} detections differ between the "
                     "model's own NMS and ours at the same thresholds, so it was not understood. "
@@ -167,6 +169,8 @@ def _reference_picks(
     """The reference's detections in the first image, with the old graph's known departures."""
     head, settings = swap.head, swap.settings
     boxes, scores = (each[0] for each in decode(head, tensors, size))
+    if settings.best_anchors:
+        scores[np.argsort(-scores.max(1), kind="stable")[settings.best_anchors :]] = 0
     if settings.misread:
         boxes = convert_boxes(boxes, "cxcywh", "xyxy")
     if settings.rotated:
