@@ -8,6 +8,7 @@ from onnxpost.scenes import generate_scene
 from tests.support.helpers import SHAPES
 
 SIDE = 160
+KNOWN = {"channels": "rgb", "mean": (0, 0, 0), "std": (255, 255, 255)}  # spares testing them
 # Each form may read `centred` and `corners` [1, N, 4], and `classes` [1, N, 3].
 _START = """
     rows = Transpose<perm=[0,2,1]>(raw)
@@ -229,9 +230,8 @@ RESCALED = """
 
 
 def bare():
-    """The bundled detector for one image of a fixed size, without metadata."""
+    """The bundled detector for one image of a fixed size."""
     model = onnx.load(SHAPES)
-    del model.metadata_props[:]
     model.graph.input[0].CopyFrom(
         helper.make_tensor_value_info(model.graph.input[0].name, 1, [1, 3, SIDE, SIDE])
     )

@@ -16,10 +16,9 @@ from onnxpost.restoring import restore
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.verification.checks.swap import check_swap
 from onnxpost.verification.report import Verification
-from tests.restoring.forms import FORMS, RESCALED, bare, scene, with_nms
+from tests.restoring.forms import FORMS, KNOWN, RESCALED, bare, scene, with_nms
 from tests.support.helpers import photo_feed, session
 
-KNOWN = {"channels": "rgb", "mean": (0, 0, 0), "std": (255, 255, 255)}  # spares testing them
 FILTERED = FORMS["filtered, with class offsets"][:2]
 
 
@@ -118,6 +117,8 @@ def test_torchvisions_whole_models(kind, tmp_path):
     if kind == "FasterRCNN":
         own = {"rpn_anchor_generator": anchors, "rpn_post_nms_top_n_test": 50}
     model = getattr(detection, kind)(backbone, 4, min_size=96, max_size=128, **own).eval()
+    for weights in model.parameters():  # as initialised, all scores are nearly equal
+        weights.data += torch.randn_like(weights) * (0.1 if kind == "RetinaNet" else 0)
     image, path = torch.rand(3, 150, 170), tmp_path / "whole.onnx"
     torch.onnx.export(model, ([image],), path, dynamo=False, opset_version=17, input_names=["x"])
     spliced = onnxpost.attach(path, verify=False, **KNOWN)

@@ -9,7 +9,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import onnxpost
 from onnxpost.model.interface import image_input
 from onnxpost.restoring import restore
-from tests.restoring.forms import FORMS, bare, scene, with_nms
+from tests.restoring.forms import FORMS, KNOWN, bare, scene, with_nms
 from tests.support.helpers import session
 
 FORMATS = {
@@ -55,15 +55,15 @@ def test_the_decoding_runs_in_float_and_the_layers_stay_in_int8(tmp_path, form):
     assert weights
     assert all(tensor in restored.graph.initializer for tensor in weights)
     assert restore(restored).model is restored
-    assert onnxpost.verify(model, onnxpost.attach(model, verify=False))
+    assert onnxpost.verify(model, onnxpost.attach(model, verify=False, **KNOWN))
 
 
 def test_a_quantised_detector_with_nms_inside(tmp_path):
     model = with_nms(*FORMS["filtered, with class offsets"][:2])
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("out", 1, ["n", 6]))
     model = quantised(model, tmp_path)
-    found = onnxpost.Detector(onnxpost.attach(model))(scene())
-    expected = onnxpost.Detector(onnxpost.attach(bare(), score=0.3, iou=0.45))(scene())
+    found = onnxpost.Detector(onnxpost.attach(model, **KNOWN))(scene())
+    expected = onnxpost.Detector(onnxpost.attach(bare(), **KNOWN, score=0.3, iou=0.45))(scene())
     assert sorted(found.labels) == sorted(expected.labels) != []
 
 
@@ -75,7 +75,7 @@ def test_keypoints_keep_their_scores_under_a_shared_scale(zoo):
 
 @pytest.mark.parametrize("change", ["quantised", "converted to float16"])
 def test_converting_after_attach_gets_a_clear_message(cli, tmp_path, change):
-    model = onnxpost.attach(bare(), verify=False)
+    model = onnxpost.attach(bare(), **KNOWN, verify=False)
     if change == "quantised":
         quantised(model, tmp_path)
     else:

@@ -5,10 +5,10 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.spec.recipe import read_recipe
-from tests.restoring.forms import FORMS, bare, with_nms
+from tests.restoring.forms import FORMS, KNOWN, bare, with_nms
 from tests.support.helpers import SHAPES, boxes_detector
 
-NEW = {"score": 0.1, "iou": 0.5, "max_det": 40, "verify": False}
+NEW = {"score": 0.1, "iou": 0.5, "max_det": 40, "verify": False, **KNOWN}
 FIRST = [
     {"nms": "soft-gaussian", "multi_label": True, "classes": [1], "layout": "flat"},
     {"preprocess": True, "tunable": True, "pixels": "bgr"},
@@ -23,7 +23,7 @@ def same_bytes(first, second):
 @pytest.mark.parametrize("first", FIRST)
 @pytest.mark.parametrize("detector", [SHAPES, with_nms(*FORMS["decoded after the top k"][:2])])
 def test_the_result_is_that_of_attaching_to_the_original(detector, first):
-    once = onnxpost.attach(detector, verify=False, score=0.6, **first)
+    once = onnxpost.attach(detector, verify=False, score=0.6, **KNOWN, **first)
     again = NEW | {"preprocess": not first.get("preprocess")}
     assert same_bytes(onnxpost.attach(once, **again), onnxpost.attach(detector, **again))
 
@@ -36,7 +36,7 @@ def test_tensors_get_back_the_names_that_ours_took():
 
 
 def test_thresholds_and_preparation_carry_over():
-    once = onnxpost.attach(bare(), verify=False, score=0.6, iou=0.3, fill=7, nms="matrix")
+    once = onnxpost.attach(bare(), verify=False, **KNOWN, score=0.6, iou=0.3, fill=7, nms="matrix")
     twice = onnxpost.attach(once, iou=0.4)
     options = read_recipe(twice).options
     assert (options.score, options.iou, options.fill, options.nms) == (0.6, 0.4, 7, "hard")
