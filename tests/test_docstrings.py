@@ -31,7 +31,8 @@ def test_example(name, folder, monkeypatch):
     monkeypatch.chdir(folder)
     assert PUBLIC[name].__doc__
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    for test in doctest.DocTestFinder().find(PUBLIC[name], globs=NAMES | {"Graph": graphs.Graph}):
+    names = NAMES | {"Graph": graphs.Graph, name.rpartition(".")[2]: PUBLIC[name]}
+    for test in doctest.DocTestFinder().find(PUBLIC[name], globs=names):
         runner.run(test)
     assert runner.failures == 0
     assert runner.tries or not inspect.isfunction(PUBLIC[name]), "it has no example"

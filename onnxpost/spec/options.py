@@ -91,7 +91,8 @@ class Options(Schema):
         default="rgb", description="The channels of the frames that --preprocess takes."
     )
     size: tuple[Side, Side] | None = Field(
-        default=None, description="The detector's input size. A fixed export is rewritten for it."
+        default=None,
+        description="The detector's height and width. A fixed export is rewritten for it.",
     )
     batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = Field(
         default=None, description="Rewrite the detector for this batch size, or for any."

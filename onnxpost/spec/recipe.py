@@ -21,6 +21,8 @@ RECIPE_VERSION = 1
 
 
 class Recipe(Schema):
+    """What a model was built from: the head, the tensors that it reads, and the options."""
+
     version: Literal[1] = 1
     head: Head
     outputs: tuple[str, ...]  # the tensors that the head reads, as the original names them

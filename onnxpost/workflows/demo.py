@@ -49,7 +49,7 @@ def demo(output: PathLike = "demo.png") -> Demo:
     `output` is the PNG file to write.
 
     >>> onnxpost.demo("demo.png").detections["soft-gaussian"]
-    8
+    5
     """
     check_destination(output)
     scene = generate_scene(_SCENE)

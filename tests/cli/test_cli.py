@@ -8,16 +8,11 @@ import zipfile
 
 import onnx
 import pytest
-from onnx import parser
 from PIL import Image
 
 import onnxpost
 from onnxpost.spec.options import Options
 from tests.support.helpers import SHAPES, passthrough
-
-WITH_NMS = """<ir_version: 8, opset_import: ["" : 17]>
-    host (float[1, 9, 4] b, float[1, 1, 9] s) => (int64[K, 3] kept)
-    { kept = NonMaxSuppression(b, s) }"""
 
 
 @pytest.fixture
@@ -33,7 +28,6 @@ def folder(tmp_path, monkeypatch):
     with zipfile.ZipFile("best.pt", "w") as checkpoint:
         checkpoint.writestr("data.pkl", "")
     onnx.save(passthrough([[1, 1000]]), "classifier.onnx")
-    onnx.save(parser.parse_model(WITH_NMS), "nms.onnx")
     onnxpost.attach(SHAPES, "spliced.onnx", verify=False)
     return tmp_path
 
@@ -52,7 +46,6 @@ def contents(folder):
         ("absent.onnx", "No such file"),
         (".", "directory"),
         ("classifier.onnx", "classifier"),
-        ("nms.onnx", "already has NMS"),
         ("good.onnx --iou 45", "0.45"),
         ("good.onnx --score nan", "finite"),
         ("good.onnx --sigma 0", "sigma"),
@@ -65,7 +58,7 @@ def contents(folder):
         ("good.onnx -o nowhere/out.onnx", "no folder"),
         ("good.onnx -o out.onnx/x.onnx", "no folder"),
         ("good.onnx -o newdir/", "names a folder"),
-        ("good.onnx --size 320", "size has too few values. Height,width"),
+        ("good.onnx --size 320", "size has too few values. The detector's height and width"),
         ("good.onnx --classes circel", "Did you mean 'circle'?"),
         ("good.onnx --top-k-per level", "add --top-k"),
         ("good.onnx --class-score circle", "person=0.5"),

@@ -13,6 +13,7 @@ from PIL import Image
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError, reference
 from onnxpost.graphs import detections
+from onnxpost.graphs.suppression import hard
 from onnxpost.model.structure import all_nodes, metadata_of, rename
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
@@ -142,7 +143,8 @@ def test_no_detections_is_no_pass():
 
 
 def test_attach_writes_nothing_that_fails(tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(detections.hard, "hard_nms", lambda found, _: found)
+    sound = hard.native_nms
+    monkeypatch.setattr(hard, "native_nms", lambda *given: sound(*given[:-1], given[-1] * 0))
     with pytest.raises(VerificationError):
         onnxpost.attach(SHAPES, tmp_path / "out.onnx")
     assert cli("attach", SHAPES, "-o", tmp_path / "out.onnx").status == 1
