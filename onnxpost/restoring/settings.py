@@ -98,7 +98,7 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
             options |= {"max_det": cap} if (cap := _cap(old, node.input[2:3])) else {}
         elif node.op_type == "NonZero" and old.source(node.input[0], MOVING) == nms:
             found.background = 0  # Paddle drops the picks of class 0
-    options |= {"score": _short(max(scores))} if scores else {}
+    options |= {"score": _short(max(*scores, 0.0))} if scores else {}
     # Boxes that only NMS sees may be moved apart by their class, or be a pixel larger.
     for_nms = upstream(old.graph, nms.input[:1]) - upstream(old.graph, reported)
     options |= {"agnostic": True, "plus_one": False}
