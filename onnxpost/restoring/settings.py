@@ -8,7 +8,7 @@ import onnx
 
 from onnxpost.model.structure import upstream
 from onnxpost.restoring.edit import MOVING, RESHAPING, attributes_of
-from onnxpost.restoring.selection import GATHERS, Selection
+from onnxpost.restoring.selection import GATHERS, Selection, Unreadable
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import MOST_DETECTIONS
 
@@ -75,6 +75,8 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
     options, scores = found.options, []
     if not rotated:
         cap, iou, score = (old.scalar(nms.input, position) for position in (2, 3, 4))
+        if cap == 0 or not any(nms.input[2:3]):
+            raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
         found.per_class = cap if cap and cap <= MOST_DETECTIONS else None
         options |= {} if iou is None else {"iou": _short(iou)}
         scores += [0.0] * (len(nms.input) < 5) if score is None else [score]

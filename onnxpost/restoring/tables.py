@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxpost.model.interface import metadata_pair
+from onnxpost.model.interface import image_input, metadata_pair
 from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.structure import upstream
 from onnxpost.restoring.edit import MOVING, RESHAPING, Array, attributes_of
@@ -104,14 +104,14 @@ class Tables:
         boxes = reported[wide[0]].rows[:, box]
         ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean()
         # Exports may report another format than their NMS takes, or tell it the wrong one.
-        centred = ordered < (0.9 if settings.centred else 0.6) and (
-            settings.centred or boxes[:, 2:].min() >= 0
-        )
+        centred, on_image = settings.centred, image_input(self._old.model) is not None
+        if on_image:  # otherwise the boxes are themselves noise
+            centred = ordered < 0.9 if centred else ordered < 0.6 and boxes[:, 2:].min() >= 0
         settings.misread = settings.centred and not centred
         order = _x_first(boxes[:, :2])
         fields |= {
             "box": "cxcywh" if centred else "xyxy",
-            "normalised": bool(np.median(boxes) < 1.5),
+            "normalised": bool(on_image and np.median(boxes) < 1.5),
         }
         columns = {"box": (wide[0], [box[at + axis] for at in (0, 2) for axis in order])}
         for index, rest in ((index, rest) for index, rest in held.items() if rest):

@@ -6,6 +6,7 @@ from onnx import helper, version_converter
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.builder import OLDEST_OPSET
 from onnxpost.model.probe import made_up_feeds
+from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import Session, same_but_for_rounding
 from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of, required_inputs
 
@@ -24,7 +25,7 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
         ) from None
     _tidy(converted, model)
     feeds = made_up_feeds(model)
-    before, after = Session(model)(feeds), Session(converted)(feeds)
+    before, after = Session(freeze(model))(feeds), Session(converted)(feeds)
     for name, values in before.items():
         if not same_but_for_rounding(after[name], values):
             raise OnnxpostError(

@@ -189,6 +189,15 @@ def test_layers_that_run_on_the_picks_are_refused_with_the_way_that_works():
         onnxpost.attach(with_nms("out, mask", nodes))
 
 
+def test_a_model_of_boxes_and_scores_without_an_image():
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        nms (float[1, 30, 4] b, float[1, 2, 30] s) => (int64[K, 3] kept)
+        <int64[1] cap = {9}, float[1] iou = {0.5}> { kept = NonMaxSuppression(b, s, cap, iou) }"""
+    assert read_recipe(onnxpost.attach(onnx.parser.parse_model(text))).options.max_det == 18
+    with pytest.raises(OnnxpostError, match="never keeps a box"):
+        onnxpost.attach(onnx.parser.parse_model(text.replace("{9}", "{0}")))
+
+
 def test_an_nms_among_proposals_stays():
     model = with_nms("second", FILTERED[1] + "second = Gemm<transB=1>(kb, kb)")
     assert restore(model).model is model

@@ -173,6 +173,7 @@ def _reference_picks(
         scores[np.argsort(-scores.max(1), kind="stable")[settings.best_anchors :]] = 0
     if settings.misread:
         boxes = convert_boxes(boxes, "cxcywh", "xyxy")
+    boxes = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)  # ONNX's NMS takes any two corners
     if settings.rotated:
         boxes = np.column_stack([boxes, decode_extras(head, tensors, size)["angles"][0]])
     found = select(boxes, scores, options, levels_of(head, tensors, size))
