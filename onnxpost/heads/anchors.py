@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxpost.heads.experiment import Experiment
+from onnxpost.heads.checks import DOUBT, Objection
+from onnxpost.heads.experiment import Trial
 from onnxpost.heads.measurement import Detections, on_objects, subjects
 from onnxpost.heads.pictures import ImageSize, Picture
-from onnxpost.heads.preparation import Preparation
-from onnxpost.heads.readings import Reading
+from onnxpost.heads.ranking import Tested
+from onnxpost.heads.readings import Reading, with_stock_anchors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.priors import prior_levels
 
-_ROUNDS = 3
+_ROUNDS = 4
+_STOCK_DEVIATION = 0.08  # the mean of the logarithms, beyond which a stock set is not the one
 _NEAR = 0.12  # of a box's side: the distance between two centres on one object
 _LOG_SCALES = np.linspace(-1.5, 1.5, 151)
 _FEWEST_CUT = 6  # boxes that end at an edge, for each of the two scales
@@ -32,24 +34,59 @@ class FittedAnchors(NamedTuple):
     scaled: bool  # whether the two common scales were found
 
 
+def with_anchors(tested: Tested, trial: Trial) -> Tested:
+    """With fitted anchors, or with the stock ones that those come close to."""
+    reading, (fitted, measured, scaled) = tested.reading, fit_anchors(tested.reading, trial)
+    known, total = int(measured.sum()), len(measured)
+    own = reading.nearest.priors and reading.nearest.priors.sizes
+    stock = with_stock_anchors(reading) or [reading] * (not reading.guessed_sizes)
+    stock.sort(key=lambda each: bool(each.head.priors and each.head.priors.sizes != own))
+
+    def deviation(each: Reading) -> float:
+        gaps = np.log(sizes_of(each) / sizes_of(fitted))[measured]
+        scale = np.median(gaps, 0)  # of which a tenth is owed to where boxes are taken to end
+        return float(abs(gaps - scale).mean() + scaled * max(abs(scale).max() - 0.1, 0) / 2)
+
+    # YOLOv7's anchors are YOLOv5's at another scale, so without a scale the commoner set must win.
+    likely = [
+        each for each in stock if known >= min(3, total) and deviation(each) < _STOCK_DEVIATION
+    ]
+    nearest = min(likely, key=deviation, default=None) if scaled else next(iter(likely), None)
+    if nearest:
+        text = f"its anchors are stock ones, as {known} of its {total} priors show"
+        doubt = Objection("nothing showed the scale of its anchors, which --images would", DOUBT)
+        objections = tested.objections + (doubt,) * (not scaled)
+        return replace(tested, reading=nearest, anchors=text, objections=objections)
+    if 3 * known < 2 * total:
+        missing = f"only {known} of its {total} priors fired"
+    elif not scaled:
+        missing = "nothing showed their scale"
+    else:
+        text = f"its anchors are fitted, {known} of {total} by measurement"
+        return replace(tested, reading=fitted, anchors=text)
+    likeliest = next(iter(stock), reading) if known < min(3, total) else fitted
+    likeliest = replace(likeliest, guessed_sizes=reading.guessed_sizes or likeliest is fitted)
+    return replace(tested, reading=likeliest, missing=missing)
+
+
 @np.errstate(all="ignore")
-def fit_anchors(
-    experiment: Experiment, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
-) -> FittedAnchors:
+def fit_anchors(reading: Reading, trial: Trial) -> FittedAnchors:
     """The reading with the sizes of priors that explain its detections best."""
-    priors = _prior_of_each_anchor(reading, experiment.size)
+    pictures, size = trial.pictures, trial.experiment.size
+    priors = _prior_of_each_anchor(reading, size)
     for _ in range(_ROUNDS):  # better sizes tell better which anchors belong together
-        found = experiment.detections(reading, pictures, preparation)
-        corrections, weights = _relative_sizes(
-            found, priors[found.anchors], priors.max() + 1, pictures
-        )
-        reading = _scaled(reading, corrections)
-        found = experiment.detections(reading, pictures, preparation)
-        scale = _scale_from_objects(found, pictures)
-        if scale is None:
-            scale = _scale_from_edges(found, pictures, experiment.size)
-        reading = _scaled(reading, np.zeros(2) if scale is None else scale)
-    return FittedAnchors(reading, weights > _ENOUGH_WEIGHT, scale is not None)
+        found = trial.detections(reading)
+        factors, weights = _relative_sizes(found, priors[found.anchors], priors.max() + 1, pictures)
+        reading = _scaled(reading, factors)
+        found, doubled = map(trial.detections, (reading, _scaled(reading, np.log([2, 2]))))
+        scale, scaled = _scale_from_objects(found, doubled.boxes - found.boxes, pictures)
+        if not scaled and (edges := _scale_from_edges(found, pictures, size)) is not None:
+            scale, scaled = edges, True
+        reading = _scaled(reading, scale)
+    measured = weights > _ENOUGH_WEIGHT
+    return FittedAnchors(
+        _squared(reading, measured) if reading.head.box == "deltas" else reading, measured, scaled
+    )
 
 
 def sizes_of(reading: Reading) -> Array:
@@ -79,6 +116,14 @@ def _scaled(reading: Reading, logarithms: Array) -> Reading:
     return replace(changed, guessed_sizes=False)
 
 
+def _squared(reading: Reading, measured: Array) -> Reading:
+    """Priors that are all nearly square are square. The rest is where boxes are taken to end."""
+    aspects = np.log(sizes_of(reading) / sizes_of(reading)[:, ::-1])
+    return (
+        _scaled(reading, -aspects / 2) if abs(aspects[measured]).max(initial=0) < 0.3 else reading
+    )
+
+
 def _relative_sizes(
     found: Detections, priors: Array, count: int, pictures: Sequence[Picture]
 ) -> tuple[Array, Array]:
@@ -104,17 +149,20 @@ def _relative_sizes(
     return solution, abs(equations).T @ weights
 
 
-def _scale_from_objects(found: Detections, pictures: Sequence[Picture]) -> Array | None:
-    """The logarithms of the scales with which the boxes lie best on the drawn objects."""
+def _scale_from_objects(
+    found: Detections, slopes: Array, pictures: Sequence[Picture]
+) -> tuple[Array, bool]:
+    """Logarithms of the scales that put boxes best on the drawn objects, and whether they do.
+
+    The corners are linear in the priors' sizes, with these `slopes`.
+    """
     drawn = np.flatnonzero([len(pictures[at].objects) for at in found.pictures])[:400]
     if not len(drawn):
-        return None
-    start, end, weights = found.boxes[drawn, :2], found.boxes[drawn, 2:], found.scores[drawn] ** 2
-    own = found._replace(pictures=found.pictures[drawn])
+        return np.zeros(2), False
+    own, weights = found._replace(pictures=found.pictures[drawn]), found.scores[drawn] ** 2
 
     def matches(scale: Array) -> tuple[Array, Array]:
-        half = (end - start) / 2 * np.exp(scale)
-        boxes = np.hstack([(start + end) / 2 - half, (start + end) / 2 + half])
+        boxes = found.boxes[drawn] + slopes[drawn] * np.tile(np.exp(scale) - 1, 2)
         return on_objects(own._replace(boxes=boxes.astype(np.float32)), pictures)
 
     scale = np.zeros(2)
@@ -123,7 +171,9 @@ def _scale_from_objects(found: Detections, pictures: Sequence[Picture]) -> Array
         scale = max(tried, key=lambda each: matches(each)[0] ** 2 @ weights)
     overlaps, objects = matches(scale)
     hits = np.unique(objects[(overlaps > 0.75) & (weights > 0.1)])
-    return scale if len(hits) >= 8 and overlaps @ weights > 0.7 * weights.sum() else None
+    near = weights * (overlaps > 0.4)  # the others are on something else, or too small to be exact
+    sound = near.sum() > 0.6 * weights.sum() and overlaps @ near > 0.8 * near.sum()
+    return scale, bool(len(hits) >= 8 and sound)
 
 
 def _scale_from_edges(

@@ -118,12 +118,19 @@ def against_boxes(
         yield Objection("its boxes would lie outside the image")
     elif abs(boxes).max() <= 4:
         yield Objection("its boxes are not in pixels", DOUBT if head.name == "boxes" else AGAINST)
+    elif priors is not None and len(codes) > _MANY and _follow(codes[:, :2], priors[0][filled]):
+        yield Objection("its boxes are decoded already")
     elif are_corners and (
         head.box in ("cxcywh", "xywh")
         or (head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1)
     ):
         yield Objection("its boxes are corners")
-    elif head.coded and head.bins != 1 and _are_probabilities(codes):
+    elif (
+        head.coded
+        and head.bins != 1
+        and len(codes) > _MANY
+        and (_are_scores(codes[:, :4]) or _are_scores(codes[:, -4:]))
+    ):
         yield Objection("its bins are not logits")
     elif head.coded and head.box != "distances":
         squashed = _are_probabilities(codes[:, :2])
@@ -151,6 +158,15 @@ def _against_keypoints(
         yield Objection("its keypoints have no scores")
 
 
+def _follow(codes: Array, centres: Array) -> bool:
+    """Whether two columns grow with the place in the image, as only decoded coordinates do."""
+    return bool((np.corrcoef(codes.T, centres.T)[:2, 2:].max(1) > 0.8).all())
+
+
+def _are_scores(values: Array) -> bool:
+    return _are_probabilities(values) and bool(np.median(values) < 0.1)
+
+
 def _are_probabilities(values: Array) -> bool:
     return bool(values.min() >= -1e-3 and values.max() <= 1.01)
 
@@ -159,7 +175,7 @@ def against_facts(reading: Reading) -> Iterator[Objection]:
     """From the shapes, the operators and the metadata."""
     head, facts, name = reading.head, reading.facts, reading.nearest.name
     last = frozenset().union(*(output.last_operators for output in reading.outputs))
-    if "grid" in reading.differences:
+    if "grid" in reading.differences and head.priors is None:
         yield Objection("its anchors do not fill the grids of this head")
     if "number of rows" in reading.differences and reading.family:
         yield Objection("it has too many rows to do without NMS", DOUBT)

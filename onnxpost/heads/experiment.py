@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import onnx
 from onnxpost.heads import checks
 from onnxpost.heads.checks import Columns, Objection
 from onnxpost.heads.facts import read_facts
+from onnxpost.heads.families import HEADS
 from onnxpost.heads.measurement import Detections, Measurement, measure, promise
 from onnxpost.heads.pictures import ImageSize, Picture, drawn_picture
 from onnxpost.heads.preparation import Preparation
@@ -22,8 +24,9 @@ from onnxpost.reference.decode.priors import prior_boxes
 from onnxpost.reference.decode.tables import head_table
 from onnxpost.spec.head import Column, Head
 from onnxpost.spec.options import Options
+from onnxpost.spec.priors import Priors
 
-FIRST_PICTURES = 4
+FIRST_PICTURES, MORE_PICTURES = 4, 8
 _SAMPLED_ROWS = 256
 _ROWS_FOR_A_VIEW = 12
 _FEWEST_ROWS = 32  # of a picture
@@ -95,7 +98,7 @@ class Run:
 
 
 class Experiment:
-    """Shows pictures to a detector, once each, and measures how well a reading explains them."""
+    """Shows pictures to a detector, and keeps what all readings can share."""
 
     def __init__(self, probe: Probe) -> None:
         self.size = probe.image.size if probe.image else USUAL_SIZE
@@ -111,65 +114,68 @@ class Experiment:
     def _run(self, picture: Picture, preparation: Preparation) -> Run:
         return Run(self._probe(self._probe.feeds(preparation(picture.pixels))), self.size)
 
+    def scored(self, reading: Reading, trial: "Trial") -> tuple[Detections, Columns]:
+        """The best anchors of a trial's pictures, still without boxes, and their columns."""
+        if (key := (reading.score_key, trial.preparation, trial.pictures)) not in self._joined:
+            rows = [self._best_rows(reading, each, trial.preparation) for each in trial.pictures]
+            self._joined[key] = _best_of(reading.head, rows)
+        return self._joined[key]
+
+    def _best_rows(
+        self, reading: Reading, picture: Picture, preparation: Preparation
+    ) -> tuple[Array, Columns]:
+        if (key := (reading.score_key, preparation, picture)) not in self._rows:
+            count = max(_ROWS_FOR_A_VIEW * len(picture.views), _FEWEST_ROWS)
+            self._rows[key] = self.run(picture, preparation).best_rows(reading, count)
+        return self._rows[key]
+
+
+class Trial(NamedTuple):
+    """Some pictures under one preparation."""
+
+    experiment: Experiment
+    pictures: tuple[Picture, ...]
+    preparation: Preparation
+
+    @property
+    def first_run(self) -> Run:
+        return self.experiment.run(self.pictures[0], self.preparation)
+
+    @property
+    def on_photos(self) -> bool:
+        return not len(self.pictures[0].objects)
+
     @np.errstate(all="ignore")
-    def detections(
-        self,
-        reading: Reading,
-        pictures: Sequence[Picture],
-        preparation: Preparation,
-        keypoints: bool = True,
-    ) -> Detections:
+    def detections(self, reading: Reading, keypoints: bool = False) -> Detections:
         """The best anchors of all pictures, decoded and not suppressed."""
-        head, key = reading.head, (reading.score_key, preparation, *pictures)
-        if key not in self._joined:
-            self._joined[key] = self._scored(reading, pictures, preparation)
-        found, columns = self._joined[key]
-        priors = _priors(head, self.size, found.anchors)
-        boxes = np.nan_to_num(decode_boxes(head, columns, priors, self.size)).clip(-1e6, 1e6)
+        head, size = reading.head, self.experiment.size
+        found, columns = self.experiment.scored(reading, self)
+        priors = _priors(head, size, found.anchors)
         if keypoints and head.keypoints and head.coded:
-            found = found._replace(keypoints=decode_keypoints(head, columns, priors, self.size))
-        return found._replace(boxes=boxes)
+            found = found._replace(keypoints=decode_keypoints(head, columns, priors, size))
+        boxes = decode_boxes(head, columns, priors, size)
+        return found._replace(boxes=np.nan_to_num(boxes).clip(-1e6, 1e6))
 
-    def _scored(
-        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
-    ) -> tuple[Detections, Columns]:
-        head, rows = reading.head, []
-        for picture in pictures:
-            if (key := (reading.score_key, preparation, picture)) not in self._rows:
-                count = max(_ROWS_FOR_A_VIEW * len(picture.views), _FEWEST_ROWS)
-                self._rows[key] = self.run(picture, preparation).best_rows(reading, count)
-            rows.append(self._rows[key])
-        anchors = np.concatenate([own for own, _ in rows])
-        places = np.repeat(np.arange(len(rows)), [len(own) for own, _ in rows])
-        columns = {name: np.concatenate([each[name] for _, each in rows]) for name in rows[0][1]}
-        scores = np.nan_to_num(checks.best_scores(head, columns)).clip(0, 1)
-        total = (
-            scores
-            if head.has("label")
-            else np.nan_to_num(np.linalg.norm(decode_scores(head, columns), axis=1))
-        )
-        kept = np.argsort(-scores, kind="stable")[: (scores > 0.25 * scores.max(initial=0)).sum()]
-        found = Detections(
-            places[kept],
-            anchors[kept],
-            scores[kept],
-            (scores[kept] / total[kept]) ** 2,
-            np.zeros(0),
-            None,
-        )
-        return found, {name: values[kept] for name, values in columns.items()}
-
-    def promise(
-        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
-    ) -> float:
+    def promise(self, reading: Reading) -> float:
         """A quick and rough stand-in for the merit of `measure`."""
-        found = self.detections(reading, pictures, preparation, keypoints=False)
-        return promise(found, pictures)
+        return promise(self.detections(reading), self.pictures)
 
-    def measure(
-        self, reading: Reading, pictures: Sequence[Picture], preparation: Preparation
-    ) -> Measurement:
-        return measure(self.detections(reading, pictures, preparation), pictures)
+    def measure(self, reading: Reading) -> Measurement:
+        return measure(self.detections(reading, keypoints=True), self.pictures)
+
+
+@np.errstate(all="ignore")
+def _best_of(head: Head, rows: Sequence[tuple[Array, Columns]]) -> tuple[Detections, Columns]:
+    """Joins the rows of several pictures, without those that score far below the best."""
+    anchors = np.concatenate([own for own, _ in rows])
+    places = np.repeat(np.arange(len(rows)), [len(own) for own, _ in rows])
+    columns = {name: np.concatenate([each[name] for _, each in rows]) for name in rows[0][1]}
+    scores = np.nan_to_num(checks.best_scores(head, columns)).clip(0, 1)
+    norms = scores if head.has("label") else np.linalg.norm(decode_scores(head, columns), axis=1)
+    kept = _largest(scores, (scores > 0.25 * scores.max(initial=0)).sum())
+    shares = np.nan_to_num(scores / norms)[kept] ** 2
+    found = Detections(places[kept], anchors[kept], scores[kept], shares, np.zeros(0), None)
+    return found, {name: values[kept] for name, values in columns.items()}
 
 
 def picture_test(
@@ -189,7 +195,7 @@ def picture_test(
     probe = Probe(model, [*outputs], options.size)
     facts, experiment = read_facts(probe, ordered=True), Experiment(probe)
     reading = Reading(head, facts.outputs, facts, head)
-    return experiment.measure(reading, experiment.drawn(), Preparation.of(dict(options)))
+    return Trial(experiment, experiment.drawn(), Preparation.of(dict(options))).measure(reading)
 
 
 def _largest(values: Array, count: int) -> Array:
@@ -203,15 +209,16 @@ def _sample(anchors: int) -> Array:
     return np.union1d(chosen, np.arange(min(anchors, 8)))
 
 
-_PRIORS: dict[Hashable, Array] = {}
-
-
 def _priors(head: Head, size: ImageSize, anchors: Array) -> Array | None:
     if not (head.coded and len(anchors)):
         return np.zeros((3, 0, 2)) if head.coded else None
-    key = head.priors, head.prior_by_prior, head.input_size or size, head.export_size
-    if key not in _PRIORS:
-        if len(_PRIORS) > 64:
-            _PRIORS.clear()
-        _PRIORS[key] = prior_boxes(head, size)
-    return _PRIORS[key][:, anchors]
+    order = "prior" if head.prior_by_prior else "cell"
+    return _all_priors(head.priors, order, head.input_size or size, head.export_size)[:, anchors]
+
+
+@lru_cache(64)
+def _all_priors(
+    priors: Priors, order: str, size: ImageSize, export_size: ImageSize | None
+) -> Array:
+    keys = {"priors": priors.model_copy(update={"order": order}), "export_size": export_size}
+    return prior_boxes(HEADS["boxes"].model_copy(update=keys), size)

@@ -37,6 +37,7 @@ class Output:
     shapes_seen: tuple[tuple[int, ...], ...]  # in each run
     mean: float | None  # on noise; None where it only passes an input on, or is all 0
     last_operators: frozenset[str]  # those after the last layers with weights
+    last_channels: tuple[int, ...]  # of those layers, in their order: one for each level
 
     def __str__(self) -> str:
         return f"{self.name} {shape_text(self.shape)}"
@@ -100,12 +101,15 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
 def _output(probe: Probe, name: str) -> Output:
     graph, values = probe.model.graph, [sample.tensors[name] for sample in probe.samples]
     telling = values[0].any() and not _passes_on(graph, name)
+    nodes = _last_nodes(graph, [name])
+    weights = [constant_value(graph, node.input[1]) for node in nodes if node.op_type == "Conv"]
     return Output(
         name,
         probe.shape(name),
         shapes_seen=tuple(each.shape for each in values),
         mean=float(np.nan_to_num(values[0]).mean(dtype=float)) if telling else None,
-        last_operators=frozenset(node.op_type for node in _last_nodes(graph, [name])),
+        last_operators=frozenset(node.op_type for node in nodes),
+        last_channels=tuple(len(each) for each in weights if each is not None),
     )
 
 
@@ -119,7 +123,8 @@ def _last_nodes(graph: onnx.GraphProto, names: Sequence[str]) -> list[onnx.NodeP
     """Those that lead to `names`, from the last layers with weights on."""
     made_by = producers(graph)
     layers = {name for name, node in made_by.items() if node.op_type in _WITH_WEIGHTS}
-    return [made_by[name] for name in upstream(graph, names, layers) & made_by.keys()]
+    sources = upstream(graph, names, layers)
+    return [node for node in graph.node if sources.intersection(node.output)]
 
 
 def _stated_pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
@@ -161,4 +166,5 @@ def _filter_norm(graph: onnx.GraphProto, convolution: onnx.NodeProto) -> float |
             if scale is None or variance is None:
                 return None
             norms = norms * abs(scale) / np.sqrt(variance + 1e-5)
-    return float(np.median(norms))
+    # Filters that were never trained are all about as large.
+    return float(np.median(norms)) if norms.std() > 0.2 * norms.mean() else None

@@ -25,7 +25,7 @@ _LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (48
 _ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
 _USUAL_KEYPOINTS = (17 * 3, 5 * 2, 5 * 3, 4 * 2)  # their columns
 _FEW_CLASSES = (1, 2, 3, 4)
-_MOST_BINS = 64
+_USUAL_BINS, _MOST_BINS = (16, 8, 11, 17), 64
 _MOST_CHOICES = 24  # among outputs of equal shapes
 _MOST_TRIES = 2048
 
@@ -258,7 +258,9 @@ def _counts_in(
     spare -= sum(head.width(column) for column in tensor.columns if column not in unknown)
     boxes, points = [0], [(0, 0)]
     if "box" in unknown:
-        boxes = [spare] if len(unknown) == 1 else [4 * 16, 4 * 8, 4 * 11, 4 * 17]
+        boxes = [spare] if len(unknown) == 1 else [4 * bins for bins in _USUAL_BINS]
+        if head.name != "custom" and "keypoints" not in unknown:
+            boxes = [*range(8, spare, 4)]
     for box in boxes:
         if "keypoints" in unknown:
             points = _keypoint_shapes(spare - box, "classes" in unknown, facts)

@@ -90,8 +90,10 @@ _COMMENTS = {
 }
 
 
-def head_file(head: Head, notes: Iterable[str] = ()) -> str:
+def head_file(head: Head, notes: Iterable[str] = (), active: bool = True) -> str:
     """The text of a head file that means `head`, under some `notes` as comments.
+
+    Unless it is `active`, the keys are comments too.
 
     >>> print(head_file(HEADS["yolov10"]).splitlines()[1])
     name = "yolov10"
@@ -99,12 +101,12 @@ def head_file(head: Head, notes: Iterable[str] = ()) -> str:
     keys = head.model_dump(mode="json", exclude_defaults=True, exclude={"extends"})
     keys = {"version": FILE_VERSION} | keys | {"box": head.box, "activation": head.activation}
     tables = {name: keys.pop(name) for name in ("priors", "defaults") if name in keys}
-    lines = [f"# {line}" for note in notes for line in textwrap.wrap(_printable(note), 96)]
-    lines += [_line(f"{key} = {_toml(value)}", key) for key, value in keys.items()]
+    lines = [_line(f"{key} = {_toml(value)}", key) for key, value in keys.items()]
     for name, table in tables.items():
         lines += ["", _line(f"[{name}]", name)]
         lines += [_line(f"{key} = {_toml(value)}", key) for key, value in given(table).items()]
-    return "\n".join(lines) + "\n"
+    comments = [f"# {line}\n" for note in notes for line in textwrap.wrap(_printable(note), 96)]
+    return "".join(comments) + textwrap.indent("\n".join(lines) + "\n", "" if active else "# ")
 
 
 def _printable(text: str) -> str:

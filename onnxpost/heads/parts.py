@@ -154,6 +154,12 @@ def mediapipe(*per_cell: int) -> Part:
     return {"box": "custom", "coding": {"size": "linear"}, "priors": priors}
 
 
+def for_priors(per_cell: Sequence[int]) -> list[Part]:
+    """The codings that are used with so many priors in a cell of each level."""
+    in_pixels = mediapipe(*per_cell)
+    return [in_pixels, VARIANCES | {"priors": in_pixels["priors"]}]
+
+
 def _on_any_grid(box: Part, *per_cell: int) -> list[Part]:
     return [
         with_priors(box, offset=offset, per_cell=count, order=order)

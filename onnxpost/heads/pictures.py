@@ -22,7 +22,7 @@ _GRIDS = (
     "ball face hand plate figure page face sign car",
     "hand plate face ball",
     "face",
-    "figure page car face",
+    "figure page car hand",
     "face plate ball figure sign car face hand " * 2,
     "figure",
     "face figure plate ball car " * 5,

@@ -9,6 +9,7 @@ from onnxpost.heads.facts import Facts
 from onnxpost.heads.families import CAFFE_MEAN, IMAGENET_MEAN, IMAGENET_STD
 from onnxpost.model.interface import ImageInput
 from onnxpost.reference.arrays import Array
+from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
 from onnxpost.utils.images import Pixels
 
@@ -58,8 +59,8 @@ class Preparation(NamedTuple):
             "rgb" if self.channels == "bgr" else "bgr", self.mean[::-1], self.std[::-1]
         )
 
-    def scales_like(self, other: "Preparation") -> bool:
-        return _alike(self.range, other.range)
+    def in_order(self, channels: str) -> "Preparation":
+        return self if channels == self.channels else self.swapped()
 
 
 _USUAL = [
@@ -78,44 +79,40 @@ def _alike(a: Array, b: Array) -> bool:
 class Candidates(NamedTuple):
     preparations: list[Preparation]  # the likeliest first
     source: str  # where the first one comes from
-    stated: bool  # the file or the user settles the scaling, so that it needs no test
+    stated: bool = False  # the file settles it, so that it needs no test
+    given: bool = False  # the user has chosen it, so that it stays whatever a test says
 
 
 def candidates(
-    name: str,
-    defaults: Mapping[str, Any],
-    choices: Mapping[str, Any],
-    image: ImageInput,
-    facts: Facts,
+    family: Head, choices: Mapping[str, Any], image: ImageInput, facts: Facts
 ) -> Candidates:
-    """What to try on a detector whose head has these `defaults`. The user's `choices` rule."""
-    own = Preparation.of({**defaults, **image.scaling})
-    usual = [each if each.channels == own.channels else each.swapped() for each in _USUAL]
-    scalings = [own, *(each for each in usual if not each.scales_like(own))]
-    source, stated = f"the default of {name}", False
+    """What to try on a detector of this family. The user's `choices` rule."""
+    own = Preparation.of({**family.defaults, **image.scaling})
+    scalings = [own, *(each for each in _USUAL if not _alike(each.range, own.range))]
+    source, stated = f"the default of {family.name}", False
     gain, bias = facts.input_scaling
+    norm = facts.filter_norm and facts.filter_norm * abs(gain)
     inside = [p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in _USUAL)]
-    if {"mean", "std"} & choices.keys():
-        scalings, source, stated = [own], "as given", True
-    elif image.scaling:
-        scalings, source, stated = [own], "the input takes integers", True
+    if image.scaling:
+        scalings, source = [own], "since the input takes integers"
     elif inside and (abs(gain - 1) > 0.1 or abs(bias) > 0.1):
-        scalings, source, stated = inside, "the graph scales its input itself", len(inside) == 1
-    elif facts.from_ultralytics and name.startswith(("yolo", "rtdetr")):
+        scalings, source = inside, "since the graph scales its input itself"
+    elif facts.from_ultralytics and family.name.startswith(("yolo", "rtdetr")):
         source, stated = "as Ultralytics' exports take it", True
-    elif facts.filter_norm and facts.filter_norm * abs(gain) < _SMALL_NORM:
+    elif norm and norm < _SMALL_NORM:
         scalings = [each for each in scalings if each.std == (1, 1, 1)]
         if own not in scalings:
-            # Of the detectors that take such values, only DAMO-YOLO, a `boxes` head, takes RGB.
-            own, source = (
-                _USUAL[3] if name != "boxes" else scalings[0],
-                "as its first weights suggest",
-            )
-            scalings = [p if p.channels == own.channels else p.swapped() for p in scalings]
-    elif facts.filter_norm and facts.filter_norm * abs(gain) > _LARGE_NORM:
-        scalings = [each for each in scalings if each is own or each.std != (1, 1, 1)]
-    chosen = {key: choices[key] for key in KEYS if key in choices}
-    both = scalings if image.grey else [*scalings, *(each.swapped() for each in scalings)]
-    both.sort(key=lambda each: each.channels != chosen.get("channels", own.channels))
-    preparations = [Preparation.of(each._asdict() | chosen) for each in both]
-    return Candidates(list(dict.fromkeys(preparations)), source, stated)
+            source = "as its first weights suggest"
+            # Such detectors take BGR, apart from DAMO-YOLO, which has a `boxes` head.
+            own = own if family.name == "boxes" else scalings[0]
+    elif norm and norm > _LARGE_NORM:
+        scalings = [each for each in scalings if each.std != (1, 1, 1)]
+        if own not in scalings:
+            own, source = scalings[0], "as its first weights suggest"
+    scalings = [each.in_order(choices.get("channels", own.channels)) for each in scalings]
+    if given := not {"mean", "std"}.isdisjoint(choices):
+        source, stated = "as given", False
+        scalings.insert(0, Preparation.of({**scalings[0]._asdict(), **choices}))
+    if not (image.grey or "channels" in choices):
+        scalings += [each.swapped() for each in scalings]
+    return Candidates([*dict.fromkeys(scalings)], source, stated, given)

@@ -1,7 +1,7 @@
 """The readings that a model's shapes allow: a head, and the outputs that it reads."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from onnxpost.heads.facts import Facts, Output
 from onnxpost.heads.families import RECOGNISABLE, USUAL_COUNTS
 from onnxpost.heads.fitting import Fit, Grid, Level, fits, grids, without_grid
 from onnxpost.spec.head import FACTORS, Head
-from onnxpost.spec.priors import Priors
+from onnxpost.spec.priors import MOST_LEVELS, Priors
 
 _MOST_QUERIES = 1500
 _BOX_KEYS = ("box", "coding", "weights", "normalised", "y_first")
@@ -144,7 +144,7 @@ def _parts_of(head: Head) -> dict[str, Any]:
         "box coding": (head.box, head.coding, head.weights, head.bins == 1),
         "units": head.normalised,
         "order of x and y": head.y_first,
-        "grid": priors and True,
+        "grid": priors and (head.coded or _per_cell(priors)),
         "priors": head.coded and priors and (priors.offset, priors.step, _per_cell(priors)),
         "anchors": priors.sizes or () if head.coded and priors else (),
         "scores": head.activation,
@@ -170,7 +170,9 @@ def _is_anchored(head: Head) -> bool:
 
 
 def _needs_sizes(head: Head) -> bool:
-    return _is_anchored(head) and head.priors is not None and head.priors.sizes is None
+    """Whether it has no sizes, or priors of one pixel that only say how many a cell has."""
+    sizes = head.priors.sizes if head.priors else None
+    return _is_anchored(head) and (sizes is None or sizes[0][0] == (1, 1))
 
 
 def of_families(families: Sequence[Head], facts: Facts, any_axes: bool) -> list[Reading]:
@@ -219,7 +221,7 @@ def of_parts(facts: Facts, has_scores: Callable[[Reading], bool]) -> Iterator[Re
         return [*filter(has_scores, scored)]
 
     usual = [grid for count in (1, 3, 2) for grid in grids(Priors(per_cell=count), facts)]
-    for box in _box_codings():
+    for box in _known_boxes() + _boxes_in_graph(facts):
         own = grids(box.priors, facts) if box.coded else [*usual, without_grid(box, facts)]
         keys, taken = {key: getattr(box, key) for key in _BOX_KEYS}, set()
         for grid in own:
@@ -258,9 +260,7 @@ def with_stock_anchors(reading: Reading) -> list[Reading]:
     head, priors = reading.head, reading.head.priors
     if not (priors and priors.sizes):
         return []
-    stock = [
-        h.priors for h in _heads("STOCK_ANCHORS") if (h.box, h.weights) == (head.box, head.weights)
-    ]
+    stock = [h.priors for h in _stock_anchors() if (h.box, h.weights) == (head.box, head.weights)]
     return [
         replace(
             reading.changed(priors=priors.model_copy(update={"sizes": sizes})), guessed_sizes=False
@@ -270,14 +270,30 @@ def with_stock_anchors(reading: Reading) -> list[Reading]:
     ]
 
 
-@cache
-def _heads(name: str) -> list[Head]:
+def _heads(boxes: Iterable[parts.Part]) -> list[Head]:
     base = {"name": "custom"} | parts.tensors("BNC", "box classes")
-    return [Head.parse(base | part) for part in getattr(parts, name)]
+    return [Head.parse(base | part) for part in boxes]
 
 
-def _box_codings() -> list[Head]:
-    return _heads("PLAIN_BOXES") + _heads("CODED_BOXES") + _heads("ANCHORED_BOXES")
+@cache
+def _stock_anchors() -> list[Head]:
+    return _heads(parts.STOCK_ANCHORS)
+
+
+@cache
+def _known_boxes() -> list[Head]:
+    return _heads(parts.PLAIN_BOXES + parts.CODED_BOXES + parts.ANCHORED_BOXES)
+
+
+def _boxes_in_graph(facts: Facts) -> list[Head]:
+    """Codings for uneven numbers of priors in a cell, which the last layers' channels show."""
+    counts = {
+        tuple(channels // width for channels in output.last_channels)
+        for output in facts.outputs
+        if (width := output.shape[-1]) and not any(each % width for each in output.last_channels)
+    }
+    uneven = sorted(each for each in counts if len({*each}) > 1 and len(each) <= MOST_LEVELS)
+    return _heads(box for per_cell in uneven for box in parts.for_priors(per_cell))
 
 
 @cache

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads.checks import DOUBT, best_scores
+from onnxpost.heads.checks import DOUBT, against_facts, best_scores
+from onnxpost.heads.experiment import MORE_PICTURES
 from onnxpost.heads.facts import Facts, read_facts
 from onnxpost.heads.families import RECOGNISABLE
 from onnxpost.heads.fitting import why_no_fit
 from onnxpost.heads.head_files import HeadSource, Wanted, look_up
 from onnxpost.heads.measurement import CONFIDENT
 from onnxpost.heads.preparation import KEYS, Preparation
-from onnxpost.heads.preparation_test import Choice, choose_preparation
+from onnxpost.heads.preparation_choice import Choice, choose_preparation
+from onnxpost.heads.ranking import Tested
 from onnxpost.heads.readings import Reading, of_families
-from onnxpost.heads.search import Outcome, Search, Tested
+from onnxpost.heads.search import Outcome, Search
 from onnxpost.heads.verdict import MOST_LISTED, Confirmation, Recognition, measured, reasons, roles
 from onnxpost.model.probe import Probe
 from onnxpost.spec.head import Head
@@ -34,7 +36,7 @@ _CLEARLY_BETTER = 0.05  # in quality
 class _Found(NamedTuple):
     best: Tested
     choice: Choice | None  # of the preparation; None for a model that takes no image
-    ranking: Sequence[Tested]
+    outcome: Outcome
 
 
 def recognise(
@@ -72,7 +74,9 @@ def recognise(
         tuple(doubts),
     )
     names = tuple(output.name for output in best.reading.outputs)
-    return Recognition(head, names, reasons(best.reading), confirmation, question)
+    sound = not (best.is_opposed or best.missing or best.reading.guessed_sizes)
+    plausible = not question or (sound and best.oddness < 2)
+    return Recognition(head, names, reasons(best.reading), confirmation, question, plausible)
 
 
 def _find(search: Search) -> _Found | None:
@@ -84,27 +88,29 @@ def _completed(search: Search, outcome: Outcome) -> _Found | None:
     """The best reading with its preparation and its anchors."""
     if not outcome.ranking:
         return None
-    best = outcome.ranking[0]
-    choice = (
-        choose_preparation(search, best, outcome.preparation) if search.facts.image_sizes else None
-    )
-    if choice and outcome.preparation:
-        ranking = outcome.ranking
-        if choice.preparation != outcome.preparation and best.measurement.confirmed:
-            ranking = search.again(ranking, choice.preparation)
-        best = search.with_anchors(ranking, choice.preparation)
-    return _Found(best, choice, outcome.ranking)
+    if not search.facts.image_sizes:
+        return _Found(outcome.ranking[0], None, outcome)
+    choice = choose_preparation(search, outcome.ranking[0])
+    if not (choice.given and outcome.confirmed):  # a poor choice does not change what the head is
+        outcome = outcome.under(choice.preparation)
+    return _Found(search.with_anchors(outcome), choice, outcome)
 
 
 def _check(search: Search, named: Wanted) -> _Found:
     """The best form of a head that the user names, unless the evidence contradicts it."""
+    if named.heads[0].name == "restored":
+        named = _with_likeliest_preparation(named, search.facts)
     facts, usual = search.facts, named.heads[0]
     readings = of_families(named.heads, facts, named.any_axes)
     free = named.built_in and any(usual is head for head in RECOGNISABLE)  # not yolov5-stock
     readings = [replace(each, fixed=not (free or each.guessed_sizes)) for each in readings]
     outcome = search.best(readings, recombine=False)
-    fatal = [each.text for reading in readings for each in search.objections(reading) if each.fatal]
-    if not any(each.measurement.confirmed for each in outcome.ranking[:1]):
+    noise = search.experiment.noise
+    objections = (
+        o for each in readings for o in (*noise.against_scores(each), *against_facts(each))
+    )
+    fatal = [each.text for each in objections if each.fatal]
+    if not outcome.confirmed:
         # With nothing to go by, a name falls back on no variant that has doubts of its own.
         likely = [
             each
@@ -123,7 +129,7 @@ def _check(search: Search, named: Wanted) -> _Found:
     ):
         return found
     rival = _find(search)
-    if rival and (_undecided(rival) or not (best is None or _beats(search, rival, best, named))):
+    if rival and (_undecided(rival) or not (best is None or _beats(rival, best, named))):
         rival = None
     if found and not rival and not _misses(search, found):
         return found
@@ -137,6 +143,20 @@ def _check(search: Search, named: Wanted) -> _Found:
     raise OnnxpostError(
         f"{some(facts.outputs, MOST_LISTED)} is no {usual.name} head: {cause}. {_advice(rival)}"
     )
+
+
+def _with_likeliest_preparation(named: Wanted, facts: Facts) -> Wanted:
+    """A removed NMS says nothing of the image. The number of priors may give the family away."""
+    telling = [
+        head for head in RECOGNISABLE if head.priors and head.priors.sizes and not head.coded
+    ]
+    for reading in of_families(telling, facts, any_axes=True):
+        if reading.head.priors:
+            image = {key: reading.head.defaults[key] for key in (*KEYS, "fit", "fill")}
+            return named._replace(
+                heads=[named.heads[0].replace(defaults=image | dict(named.defaults))]
+            )
+    return named
 
 
 def _unlikeliness(named: Wanted, tested: Tested) -> tuple[float, ...]:
@@ -160,15 +180,15 @@ def _unlikeliness(named: Wanted, tested: Tested) -> tuple[float, ...]:
     )
 
 
-def _beats(search: Search, rival: _Found, named: Tested, wanted: Wanted) -> bool:
+def _beats(rival: _Found, named: Tested, wanted: Wanted) -> bool:
     """Whether another reading is so clearly right that the named one must be wrong."""
     other = rival.best
-    if not (other.measurement.confirmed and rival.choice):
+    if not (other.measurement.confirmed and (trial := rival.outcome.trial)):
         # A head of the user's own may well mean what no built-in one does.
         return wanted.built_in and named.is_opposed and not other.objections and other.oddness < 0.5
-    theirs, ours = (
-        search.measured_fully(each, rival.choice.preparation) for each in (other, named)
-    )
+    if not trial.on_photos:
+        trial = trial._replace(pictures=trial.experiment.drawn(MORE_PICTURES))
+    theirs, ours = other.measured(trial), named.measured(trial)
     return (
         theirs.measurement.quality > ours.measurement.quality + _CLEARLY_BETTER
         or theirs.measurement.merit > 1.5 * ours.measurement.merit
@@ -212,7 +232,9 @@ def _undecided(found: _Found) -> str | None:
     if best.objections:
         cause = f"as {name}, {best.objections[0].text}"
         return f"no known head fits {shapes} beyond doubt: {cause}. {advice}"
-    ahead = max(found.ranking, key=lambda each: each.measurement.merit * (not each.objections))
+    ahead = max(
+        found.outcome.ranking, key=lambda each: each.measurement.merit * (not each.objections)
+    )
     contradicted = (
         ahead.measurement.confidence > 0.1
         and ahead.measurement.merit > 2 * best.measurement.merit
@@ -223,7 +245,7 @@ def _undecided(found: _Found) -> str | None:
         return f"no known head fits {shapes} beyond doubt: it is nearest to {name}{seen}. {advice}"
     ties = [
         each.reading
-        for each in found.ranking
+        for each in found.outcome.ranking
         if not each.objections
         and each.oddness == best.oddness
         and each.measurement.quality >= best.measurement.quality - 0.15
@@ -260,7 +282,7 @@ def _meaning(reading: Reading) -> object:
 def _missing_anchors(best: Tested) -> str | None:
     reading, priors = best.reading, best.reading.head.priors
     usually_refitted = reading.head.box.startswith("yolo") and best.missing
-    if priors is None or not (reading.guessed_sizes or usually_refitted or best.contradicted):
+    if priors is None or not (reading.guessed_sizes or usually_refitted):
         return None
     lines = [f"  [{', '.join(['[W, H]'] * len(sizes))}],\n" for _, sizes in priors.levels]
     stock = (

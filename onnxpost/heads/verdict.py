@@ -49,6 +49,7 @@ class Recognition:
     reasons: tuple[str, ...]  # what the shapes and the file say
     confirmation: Confirmation
     question: str | None = None  # what only the user can tell, before this head can be used
+    plausible: bool = True  # false where it is only the least bad of the readings
 
 
 def measured(found: Measurement) -> str:

@@ -10,7 +10,7 @@ import onnx
 from onnxpost.errors import shape_text
 from onnxpost.heads import Head, HeadSource
 from onnxpost.heads.head_files import head_file
-from onnxpost.heads.verdict import Confirmation
+from onnxpost.heads.verdict import Confirmation, Recognition
 from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
@@ -21,6 +21,7 @@ from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.splicing.bare_detector import examine
 from onnxpost.utils.files import PathLike, check_destination, files_among, replacing
 from onnxpost.utils.images import ImageSource
+from onnxpost.workflows.prepare import head_to_check
 
 
 @dataclass(frozen=True)
@@ -79,23 +80,11 @@ def inspect(
             *interface, own.name, own.width("classes"), recipe=recipe, operators=added
         )
     restored = restore(loaded, outputs)
-    wanted = restored.head if head == "auto" and restored.head else head
+    wanted = head_to_check(restored, head)
     found = examine(
         restored.model, wanted, restored.outputs, images=images, complete=False
     ).recognition
-    notes = [
-        f"{name}: {text}" for name, text in found.confirmation.fields() if isinstance(text, str)
-    ]
-    notes += [f"Doubt: {doubt}" for doubt in found.confirmation.doubts]
-    _save(
-        save_head,
-        found.head,
-        [
-            *found.reasons,
-            *notes,
-            *["Check this before you use it: attach would not choose it."] * bool(found.question),
-        ],
-    )
+    _save(save_head, found.head, _notes(found), found.plausible)
     words = ["onnxpost", "attach", _word(model, "MODEL"), "-o", "detector.onnx"]
     if save_head is not None or head != "auto":
         words += ["--head", _word(save_head or head, "HEAD")]
@@ -124,10 +113,19 @@ def _word(source: object, placeholder: str) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else placeholder
 
 
-def _save(path: PathLike | None, head: Head, notes: Sequence[str]) -> None:
+def _notes(found: Recognition) -> list[str]:
+    """The comments at the top of a head file."""
+    known = [f"{name}: {text}" for name, text in found.confirmation.fields()[:2] if text]
+    notes = [*found.reasons, *known, *(f"Doubt: {each}" for each in found.confirmation.doubts)]
+    if not found.plausible:
+        return [*notes, "This reading is probably wrong. Correct it, and remove each leading #."]
+    return notes + ["Check this reading: attach would not choose it."] * bool(found.question)
+
+
+def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool = True) -> None:
     if path is not None:
         with replacing(path) as stream:
-            stream.write(head_file(head, notes).encode())
+            stream.write(head_file(head, notes, active).encode())
 
 
 def _signatures(values: Iterable[onnx.ValueInfoProto]) -> list[str]:

@@ -1,0 +1,132 @@
+"""Choosing the scaling and the channel order under which a detector works best."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxpost.heads.experiment import MORE_PICTURES, Trial
+from onnxpost.heads.measurement import Measurement
+from onnxpost.heads.pictures import Picture
+from onnxpost.heads.preparation import Preparation
+from onnxpost.heads.ranking import Tested
+from onnxpost.heads.search import Search
+from onnxpost.reference.arrays import Array
+from onnxpost.utils.progress import tracked
+from onnxpost.utils.text import counted
+
+_FIRST_PHOTOS, _FINALISTS = 8, 3
+_SIGNIFICANT = 2  # standard errors
+# By how much another preparation must do better on the drawn pictures than a family's own.
+_MARGIN, _LEAST_MARGIN = 1.4, 1.1
+_ENOUGH = 3  # about so many sure boxes, for a comparison to mean anything
+# Exports of these forms come from many makers, who prepare their images in many ways.
+_MANY_MAKERS = ("rtdetr", "blazeface")
+
+
+class Choice(NamedTuple):
+    preparation: Preparation
+    confirmed: bool
+    text: str  # the preparation, and what speaks for it
+    given: bool = False  # the user chose it over one that does better
+
+
+class _Comparison(NamedTuple):
+    best: Preparation  # the likeliest one, unless another does clearly better
+    rival: Preparation | None  # one that it does not clearly beat
+    pictures: str
+
+
+def choose_preparation(search: Search, tested: Tested) -> Choice:
+    """The likeliest preparation, unless the user left it open and another does clearly better."""
+    preparations, source, stated, given = search.candidates(tested.reading)
+    own, found = preparations[0], None
+    if search.photos and len(preparations) > 1:
+        found = _on_photos(search, tested, preparations)
+    telling = tested.measurement.confirmed or _is_astray(tested.measurement)
+    if not (found or stated) and telling and len(preparations) > 1:
+        found = _on_drawings(search, tested, preparations)
+    if found is None or (stated and found.best == own):
+        testable = search.facts.is_network and not (search.photos or stated)
+        return Choice(own, stated, f"{own}, {source}{'. To test it, give --images' * testable}")
+    if found.best != own and given:
+        return Choice(
+            own, False, f"{own}, as given, but {found.best} does better on {found.pictures}", given
+        )
+    text = f"{found.best}, {source if found.best == own else f'in place of {own}'}"
+    if found.rival is None:
+        return Choice(found.best, True, f"{text}; it does best on {found.pictures}")
+    if search.photos:
+        return Choice(found.best, False, f"{text}; too few photos to tell it from {found.rival}")
+    return Choice(found.best, False, f"{text}; only --images could tell it from {found.rival}")
+
+
+def _is_astray(found: Measurement) -> bool:
+    """Whether many confident boxes follow nothing, as they do when the pixels are out of range."""
+    return found.confident >= 8 and found.quality < 0.2
+
+
+def _yields(
+    search: Search, tested: Tested, pictures: tuple[Picture, ...], preparation: Preparation
+) -> Array:
+    """For each subject: confidence times agreement between views, lowered for loose boxes."""
+    found = Trial(search.experiment, pictures, preparation).measure(tested.reading)
+    subjects = {view.subject for picture in pictures for view in picture.views}
+    return np.array(found.yields or [0] * len(subjects)) * found.quality**2
+
+
+def _on_drawings(
+    search: Search, tested: Tested, preparations: Sequence[Preparation]
+) -> _Comparison | None:
+    own, pictures = preparations[0], search.experiment.drawn(MORE_PICTURES)
+    scalings = [each for each in preparations if each.channels == own.channels]
+    totals = {
+        each: _yields(search, tested, pictures, each).sum()
+        for each in tracked(scalings, "Trying pixel scalings")
+    }
+    if (swapped := max(totals, key=totals.__getitem__).swapped()) in preparations:
+        totals[swapped] = _yields(search, tested, pictures, swapped).sum()
+    first = max(totals, key=totals.__getitem__)
+    family = tested.reading.nearest
+    has_own = "mean" in family.defaults or family.name.startswith("yolo")
+    known = tested.oddness < 1 and has_own and family.name not in _MANY_MAKERS
+    # Under a wrong preparation, a detector that knows none of the objects imagines some.
+    found = Trial(search.experiment, pictures, first).measure(tested.reading)
+    if _is_astray(tested.measurement) and found.hits and found.quality > 0.6:
+        return _Comparison(first, None if found.confirmed else own, "the drawn pictures")
+    if not (
+        found.on_objects and found.accuracy > 0.7 and totals[first] > (_ENOUGH if known else 1)
+    ):
+        return None
+    margin = _MARGIN if known or totals[first] < _ENOUGH else _LEAST_MARGIN
+    best = first if totals[first] > margin * totals[own] else own
+    rival = max((each for each in totals if each != best), key=totals.__getitem__)
+    clear = totals[best] > max(_LEAST_MARGIN * totals[rival], _ENOUGH)
+    return _Comparison(best, None if clear else rival, "the drawn pictures")
+
+
+def _on_photos(
+    search: Search, tested: Tested, preparations: Sequence[Preparation]
+) -> _Comparison | None:
+    own, few, count = preparations[0], search.photos[: 2 * _FIRST_PHOTOS], len(search.photos) // 2
+    totals = {
+        each: _yields(search, tested, few, each).sum()
+        for each in tracked(preparations, "Trying preparations")
+    }
+    finalists = [*dict.fromkeys([own, *sorted(totals, key=totals.__getitem__)[-_FINALISTS:]])]
+    yields = {
+        each: _yields(search, tested, search.photos, each)
+        for each in tracked(finalists, "Comparing the best")
+    }
+    ranking = sorted(yields, key=lambda each: -yields[each].sum())
+    if yields[ranking[0]].sum() < 1:
+        return None
+
+    def beats(a: Preparation, b: Preparation) -> bool:
+        gains = yields[a] - yields[b]
+        significant = count > 3 and gains.mean() > _SIGNIFICANT * gains.std(ddof=1) / count**0.5
+        return bool(significant or yields[a].sum() > max(4 * yields[b].sum(), 1))
+
+    best = ranking[0] if beats(ranking[0], own) else own
+    rival = next((each for each in ranking if each != best and not beats(best, each)), None)
+    return _Comparison(best, rival, counted(count, "photo"))

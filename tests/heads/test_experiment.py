@@ -1,0 +1,214 @@
+"""Heads, anchors and image preparations are established by showing the detector pictures."""
+
+import json
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.graphs import Graph, ops
+from onnxpost.heads import HEADS
+from onnxpost.heads.head_files import head_file, look_up
+from onnxpost.heads.measurement import Detections, measure
+from onnxpost.heads.parts import YOLO_ANCHORS
+from onnxpost.heads.pictures import drawn_picture
+from onnxpost.heads.verdict import UndecidedHead
+from onnxpost.model.structure import rename
+from onnxpost.scenes import generate_scene
+from onnxpost.splicing.append import append
+from onnxpost.splicing.bare_detector import examine
+from tests.support.helpers import SHAPES
+from tests.support.networks import fitted, network
+
+SCENES = [generate_scene(seed).image for seed in range(12)]
+
+
+def shapes_with(change):
+    """The bundled detector without metadata, whose output [1, 7, 525] goes through `change`."""
+    detector, graph = onnx.load(SHAPES), Graph(17)
+    del detector.metadata_props[:]
+    for name, value in change(graph.existing("output0", [1, 7, 525])).items():
+        graph.output(name, value)
+    return append(detector, graph, {})
+
+
+def shapes_after(*steps):
+    """The bundled detector behind some (operator, constant) steps."""
+    detector = onnx.load(SHAPES)
+    old, name = detector.graph.input[0].name, "pixels"
+    rename(detector.graph, {old: "scaled"})
+    detector.graph.input[0].name = name
+    for at, (operator, constant) in enumerate(steps):
+        result = "scaled" if at == len(steps) - 1 else f"step{at}"
+        detector.graph.initializer.append(onnx.numpy_helper.from_array(constant, f"k{at}"))
+        detector.graph.node.insert(
+            at, helper.make_node(operator, [name, f"k{at}"], [result], result)
+        )
+        name = result
+    return detector
+
+
+def test_boxes_on_the_objects_measure_1_and_moved_ones_less():
+    pictures = [drawn_picture(index, (200, 200)) for index in range(3)]
+    boxes = np.concatenate([each.objects for each in pictures]).astype(np.float32)
+    places = np.repeat(range(3), [len(each.objects) for each in pictures])
+    ones = np.ones(len(boxes))
+    exact = measure(Detections(places, places, ones, ones, boxes, None), pictures)
+    assert exact.confirmed and exact.accuracy == pytest.approx(1) and exact.agreement > 0.85
+    moved = measure(Detections(places, places, ones, ones, boxes + 15, None), pictures)
+    assert not moved.confirmed and moved.agreement < 0.6
+
+
+def test_photos_confirm_a_detector_that_knows_none_of_the_drawn_objects():
+    alone = examine(onnx.load(SHAPES)).recognition.confirmation
+    assert not alone.head_confirmed and "--images" in alone.head
+    known = examine(onnx.load(SHAPES), images=SCENES).recognition.confirmation
+    assert known.head_confirmed and "follow moved, scaled and mirrored" in known.head
+
+
+def y_first(table):
+    x, y, width, height, scores = ops.split(table.transpose(0, 2, 1), [1, 1, 1, 1, 3])
+    corners = [y - height / 2, x - width / 2, y + height / 2, x + width / 2]
+    return {"a": scores, "b": ops.concat(corners, 2) / 160}
+
+
+def apart(table):
+    centres, sizes, scores = ops.split(table.transpose(0, 2, 1), [2, 2, 3])
+    return {"a": sizes, "b": scores, "c": centres}
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "outputs"),
+    [
+        (y_first, {"box": "xyxy", "y_first": True, "normalised": True}, {"box": "b"}),
+        (apart, {"box": "cxcywh", "y_first": False}, {"position": "c", "size": "a"}),
+    ],
+)
+def test_a_form_that_no_family_has_is_put_together_from_parts(change, keys, outputs):
+    found = examine(shapes_with(change), images=SCENES[:6]).recognition
+    assert found.confirmation.head_confirmed
+    assert found.head.model_dump(include=set(keys)) == keys
+    read = {t.columns[0]: name for t, name in zip(found.head.tensors, found.outputs, strict=True)}
+    assert outputs.items() <= read.items()
+    onnxpost.attach(shapes_with(change), head=found.head, outputs=found.outputs)
+
+
+def test_a_named_head_whose_boxes_miss_is_refused_with_the_evidence():
+    wrong = {"extends": "yolov8", "y_first": True}
+    with pytest.raises(
+        OnnxpostError, match=r"at IoU 0\.[0-6].*Read as yolov8, .*Use --head yolov8"
+    ):
+        examine(onnx.load(SHAPES), wrong, images=SCENES[:6])
+
+
+@pytest.mark.parametrize(
+    ("steps", "mean", "std"),
+    [
+        ([("Div", np.float32(255))], 0, 1),
+        ([("Mul", np.float32(0.5)), ("Add", np.float32(0.5))], 127.5, 127.5),
+    ],
+)
+def test_scaling_inside_the_graph_is_not_applied_twice(steps, mean, std):
+    defaults = examine(shapes_after(*steps)).recognition.head.defaults
+    assert (defaults["mean"], defaults["std"]) == ([mean] * 3, [std] * 3)
+
+
+def test_photos_choose_the_scaling_and_say_when_they_are_too_few():
+    keys = {"extends": "yolox", "box": "cxcywh", "tensors": HEADS["yolov8"].tensors}
+    found = examine(onnx.load(SHAPES), keys, images=SCENES).recognition
+    assert found.head.defaults["std"] == [255] * 3
+    few = examine(onnx.load(SHAPES), images=SCENES[:2]).recognition.confirmation
+    assert not few.preparation_confirmed and "too few photos" in few.preparation
+
+
+def test_a_given_preparation_rules_and_is_not_called_confirmed():
+    choices = {"mean": [0] * 3, "std": [1] * 3}
+    found = examine(onnx.load(SHAPES), images=SCENES[:6], choices=choices).recognition
+    assert found.head.defaults["std"] == [1] * 3 and not found.confirmation.preparation_confirmed
+    assert "/ 255 does better on 6 photos" in found.confirmation.preparation
+
+
+def test_an_unknown_coding_is_refused_and_its_saved_head_cannot_be_used_by_mistake(tmp_path):
+    with pytest.raises(UndecidedHead, match="--images"):
+        onnxpost.attach(network(fitted("yolov5-stock")))
+    onnxpost.inspect(network(fitted("yolov5-stock")), save_head=tmp_path / "head.toml")
+    text = (tmp_path / "head.toml").read_text("utf-8")
+    with pytest.raises(OnnxpostError, match="tensors is missing"):
+        look_up(tmp_path / "head.toml")
+    (tmp_path / "head.toml").write_text(re.sub("(?m)^# ", "", text[text.index("# version") :]))
+    assert look_up(tmp_path / "head.toml").heads[0].box == "yolov5"
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_saved_head_means_the_same(name, tmp_path):
+    head = fitted(name)
+    (tmp_path / "a.toml").write_text(head_file(head, ["a\nnote \x1b[0m"]), "utf-8")
+    assert look_up(tmp_path / "a.toml").heads == [head]
+
+
+def test_inspect_saves_a_head_that_attach_takes_and_both_say_what_is_known(cli, tmp_path):
+    path, out = tmp_path / "yolov6.toml", tmp_path / "out.onnx"  # a family's name means nothing
+    shown = cli("inspect", SHAPES, "--save-head", path)
+    attached = cli("attach", SHAPES, "-o", out, "--head", path)
+    assert shown.status == attached.status == 0
+    assert all("Decoding    not confirmed" in each.out for each in (shown, attached))
+    assert json.loads(cli("inspect", SHAPES, "--json").out)["confirmation"]["doubts"] == []
+    assert "input" in cli("inspect", SHAPES, "--save-head", SHAPES).err
+
+
+def test_only_a_classifier_is_called_one():
+    detector = shapes_with(lambda table: {"scores": ops.reduce_max(table[:, 4:], 2)})
+    with pytest.raises(OnnxpostError, match="like a classifier"):
+        examine(detector)
+    with pytest.raises(OnnxpostError) as refusal:
+        examine(shapes_with(lambda table: {"rows": table[:, :3].reshape(3, 525)}))
+    assert "classifier" not in str(refusal.value)
+
+
+def test_the_same_input_gives_the_same_bytes():
+    first, second = (onnxpost.attach(SHAPES, images=SCENES[:3], verify=False) for _ in range(2))
+    assert first.SerializeToString() == second.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "keypoints"),
+    [
+        ("fastestdet", "fastestdet", None),
+        ("yolo_fastestv2", "yolo-fastestv2", None),
+        ("faceboxes", "faceboxes", None),
+        ("blazeface_front", "blazeface", (6, 2)),
+        ("yolov8_lite_t_face", "yolov8-cut", (5, 3)),
+        ("deimv2_atto", "rtdetr", None),
+    ],
+)
+def test_published_detectors_are_confirmed(zoo, name, head, keypoints):
+    found = examine(onnx.load(zoo / "wild" / f"{name}.onnx")).recognition
+    assert (found.head.name, found.head.keypoints) == (head, keypoints)
+    assert found.confirmation.head_confirmed and not found.confirmation.doubts
+
+
+def test_a_head_that_verifies_and_finds_garbage_is_refused(zoo):
+    with pytest.raises(OnnxpostError, match=r"is no scrfd head.*Read as retinaface"):
+        examine(onnx.load(zoo / "wild" / "retina_plate.onnx"), "scrfd")
+
+
+def with_other_anchors(zoo, factors):
+    """YOLOv5's raw maps, changed so that they need anchors larger by `factors` [3, 3, 2]."""
+    detector, graph = onnx.load(zoo / "models" / "yolov5n_raw.onnx"), Graph(17)
+    for name, side, level in zip(("p3", "p4", "p5"), (80, 40, 20), factors, strict=True):
+        gains = np.ones((3, 85))
+        gains[:, 2:4] = level**-0.5
+        maps = ops.sigmoid(graph.existing(name, [1, 255, side, side]))
+        graph.output(f"{name}_changed", maps * gains.reshape(255, 1, 1))
+    return append(detector, graph, {})
+
+
+def test_anchors_of_its_own_are_fitted(zoo):
+    factors = np.random.default_rng(0).uniform(1, 2, (3, 3, 2))
+    found = examine(with_other_anchors(zoo, factors)).recognition
+    errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
+    assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
