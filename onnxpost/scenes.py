@@ -22,7 +22,13 @@ class Scene:
 
 
 def generate_scene(seed: int, size: int = 160) -> Scene:
-    """Draw a square scene in which about half of the shapes crowd one of their own class."""
+    """Draw a square scene in which about half of the shapes crowd one of their own class.
+
+    The same `seed` gives the same scene, of `size` by `size` pixels.
+
+    >>> generate_scene(0).image.shape
+    (160, 160, 3)
+    """
     rng = np.random.default_rng(seed)
     y, x = np.mgrid[:size, :size].astype(np.float32) + 0.5
     image = rng.uniform(170, 245, 3) + ((x - y) / size)[..., None] * rng.uniform(-20, 20, 3)

@@ -36,7 +36,7 @@ def inspect(
             ("Runtime", _runtime(found.oldest_onnxruntime)),
             ("Inputs", found.inputs),
             ("Outputs", found.outputs),
-            ("Head", f"{found.head}, {found.num_classes} classes"),
+            ("Head", f"{found.head}, {found.num_classes or 'an unknown number of'} classes"),
         ]
     )
     if found.recipe is None:

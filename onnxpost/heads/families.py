@@ -123,9 +123,9 @@ _FORMS = [
     _form("yolov5-face-raw", _YOLOV5_FACE, "BAHWC", "box objectness keypoints classes"),
     _form("yolov6", _YOLOV5, "BNC", "box unused classes", priors=parts.CENTRED),
     _form("yolov2", _YOLOV2, "BCHW", "box objectness classes"),
-    _form("yolo-fastestv2", _FASTESTV2, "BHWC", "box objectness classes"),
+    _form("yolofastestv2", _FASTESTV2, "BHWC", "box objectness classes"),
     _form(
-        "yolo-fastestv2", _FASTESTV2, "BCHW", "box", "objectness", "classes", activation="softmax"
+        "yolofastestv2", _FASTESTV2, "BCHW", "box", "objectness", "classes", activation="softmax"
     ),
     _form("fastestdet", _FASTESTDET, "BCHW", "objectness box classes"),
     _form("yolox", _YOLOX, "BNC", "box objectness classes"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 
 from onnxpost.heads.facts import Facts, Output
 from onnxpost.heads.pictures import ImageSize
-from onnxpost.spec.head import SHARING_AXES, Axes, Head, Tensor
+from onnxpost.spec.head import ROOM_FOR_LABELS, SHARING_AXES, Axes, Head, Tensor
 from onnxpost.spec.priors import Priors
 
 # Runs of doubling strides, the commonest first.
@@ -22,7 +22,6 @@ _PYRAMIDS = [
 ]
 # What a model that takes no image is tried at: squares, then 4:3.
 _LIKELY_SIZES = [(n, n) for n in (*range(32, 2049, 32), 300)] + [(240, 320), (480, 640)]
-_ROOM_FOR_LABELS = 2048  # where nothing tells how many classes there are
 _USUAL_KEYPOINTS = (17 * 3, 5 * 2, 5 * 3, 4 * 2)  # their columns
 _FEW_CLASSES = (1, 2, 3, 4)
 _USUAL_BINS, _MOST_BINS = (16, 8, 11, 17), 64
@@ -240,7 +239,7 @@ def _level_left_out(first: Sequence[_Table], used: Sequence[Output], facts: Fact
 
 def _counts(head: Head, tables: Sequence[_Table], facts: Facts) -> Iterator[dict[str, Any]]:
     """The numbers of classes, bins and keypoints that give these tables their widths."""
-    labels = head.num_classes or facts.modulus or facts.named_classes or _ROOM_FOR_LABELS
+    labels = head.num_classes or facts.modulus or facts.named_classes or ROOM_FOR_LABELS
     pairs = zip(head.tensors, tables, strict=True)
     for parts in product(*(_counts_in(head, tensor, table, facts) for tensor, table in pairs)):
         yield {"num_classes": labels} | {key: n for part in parts for key, n in part.items()}
@@ -259,7 +258,7 @@ def _counts_in(
     boxes, points = [0], [(0, 0)]
     if "box" in unknown:
         boxes = [spare] if len(unknown) == 1 else [4 * bins for bins in _USUAL_BINS]
-        if head.name != "custom" and "keypoints" not in unknown:
+        if head.name != "custom" and unknown == ["box", "classes"]:  # a family can afford any
             boxes = [*range(8, spare, 4)]
     for box in boxes:
         if "keypoints" in unknown:

@@ -55,6 +55,11 @@ class Measurement:
         return self.on_objects or (self.followed >= 2 * FEWEST_HITS and self.agreement >= 0.72)
 
     @property
+    def is_astray(self) -> bool:
+        """Whether many confident boxes follow nothing."""
+        return self.confident >= 8 and self.quality < 0.25
+
+    @property
     def merit(self) -> float:
         """What readings are ranked by. Beyond a point, more confidence proves nothing."""
         return float(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.heads.experiment import MORE_PICTURES, Trial
-from onnxpost.heads.measurement import Measurement
 from onnxpost.heads.pictures import Picture
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.ranking import Tested
@@ -43,7 +42,7 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     own, found = preparations[0], None
     if search.photos and len(preparations) > 1:
         found = _on_photos(search, tested, preparations)
-    telling = tested.measurement.confirmed or _is_astray(tested.measurement)
+    telling = tested.measurement.confirmed or tested.measurement.is_astray
     if not (found or stated) and telling and len(preparations) > 1:
         found = _on_drawings(search, tested, preparations)
     if found is None or (stated and found.best == own):
@@ -59,11 +58,6 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     if search.photos:
         return Choice(found.best, False, f"{text}; too few photos to tell it from {found.rival}")
     return Choice(found.best, False, f"{text}; only --images could tell it from {found.rival}")
-
-
-def _is_astray(found: Measurement) -> bool:
-    """Whether many confident boxes follow nothing, as they do when the pixels are out of range."""
-    return found.confident >= 8 and found.quality < 0.2
 
 
 def _yields(
@@ -92,7 +86,7 @@ def _on_drawings(
     known = tested.oddness < 1 and has_own and family.name not in _MANY_MAKERS
     # Under a wrong preparation, a detector that knows none of the objects imagines some.
     found = Trial(search.experiment, pictures, first).measure(tested.reading)
-    if _is_astray(tested.measurement) and found.hits and found.quality > 0.6:
+    if tested.measurement.is_astray and found.hits and found.quality > 0.6:
         return _Comparison(first, None if found.confirmed else own, "the drawn pictures")
     if not (
         found.on_objects and found.accuracy > 0.7 and totals[first] > (_ENOUGH if known else 1)

@@ -15,7 +15,7 @@ _OBJECTION_COST = 0.85
 GOOD_QUALITY = 0.85
 _KEYPOINT_ERROR = 0.12
 FINALISTS = 48
-_MOST_MEASURED = 100  # of the readings that are put together from parts
+_MOST_MEASURED = 80  # of the plain and of the coded readings that are put together from parts
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,12 @@ def checked(readings: Iterable[Reading], run: Run) -> list[Tested]:
 def ranked(readings: Sequence[Reading], trial: Trial) -> list[Tested]:
     """The readings that the trial allows, measured, and the best first."""
     allowed = checked(readings, trial.first_run)
-    others = [each for each in allowed if not each.reading.family]
-    if len(others) > _MOST_MEASURED:
-        others.sort(key=lambda each: -trial.promise(each.reading))
-    shortlist = [each for each in allowed if each.reading.family] + others[:_MOST_MEASURED]
+    shortlist = [each for each in allowed if each.reading.family]
+    for coded in (False, True):
+        others = [t for t in allowed if not t.reading.family and t.reading.head.coded == coded]
+        if len(others) > _MOST_MEASURED:
+            others.sort(key=lambda each: -trial.promise(each.reading))
+        shortlist += others[:_MOST_MEASURED]
     ranking, best = by_merit(each.measured(trial) for each in shortlist), 0.0
     for at, each in enumerate(ranking[:FINALISTS]):
         if each.merit > 0.8 * best:  # better keypoints could still bring it to the top

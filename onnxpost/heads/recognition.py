@@ -56,8 +56,14 @@ def recognise(
     stated = {key: named.defaults[key] for key in KEYS if key in named.defaults} if named else {}
     search = Search(probe, facts, stated | dict(choices or {}), photos)
     found = _check(search, named) if named else _find(search)
+    shapes = some(facts.outputs, MOST_LISTED)
+    if not (named or (found and found.outcome.confirmed)) and _is_classifier(facts):
+        raise OnnxpostError(f"{shapes} holds no boxes, like a classifier's output. Give a detector")
     if found is None:
-        raise OnnxpostError(_no_reading(facts))
+        raise OnnxpostError(
+            f"no known head fits {shapes}. Name the detector's tensors with --outputs, or describe "
+            "them in a head file (docs/head-files.md)"
+        )
     best, choice = found.best, found.choice
     question = _missing_anchors(best) or (None if named else _undecided(found))
     head = _with_conventions(best.reading, choice, search, probe, wanted)
@@ -240,6 +246,9 @@ def _undecided(found: _Found) -> str | None:
         and ahead.measurement.merit > 2 * best.measurement.merit
         and ahead.measurement.quality > max(0.6, best.measurement.quality + 0.25)
     )
+    trial = found.outcome.trial
+    # Pictures of other things may lead a sound detector astray, but the user's photos must not.
+    contradicted |= bool(trial and trial.on_photos and best.measurement.is_astray)
     if contradicted or best.oddness >= (1 if reading.head.coded else 1.5) + len(reading.unread):
         seen = f", and {measured(best.measurement)}" * reading.facts.is_network
         return f"no known head fits {shapes} beyond doubt: it is nearest to {name}{seen}. {advice}"
@@ -299,19 +308,10 @@ def _missing_anchors(best: Tested) -> str | None:
     )
 
 
-def _no_reading(facts: Facts) -> str:
-    shapes = some(facts.outputs, MOST_LISTED)
-    if facts.is_network and all(
-        sum(n != 1 for n in each.shape[1:]) == 1 and each.shape[0] in (1, None)
-        for each in facts.outputs
-    ):
-        return (
-            f"{shapes} holds a row for each image and no boxes, like a classifier. Give a detector"
-        )
-    return (
-        f"no known head fits {shapes}. Name the detector's tensors with --outputs, or describe "
-        "them in a head file (docs/head-files.md)"
-    )
+def _is_classifier(facts: Facts) -> bool:
+    """Whether each output is one row of numbers for each image."""
+    shapes = [each.shapes_seen[0] for each in facts.outputs]
+    return all(s[:1] == (facts.batch,) and sum(n != 1 for n in s[1:]) == 1 for s in shapes)
 
 
 def _how_confirmed(best: Tested, search: Search) -> str:

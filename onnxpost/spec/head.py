@@ -33,6 +33,7 @@ Column = Literal[
 BoxKind = Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "custom"]
 FACTORS: tuple[Column, ...] = ("objectness", "centreness")
 SCORE_COLUMNS: tuple[Column, ...] = ("classes", "score", *FACTORS)
+ROOM_FOR_LABELS = 2048  # stands for a number of classes that is not known
 SHARING_AXES = ("BCHW", "BHWC", "BNC", "NC")
 _CODINGS = {
     "deltas": Coding(),
@@ -156,6 +157,12 @@ class Head(Schema):
         if column in ("position", "size"):
             return 2
         return {"box": 4 * (self.bins or 1), "coefficients": self.coefficients}.get(column, 1)
+
+    @property
+    def known_classes(self) -> int | None:
+        """The number of classes; None where rows hold labels and nothing tells how many exist."""
+        unknown = self.has("label") and self.num_classes == ROOM_FOR_LABELS
+        return None if unknown else self.num_classes
 
     @property
     def box_coding(self) -> Coding:

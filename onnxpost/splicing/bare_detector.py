@@ -23,7 +23,6 @@ class BareDetector:
     model: onnx.ModelProto
     probe: Probe
     recognition: Recognition
-    named: tuple[str, ...]  # the tensors that the user asked for
 
 
 def examine(
@@ -58,4 +57,4 @@ def examine(
     found = recognise(probe, head, ordered=bool(outputs), choices=choices, photos=photos)
     if complete and found.question:
         raise UndecidedHead(found.question)
-    return BareDetector(probe.model, probe, found, tuple(outputs or ()))
+    return BareDetector(probe.model, probe, found)

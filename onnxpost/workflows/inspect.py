@@ -34,7 +34,7 @@ class Inspection:
     oldest_onnxruntime: str | None  # the first release from 1.15 on that loads it, if known
     names: dict[int, str]  # of the classes, where the metadata has them
     head: str
-    num_classes: int
+    num_classes: int | None  # None where the rows hold labels, and nothing tells how many exist
     evidence: Sequence[str] = ()
     command: str | None = None  # the line that attaches to a bare detector
     question: str | None = None  # what only the user can tell, before there is such a line
@@ -76,9 +76,7 @@ def inspect(
     if recipe is not None:
         _save(save_head, recipe.head, ["The head in the recipe of a model that onnxpost wrote."])
         own, added = recipe.head, added_operators(loaded)
-        return Inspection(
-            *interface, own.name, own.width("classes"), recipe=recipe, operators=added
-        )
+        return Inspection(*interface, own.name, own.known_classes, recipe=recipe, operators=added)
     restored = restore(loaded, outputs)
     wanted = head_to_check(restored, head)
     found = examine(
@@ -101,7 +99,7 @@ def inspect(
     return Inspection(
         *interface,
         found.head.name,
-        found.head.width("classes"),
+        found.head.known_classes,
         (*restored.notes, *found.reasons),
         None if found.question else shlex.join(words),
         found.question,

@@ -28,10 +28,10 @@ SCENES = [generate_scene(seed).image for seed in range(12)]
 
 
 def shapes_with(change):
-    """The bundled detector without metadata, whose output [1, 7, 525] goes through `change`."""
+    """The bundled detector without class names, whose output [B, 7, N] goes through `change`."""
     detector, graph = onnx.load(SHAPES), Graph(17)
-    del detector.metadata_props[:]
-    for name, value in change(graph.existing("output0", [1, 7, 525])).items():
+    helper.set_model_props(detector, {"imgsz": "[160, 160]"})
+    for name, value in change(graph.existing("output0", ["B", 7, "N"])).items():
         graph.output(name, value)
     return append(detector, graph, {})
 
@@ -127,9 +127,9 @@ def test_photos_choose_the_scaling_and_say_when_they_are_too_few():
 
 def test_a_given_preparation_rules_and_is_not_called_confirmed():
     choices = {"mean": [0] * 3, "std": [1] * 3}
-    found = examine(onnx.load(SHAPES), images=SCENES[:6], choices=choices).recognition
+    found = examine(onnx.load(SHAPES), images=SCENES, choices=choices).recognition
     assert found.head.defaults["std"] == [1] * 3 and not found.confirmation.preparation_confirmed
-    assert "/ 255 does better on 6 photos" in found.confirmation.preparation
+    assert "/ 255 does better on 12 photos" in found.confirmation.preparation
 
 
 def test_an_unknown_coding_is_refused_and_its_saved_head_cannot_be_used_by_mistake(tmp_path):
@@ -165,7 +165,7 @@ def test_only_a_classifier_is_called_one():
     with pytest.raises(OnnxpostError, match="like a classifier"):
         examine(detector)
     with pytest.raises(OnnxpostError) as refusal:
-        examine(shapes_with(lambda table: {"rows": table[:, :3].reshape(3, 525)}))
+        examine(shapes_with(lambda table: {"rows": table[:, :3]}))
     assert "classifier" not in str(refusal.value)
 
 
@@ -178,7 +178,7 @@ def test_the_same_input_gives_the_same_bytes():
     ("name", "head", "keypoints"),
     [
         ("fastestdet", "fastestdet", None),
-        ("yolo_fastestv2", "yolo-fastestv2", None),
+        ("yolo_fastestv2", "yolofastestv2", None),
         ("faceboxes", "faceboxes", None),
         ("blazeface_front", "blazeface", (6, 2)),
         ("yolov8_lite_t_face", "yolov8-cut", (5, 3)),
