@@ -35,6 +35,7 @@ def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = No
         found: The detections in that image.
         names: The class names by label, such as `Detector.names`.
 
+    >>> from onnxpost.drawing import draw
     >>> picture = draw("photo.jpg", onnxpost.Detector("detector.onnx")("photo.jpg"))
     >>> picture.mode
     'RGB'
