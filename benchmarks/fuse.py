@@ -98,7 +98,7 @@ def untrained(name: str, paths: list[Path], threads: int) -> Iterator[Row]:
         model = onnx.load(network.export(format="onnx", nms=False, simplify=False))
     rows = map(runner(model), photo_feeds(model, Options(), paths))
     score = float(np.median([each[0][0, 10, 4] for each in rows]))
-    attach = partial(onnxpost.attach, model, score=score, verify=False)
+    attach = partial(onnxpost.attach, model, head="yolov10", score=score, verify=False)
     models = {"bare": model, "unfused": attach(), "fused": attach(fuse=True)}
     alone, *others = timed(models, paths, threads).values()
     yield float(np.median(alone)), *(float(np.median(each / alone)) for each in others)

@@ -5,17 +5,16 @@ class scores before it, and selects among the candidates itself.
 """
 
 from dataclasses import replace
-from itertools import product
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import producers, upstream
 from onnxpost.model.tensors import input_dependent
-from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.tables import as_table
 from onnxpost.spec.head import Column, Tensor
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.bare_detector import BareDetector
@@ -36,25 +35,29 @@ def before_top_k(detector: BareDetector, recipe: Recipe) -> tuple[BareDetector, 
         return detector, recipe
     tensors = Probe(detector.model, [*names, *rows], options.size).samples[0].tensors
     columns = {
-        column: as_table(tensors[name], tensor.axes, head.row_width(tensor))[0, :, span]
+        column: _first_image(tensors[name], tensor)[:, span]
         for tensor, name in zip(head.tensors, rows, strict=True)
         for column, span in head.spans(tensor).items()
     }
     tables = {name: tensors[name][0] for name in names if tensors[name].ndim == 3}
-    for name, multi_label in product(tables, (True, False)):
+    k = len(columns["score"])
+    # A run may not tell the two apart, if no anchor has two of the best scores.
+    multi_label = all(node.op_type != "ArgMax" for node in detector.model.graph.node)
+    for name in tables:
         if sources := _sources(columns, tables, name, multi_label):
             parts = [Tensor(axes="BNC", columns=(column,)) for column in sources]
-            k, outputs = len(columns["score"]), (*sources.values(), *extra)
-            return replace(
-                detector, probe=Probe(detector.model, outputs, options.size)
-            ), recipe.replace(
-                head=head.replace(tensors=parts, num_classes=tables[name].shape[1]),
-                outputs=outputs,
-                options=options.replace(
-                    multi_label=multi_label, top_k=min(options.top_k or k, k), top_k_per="image"
-                ),
-            )
+            head = head.replace(tensors=parts, num_classes=tables[name].shape[1])
+            most, outputs = min(options.top_k or k, k), (*sources.values(), *extra)
+            options = options.replace(multi_label=multi_label, top_k=most, top_k_per="image")
+            opened = replace(detector, probe=Probe(detector.model, outputs, options.size))
+            return opened, recipe.replace(head=head, outputs=outputs, options=options)
     return detector, recipe
+
+
+def _first_image(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+    """Its rows [k, width]."""
+    rows = values[0] if "B" in tensor.axes else values
+    return rows.T if tensor.axes.endswith("CN") else rows.reshape(len(rows), -1)
 
 
 def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[str]:
@@ -71,10 +74,12 @@ def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[
 
 
 def _sources(
-    columns: dict[Column, Array], tables: Tensors, scores_name: str, multi_label: bool
+    columns: dict[Column, NDArray[Any]], tables: Tensors, scores_name: str, multi_label: bool
 ) -> dict[Column, str]:
-    """For the classes and each other group of `columns` [k, width], the table [N, width] that it
-    was gathered from. Empty if the rows are not the best k of these scores."""
+    """The table [N, width] from which each of `columns` [k, width] was gathered.
+
+    The result is empty if the rows are not the best k of these scores.
+    """
     scores, found = tables[scores_name], columns["score"][:, 0]
     labels = columns["label"][:, 0].astype(int)
     best = np.sort(scores if multi_label else scores.max(1), axis=None)[::-1][: len(found)]

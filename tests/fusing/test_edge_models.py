@@ -34,12 +34,26 @@ def test_an_end_to_end_head_is_fused_through_its_top_k(shape):
     assert session(result.model)(images=noise(1, 3, 64, 96))["count"] == [50]
 
 
+def test_an_end_to_end_head_that_keeps_each_anchors_best_class():
+    net = Net()
+    table = net.conv(net.maps[0], 5).reshape(1, 5, -1).transpose(0, 2, 1)
+    scores = ops.sigmoid(table[..., 2:])
+    best, anchors = ops.top_k(ops.reduce_max(scores, 2), 60)
+    boxes = ops.concat([table[..., :2] * 9 + 30, table[..., :2] * 9 + 50], 2)
+    labels = ops.argmax(scores, 2, keepdims=True).astype(np.float32)
+    chosen = ops.take_along(boxes, ops.concat([anchors[..., None]] * 4, 2), 1)
+    rows = [chosen, best[..., None], ops.take_along(labels, anchors[..., None], 1)]
+    result = fused_like_unfused(net.finish(output0=ops.concat(rows, 2)), head="yolov10")
+    assert (result.recipe.options.top_k, result.recipe.options.multi_label) == (60, False)
+
+
 def test_rows_that_are_not_simply_the_best_are_left_to_the_head():
     net = Net()
     table = net.conv(net.maps[0], 6).reshape(1, 6, -1).transpose(0, 2, 1)
-    best, anchors = ops.top_k(ops.sigmoid(table[..., 4]), 20)
-    boxes = ops.take_rows(table[..., :2] * 9, anchors)
-    rows = [boxes, boxes + 20, best[..., None] * 0.9, best[..., None] * 0]
+    best, anchors = ops.top_k(ops.reduce_max(ops.sigmoid(table[..., 4:]), 2), 20)
+    boxes = ops.concat([table[..., :2] * 9 + 30, table[..., :2] * 9 + 50], 2)
+    chosen = ops.take_along(boxes, ops.concat([anchors[..., None]] * 4, 2), 1)
+    rows = [chosen, best[..., None] * 0.9, best[..., None] * 0]
     result = fused_like_unfused(net.finish(output0=ops.concat(rows, 2)), head="yolov10")
     assert result.recipe.outputs == ("output0",)
 
