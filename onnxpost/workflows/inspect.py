@@ -127,4 +127,9 @@ def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool 
 
 
 def _signatures(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    return [f"{v.name} {dtype_of(v)} {shape_text(declared_shape(v))}" for v in values]
+    """The outputs of a TensorRT plugin often have no declared type."""
+    return [
+        f"{v.name} {dtype_of(v) if v.type.tensor_type.elem_type else '?'} "
+        f"{shape_text(declared_shape(v))}"
+        for v in values
+    ]
