@@ -22,8 +22,15 @@ from onnxpost.model.declarations import (
     without_stale_shapes,
 )
 from onnxpost.model.interface import ImageInput, dtype_of, image_input
+from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Session, Tensors
-from onnxpost.model.structure import declared_shape, extract, required_inputs, tensor_names
+from onnxpost.model.structure import (
+    declared_shape,
+    extract,
+    opset_of,
+    required_inputs,
+    tensor_names,
+)
 
 # For dynamic axes, in the first run and in the second. Sides are multiples of every usual stride.
 _LENGTHS = (2100, 1029)
@@ -31,6 +38,7 @@ _SHORT_LENGTHS = (21, 12)  # where one input has several dynamic axes
 _SECOND_IMAGE_SIZES = (256, 384), (384, 256)
 _STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
 _PLACEHOLDER_SIDE = 64  # nothing is detected in less, so a model that runs at more was meant to
+_OLDEST_KEPT_OPSET = 11
 _MOST_INPUT_VALUES = 1 << 30
 
 
@@ -63,7 +71,9 @@ class Probe:
             self._load(self._at_size_that_runs(model, failure))
 
     def _load(self, model: onnx.ModelProto) -> None:
-        self.model, self._run = model, Watcher(model, self.names)
+        # Conversion from an old opset makes weights constant, which changes how they are folded.
+        as_shipped = freeze(model) if opset_of(model) < _OLDEST_KEPT_OPSET else model
+        self.model, self._run = model, Watcher(as_shipped, self.names)
         usual = made_up_feeds(model, size=self._size)
         self.samples = [Sample(usual, self._run(usual))]
         # Exports often declare an axis dynamic that is not, so try the two kinds apart too.
