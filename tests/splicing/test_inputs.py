@@ -76,6 +76,7 @@ def test_boxes_of_a_detr_span_the_image_and_not_the_padding(preprocess):
 
     model = attached(one_box(boxes, ("pixel_mask", [1, 64, 128], np.int64)), preprocess=preprocess)
     assert_allclose(Detector(model)(FRAME).boxes, [[100, 25, 200, 50]], atol=1e-3)
+    assert Detector(model).recipe.options.fit == "corner"
 
 
 def test_an_input_that_cannot_be_known_stays():
