@@ -18,6 +18,7 @@ from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, PixelFormat
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
+from onnxpost.spec.tiles import refuse_too_many_tiles
 from onnxpost.splicing.frames import preprocessing_model
 from onnxpost.utils.images import ImageSource
 
@@ -123,6 +124,7 @@ class Detector:
         results, waiting = dict[int, Result](), dict[object, _Batch]()
         for index, image in enumerate(images):
             feeds, framing = self.prepare(image)
+            refuse_too_many_tiles(framing.image, self.recipe.options)
             shapes = tuple(array.shape for array in feeds.values())
             waiting.setdefault(shapes, {})[index] = feeds, framing
             most = self.prepare.fixed_batch or _LARGEST_BATCH

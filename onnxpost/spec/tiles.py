@@ -1,5 +1,8 @@
 """The numbers that define sliced inference, for the graph and its reference alike."""
 
+import math
+
+from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import Options
 
 # A box is a fragment if it comes within this share of a tile's side of an inner edge of its tile.
@@ -8,6 +11,7 @@ EDGE_MARGIN = 0.01
 SAME_OBJECT_IOU = 0.5
 # A tile's scores before Soft-NMS lowered them, so that the merge lowers each only once.
 RAW_SCORES = "onnxpost/raw_scores"
+_MOST_TILES = 10_000
 
 
 def tile_step(options: Options) -> int:
@@ -15,3 +19,16 @@ def tile_step(options: Options) -> int:
     assert options.tile is not None
     step = options.tile - int(options.overlap * options.tile)
     return step - step % 2 if options.pixels in ("nv12", "nv21") else step
+
+
+def refuse_too_many_tiles(size: tuple[int, int], options: Options) -> None:
+    """Raise if a frame of this height and width would keep the detector busy for very long."""
+    if options.tile:
+        count = math.prod(
+            math.ceil(max(n - options.tile, 0) / tile_step(options)) + 1 for n in size
+        )
+        if count > _MOST_TILES:
+            raise OnnxpostError(
+                f"a frame of {size[1]}x{size[0]} has {count:,} tiles, over the limit of "
+                f"{_MOST_TILES:,}: attach with a larger --tile or a smaller --overlap"
+            )

@@ -128,6 +128,11 @@ def test_the_command_reports_a_fused_tiled_model(tmp_path, cli):
     assert Detector(tmp_path / "tiled.onnx").recipe.options.tile == 160
 
 
+def test_a_frame_of_too_many_tiles_is_refused():
+    with pytest.raises(OnnxpostError, match="17,289 tiles"):
+        Detector(tiled(tile=32, overlap=0.9))(MOSAIC)
+
+
 def test_the_weights_are_there_once_and_can_be_attached_to_again():
     model, plain = tiled(), onnxpost.attach(SHAPES, verify=False)
     assert not model.graph.initializer
