@@ -9,6 +9,7 @@
 """
 
 import math
+import operator
 
 import onnx
 
@@ -53,6 +54,8 @@ def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
     try:
         rewrite = make_dynamic(inlined(model), image, feeds, free)
         _refuse_indivisible(rewrite, before, after)
+        if rewrite.clips and any(map(operator.gt, options.size or (), image.size)):
+            raise NotResizableError(f"{rewrite.clips[0]}: it cuts boxes off at the exported size")
         prove(model, rewrite, image, feeds, after)
     except NotResizableError as error:
         flags = {

@@ -40,6 +40,7 @@ class Rewrite:
     model: onnx.ModelProto  # it computes its constants from the shape of its input
     axes: dict[str, list[Axis]]  # of each tensor that depends on the pixels
     constants: list[str]  # the tensors that replace those that were baked in
+    clips: list[str]  # the nodes that keep coordinates inside the exported size
 
 
 def dim_axes(image: ImageInput) -> dict[str, int]:
@@ -87,7 +88,7 @@ def make_dynamic(
     del model.graph.node[:]
     model.graph.node.extend(ordered.node)
     prune(model.graph)
-    rewrite = Rewrite(model, tracer.traced, list(tracer.added.values()))
+    rewrite = Rewrite(model, tracer.traced, list(tracer.added.values()), _clips(tracer))
     declare_shapes(rewrite, model, {})
     return rewrite
 
@@ -166,6 +167,19 @@ def _give_batch_axis(tracer: Tracer, name: str) -> None:
     except NotResizableError as error:
         raise NotResizableError(f"The output {name}: {error}") from None
     tracer.graph.output(name, value)
+
+
+def _clips(tracer: Tracer) -> list[str]:
+    edges = [1, *(tracer.exported[dim] - inclusive for dim in "HW" for inclusive in (0, 1))]
+    coordinates, found = set(tracer.grids), []
+    for node in (node for node in tracer.nodes if coordinates.intersection(node.input)):
+        coordinates.update(node.output)
+        bounds = {"Clip": node.input[2:], "Min": node.input}.get(node.op_type, ())
+        constants = [
+            tracer.tensors[name] for name in {*bounds} & tracer.tensors.keys() - {*tracer.traced}
+        ]
+        found += [f"{node.op_type} {node.name}" for each in constants if np.isin(each, edges).all()]
+    return found
 
 
 def _store(graph: onnx.GraphProto, name: str, tensors: Tensors) -> None:

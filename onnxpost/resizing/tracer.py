@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper
@@ -34,6 +35,7 @@ class Tracer:
         self.taken = taken
         self.traced: dict[str, list[Axis]] = {}  # the tensors that depend on the pixels
         self.added: dict[Value, str] = {}  # the outputs of `graph`
+        self.grids: list[str] = []  # those of them that differ from cell to cell
         self.nodes: list[onnx.NodeProto] = []
 
     def axes(self, name: str) -> list[Axis]:
@@ -87,3 +89,4 @@ class Tracer:
             grid = continued(self.graph, values, axes, self.exported, self.dims)
             self.tensors[self.name_of(grid)] = values
             node.input[index] = self.name_of(grid)
+            self.grids += [node.input[index]] if np.ptp(values.astype(float)) else []

@@ -197,6 +197,7 @@ def test_priors_that_are_spread_over_a_side_which_the_stride_does_not_divide():
     [
         (lambda net, x: x + net.random(*x.shape), {}, "Add net/add.*position embedding"),
         (lambda net, x: x.reshape(1, -1) @ net.random(864, 4), {}, "MatMul net/.*dense layer"),
+        (lambda net, x: ops.clip(x + np.arange(12) * 8, 0, 96), {}, "Clip net/.*cuts boxes off"),
         (lambda net, x: x[:, :, :3], {}, "Slice net/.*fixed range of cells"),
         (lambda net, x: x[:, :, [1, 5]], {}, "Gather net/.*by their numbers"),
         (lambda net, x: x + x.transpose(0, 1, 3, 2), {}, "does not run.*net/add"),
