@@ -78,7 +78,10 @@ def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
     yield "`--preprocess`", _preprocessing()
     yield "`--pixels nv12`, `grey`", _camera_frames()
     tight = {"preprocess": True, "fit": "tight", "size": (SIDE, SIDE)}
-    yield "`--fit tight`", {"tight": (detectors.shapes_on_frames(batch=None), tight)}
+    yield (
+        "`--fit tight`",
+        {f"batch {n}": (detectors.shapes_on_frames(batch=n), tight) for n in (1, None)},
+    )
     for extra in ("keypoints", "angles", "masks"):
         yield extra, _with_extra(extra)
     if not static:
@@ -127,9 +130,11 @@ def _equal_scores() -> Variants:
 
 def _crowd() -> Variants:
     """So many pass that a graph must leave its quick paths, and take more than its best."""
+    options = {"max_det": 20, "multi_label": True}
     return {
-        kind: (detectors.crowd(), {"nms": kind, "max_det": 20, "multi_label": True})
-        for kind in ("hard", "soft-linear")
+        "hard": (detectors.crowd(), options),
+        "soft": (detectors.crowd(), options | {"nms": "soft-linear"}),
+        "any batch": (detectors.shapes(None), options | {"score": 0.002}),
     }
 
 

@@ -6,10 +6,12 @@ stay integers, so that the graph survives a conversion to float16.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from onnxpost.graphs import ops
+from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.rows import (
@@ -49,7 +51,7 @@ def detect_static(
     # Without a grid there may be no anchor at all, and padding needs a row to start from.
     blanks = int(isinstance(anchors, Value) and head.priors is None)
 
-    def among(rows: Rows, count: Size, only_best: bool) -> Attempt:
+    def among(rows: Rows, count: Size, only_best: bool, batch: Size = batch) -> Attempt:
         """`rows` has `count` anchors of each image."""
         boxes, scores = decode(head, rows, size)
         boxes = with_angles(boxes, decode_extras(head, rows, size))
@@ -72,25 +74,39 @@ def detect_static(
                 detections[name] = where_scored(kept.scores, extra)
         return detections, short
 
-    def among_all(only_best: bool) -> Attempt:
+    def all_rows() -> Rows:
         with graph.scope("gather"):
-            rows = gather_all(head, tables, blanks)
-        return among(rows, anchors + blanks, only_best)
+            return gather_all(head, tables, blanks)
+
+    def among_all(only_best: bool) -> Attempt:
+        return among(all_rows(), anchors + blanks, only_best)
 
     # The other kinds make one attempt, so that they need no Loop: many accelerators have none.
-    greedy = params.options.nms_kind.algorithm == "greedy"
-    if greedy and not blanks and (isinstance(anchors, Value) or anchors > _FEW_ANCHORS):
-        passed = prefilter(head, tables, params.lowest(classes))
-        passed = [level.astype(np.float32) for level in passed]
-        crowded = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) > _FEW_ANCHORS
-        found, short = among(*_gather_few(head, tables, passed), only_best=True)
-        short = crowded if short is None else crowded | short
-        found, short = _again_if(short, found, lambda: among_all(only_best=True), 1)
-    else:
-        found, short = among_all(only_best=True)
-    if short is not None:
-        found, _ = _again_if(short, found, lambda: among_all(only_best=False), 2)
-    return found
+    if params.options.nms_kind.algorithm != "greedy":
+        return among_all(False)[0]
+    if isinstance(batch, Value):  # a further attempt needs results of a known shape
+        rows, count = all_rows(), anchors + blanks
+
+        def one_image(image: Size) -> Detections:
+            # In OpenCV the number of a trip has two axes.
+            own = (ops.arange(graph, count) + image * count).reshape(-1)
+            attempt = partial(among, rows[own], count, batch=1)
+            return {name: x.squeeze(0) for name, x in _completed(attempt(True), attempt).items()}
+
+        return for_each_image(graph, batch, one_image)
+    if blanks or (isinstance(anchors, int) and anchors <= _FEW_ANCHORS):
+        return _completed(among_all(True), among_all)
+    passed = [each.astype(np.float32) for each in prefilter(head, tables, params.lowest(classes))]
+    crowded = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) > _FEW_ANCHORS
+    found, short = among(*_gather_few(head, tables, passed), only_best=True)
+    short = crowded if short is None else crowded | short
+    return _completed(_again_if(short, found, lambda: among_all(True), 1), among_all)
+
+
+def _completed(so_far: Attempt, among_all: Callable[[bool], Attempt]) -> Detections:
+    """The detections `so_far` if none is missing, else those among all candidates."""
+    found, short = so_far
+    return found if short is None else _again_if(short, found, lambda: among_all(False), 2)[0]
 
 
 def _again_if(
