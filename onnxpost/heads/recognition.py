@@ -33,7 +33,7 @@ _SCORE_NAME = re.compile("score|conf|prob|class|cls", re.IGNORECASE)
 _CLEARLY_BETTER = 0.05  # in quality
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     best: Tested
     choice: Choice | None  # of the preparation; None for a model that takes no image
     outcome: Outcome
@@ -55,7 +55,7 @@ def recognise(
     facts, named = read_facts(probe, ordered), None if wanted == "auto" else look_up(wanted)
     stated = {key: named.defaults[key] for key in KEYS if key in named.defaults} if named else {}
     search = Search(probe, facts, stated | dict(choices or {}), photos)
-    found = _check(search, named) if named else _find(search)
+    found = _check(search, named) if named else find_head(search)
     shapes = some(facts.outputs, MOST_LISTED)
     if not (named or (found and found.outcome.confirmed)) and _is_classifier(facts):
         raise OnnxpostError(f"{shapes} holds no boxes, like a classifier's output. Give a detector")
@@ -85,24 +85,24 @@ def recognise(
     return Recognition(head, names, reasons(best.reading), confirmation, question, plausible)
 
 
-def _find(search: Search) -> _Found | None:
+def find_head(search: Search) -> Found | None:
     readings = of_families(RECOGNISABLE, search.facts, any_axes=True)
     return _completed(search, search.best(readings, recombine=True))
 
 
-def _completed(search: Search, outcome: Outcome) -> _Found | None:
+def _completed(search: Search, outcome: Outcome) -> Found | None:
     """The best reading with its preparation and its anchors."""
     if not outcome.ranking:
         return None
     if not search.facts.image_sizes:
-        return _Found(outcome.ranking[0], None, outcome)
+        return Found(outcome.ranking[0], None, outcome)
     choice = choose_preparation(search, outcome.ranking[0])
     if not (choice.given and outcome.confirmed):  # a poor choice does not change what the head is
         outcome = outcome.under(choice.preparation)
-    return _Found(search.with_anchors(outcome), choice, outcome)
+    return Found(search.with_anchors(outcome), choice, outcome)
 
 
-def _check(search: Search, named: Wanted) -> _Found:
+def _check(search: Search, named: Wanted) -> Found:
     """The best form of a head that the user names, unless the evidence contradicts it."""
     if named.heads[0].name == "restored":
         named = _with_likeliest_preparation(named, search.facts)
@@ -134,8 +134,8 @@ def _check(search: Search, named: Wanted) -> _Found:
         and (best.convincing or best.stated or not (best.is_opposed or facts.is_network))
     ):
         return found
-    rival = _find(search)
-    if rival and (_undecided(rival) or not (best is None or _beats(rival, best, named))):
+    rival = find_head(search)
+    if rival and (_undecided(rival) or not (best is None or beats(rival, best, named))):
         rival = None
     if found and not rival and not _misses(search, found):
         return found
@@ -186,7 +186,7 @@ def _unlikeliness(named: Wanted, tested: Tested) -> tuple[float, ...]:
     )
 
 
-def _beats(rival: _Found, named: Tested, wanted: Wanted) -> bool:
+def beats(rival: Found, named: Tested, wanted: Wanted) -> bool:
     """Whether another reading is so clearly right that the named one must be wrong."""
     other = rival.best
     if not (other.measurement.confirmed and (trial := rival.outcome.trial)):
@@ -206,7 +206,7 @@ def _beats(rival: _Found, named: Tested, wanted: Wanted) -> bool:
     )
 
 
-def _misses(search: Search, found: _Found) -> bool:
+def _misses(search: Search, found: Found) -> bool:
     """Whether a trained detector's confident boxes neither lie on objects nor follow them."""
     reading, result = found.best.reading, found.best.measurement
     if result.confident < 4 or result.accuracy > 0.35 or result.agreement > 0.35:
@@ -216,7 +216,7 @@ def _misses(search: Search, found: _Found) -> bool:
     return bool(on_noise < result.confidence / 2 and result.confidence > 2 * CONFIDENT)
 
 
-def _advice(rival: _Found | None) -> str:
+def _advice(rival: Found | None) -> str:
     if rival is None:
         return "Check the head, or name tensors with --outputs"
     best, name = rival.best, rival.best.reading.nearest.name
@@ -226,7 +226,7 @@ def _advice(rival: _Found | None) -> str:
     )
 
 
-def _undecided(found: _Found) -> str | None:
+def _undecided(found: Found) -> str | None:
     """Why the best reading may not be taken, where no experiment confirms it."""
     best, reading = found.best, found.best.reading
     if best.measurement.confirmed:
