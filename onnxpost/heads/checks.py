@@ -121,7 +121,7 @@ def against_boxes(
     elif priors is not None and len(codes) > _MANY and _follow(codes[:, :2], priors[0][filled]):
         yield Objection("its boxes are decoded already")
     elif are_corners and (
-        head.box in ("cxcywh", "xywh")
+        (head.box in ("cxcywh", "xywh") and not head.has("angle"))
         or (head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1)
     ):
         yield Objection("its boxes are corners")

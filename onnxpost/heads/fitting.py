@@ -70,11 +70,13 @@ def grids(priors: Priors | None, facts: Facts, input_size: ImageSize | None = No
             apart = _levels(each, sizes)
             totals = map(sum, zip(*(level.anchors or () for level in apart), strict=True))
             joined = (Level(apart[0].per_cell, tuple(totals)),)
-            # Levels of a single cell each would add up to almost any small number.
-            by_chance = not each.sizes and sum(level.sides == (1, 1) for level in apart) > 1
-            for levels in [apart, joined][: 1 + (len(apart) > 1 and not by_chance)]:
-                if all(
-                    _tables(facts, level, False) or _tables(facts, level, True) for level in levels
+            # By their number alone, the anchors of one level or of single cells fit too much.
+            by_chance = len(apart) == 1 or sum(level.sides == (1, 1) for level in apart) > 1
+            flat = bool(each.sizes) or not by_chance
+            for levels in [apart, joined][: 1 + (flat and len(apart) > 1)]:
+                tables = [_tables(facts, lv, False) + _tables(facts, lv, True) for lv in levels]
+                if all(tables) and (
+                    flat or len(apart) > 1 or any("H" in t.axes for t in tables[0])
                 ):
                     found.append(Grid(each, levels, None if fed else sizes[0]))
     return found

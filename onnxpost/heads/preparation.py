@@ -80,7 +80,8 @@ class Candidates(NamedTuple):
     preparations: list[Preparation]  # the likeliest first
     source: str  # where the first one comes from
     stated: bool = False  # the file settles it, so that it needs no test
-    given: bool = False  # the user has chosen it, so that it stays whatever a test says
+    given: bool = False  # the user has chosen the scaling, which stays whatever a test says
+    channels: str | None = None  # likewise
 
 
 def candidates(
@@ -110,9 +111,10 @@ def candidates(
         if own not in scalings:
             own, source = scalings[0], "as its first weights suggest"
     scalings = [each.in_order(choices.get("channels", own.channels)) for each in scalings]
+    stated &= scalings[0] == own
     if given := not {"mean", "std"}.isdisjoint(choices):
         source, stated = "as given", False
         scalings.insert(0, Preparation.of({**scalings[0]._asdict(), **choices}))
-    if not (image.grey or "channels" in choices):
+    if not image.grey:
         scalings += [each.swapped() for each in scalings]
-    return Candidates([*dict.fromkeys(scalings)], source, stated, given)
+    return Candidates([*dict.fromkeys(scalings)], source, stated, given, choices.get("channels"))

@@ -38,7 +38,7 @@ class _Comparison(NamedTuple):
 
 def choose_preparation(search: Search, tested: Tested) -> Choice:
     """The likeliest preparation, unless the user left it open and another does clearly better."""
-    preparations, source, stated, given = search.candidates(tested.reading)
+    preparations, source, stated, given, channels = search.candidates(tested.reading)
     own, found = preparations[0], None
     if search.photos and len(preparations) > 1:
         found = _on_photos(search, tested, preparations)
@@ -48,10 +48,10 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     if found is None or (stated and found.best == own):
         testable = search.facts.is_network and not (search.photos or stated)
         return Choice(own, stated, f"{own}, {source}{'. To test it, give --images' * testable}")
-    if found.best != own and given:
-        return Choice(
-            own, False, f"{own}, as given, but {found.best} does better on {found.pictures}", given
-        )
+    allowed = own if given else found.best.in_order(channels or found.best.channels)
+    if allowed != found.best:
+        text = f"{allowed}, as given, but {found.best} does better on {found.pictures}"
+        return Choice(allowed, False, text, given=True)
     text = f"{found.best}, {source if found.best == own else f'in place of {own}'}"
     if found.rival is None:
         return Choice(found.best, True, f"{text}; it does best on {found.pictures}")

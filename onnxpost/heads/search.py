@@ -91,7 +91,8 @@ class Search:
             ranking = ranked(readings, trial)
             if ranking and ranking[0].convincing:
                 return Outcome(ranking, trial)
-        stated = [each for each in ranking if each.stated and each.merit >= 0.8 * ranking[0].merit]
+        to_beat = max((each.merit for each in ranking if each.measurement.confirmed), default=0)
+        stated = [each for each in ranking if each.stated and each.merit >= 0.8 * to_beat]
         if stated and (stated[0].measurement.confirmed or not photos):
             return Outcome(stated, trial)
         scalings = [each for each in rest if each.channels == usual.channels]
