@@ -66,7 +66,9 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
     """Put a Reshape, which costs nothing, between the detector and subgraphs that read it.
 
     onnxruntime 1.18 to 1.22 crash on loading a Conv whose only reader is inside a Loop or an If.
+    Others crash on moving a DequantizeLinear through that Reshape, so int8 models get an Expand.
     """
+    op_type = "Expand" if any(n.op_type == "DequantizeLinear" for n in detector.node) else "Reshape"
     inner = {name for node in added.node for name in reads(node) if name not in node.input}
     taken = all_names(detector) | all_names(added)
     for name in sorted(inner.intersection(producers(detector))):
@@ -75,7 +77,7 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
             same += "_"
         rename(added, {name: same})
         added.node.insert(0, helper.make_node("Shape", [name], [f"{same}/shape"], f"{same}/shape"))
-        added.node.insert(1, helper.make_node("Reshape", [name, f"{same}/shape"], [same], same))
+        added.node.insert(1, helper.make_node(op_type, [name, f"{same}/shape"], [same], same))
 
 
 def stamp(model: onnx.ModelProto, detector: onnx.ModelProto, recipe: Recipe) -> None:
