@@ -111,3 +111,11 @@ def test_a_quantised_convolution_that_holds_scores_and_boxes(tmp_path):
     unfused = session(onnxpost.attach(model, head="yolov5", verify=False))
     assert_same_detections(fused(images=images), unfused(images=images), 1e-3)
     assert fused(images=images, score_threshold=np.array(0.9999, "f"))["count"] == [0]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_quantised_maps_can_be_read_in_the_loop_over_a_batch(tmp_path, fuse):
+    net = Net(("batch", 3, 64, 96))
+    maps = {f"out{level}": net.conv(x, 3 * 8, (1, 1)) for level, x in enumerate(net.maps)}
+    model = quantised(net.finish(**maps), tmp_path, "QDQ", "QUInt8", True)
+    assert attach_and_report(model, head="yolov5-stock", fuse=fuse).verification.ok
