@@ -28,10 +28,10 @@ class ByHand:
     def __init__(self, head: Head, options: Options, size: tuple[int, int]) -> None:
         self.head, self.options = head, options
         self.extent = np.float32(size[::-1] * 2)
-        self.layouts = [(t.axes, head.row_width(t), head.spans(t)) for t in head.tensors]
+        self.tables = [(t.axes, head.row_width(t), head.spans(t)) for t in head.tensors]
         self.column, self.coded, self.foreground = head.deciding_column, head.coded, head.foreground
         self.deciding = next(i for i, t in enumerate(head.tensors) if self.column in t.columns)
-        self.span = span = self.layouts[self.deciding][2][self.column]
+        self.span = span = self.tables[self.deciding][2][self.column]
         if self.column == "classes":
             self.span = slice(span.start + self.foreground.start, span.start + self.foreground.stop)
         floor = options.score ** (1 + head.square_root)
@@ -74,15 +74,15 @@ class ByHand:
         return *result, points
 
     def _survivors(self, tensors: list[np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        count, first, anchors = len(self.layouts), 0, []
-        parts: list[list[np.ndarray]] = [[] for _ in self.layouts]
+        count, first, anchors = len(self.tables), 0, []
+        parts: list[list[np.ndarray]] = [[] for _ in self.tables]
         for start in range(0, len(tensors), count):
             # Views [anchors of a cell, cells, width].
             tables = [
                 tensor.reshape(1, -1, width)
                 if axes[-1] == "C"
                 else tensor.reshape(tensor.shape[1] // width, width, -1).swapaxes(1, 2)
-                for tensor, (axes, width, _) in zip(tensors[start:], self.layouts, strict=False)
+                for tensor, (axes, width, _) in zip(tensors[start:], self.tables, strict=False)
             ]
             table = tables[self.deciding]
             single = self.span.stop - self.span.start == 1
@@ -100,7 +100,7 @@ class ByHand:
         joined = [part[0] if len(part) == 1 else np.concatenate(part) for part in [*parts, anchors]]
         return joined.pop(), {
             name: rows[:, span]
-            for rows, (_, _, spans) in zip(joined, self.layouts, strict=True)
+            for rows, (_, _, spans) in zip(joined, self.tables, strict=True)
             for name, span in spans.items()
         }
 

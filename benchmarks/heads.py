@@ -1,4 +1,4 @@
-"""Each head's tail against NumPy + OpenCV doing the same job, on the tensors of real photos.
+"""Each head's post-processing against NumPy + OpenCV doing the same job, on the tensors of real photos.
 
 Each model gets the first photos in which it finds something.
 Arguments, if any, choose the rows whose names contain them.
@@ -52,7 +52,7 @@ TRAINED = {
 }
 # Heads with no trained model in the zoo get what yolov8n sees in the photos, in their own coding.
 # Name: the head, its input's side, its classes, and its rows where it has no priors.
-PLANTED = {
+SYNTHETIC = {
     "YOLOv10*": ("yolov10", 640, 80, 300),
     "NanoDet-Plus*": ("nanodet-plus", 416, 80, None),
     "RetinaFace*": ("retinaface", 640, 2, None),
@@ -145,10 +145,10 @@ def measure(case: Case, score: float) -> list[object]:
 
 def rows(words: list[str]) -> Iterator[list[object]]:
     seen: list[Objects] = []
-    for name, recipe in (TRAINED | PLANTED).items():
+    for name, recipe in (TRAINED | SYNTHETIC).items():
         if words and not any(word in name for word in words):
             continue
-        if name in PLANTED:
+        if name in SYNTHETIC:
             seen = seen or seen_by_yolov8()
         case = trained(*recipe) if name in TRAINED else synthetic(*recipe, seen)
         yield [name, *(cell for score in THRESHOLDS for cell in measure(case, score))]

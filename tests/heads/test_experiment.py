@@ -212,3 +212,21 @@ def test_anchors_of_its_own_are_fitted(zoo):
     found = examine(with_other_anchors(zoo, factors)).recognition
     errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
     assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
+
+
+def test_one_untrained_class_column_is_left_out_of_the_score(zoo):
+    detector, graph = onnx.load(zoo / "models" / "yolov5n.onnx"), Graph(17)
+    rows = graph.existing("output0", [1, 25200, 85])[:, :, :6]
+    graph.output("rows", rows * [1, 1, 1, 1, 1, 0] + [0, 0, 0, 0, 0, 0.5])
+    helper.set_model_props(detector, {"names": "['thing']", "stride": "32"})
+    head = examine(append(detector, graph, {}), "yolov7").recognition.head
+    assert head.tensors[0].columns == ("box", "classes", "unused")
+
+
+@pytest.mark.parametrize(("sides", "fit"), [((20, 32), "stretch"), (("H", "W"), "tight")])
+def test_detr_keeps_the_aspect_ratio_where_its_export_allows(sides, fit):
+    graph, rng = Graph(), np.random.default_rng(0)
+    queries = ops.softmax(graph.input("image", [1, 3, *sides])[:, :, :20, :32].reshape(1, 60, 32))
+    graph.output("boxes", ops.sigmoid(queries @ rng.normal(size=(32, 4))))
+    graph.output("logits", queries @ rng.normal(size=(32, 3)) + [-5, -5, 9])
+    assert examine(graph.to_model()).recognition.head.defaults["fit"] == fit

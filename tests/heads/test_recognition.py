@@ -167,7 +167,7 @@ def test_a_dynamic_class_axis_is_named_as_the_cause(shapes):
 def test_inputs_that_share_an_axis_are_probed_at_one_length():
     detector = parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>
-        host (float[B, N, 4] in0, float[B, N, C] in1) => (float[B, N, 4] in0, float[B, N, 1] best) {
+        base (float[B, N, 4] in0, float[B, N, C] in1) => (float[B, N, 4] in0, float[B, N, 1] best) {
             best = ReduceMax<axes=[2]>(in1) }""")
     assert found(detector, "boxes").head.num_classes == 1
 
@@ -314,7 +314,7 @@ def test_a_background_class_tells_detr_from_its_heirs(background, name):
 def test_the_divisor_that_makes_labels_tells_the_number_of_classes(spelling):
     detector = parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 17]>
-        host (float[1, 300, 5] in0, int64[1, 300, 1] places) => (float[1, 300, 6] out) {{
+        base (float[1, 300, 5] in0, int64[1, 300, 1] places) => (float[1, 300, 6] out) {{
             classes = Constant<{spelling}>()
             whole = Mod(places, classes)
             labels = Cast<to=1>(whole)

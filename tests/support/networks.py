@@ -90,5 +90,5 @@ def network(head, size=(96, 160), *, joined=False, batch=1, opset=17, shuffled=T
         graph.output(f"t{at}", outputs[at])
     model = graph.to_model()
     for node in model.graph.node:  # as an exporter would name them
-        node.name = node.name.replace("onnxpost", "host")
+        node.name = node.name.replace("onnxpost", "base")
     return model
