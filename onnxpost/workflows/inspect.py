@@ -68,7 +68,7 @@ def inspect(
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
     interface = (
         opset_of(loaded),
-        _signatures(required_inputs(graph) + tunable),
+        _signatures([each for each in required_inputs(graph) if each not in tunable] + tunable),
         _signatures(graph.output),
         oldest_onnxruntime(loaded),
         class_names(loaded),
