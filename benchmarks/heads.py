@@ -1,4 +1,4 @@
-"""Each head's post-processing against NumPy + OpenCV doing the same job, on the tensors of real photos.
+"""Each head's post-processing against NumPy + OpenCV doing the same, on real photos' tensors.
 
 Each model gets the first photos in which it finds something.
 Arguments, if any, choose the rows whose names contain them.
