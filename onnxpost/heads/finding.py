@@ -136,9 +136,11 @@ def _unlikeliness(named: Wanted, tested: Tested) -> tuple[float, ...]:
 def beats(rival: Found, named: Tested, wanted: Wanted) -> bool:
     """Whether another reading is so clearly right that the named one must be wrong."""
     other = rival.best
+    # A head of the user's own may well mean what no built-in one does.
+    if wanted.built_in and named.is_opposed and not other.objections and other.oddness < 0.5:
+        return True
     if not (other.measurement.confirmed and (trial := rival.outcome.trial)):
-        # A head of the user's own may well mean what no built-in one does.
-        return wanted.built_in and named.is_opposed and not other.objections and other.oddness < 0.5
+        return False
     if not trial.on_photos:
         trial = trial._replace(pictures=trial.experiment.drawn(MORE_PICTURES))
     theirs, ours = other.measured(trial), named.measured(trial)

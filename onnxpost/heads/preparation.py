@@ -98,7 +98,7 @@ def candidates(
         scalings, source = [own], "since the input takes integers"
     elif inside and (abs(gain - 1) > 0.1 or abs(bias) > 0.1):
         scalings, source = inside, "since the graph scales its input itself"
-    elif facts.from_ultralytics and family.name.startswith(("yolo", "rtdetr", "restored")):
+    elif facts.from_ultralytics and own == _USUAL[0]:
         source, stated = "as Ultralytics' exports take it", True
     elif norm and norm < _SMALL_NORM:
         scalings = [each for each in scalings if each.std == (1, 1, 1)]

@@ -42,7 +42,9 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     own, found = preparations[0], None
     if search.photos and len(preparations) > 1:
         found = _on_photos(search, tested, preparations)
-    telling = tested.measurement.confirmed or tested.measurement.is_astray
+    # Drawings can be easier to see with more contrast, and YOLO's own scaling is the better bet.
+    is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
+    telling = (tested.measurement.confirmed or tested.measurement.is_astray) and not is_yolo
     if not (found or stated) and telling and len(preparations) > 1:
         found = _on_drawings(search, tested, preparations)
     if found is None or (stated and found.best == own):
@@ -93,7 +95,10 @@ def _on_drawings(
     ):
         return None
     margin = _MARGIN if known or totals[first] < _ENOUGH else _LEAST_MARGIN
-    best = first if totals[first] > margin * totals[own] else own
+    as_tight = (
+        found.quality >= Trial(search.experiment, pictures, own).measure(tested.reading).quality
+    )
+    best = first if as_tight and totals[first] > margin * totals[own] else own
     rival = max((each for each in totals if each != best), key=totals.__getitem__)
     clear = totals[best] > max(_LEAST_MARGIN * totals[rival], _ENOUGH)
     return _Comparison(best, None if clear else rival, "the drawn pictures")
