@@ -42,7 +42,15 @@ def with_settled_fit(options: Options, probe: Probe, head: Head) -> Options:
         # DETR was trained with padding on the right and below, and misplaces its boxes otherwise.
         unpadded = options.fit == "tight" and probe.runs_at(_ODD_SIZE)
         return options.replace(stride=1) if unpadded else options.replace(fit="corner")
-    if options.fit != "tight" or options.stride:
+    if options.fit != "tight":
+        return options
+    if stride := options.stride:
+        needed = probe.stride or 1
+        if stride % needed and not probe.runs_at((7 * stride, 5 * stride)):
+            raise OnnxpostError(
+                f"this detector does not run at every multiple of {stride}: leave out --stride, or "
+                f"give a multiple of {needed}"
+            )
         return options
     strides = head.priors.strides if head.priors else None
     return options.replace(stride=max([probe.stride or 0, *(strides or ())]) or None)

@@ -207,3 +207,9 @@ def test_verify_sees_a_wrong_preparation(built):
 def test_what_cannot_go_together_is_refused(detector, options, reason):
     with pytest.raises(OnnxpostError, match=reason):
         onnxpost.attach(detector, head="auto" if detector is SHAPES else "boxes", **options)
+
+
+@pytest.mark.parametrize("stride", [7, 16, 48])
+def test_a_stride_at_which_some_frames_would_fail_is_refused(stride):
+    with pytest.raises(OnnxpostError, match=f"multiple of {stride}: .* multiple of 32"):
+        onnxpost.attach(SHAPES, fit="tight", stride=stride)
