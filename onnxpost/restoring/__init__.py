@@ -15,7 +15,7 @@ from onnxpost.restoring.nms import Swap, final_nms, remove_nms
 from onnxpost.restoring.quantised import with_float_decoding
 from onnxpost.restoring.selection import Unreadable, is_nms
 from onnxpost.restoring.settings import Settings
-from onnxpost.restoring.spliced import chosen_options, without_our_nodes
+from onnxpost.restoring.spliced import chosen_options, given_names, without_our_nodes
 from onnxpost.spec.head import Head
 from onnxpost.spec.recipe import find_recipe, read_recipe
 
@@ -33,6 +33,7 @@ class Restored:
     defaults: dict[str, Any] = field(default_factory=dict)  # its thresholds, as options
     notes: tuple[str, ...] = ()  # what was removed, as sentences for the user
     swap: Swap | None = None  # for comparing with the original, if an NMS was removed
+    names: list[str] | None = None  # of the classes, if an earlier `attach` was given them
 
     def options(self, choices: Mapping[str, Any]) -> dict[str, Any]:
         """The user's `choices`, completed with the old post-processing's."""
@@ -58,6 +59,7 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
         note = "Removed the post-processing that onnxpost had attached"
         detector, head = without_our_nodes(model, recipe), None if named else recipe.head
         found = Restored(detector, named or recipe.outputs, head, chosen_options(recipe), (note,))
+        found = replace(found, names=None if named else given_names(recipe))
     if (decoded := with_float_decoding(found.model)) is not found.model:
         note = "Removed the quantisation after the last layers, so that boxes are decoded in float"
         found = replace(found, model=decoded, notes=(*found.notes, note))

@@ -12,6 +12,7 @@ from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
+from onnxpost.spec.vocabularies import UNUSED
 
 _PREFIX = "onnxpost/"
 # What carries over to the next `attach`: the thresholds, and what the detector expects of images.
@@ -56,6 +57,14 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
     return chosen | (
         {"top_k": usual.top_k} if usual.top_k and recipe.head.name == "restored" else {}
     )
+
+
+def given_names(recipe: Recipe) -> list[str] | None:
+    """The class names of a recipe, as `--names` takes them."""
+    if not recipe.names:
+        return None
+    count = recipe.head.known_classes or max(recipe.names) + 1
+    return [recipe.names.get(label, UNUSED) for label in range(count)]
 
 
 def _declare_inputs(graph: onnx.GraphProto, spliced: onnx.ModelProto, names: set[str]) -> None:

@@ -63,7 +63,7 @@ def prepare(
             "--standalone leaves the detector out, but this one must be changed first, to remove "
             "its NMS, to decode in float, or for --size or --batch: drop --standalone"
         )
-    recipe = write_recipe(detector, choices, names)
+    recipe = write_recipe(detector, choices, restored.names if names is None else names)
     if recipe.options.fuse:
         detector, recipe = before_top_k(detector, recipe)
     return Prepared(detector, recipe, restored, exported)

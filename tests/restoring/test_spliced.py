@@ -25,7 +25,8 @@ def same_bytes(first, second):
 def test_the_result_is_that_of_attaching_to_the_original(detector, first):
     once = onnxpost.attach(detector, verify=False, score=0.6, **KNOWN, **first)
     again = NEW | {"preprocess": not first.get("preprocess")}
-    assert same_bytes(onnxpost.attach(once, **again), onnxpost.attach(detector, **again))
+    direct = onnxpost.attach(detector, names=first.get("names"), **again)
+    assert same_bytes(onnxpost.attach(once, **again), direct)
 
 
 def test_tensors_get_back_the_names_that_ours_took():
@@ -48,3 +49,9 @@ def test_a_model_that_no_longer_holds_its_detector_is_refused(option):
     once = onnxpost.attach(SHAPES, verify=False, **{option: True})
     with pytest.raises(OnnxpostError, match=f"--{option}.*original file"):
         onnxpost.attach(once)
+
+
+def test_class_names_carry_over():
+    once = onnxpost.attach(SHAPES, verify=False, names="ball,box,-")
+    recipe = read_recipe(onnxpost.attach(once, verify=False, classes=["box"]))
+    assert (recipe.names, recipe.options.classes) == ({0: "ball", 1: "box"}, (1,))
