@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.structure import all_nodes, metadata_of, stored_tensors
+from onnxpost.model.structure import all_nodes, in_order, metadata_of, stored_tensors
 from onnxpost.spec.recipe import RECIPE_KEY
 from onnxpost.utils.files import PathLike, reading
 
@@ -24,7 +24,7 @@ _LOOKALIKES = {
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
-    """A model from a path, with its external weights read in. A ModelProto is returned as it is."""
+    """A model with its external weights read in, and its nodes in topological order."""
     model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
     for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
         if isinstance(source, onnx.ModelProto):
@@ -41,7 +41,7 @@ def load_model(source: ModelSource) -> onnx.ModelProto:
             f"this model was {change} after onnxpost attached its post-processing, which breaks "
             "that post-processing. Convert the original detector first, and attach last"
         )
-    return model
+    return in_order(model)
 
 
 def files_of(source: ModelSource) -> list[Path]:

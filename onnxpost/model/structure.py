@@ -1,12 +1,16 @@
 """Walking and editing graphs, subgraphs included, on the protos themselves so no byte shifts."""
 
+import heapq
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper, inliner, numpy_helper
+
+from onnxpost.errors import OnnxpostError
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
@@ -24,6 +28,31 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """Without local functions; the model itself if it has none."""
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With each node after those that it reads; the model itself if it is so already.
+
+    Converters to float16 leave their nodes out of order, which onnxruntime tolerates.
+    """
+    nodes = model.graph.node
+    place = {name: at for at, node in enumerate(nodes) for name in node.output}
+    outer = ({*reads(node)}.difference(*map(tensor_names, subgraphs(node))) for node in nodes)
+    needs = {at: [place[n] for n in names if n in place] for at, names in enumerate(outer)}
+    if all(earlier < at for at in needs for earlier in needs[at]):
+        return model
+    sorter, ready, result = TopologicalSorter(needs), list[int](), copy_of(model)
+    try:
+        sorter.prepare()
+    except CycleError as cycle:
+        name = nodes[cycle.args[1][0]].output[0]
+        raise OnnxpostError(f"{name!r} depends on its own output. Export the model again") from None
+    for node in result.graph.node:
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        sorter.done(first := heapq.heappop(ready))
+        node.CopyFrom(nodes[first])
+    return result
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -113,6 +142,15 @@ def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Collection[str]
             if name in made_by and name not in stop:
                 pending += reads(made_by[name])
     return seen
+
+
+def downstream(graph: onnx.GraphProto, names: Iterable[str]) -> set[str]:
+    """`names` and the tensors that depend on them."""
+    found = set(names)
+    for node in graph.node:
+        if not found.isdisjoint(reads(node)):
+            found.update(filter(None, node.output))
+    return found
 
 
 def tensor_names(graph: onnx.GraphProto) -> set[str]:

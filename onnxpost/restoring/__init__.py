@@ -9,8 +9,7 @@ import onnx
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.prune import cut_at
 from onnxpost.model.runtime import RuntimeRefusal
-from onnxpost.model.structure import all_nodes, copy_of, inlined, tensor_names
-from onnxpost.restoring.edit import Editor
+from onnxpost.model.structure import all_nodes, copy_of, downstream, inlined, tensor_names
 from onnxpost.restoring.nms import Swap, final_nms, remove_nms
 from onnxpost.restoring.quantised import with_float_decoding
 from onnxpost.restoring.selection import Unreadable, is_nms
@@ -80,7 +79,7 @@ def _without_nms(found: Restored) -> Restored:
     model = inlined(model) if any(map(is_nms, all_nodes(model))) else model
     if not (nodes := final_nms(model.graph, named)):
         return found
-    after = Editor(model.graph).downstream(name for node in nodes for name in node.output)
+    after = downstream(model.graph, (name for node in nodes for name in node.output))
     if late := [name for name in named if name in after]:
         raise OnnxpostError(
             f"{late[0]!r} comes after the model's own NMS, whose thresholds would still apply. "

@@ -7,8 +7,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from onnxpost.errors import OnnxpostError
-from onnxpost.model.structure import all_names, constant_value, producers, reads, upstream
+from onnxpost.model.structure import all_names, constant_value, producers, upstream
 
 Array = NDArray[Any]
 # These only rearrange the values of their first input, or of all inputs in the case of Concat.
@@ -26,17 +25,6 @@ class Editor:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.graph, self.made_by, self._taken = graph, producers(graph), all_names(graph)
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
-        # Converters to float16 leave their nodes out of order, which onnxruntime tolerates.
-        self.in_order: list[onnx.NodeProto] = []
-        pending, waiting = list(graph.node), set(self.made_by)
-        while pending:
-            nodes, pending = pending, []
-            for node in nodes:
-                is_ready = waiting.isdisjoint(reads(node))
-                (self.in_order if is_ready else pending).append(node)
-                waiting.difference_update(node.output if is_ready else ())
-            if len(pending) == len(nodes):
-                raise OnnxpostError("the model's nodes form a cycle: export it again")
 
     def add(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
         """Append a node and return its output. Arrays become constants."""
@@ -94,14 +82,6 @@ class Editor:
         needed = upstream(self.graph, names)
         layers = [n for n in self.graph.node if n.output[0] in needed and self.is_layer(n)]
         return upstream(self.graph, [node.output[0] for node in layers])
-
-    def downstream(self, names: Iterable[str]) -> set[str]:
-        """`names` and the tensors that depend on them."""
-        found = set(names)
-        for node in self.in_order:
-            if not found.isdisjoint(reads(node)):
-                found.update(filter(None, node.output))
-        return found
 
     def _name(self, op_type: str) -> str:
         count = 0

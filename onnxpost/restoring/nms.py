@@ -8,7 +8,7 @@ import onnx
 
 from onnxpost.model.interface import image_input
 from onnxpost.model.prune import cut_at
-from onnxpost.model.structure import upstream
+from onnxpost.model.structure import downstream, upstream
 from onnxpost.restoring.edit import MOVING, RESHAPING, Editor
 from onnxpost.restoring.selection import (
     COMPARISONS,
@@ -41,9 +41,9 @@ def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.No
     edit, ends = Editor(graph), {*named, *(value.name for value in graph.output)}
     found = []
     for node in [*filter(holds_nms, graph.node)] or _rotated_nms(edit):
-        after = edit.downstream(node.output)
+        after = downstream(graph, node.output)
         layers = [n.output[0] for n in graph.node if n.output[0] in after and edit.is_layer(n)]
-        if ends & after - edit.downstream(layers):
+        if ends & after - downstream(graph, layers):
             found.append(node)
     return found
 
@@ -96,7 +96,7 @@ def _around(
     Boxes are taken from where the outputs take them: those that NMS sees may have class offsets.
     """
     gathers = [n for n in old.nodes if old.is_selecting(n) and n.input[0] not in old.picks]
-    own = old.downstream(nms.output)  # an export may have one NMS for each image
+    own = downstream(old.graph, nms.output)  # an export may have one NMS for each image
     gathers = [node for node in gathers if node.input[1] in own]
     labels = [node.input[0] for node in gathers if old.is_label(node.input[0])]
     labels = [node.output[0] for node in old.nodes if node.op_type == "ArgMax"] + labels

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import copy_of, producers, rename, required_inputs
+from onnxpost.model.structure import copy_of, downstream, producers, rename, required_inputs
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor, attributes_of
 
 # Where the operands of a quantised operator are. Each is followed by its scale and zero point.
@@ -30,9 +30,9 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, edit = result.graph, Editor(result.graph)
     network = edit.network(value.name for value in graph.output)
     layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
-    after = edit.downstream(value.name for value in required_inputs(graph)) - network
+    after = downstream(graph, (value.name for value in required_inputs(graph))) - network
     floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
-    for node in (node for node in edit.in_order if node.output[0] in after):
+    for node in [node for node in graph.node if node.output[0] in after]:
         # onnxruntime runs a layer in int8 only while its output is quantised.
         if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
             floats |= zip(node.output, _in_float(edit, node, floats), strict=False)

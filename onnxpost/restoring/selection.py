@@ -13,7 +13,7 @@ from onnx import helper
 
 from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import copy_of, subgraphs, upstream
+from onnxpost.model.structure import copy_of, downstream, subgraphs, upstream
 from onnxpost.restoring.edit import MOVING, RESHAPING, Editor, attributes_of
 
 GATHERS = {"Gather", "GatherND", "GatherElements", "Compress"}
@@ -45,24 +45,25 @@ class Selection(Editor):
         self.original, self.model = original, copy_of(original)
         graph, before = self.model.graph, Editor(original.graph)
         network = before.network(nms)
-        tail = before.downstream(network & {n.output[0] for n in graph.node if before.is_layer(n)})
+        layers = network & {node.output[0] for node in graph.node if before.is_layer(node)}
+        computed = downstream(graph, layers)
         for index in reversed(range(len(graph.node))):
             if graph.node[index].op_type == "If" and network.isdisjoint(graph.node[index].output):
                 _inline_selecting_branch(graph, index)
         super().__init__(graph)
         self.nodes = [
-            n for n in self.in_order if network.isdisjoint(n.output) and n.op_type != "Constant"
+            n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
         ]
         self._filters = {
             node.output[0]
             for node in self.nodes
-            if node.op_type == "TopK" or (self.threshold(node) and node.input[0] in tail)
+            if node.op_type == "TopK" or (self.threshold(node) and node.input[0] in computed)
         }
         starts = [
             n for n in self.nodes if n.op_type in _INDEXING or self._unpadded(n) != n.input[:]
         ]
-        self.selected = self.downstream({*self._filters, *(o for n in starts for o in n.output)})
-        self.picks = self.downstream([*nms, *(n.output[0] for n in self.nodes if is_nms(n))])
+        self.selected = downstream(graph, {*self._filters, *(o for n in starts for o in n.output)})
+        self.picks = downstream(graph, [*nms, *(n.output[0] for n in self.nodes if is_nms(n))])
         self._joins = {node.output[0] for node in self.nodes if self._joins_levels(node)}
         self._copies: dict[bytes, list[str]] = {}
 

@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost.model.interface import image_input
 from onnxpost.restoring import restore
 from tests.restoring.forms import FORMS, KNOWN, bare, scene, with_nms
-from tests.support.helpers import session
+from tests.support.helpers import SHAPES, session
 
 FORMATS = {
     "QDQ": {},
@@ -90,3 +90,11 @@ def test_converting_before_attach_works(tmp_path, options):
     half = convert_float_to_float16(with_nms(*FORMS["filtered, with class offsets"][:2]))
     onnxpost.attach(half, tmp_path / "out.onnx", **options)
     assert len(onnxpost.Detector(tmp_path / "out.onnx")(scene()).scores) > 2
+
+
+@pytest.mark.parametrize("options", [{"batch": 2}, {"tile": 128}])
+def test_a_converted_detector_may_have_its_nodes_out_of_order(options):
+    half = convert_float_to_float16(onnx.load(SHAPES), keep_io_types=True)
+    with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
+        onnx.checker.check_model(half)
+    onnx.checker.check_model(onnxpost.attach(half, **options))
