@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
@@ -17,6 +17,12 @@ MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
 _LEAST_STD = 0.05  # of pixels from 0 to 1; ncnn and MNN state smaller numbers, as factors
+# For these, pydantic would report a failure for each part or form.
+_FORMS = {
+    "fill": "a grey from 0 to 255, three such values, or mean",
+    "size": f"the height and the width, each from 1 to {LONGEST_SIDE}, as in 384,640",
+    "batch": f"a number from 1 to {LARGEST_BATCH}, or any",
+}
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
@@ -130,13 +136,14 @@ class Options(Schema):
     def _as_pairs(cls, scores: Any) -> Any:
         return tuple(scores.items()) if isinstance(scores, Mapping) else scores
 
-    @field_validator("fill", mode="wrap")
+    @field_validator(*_FORMS, mode="wrap")
     @classmethod
-    def _check_fill(cls, fill: Any, validate: Callable[[Any], Any]) -> Any:
+    def _check_form(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        single = isinstance(value, list | tuple) and len(value) == 1
         try:
-            return validate(fill[0] if isinstance(fill, list | tuple) and len(fill) == 1 else fill)
+            return validate(value[0] if single else value)
         except ValueError:
-            raise ValueError("give a grey from 0 to 255, three such values, or mean") from None
+            raise ValueError(f"give {_FORMS[str(info.field_name)]}") from None
 
     @classmethod
     def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
