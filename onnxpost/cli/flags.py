@@ -141,9 +141,17 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
 
 
 def unused_field(choices: Mapping[str, Any], options: Options) -> tuple[str, object]:
-    """Thresholds that were given in vain. They are no error: scripts pass all of them."""
-    unused = [name for name in given(choices) if name in TUNABLE_INPUTS.keys() - options.thresholds]
-    return "Unused", [f"{_spelled(name)}: --nms {options.nms} has none" for name in unused]
+    """Options that were given in vain. They are no error: scripts pass all of them."""
+    idle = TUNABLE_INPUTS.keys() - options.thresholds
+    reasons = dict.fromkeys(idle, f"--nms {options.nms} has none")
+    if not options.tile:
+        reasons["overlap"] = "it needs --tile"
+    if options.fit != "tight":
+        reasons["stride"] = "it needs --fit tight"
+    if options.classes and (left_out := sorted(dict(options.class_score).keys() - options.classes)):
+        reasons["class_score"] = f"--classes leaves out class {_spelled_value(left_out)}"
+    unused = [name for name in given(choices) if name in reasons]
+    return "Unused", [f"{_spelled(name)}: {reasons[name]}" for name in unused]
 
 
 def _flag(name: str) -> Any:

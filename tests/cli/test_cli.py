@@ -105,6 +105,13 @@ def test_a_threshold_that_is_given_in_vain_is_pointed_out(cli, folder):
     assert "--sigma: --nms hard has none" in result.out and "--iou" not in result.out
 
 
+def test_an_option_that_lacks_its_partner_is_pointed_out(cli, folder):
+    flags = "--overlap 0.3 --stride 32 --classes square --class-score circle=0.5 --no-verify"
+    shown = cli("attach", "good.onnx", "-o", "out.onnx", *flags.split()).out
+    assert "--overlap: it needs --tile" in shown and "--stride: it needs --fit tight" in shown
+    assert "--class-score: --classes leaves out class 0" in shown
+
+
 def test_flags_reach_the_recipe(cli, folder):
     flags = "--nms soft-linear --score .1 --iou .4 --max-det 9 --multi-label --agnostic --top-k 50"
     result = cli("attach", "good.onnx", "-o", "out.onnx", *flags.split(), "--classes", "0, 2")
