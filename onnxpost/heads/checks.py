@@ -112,7 +112,10 @@ def against_boxes(
     codes, extent = codes[filled], np.array(size[::-1])
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
     are_corners = len(codes) > _MANY and (codes[:, 2:4] > codes[:, :2]).all(1).mean() > 0.97
-    if (sides < 0).any(1).mean() > (0.3 if head.box in ("xyxy", "distances") else 0.1):
+    # Sizes that are predicted as they are may be negative on the background, where none is trained.
+    if (sides < 0).any(1).mean() > {"xyxy": 0.3, "distances": 0.3, "custom": 0.8}.get(
+        head.box, 0.1
+    ):
         yield Objection("its boxes would have negative sizes")
     elif (~((abs(centres / extent - 0.5) < 1) & (sides < 4 * extent))).any(1).mean() > 0.2:
         yield Objection("its boxes would lie outside the image")
