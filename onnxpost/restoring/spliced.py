@@ -16,7 +16,8 @@ from onnxpost.spec.vocabularies import UNUSED
 
 _PREFIX = "onnxpost/"
 # What carries over to the next `attach`: the thresholds, and what the detector expects of images.
-_KEPT_OPTIONS = ("score", "iou", "sigma", "max_det", "fit", "fill", "channels", "mean", "std")
+_KEPT_THRESHOLDS = ("score", "iou", "sigma", "max_det")
+_KEPT_OPTIONS = (*_KEPT_THRESHOLDS, "size", "stride", "fit", "fill", "channels", "mean", "std")
 _PREDICTOR_KEYS = ("stride", "imgsz", "batch", "channels", "end2end", "task", "kpt_shape")
 
 

@@ -44,6 +44,12 @@ def test_thresholds_and_preparation_carry_over():
     assert onnxpost.verify(once, twice)
 
 
+@pytest.mark.parametrize("fit", ["tight", "letterbox"])
+def test_a_dynamic_detector_keeps_the_size_that_frames_are_scaled_to(fit):
+    once = onnxpost.attach(SHAPES, verify=False, preprocess=True, fit=fit, size=(192, 256))
+    assert same_bytes(onnxpost.attach(once, verify=False, preprocess=True), once)
+
+
 @pytest.mark.parametrize("option", ["fuse", "standalone"])
 def test_a_model_that_no_longer_holds_its_detector_is_refused(option):
     once = onnxpost.attach(SHAPES, verify=False, **{option: True})
