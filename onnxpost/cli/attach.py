@@ -15,6 +15,7 @@ from onnxpost.cli.flags import (
     with_options,
 )
 from onnxpost.cli.output import say, say_fields, say_json
+from onnxpost.utils.text import counted
 
 EXAMPLES = """\b
 Examples:
@@ -70,7 +71,7 @@ def attach(
     say_fields(
         [
             ("Model", result.prepared.restored.notes),
-            ("Head", f"{recipe.head.name}, {recipe.head.num_classes} classes"),
+            ("Head", f"{recipe.head.name}, {counted(recipe.head.num_classes or 0, 'class')}"),
             ("Reads", ", ".join(recipe.outputs)),
             *confirmation.fields(),
             *option_fields(recipe.options),

@@ -7,6 +7,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.spec.names import Names, labels_of, load_names
 from onnxpost.spec.options import Options
 from onnxpost.spec.vocabularies import UNUSED
+from onnxpost.utils.text import counted
 
 
 def without_class_options(choices: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,8 +28,9 @@ def names_by_label(
         names = {foreground[number]: name for number, name in names.items()}
     elif given > count or (exact and given < count):
         raise OnnxpostError(
-            f"--names has {given} names, but the model has {len(foreground)} classes: give a name "
-            f"for each, in the model's order, and {UNUSED} for a class that has none"
+            f"--names has {counted(given, 'name')}, but the model has "
+            f"{counted(len(foreground), 'class')}: give a name for each, in the model's order, and "
+            f"{UNUSED} for a class that has none"
         )
     return {label: name for label, name in names.items() if name != UNUSED}
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
 def some(items: Iterable[object], most: int = 3) -> str:

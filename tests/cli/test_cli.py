@@ -67,6 +67,7 @@ def contents(folder):
         ("good.onnx --class-score circle=nan", "finite"),
         ("good.onnx --class-score 7=0.5", "no class 7"),
         ("good.onnx --names coco80", "80 names, but the model has 3"),
+        ("good.onnx --names coco8", "1 name, but the model has 3 classes"),
         ("good.onnx --names a,,c", "an empty name"),
         ("good.onnx --names absent.txt", "cannot read"),
         ("good.onnx --min-size -1", "greater than or equal to 0"),
