@@ -19,6 +19,7 @@ Colour = tuple[int, int, int]
 _GOLDEN_TURN = 0.381966  # keeps the hues of any few classes far apart
 _MASK_OPACITY = 110
 _LONGEST_NAME = 40
+_SMALLEST_CAPTION = 10
 _LEAST_KEYPOINT_SCORE = 0.5
 # The limbs between COCO's 17 keypoints, as chains: face, arms and shoulders, legs and hips, sides.
 _BODY_KEYPOINTS = 17
@@ -48,10 +49,12 @@ def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = No
         for row, colour in rows:
             _tint(picture, found.masks[row], colour)
     for row, colour in rows:
+        # The usual line would cover a small object in a large frame.
+        line = int(np.fmin(width, np.ptp(outlines[row], axis=0).max() / 20 + 1))
         if found.angles is None:
-            pen.rectangle(outlines[row, ::2].ravel().tolist(), outline=colour, width=width)
+            pen.rectangle(outlines[row, ::2].ravel().tolist(), outline=colour, width=line)
         else:
-            pen.line(outlines[row, [0, 1, 2, 3, 0, 1]].ravel().tolist(), colour, width, "curve")
+            pen.line(outlines[row, [0, 1, 2, 3, 0, 1]].ravel().tolist(), colour, line, "curve")
         if found.keypoints is not None:
             _draw_keypoints(pen, found.keypoints[row], colour, width)
     for row, colour in rows:
@@ -92,7 +95,7 @@ def caption(
 def _caption_size(text: str, usual: int, room: float) -> int:
     """Smaller on a narrow box, so that captions do not bury a crowd."""
     fitting = usual * room / font(usual).getlength(text)
-    return round(min(max(fitting, usual * 0.6, 9), usual))
+    return round(min(max(fitting, _SMALLEST_CAPTION), usual))
 
 
 def _outlines(found: Result) -> Floats:

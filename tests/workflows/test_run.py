@@ -177,3 +177,11 @@ def test_a_positive_angle_turns_a_box_clockwise():
     picture = drawn([20, 95, 180, 105], angles=floats([np.pi / 4]))
     assert picture[140:160, 140:160].any()
     assert not picture[140:160, 40:60].any()
+
+
+def test_a_small_object_in_a_large_frame_stays_visible():
+    box = np.array([[1000, 1000, 1020, 1020]], np.float32)
+    found = onnxpost.Result(box, np.ones(1, np.float32), np.zeros(1, np.int32))
+    painted = np.asarray(draw(np.zeros((2160, 3840, 3), np.uint8), found)).any(-1)
+    assert painted[1000, 1010] and not painted[1003:1018, 1003:1018].any()
+    assert painted.sum() < 1000
