@@ -8,6 +8,7 @@ from onnxpost.cli.flags import (
     HeadFlag,
     NamesFlag,
     OutputsFlag,
+    describe_head,
     option_fields,
     output_flag,
     split_list,
@@ -15,7 +16,6 @@ from onnxpost.cli.flags import (
     with_options,
 )
 from onnxpost.cli.output import say, say_fields, say_json
-from onnxpost.utils.text import counted
 
 EXAMPLES = """\b
 Examples:
@@ -71,7 +71,7 @@ def attach(
     say_fields(
         [
             ("Model", result.prepared.restored.notes),
-            ("Head", f"{recipe.head.name}, {counted(recipe.head.num_classes or 0, 'class')}"),
+            ("Head", describe_head(recipe.head.name, recipe.head.known_classes)),
             ("Reads", ", ".join(recipe.outputs)),
             *confirmation.fields(),
             *option_fields(recipe.options),

@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from onnxpost.errors import OnnxpostError
+
 _GROUPS = {
     "Common options": "output nms score iou max_det preprocess",
     "Classes and sizes": "names classes class_score multi_label agnostic min_size",
@@ -22,6 +24,8 @@ class GroupedCommand(TyperCommand):
         """Repeat `--images` before each of its paths, so that a shell's `*.jpg` works."""
         if not any(each.name == "images" and each.multiple for each in self.params):
             return super().parse_args(ctx, args)
+        if "" in args:  # which as a path would be the current folder
+            raise OnnxpostError("an argument is empty: check your shell's variables")
         words: list[str] = []
         for word in args:
             is_path = not (word.startswith("-") or word.lower().endswith(".onnx"))

@@ -11,6 +11,7 @@ import typer
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
 from onnxpost.spec.schema import given
+from onnxpost.utils.text import counted
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -103,6 +104,10 @@ def as_flags(choices: Mapping[str, Any]) -> list[str]:
         elif name in _OPPOSITES:
             words.append(_OPPOSITES[name])
     return words
+
+
+def describe_head(name: str, classes: int | None) -> str:
+    return f"{name}, {counted(classes, 'class') if classes else 'an unknown number of classes'}"
 
 
 def describe_options(options: Options) -> str:

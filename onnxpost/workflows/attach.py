@@ -1,12 +1,13 @@
 """Splice decoding and suppression onto a detector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 import onnx
 
 from onnxpost.fusing import Fusion, fuse
+from onnxpost.fusing.end_to_end import before_top_k
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.spec.keywords import OptionKeywords
@@ -108,9 +109,12 @@ def attach_and_report(
         check_destination(output, files_of(model) + files_among(head, names))
     prepared = prepare(load_model(model), choices, head, outputs, names, images)
     detector, recipe = prepared.detector, prepared.recipe
-    spliced, fusion = (
-        fuse(detector, recipe) if recipe.options.fuse else (build(detector, recipe), None)
-    )
+    if recipe.options.fuse:
+        detector, recipe = before_top_k(detector, recipe)
+        prepared = replace(prepared, detector=detector, recipe=recipe)
+        spliced, fusion = fuse(detector, recipe)
+    else:
+        spliced, fusion = build(detector, recipe), None
     spliced = with_tiles(spliced)
     verification = verify_model(detector.probe, spliced) if verify else None
     if verification is not None:

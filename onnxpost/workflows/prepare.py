@@ -7,7 +7,6 @@ from typing import Any
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.fusing.end_to_end import before_top_k
 from onnxpost.heads import HeadSource
 from onnxpost.heads.head_files import look_up
 from onnxpost.heads.preparation import KEYS
@@ -55,8 +54,9 @@ def prepare(
         if {image.batch, options.batch or 1} != {1}:  # an output without a batch axis has got one
             tensors = [t.replace(axes="B" + t.axes.removeprefix("B")) for t in own.tensors]
             own = own.replace(tensors=tensors)
-        # Examined again, so that the head is also tested on the rewritten detector.
-        general = without_class_options(choices)
+        # Examined again, so that the head is also tested on the rewritten detector. The image
+        # preparation is settled, and must stay the one that is reported.
+        general = without_class_options(choices) | {key: getattr(options, key) for key in KEYS}
         detector = examine(resized, own, found.outputs, images=images, choices=general)
     if options.standalone and (detector is not exported or restored.model is not model):
         raise OnnxpostError(
@@ -64,8 +64,6 @@ def prepare(
             "its NMS, to decode in float, or for --size or --batch: drop --standalone"
         )
     recipe = write_recipe(detector, choices, restored.names if names is None else names)
-    if recipe.options.fuse:
-        detector, recipe = before_top_k(detector, recipe)
     return Prepared(detector, recipe, restored, exported)
 
 

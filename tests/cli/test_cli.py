@@ -113,6 +113,10 @@ def test_an_option_that_lacks_its_partner_is_pointed_out(cli, folder):
     assert "--class-score: --classes leaves out class 0" in shown
 
 
+def test_an_empty_path_is_not_the_current_folder(cli, folder):
+    assert "is empty" in cli("attach", "good.onnx", "-o", "out.onnx", "--images", "").err
+
+
 def test_flags_reach_the_recipe(cli, folder):
     flags = "--nms soft-linear --score .1 --iou .4 --max-det 9 --multi-label --agnostic --top-k 50"
     result = cli("attach", "good.onnx", "-o", "out.onnx", *flags.split(), "--classes", "0, 2")

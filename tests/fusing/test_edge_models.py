@@ -7,6 +7,7 @@ import pytest
 import onnxpost
 from onnxpost.graphs import ops
 from onnxpost.workflows.attach import attach_and_report
+from onnxpost.workflows.prepare import prepare
 from tests.fusing.test_fuse import DENSE_CONVOLUTIONS, fused_like_unfused, noise
 from tests.support.fusable import (
     BRANCHES,
@@ -32,6 +33,12 @@ def test_an_end_to_end_head_is_fused_through_its_top_k(shape):
     assert count(result.model, "Conv") == DENSE_CONVOLUTIONS
     assert not any(node.name.startswith("net/top_k") for node in result.model.graph.node)
     assert session(result.model)(images=noise(1, 3, 64, 96))["count"] == [50]
+
+
+def test_tune_measures_an_end_to_end_head_with_its_top_k():
+    """Before its TopK, tune could choose best-class, which the fused model then would not be."""
+    prepared = prepare(end_to_end_head(Net((1, 3, 96, 96))), {"fuse": True}, "yolov10")
+    assert prepared.recipe.head.has("label")
 
 
 def test_an_end_to_end_head_that_keeps_each_anchors_best_class():
