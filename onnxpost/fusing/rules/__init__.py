@@ -5,30 +5,10 @@ raises NotFusableError, and the node stays as it is.
 """
 
 from onnxpost.fusing.node_view import Rule
-from onnxpost.fusing.rules import (
-    concat,
-    convolution,
-    linear,
-    pointwise,
-    quantised,
-    reshape,
-    slicing,
-    softmax,
-    transpose,
-)
+from onnxpost.fusing.rules import convolution, linear, moving, pointwise, quantised
 
 RULES: dict[str, Rule] = {
     op_type: rule
-    for module in (
-        concat,
-        convolution,
-        linear,
-        pointwise,
-        quantised,
-        reshape,
-        slicing,
-        softmax,
-        transpose,
-    )
+    for module in (convolution, linear, moving, pointwise, quantised)
     for op_type, rule in module.RULES.items()
 }

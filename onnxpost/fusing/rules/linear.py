@@ -1,4 +1,4 @@
-"""Weighted sums within each cell, such as the expectation over the bins of a box's side."""
+"""Softmax and weighted sums within each cell, such as the expectation over a side's bins."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,4 +37,13 @@ def reduce_sum(view: NodeView) -> list[IndexMap]:
     return [along(view, axes[0], np.ones((length, 1), np.float32)).reshaped(view.shape())]
 
 
-RULES = {"MatMul": matmul, "ReduceSum": reduce_sum}
+def softmax(view: NodeView) -> list[IndexMap]:
+    """Over the bins of a box's side, or over the classes."""
+    flattens = view.opset < 13  # then it spans every axis from its own to the last
+    axis = view.attributes.get("axis", 1 if flattens else -1) % view.source.rank
+    if flattens and (view.shape()[axis + 1 :] != 1).any():
+        raise NotFusableError("it spans several axes")
+    return [along(view, axis, None)]
+
+
+RULES = {"MatMul": matmul, "ReduceSum": reduce_sum, "Softmax": softmax}

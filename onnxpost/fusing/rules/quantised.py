@@ -8,7 +8,7 @@ from onnxpost.fusing.expressions import Convolution, DenseTensor, expressions_in
 from onnxpost.fusing.index_map import Columns, IndexMap
 from onnxpost.fusing.node_view import NodeView
 from onnxpost.fusing.quantisation import EIGHT_BITS, Quantiser
-from onnxpost.fusing.rules.concat import concat
+from onnxpost.fusing.rules.moving import concat
 from onnxpost.fusing.rules.pointwise import elementwise, pointwise
 from onnxpost.fusing.tensor_info import NotFusableError
 
