@@ -1,4 +1,4 @@
-"""Run one from the checkout's root, as `python -m benchmarks.tails`, with ONNXPOST_ZOO set."""
+"""Run one from the checkout's root, as `python -m benchmarks.nms`, with ONNXPOST_ZOO set."""
 
 import os
 

@@ -123,11 +123,11 @@ def behind_detector(contenders: Mapping[str, Callable]) -> dict[str, np.ndarray]
         for name in rng.permutation(names):
             (head,) = detector(feeds)
             head = with_corners(head) if name == "Ultralytics" else head
-            marks = [time.perf_counter()]
+            instants = [time.perf_counter()]
             for _ in range(4):
                 contenders[name](head)
-                marks.append(time.perf_counter())
-            times[name].append(1000 * np.diff(marks)[[0, -1]])
+                instants.append(time.perf_counter())
+            times[name].append(1000 * np.diff(instants)[[0, -1]])
     return {name: np.median(each, 0) for name, each in times.items()}
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import producers, upstream
+from onnxpost.model.structure import nodes_for, producers
 from onnxpost.model.tensors import input_dependent
 from onnxpost.spec.head import Column, Tensor
 from onnxpost.spec.recipe import Recipe
@@ -62,9 +62,8 @@ def _first_image(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
 
 def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[str]:
     """The tensors that are read by a TopK before `rows`, or by a node after one."""
-    needed, made_by, after = upstream(graph, rows), producers(graph), set[str]()
-    names: list[str] = []
-    for node in (node for node in graph.node if needed.intersection(node.output)):
+    made_by, after, names = producers(graph), set[str](), list[str]()
+    for node in nodes_for(graph, rows):
         if node.op_type == "TopK" or after.intersection(node.input):
             after.update(node.output)
             names += [name for name in node.input if name in made_by and name not in after]

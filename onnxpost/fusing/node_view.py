@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
 from onnxpost.fusing.expressions import DenseTensor
 from onnxpost.fusing.index_map import Axis, Grid, IndexMap, Segment
 from onnxpost.fusing.quantisation import EIGHT_BITS, Quantiser
 from onnxpost.fusing.tensor_info import Lengths, NotFusableError, TensorInfo
+from onnxpost.model.structure import attributes_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class NodeView:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {each.name: helper.get_attribute_value(each) for each in self.node.attribute}
+        return attributes_of(self.node)
 
     @property
     def source(self) -> IndexMap:

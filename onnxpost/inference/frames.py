@@ -4,10 +4,9 @@ import numpy as np
 from PIL import Image
 
 from onnxpost.errors import OnnxpostError, shape_text
-from onnxpost.spec.options import PixelFormat
+from onnxpost.spec.options import YUV_FORMATS, PixelFormat
 from onnxpost.utils.images import ImageSource, Pixels, read_image
 
-_YUV_FORMATS = ("nv12", "nv21")
 # Pillow's YCbCr spans 0 to 255. Cameras give Y from 16 to 235, and U and V from 16 to 240.
 _YUV_GAINS = np.array([219, 224, 224], np.float32) / 255
 _YUV_OFFSETS = np.array([16, 128, 128], np.float32) - _YUV_GAINS * (0, 128, 128)
@@ -18,7 +17,7 @@ def read_frame(image: ImageSource, pixels: PixelFormat) -> tuple[Pixels, tuple[i
     if not isinstance(image, np.ndarray):
         rgb = read_image(image)
         return from_rgb(rgb, pixels), (rgb.shape[0], rgb.shape[1])
-    if pixels not in ("grey", *_YUV_FORMATS):
+    if pixels not in ("grey", *YUV_FORMATS):
         frame = read_image(image)  # which checks the array, and keeps the order of its channels
         if pixels == "rgba":
             frame = image if image.shape[2:] == (4,) else from_rgb(frame, pixels)
@@ -38,14 +37,14 @@ def read_frame(image: ImageSource, pixels: PixelFormat) -> tuple[Pixels, tuple[i
 
 def frame_size(frame: Pixels, pixels: PixelFormat) -> tuple[int, int]:
     """The height and width of the picture in a frame."""
-    return (len(frame) * 2 // 3 if pixels in _YUV_FORMATS else len(frame)), frame.shape[1]
+    return (len(frame) * 2 // 3 if pixels in YUV_FORMATS else len(frame)), frame.shape[1]
 
 
 def from_rgb(rgb: Pixels, pixels: PixelFormat) -> Pixels:
     """RGB [H, W, 3] in another format. For NV12 and NV21, an odd side grows by one pixel."""
     if pixels == "grey":
         return np.asarray(Image.fromarray(rgb).convert("L"))
-    if pixels in _YUV_FORMATS:
+    if pixels in YUV_FORMATS:
         even = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")
         picture = Image.fromarray(even).convert("YCbCr")
         luma = np.asarray(picture.getchannel(0)) * _YUV_GAINS[0] + _YUV_OFFSETS[0]
@@ -58,7 +57,7 @@ def from_rgb(rgb: Pixels, pixels: PixelFormat) -> Pixels:
 
 def to_rgb(frame: Pixels, pixels: PixelFormat) -> Pixels:
     """A frame as RGB [H, W, 3], to be drawn on."""
-    if pixels not in _YUV_FORMATS:
+    if pixels not in YUV_FORMATS:
         return read_image(frame)[..., :: -1 if pixels == "bgr" else 1]
     height, width = frame_size(frame, pixels)
     pairs = frame[height:].reshape(height // 2, -1, 2)[..., :: 1 if pixels == "nv12" else -1]

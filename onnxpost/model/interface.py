@@ -86,6 +86,11 @@ class ImageInput:
         return (self.shape[0] or "batch") if self.batched else 1
 
     @property
+    def least_batch(self) -> int:
+        """The fewest images that it runs on."""
+        return self.batch if isinstance(self.batch, int) else 1
+
+    @property
     def spatial_axes(self) -> tuple[int, int]:
         width = len(self.shape) - 1 - self.channels_last
         return width - 1, width

@@ -17,6 +17,7 @@ Body = onnx.GraphProto | onnx.FunctionProto
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Before it, every weight is listed as an input, and none can be fed.
 FIRST_IR_WITH_OPTIONAL_INPUTS = 4
+SHAPE_ONLY = {"Shape", "Size"}  # the operators that read no values
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -112,6 +113,10 @@ def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
     return {name: node for node in graph.node for name in node.output if name}
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
 def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[Any] | None:
     """The contents of an initializer or of a Constant node."""
     stored: list[Any] = [tensor for tensor in graph.initializer if tensor.name == name]
@@ -144,11 +149,21 @@ def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Collection[str]
     return seen
 
 
-def downstream(graph: onnx.GraphProto, names: Iterable[str]) -> set[str]:
-    """`names` and the tensors that depend on them."""
+def nodes_for(
+    graph: onnx.GraphProto, names: Iterable[str], stop: Collection[str] = ()
+) -> list[onnx.NodeProto]:
+    """In the graph's order, the nodes that make the tensors `upstream` of `names`."""
+    needed = upstream(graph, names, stop)
+    return [node for node in graph.node if needed.intersection(node.output)]
+
+
+def downstream(
+    graph: onnx.GraphProto, names: Iterable[str], not_through: Collection[str] = ()
+) -> set[str]:
+    """`names` and the tensors that depend on them, other than by the operators `not_through`."""
     found = set(names)
     for node in graph.node:
-        if not found.isdisjoint(reads(node)):
+        if node.op_type not in not_through and not found.isdisjoint(reads(node)):
             found.update(filter(None, node.output))
     return found
 
@@ -177,6 +192,12 @@ def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
             names[:] = [new_names.get(name, name) for name in names]
 
 
+def set_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> None:
+    """Make these tensors the only outputs. Their types are left for the runtime to find."""
+    del graph.output[:]
+    graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+
+
 def extract(
     model: onnx.ModelProto, outputs: Sequence[str], inputs: Sequence[onnx.ValueInfoProto] = ()
 ) -> onnx.ModelProto:
@@ -192,7 +213,7 @@ def extract(
     graph.input.extend([*inputs, *(value for value in source.input if value.name in needed)])
     graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in needed)
     graph.sparse_initializer.extend(t for t in source.sparse_initializer if t.values.name in needed)
-    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    set_outputs(graph, outputs)
     return part
 
 

@@ -9,17 +9,14 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import extract, reads, required_inputs
+from onnxpost.model.structure import SHAPE_ONLY, downstream, extract, required_inputs, set_outputs
 
 
 def input_dependent(graph: onnx.GraphProto, through_shapes: bool) -> set[str]:
     """The tensors that depend on the inputs' values or, if `through_shapes`, on their shapes."""
-    found = {value.name for value in required_inputs(graph)}
-    for node in graph.node:
-        passes = through_shapes or node.op_type not in ("Shape", "Size")
-        if node.op_type.startswith("Random") or (passes and found.intersection(reads(node))):
-            found.update(node.output)
-    return found
+    sources = [value.name for value in required_inputs(graph)]
+    sources += [node.output[0] for node in graph.node if node.op_type.startswith("Random")]
+    return downstream(graph, sources, () if through_shapes else SHAPE_ONLY)
 
 
 def tensor_reader(model: onnx.ModelProto, names: Collection[str]) -> Callable[[Tensors], Tensors]:
@@ -63,6 +60,5 @@ def _watching(model: onnx.ModelProto, names: list[str], large: set[str]) -> onnx
             values = add("Reshape", [name, flat], f"onnxpost/flat/{name}")
             outputs.append(add("Slice", [values, zero, zero], f"onnxpost/type/{name}"))
         outputs.append(add("Shape", [name], f"onnxpost/shape/{name}") if name in large else name)
-    del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    set_outputs(graph, outputs)
     return part

@@ -138,10 +138,8 @@ def _input_axes(
 
 
 def _apply_rule(tracer: Tracer, node: onnx.NodeProto) -> None:
-    outputs, label = (
-        list(filter(None, node.output)),
-        f"{node.op_type} {node.name or node.output[0]}",
-    )
+    outputs = list(filter(None, node.output))
+    label = f"{node.op_type} {node.name or node.output[0]}"
     if not any(varies(axis) for name in reads(node) for axis in tracer.traced.get(name, ())):
         results = [tracer.axes(name) for name in outputs]
     elif any(subgraphs(node)):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
 from onnxpost.graphs import Graph, Value
 from onnxpost.graphs.core.value import Size
 from onnxpost.model.runtime import Tensors
+from onnxpost.model.structure import attributes_of
 from onnxpost.resizing.axes import Axis, Dims, length, varies
 from onnxpost.resizing.grids import continued
 
@@ -51,9 +51,8 @@ class Tracer:
 
     def parameter(self, node: onnx.NodeProto, name: str, index: int, default: Any = None) -> Any:
         """An attribute or, in opsets that have moved it there, the constant input `index`."""
-        for attribute in node.attribute:
-            if attribute.name == name:
-                return helper.get_attribute_value(attribute)
+        if name in (attributes := attributes_of(node)):
+            return attributes[name]
         source = node.input[index] if 0 < index < len(node.input) else ""
         return self.tensors[source].tolist() if source else default
 

@@ -7,7 +7,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from onnxpost.model.structure import all_names, constant_value, producers, upstream
+from onnxpost.model.structure import all_names, constant_value, nodes_for, producers, upstream
 
 Array = NDArray[Any]
 # These only rearrange the values of their first input, or of all inputs in the case of Concat.
@@ -79,8 +79,7 @@ class Editor:
 
     def network(self, names: Iterable[str]) -> set[str]:
         """The tensors up to and including the last layers with weights that `names` depend on."""
-        needed = upstream(self.graph, names)
-        layers = [n for n in self.graph.node if n.output[0] in needed and self.is_layer(n)]
+        layers = filter(self.is_layer, nodes_for(self.graph, names))
         return upstream(self.graph, [node.output[0] for node in layers])
 
     def _name(self, op_type: str) -> str:
@@ -89,7 +88,3 @@ class Editor:
             count += 1
         self._taken.add(name)
         return name
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}

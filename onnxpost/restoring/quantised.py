@@ -8,8 +8,15 @@ import numpy as np
 import onnx
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import copy_of, downstream, producers, rename, required_inputs
-from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor, attributes_of
+from onnxpost.model.structure import (
+    attributes_of,
+    copy_of,
+    downstream,
+    producers,
+    rename,
+    required_inputs,
+)
+from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor
 
 # Where the operands of a quantised operator are. Each is followed by its scale and zero point.
 _OPERANDS = {

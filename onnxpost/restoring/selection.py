@@ -13,12 +13,18 @@ from onnx import helper
 
 from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import copy_of, downstream, subgraphs, upstream
-from onnxpost.restoring.edit import MOVING, RESHAPING, Editor, attributes_of
+from onnxpost.model.structure import (
+    SHAPE_ONLY,
+    attributes_of,
+    copy_of,
+    downstream,
+    subgraphs,
+    upstream,
+)
+from onnxpost.restoring.edit import MOVING, RESHAPING, Editor
 
 GATHERS = {"Gather", "GatherND", "GatherElements", "Compress"}
 COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-SHAPE_ONLY = {"Shape", "Size"}
 _INDEXING = {"NonMaxSuppression", "NonZero", "TopK"}
 
 

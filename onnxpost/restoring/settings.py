@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxpost.model.structure import upstream
-from onnxpost.restoring.edit import MOVING, RESHAPING, attributes_of
+from onnxpost.model.structure import attributes_of, upstream
+from onnxpost.restoring.edit import MOVING, RESHAPING
 from onnxpost.restoring.selection import GATHERS, Selection, Unreadable
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import MOST_DETECTIONS

@@ -9,8 +9,8 @@ from onnx import helper
 
 from onnxpost.model.interface import image_input, metadata_pair
 from onnxpost.model.probe import Watcher, made_up_feeds
-from onnxpost.model.structure import upstream
-from onnxpost.restoring.edit import MOVING, RESHAPING, Array, attributes_of
+from onnxpost.model.structure import attributes_of, upstream
+from onnxpost.restoring.edit import MOVING, RESHAPING, Array
 from onnxpost.restoring.selection import Selection, Unreadable
 from onnxpost.restoring.settings import Settings
 from onnxpost.spec.head import Head

@@ -31,6 +31,7 @@ Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Grey = Annotated[int, Field(ge=0, le=255)]
 Level = Annotated[float, Field(ge=0, le=255)]
 PixelFormat = Literal["rgb", "bgr", "rgba", "nv12", "nv21", "grey"]
+YUV_FORMATS = ("nv12", "nv21")
 Fit = Literal["letterbox", "corner", "stretch", "tight"]
 
 
@@ -190,7 +191,7 @@ class Options(Schema):
             return "--tile finds objects in several tiles, and needs NMS to merge them: drop --nms"
         if self.tile and self.batch not in (None, 1):
             return "--tile takes one frame at a time: leave out --batch"
-        if self.tile and self.tile % 2 and self.pixels in ("nv12", "nv21"):
+        if self.tile and self.tile % 2 and self.pixels in YUV_FORMATS:
             return f"{self.pixels} frames are cut at even pixels: give an even --tile"
         if self.pixels != "rgb" and not self.preprocess:
             return (

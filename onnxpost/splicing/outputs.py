@@ -40,8 +40,8 @@ def layout_metadata(detector: onnx.ModelProto, recipe: Recipe) -> dict[str, str]
     tasks = {"obb": head.has("angle"), "pose": head.keypoints, "segment": head.has("coefficients")}
     usual: dict[str, object] = {"stride": _USUAL_STRIDE}
     if image := image_input(detector, recipe.options.size):
-        batch = image.batch if isinstance(image.batch, int) else 1
-        usual |= {"imgsz": list(image.size), "batch": batch, "channels": 1 if image.grey else 3}
+        channels = 1 if image.grey else 3
+        usual |= {"imgsz": list(image.size), "batch": image.least_batch, "channels": channels}
     needed = {
         "end2end": True,
         "task": next((task for task, present in tasks.items() if present), "detect"),

@@ -47,7 +47,7 @@ def write_recipe(
     if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
     _refuse_unmappable(head, options)
-    if options.tile and image and isinstance(image.batch, int) and image.batch > 1:
+    if options.tile and image and image.least_batch > 1:
         raise OnnxpostError("--tile runs the detector on one tile at a time: add --batch 1")
     check_classes(options, foreground)
     if options.output_layout.for_ultralytics and not options.standalone:

@@ -130,8 +130,7 @@ class Driver:
             return feeds, {}, placed
         if options.pixels == "rgba":  # an alpha that equals no colour
             frame = np.dstack([rgb, ~rgb[..., 0]])
-        batch = image.batch if isinstance(image.batch, int) else 1
-        frames = {FRAME_INPUT: np.repeat(frame[None], batch, 0)}
+        frames = {FRAME_INPUT: np.repeat(frame[None], image.least_batch, 0)}
         prepared = self._prepared(frames)
         averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]  # rounded to bytes
         for name, wanted in feeds.items():

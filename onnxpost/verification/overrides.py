@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from onnx import helper
 
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import all_nodes, copy_of
+from onnxpost.model.structure import all_nodes, copy_of, set_outputs
 from onnxpost.spec.recipe import Recipe
 
 
@@ -50,6 +50,5 @@ def expose(model: onnx.ModelProto, names: list[str]) -> None:
             body.output.extend(map(helper.make_empty_tensor_value_info, names))
             prune(body)
             node.output[:] = outputs = [f"{name}/stacked" for name in names]
-    del model.graph.output[:]
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    set_outputs(model.graph, outputs)
     prune(model.graph)

@@ -73,7 +73,7 @@ def time_models(exported: Probe, detector: Probe, model: onnx.ModelProto, recipe
 
 
 def _images(probe: Probe) -> int:
-    return probe.image.batch if probe.image and isinstance(probe.image.batch, int) else 1
+    return probe.image.least_batch if probe.image else 1
 
 
 def _seconds(session: Session, feeds: Tensors) -> float:

@@ -241,9 +241,9 @@ def bare():
 def with_nms(outputs, nodes):
     model = bare()
     graph = model.graph
-    tail = parser.parse_graph(f"tail (float raw) => (float raw) {{ {_START} {nodes} }}").node
-    tail[0].input[0] = graph.output[0].name
-    graph.node.extend(tail)
+    nms = parser.parse_graph(f"nms (float raw) => (float raw) {{ {_START} {nodes} }}").node
+    nms[0].input[0] = graph.output[0].name
+    graph.node.extend(nms)
     for name, value in _CONSTANTS.items():
         array = np.array(value, np.float32 if np.array(value).dtype.kind == "f" else np.int64)
         graph.initializer.append(numpy_helper.from_array(array, name))

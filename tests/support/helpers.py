@@ -1,4 +1,4 @@
-"""Small hosts, and ways to run them."""
+"""Small detectors, and ways to run them."""
 
 from pathlib import Path
 
@@ -66,7 +66,7 @@ def floats(values):
 
 
 def passthrough(shapes, opset=17, dtype=np.float32, names=None):
-    """A host that returns its inputs in0, in1, ... as its outputs."""
+    """A model that returns its inputs in0, in1, ... as its outputs."""
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     names = names or [f"out{index}" for index in range(len(shapes))]
     graph = helper.make_graph(
@@ -105,7 +105,7 @@ def photo_feed(spliced, path):
 
 
 def constant_detector(outputs, shape=(1, 3, 640, 640), dtype=np.float32, opset=17):
-    """A host that takes `image` and always gives these arrays, as out0, out1, ..."""
+    """A model that takes `image` and always gives these arrays, as out0, out1, ..."""
     graph = graphs.Graph(opset)
     graph.input("image", shape, dtype)
     for index, array in enumerate(outputs):

@@ -72,7 +72,7 @@ def test_thresholds_reach_a_tunable_model(cli):
     ("arguments", "cause"),
     [
         ("bare.onnx photos", "onnxpost attach"),
-        ("tail.onnx photos", "without --standalone"),
+        ("post.onnx photos", "without --standalone"),
         ("photos/a.png model.onnx", "not an ONNX model"),
         ("model.onnx empty", "no images"),
         ("model.onnx photos --score 25", "as 0.25"),
@@ -84,7 +84,7 @@ def test_thresholds_reach_a_tunable_model(cli):
 )
 def test_bad_input(cli, arguments, cause):
     shutil.copy(SHAPES, "bare.onnx")
-    onnxpost.attach(SHAPES, "tail.onnx", standalone=True, verify=False)
+    onnxpost.attach(SHAPES, "post.onnx", standalone=True, verify=False)
     Path("empty").mkdir()
     before = {name: Path(name).read_bytes() for name in files(".")}
     result = cli("run", *arguments.split())

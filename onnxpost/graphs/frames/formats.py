@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Size, Value, quotient
-from onnxpost.spec.options import FRAME_INPUT, PixelFormat
+from onnxpost.spec.options import FRAME_INPUT, YUV_FORMATS, PixelFormat
 
 # ITU-R BT.601 in limited range, with OpenCV's coefficients. The rows give R, G and B from Y, U, V.
 _FROM_YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
@@ -17,14 +17,14 @@ _YUV_BLACK = (16, 128, 128)
 
 def frame_input(graph: Graph, pixels: PixelFormat, batch: int | str) -> Value:
     """Declare the uint8 input for frames of any size."""
-    height = "frame_height_times_1.5" if pixels in ("nv12", "nv21") else "frame_height"
+    height = "frame_height_times_1.5" if pixels in YUV_FORMATS else "frame_height"
     channels = [len(pixels)] if pixels in ("rgb", "bgr", "rgba") else []
     return graph.input(FRAME_INPUT, [batch, height, "frame_width", *channels], np.uint8)
 
 
 def frames_of(data: Value, pixels: PixelFormat, channels: str = "rgb") -> "Frames":
     """`data` as frames in the format `pixels`, from which planes come in the order `channels`."""
-    if pixels in ("nv12", "nv21"):
+    if pixels in YUV_FORMATS:
         # A graph cannot raise an error of its own, but a runtime names the node that failed.
         rows, columns = quotient(data.size(1), 3) * 3, quotient(data.size(2), 2) * 2
         checked = data.reshape(data.size(0), rows, columns)

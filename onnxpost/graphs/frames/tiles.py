@@ -87,8 +87,8 @@ def _join_fragments(
         )
         same = (overlap(*pair).squeeze(2) > SAME_OBJECT_IOU) & ~tiles[near].equals(tile)
         same = same & labels[own][:, None].equals(labels[near])
-        score, rival = scores[own][:, None], scores[near]
-        better = ~cut | (rival > score) | (rival.equals(score) & (near < own[:, None]))
+        score, other = scores[own][:, None], scores[near]
+        better = ~cut | (other > score) | (other.equals(score) & (near < own[:, None]))
         remaining = ops.put_along(remaining, own, ops.where(_any(same & better), 0, scores[own]))
         if boxes.shape[1] == 4:  # rotated boxes have no union
             parts = ops.concat([mine, ops.where(same[..., None], theirs, mine)], 1)

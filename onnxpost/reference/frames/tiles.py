@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.iou import iou
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import YUV_FORMATS, Options
 from onnxpost.spec.tiles import EDGE_MARGIN, SAME_OBJECT_IOU, tile_step
 
 
@@ -22,7 +22,7 @@ def crop(frame: Array, window: Array, options: Options) -> Array:
     """A window of a frame, in the frame's own format."""
     left, top, right, bottom = window
     rows = np.arange(top, bottom)
-    if options.pixels in ("nv12", "nv21"):
+    if options.pixels in YUV_FORMATS:
         rows = np.r_[rows, len(frame) * 2 // 3 + rows[::2] // 2]
     return frame[rows, left:right]
 

@@ -9,7 +9,13 @@ from onnx import helper, numpy_helper
 
 from onnxpost.model.probe import Probe, made_up_feeds
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import all_graphs, copy_of, required_inputs, stored_tensors
+from onnxpost.model.structure import (
+    all_graphs,
+    copy_of,
+    required_inputs,
+    set_outputs,
+    stored_tensors,
+)
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of, read_columns
 from onnxpost.reference.detections import suppress
@@ -44,11 +50,8 @@ def check_swap(
     if not (swap := restored.swap) or not swap.results:
         return
     probe = Probe(_in_float32(swap.model), restored.outputs or ())
-    options, image = (
-        Options.choose(swap.settings.options, {"max_det": MOST_DETECTIONS}),
-        probe.image,
-    )
-    original = _in_float32(swap.original)
+    options = Options.choose(swap.settings.options, {"max_det": MOST_DETECTIONS})
+    original, image = _in_float32(swap.original), probe.image
     others = made_up_feeds(original)
     _add_ceiling(original.graph, swap.settings, options)
     old = Session(original)
@@ -98,8 +101,7 @@ def _add_ceiling(graph: onnx.GraphProto, settings: Settings, options: Options) -
     values = [np.array([options.max_det]), *np.array([[options.iou], [options.score]], np.float32)]
     graph.input.append(helper.make_tensor_value_info(_CEILING, onnx.TensorProto.FLOAT, [1]))
     if settings.indices:
-        del graph.output[:]
-        graph.output.append(helper.make_empty_tensor_value_info(settings.indices))
+        set_outputs(graph, [settings.indices])
 
     def before(
         node: onnx.NodeProto, at: int, op_type: str, *inputs: str, **attributes: Any
@@ -149,10 +151,8 @@ def _compare(
         scores = columns[best]
         # Where the cap cuts between equal scores, either may stay.
         last = ours.scores[-1] if len(boxes) == options.max_det else 0
-        counts, our_counts = (
-            counts & (scores > 0) & (scores != last),
-            our_counts & (ours.scores != last),
-        )
+        counts &= (scores > 0) & (scores != last)
+        our_counts &= ours.scores != last
         same = scored[best]
     labels = [each for each in columns if (each == each.round()).all() and each[counts].any()]
     # Some exports number the classes without the background.

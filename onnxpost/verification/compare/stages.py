@@ -156,8 +156,8 @@ def _replay_proposals(
             and row < len(answer)
             and abs(answer[row] - box).max() <= PROPOSAL_SLACK * max(size)
         ):
-            rivals = levels == levels[index]
-            overlap[rivals] = np.maximum(overlap[rivals], iou(box[None], boxes[rivals])[0])
+            same = levels == levels[index]
+            overlap[same] = np.maximum(overlap[same], iou(box[None], boxes[same])[0])
             row += 1
         elif excess < -slack[index] and spare > SIDE_SLACK:
             raise Fault(f"proposal {row} should be {box.astype(float).round(2).tolist()}")
