@@ -16,8 +16,6 @@ MOST_CANDIDATES = 10_000_000
 MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
-# Two runs at different scales place one object less alike than two anchors of one run do.
-_TILE_IOU = 0.5
 _LEAST_STD = 0.05  # of pixels from 0 to 1; ncnn and MNN state smaller numbers, as factors
 # For these, pydantic would report a failure for each part or form.
 _FORMS = {
@@ -160,8 +158,6 @@ class Options(Schema):
         # Even a detector that needs no NMS finds an object again in the next tile.
         if options.tile and options.nms == "none" and "nms" not in choices:
             options = options.replace(nms="hard")
-        if options.tile and "iou" not in choices:
-            options = options.replace(iou=min(options.iou, _TILE_IOU))
         if conflict := options._conflict():
             raise OnnxpostError(conflict)
         return options

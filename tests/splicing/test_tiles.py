@@ -172,9 +172,3 @@ def test_verify_sees_a_wrong_merge(number):
 def test_what_cannot_be_tiled_is_refused(detector, options, reason):
     with pytest.raises(OnnxpostError, match=reason):
         tiled(detector, **options)
-
-
-def test_tiles_lower_a_familys_iou_but_not_the_users():
-    assert Options.choose({"tile": 640}, {"iou": 0.7}).iou == 0.5
-    assert Options.choose({"tile": 640}, {"iou": 0.45}).iou == 0.45
-    assert Options.choose({"tile": 640, "iou": 0.7}).iou == 0.7
