@@ -1,7 +1,7 @@
 """From a model as its owner has it to a bare detector, and the recipe of what to build on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -40,6 +40,9 @@ def prepare(
 ) -> Prepared:
     """Remove old post-processing, find the head, resize, and complete the user's `choices`."""
     restored = restore(model, outputs)
+    if restored.defaults and head != "auto":  # a head file's settings rule over the old ones
+        stated = {k: v for k, v in look_up(head).defaults.items() if k in restored.defaults}
+        restored = replace(restored, defaults=restored.options(stated))
     choices = restored.options(choices)
     head = head_to_check(restored, head)
     general = without_class_options(choices)
@@ -74,11 +77,12 @@ def head_to_check(restored: Restored, wanted: HeadSource) -> HeadSource:
     """
     if restored.head is None or wanted == "auto":
         return restored.head or wanted
-    named = look_up(wanted).heads[0]
+    found = look_up(wanted)
+    named = found.heads[0]
     if restored.head.name != "restored" or named.name == "restored":
         return wanted
     image = {key: named.defaults[key] for key in ("fit", "fill", *KEYS) if key in named.defaults}
-    return restored.head.replace(defaults=restored.head.defaults | image)
+    return restored.head.replace(defaults=restored.head.defaults | image | dict(found.defaults))
 
 
 def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:

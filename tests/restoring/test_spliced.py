@@ -61,3 +61,10 @@ def test_class_names_carry_over():
     once = onnxpost.attach(SHAPES, verify=False, names="ball,box,-")
     recipe = read_recipe(onnxpost.attach(once, verify=False, classes=["box"]))
     assert (recipe.names, recipe.options.classes) == ({0: "ball", 1: "box"}, (1,))
+
+
+def test_a_head_file_rules_over_the_old_thresholds():
+    detector = with_nms(*FORMS["decoded after the top k"][:2])
+    head = {"extends": "yolov8", "defaults": {"score": 0.61, "iou": 0.31, "sigma": 0.21}}
+    options = read_recipe(onnxpost.attach(detector, head=head, iou=0.41, **KNOWN)).options
+    assert (options.score, options.iou, options.sigma) == (0.61, 0.41, 0.21)
