@@ -1,15 +1,13 @@
 """Running a detector on test pictures, and reading its outputs in many ways at little cost."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from onnxpost.heads import checks
 from onnxpost.heads.checks import Columns, Objection
-from onnxpost.heads.facts import read_facts
 from onnxpost.heads.families import HEADS
 from onnxpost.heads.measurement import Detections, Measurement, measure, promise
 from onnxpost.heads.pictures import ImageSize, Picture, drawn_picture
@@ -23,7 +21,6 @@ from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, dec
 from onnxpost.reference.decode.priors import prior_boxes
 from onnxpost.reference.decode.tables import head_table
 from onnxpost.spec.head import Column, Head
-from onnxpost.spec.options import Options
 from onnxpost.spec.priors import Priors
 
 FIRST_PICTURES, MORE_PICTURES = 4, 8
@@ -176,26 +173,6 @@ def _best_of(head: Head, rows: Sequence[tuple[Array, Columns]]) -> tuple[Detecti
     shares = np.nan_to_num(scores / norms)[kept] ** 2
     found = Detections(places[kept], anchors[kept], scores[kept], shares, np.zeros(0), None)
     return found, {name: values[kept] for name, values in columns.items()}
-
-
-def picture_test(
-    model: onnx.ModelProto, head: Head, outputs: Iterable[str], options: Options
-) -> Measurement:
-    """How well a detector finds the objects of the drawn pictures.
-
-    `head` and `outputs` are those of a recipe. `options` give the image's preparation, and its
-    size if the detector takes any.
-
-    >>> import onnx
-    >>> recipe = onnxpost.inspect("detector.onnx").recipe
-    >>> model = onnx.load("yolov8n.onnx")
-    >>> picture_test(model, recipe.head, recipe.outputs, recipe.options).hits > 0
-    True
-    """
-    probe = Probe(model, [*outputs], options.size)
-    facts, experiment = read_facts(probe, ordered=True), Experiment(probe)
-    reading = Reading(head, facts.outputs, facts, head)
-    return Trial(experiment, experiment.drawn(), Preparation.of(dict(options))).measure(reading)
 
 
 def _largest(values: Array, count: int) -> Array:

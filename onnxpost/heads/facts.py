@@ -16,6 +16,7 @@ from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import (
     constant_value,
     metadata_of,
+    nodes_for,
     producers,
     required_inputs,
     stored_tensors,
@@ -67,8 +68,7 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
     """The facts about the tensors that `probe` watches. `ordered`: the user named them."""
     model, graph = probe.model, probe.model.graph
     outputs = tuple(_output(probe, name) for name in dict.fromkeys(probe.names))
-    sources = upstream(graph, probe.names)
-    nodes = [node for node in graph.node if sources.intersection(node.output)]
+    nodes = nodes_for(graph, probe.names)
     # Maps with 1 or 3 channels that are merely passed on only look like an image.
     image = None if all(_passes_on(graph, name) for name in probe.names) else probe.image
     is_network = (
@@ -123,8 +123,7 @@ def _last_nodes(graph: onnx.GraphProto, names: Sequence[str]) -> list[onnx.NodeP
     """Those that lead to `names`, from the last layers with weights on."""
     made_by = producers(graph)
     layers = {name for name, node in made_by.items() if node.op_type in _WITH_WEIGHTS}
-    sources = upstream(graph, names, layers)
-    return [node for node in graph.node if sources.intersection(node.output)]
+    return nodes_for(graph, names, layers)
 
 
 def _stated_pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:

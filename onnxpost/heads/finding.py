@@ -62,13 +62,13 @@ def check_head(search: Search, named: Wanted) -> Found:
     sure = best and (best.convincing or best.stated or not (best.is_opposed or facts.is_network))
     if found and (sure or restored):
         return found
-    rival = find_head(search)
-    if rival and undecided(rival.best, rival.outcome):
-        rival = None
-    agreed = best and rival and meaning(best.reading) == meaning(rival.best.reading)
-    if best and rival and not beats(rival, best, named):
-        rival = None
-    if found and not rival and (agreed or not _misses(search, found)):
+    better = find_head(search)
+    if better and undecided(better.best, better.outcome):
+        better = None
+    agreed = best and better and meaning(best.reading) == meaning(better.best.reading)
+    if best and better and not beats(better, best, named):
+        better = None
+    if found and not better and (agreed or not _misses(search, found)):
         return found
     if best is None:
         cause = fatal or why_no_fit(usual, facts)
@@ -76,7 +76,7 @@ def check_head(search: Search, named: Wanted) -> Found:
         against = (each.text for each in best.objections if each.weight > DOUBT)
         cause = next(against, measured(best.measurement))
     shapes = some(facts.outputs, MOST_LISTED)
-    raise OnnxpostError(f"{shapes} is no {usual.name} head: {cause}. {_advice(rival)}")
+    raise OnnxpostError(f"{shapes} is no {usual.name} head: {cause}. {_advice(better)}")
 
 
 def _best_form(search: Search, named: Wanted) -> tuple[Found | None, str | None]:
@@ -133,13 +133,13 @@ def _unlikeliness(named: Wanted, tested: Tested) -> tuple[float, ...]:
     )
 
 
-def beats(rival: Found, named: Tested, wanted: Wanted) -> bool:
+def beats(better: Found, named: Tested, wanted: Wanted) -> bool:
     """Whether another reading is so clearly right that the named one must be wrong."""
-    other = rival.best
+    other = better.best
     # A head of the user's own may well mean what no built-in one does.
     if wanted.built_in and named.is_opposed and not other.objections and other.oddness < 0.5:
         return True
-    if not (other.measurement.confirmed and (trial := rival.outcome.trial)):
+    if not (other.measurement.confirmed and (trial := better.outcome.trial)):
         return False
     if not trial.on_photos:
         trial = trial._replace(pictures=trial.experiment.drawn(MORE_PICTURES))
@@ -167,10 +167,10 @@ def _misses(search: Search, found: Found) -> bool:
     return bool(on_noise < result.confidence / 2 and result.confidence > 2 * CONFIDENT)
 
 
-def _advice(rival: Found | None) -> str:
-    if rival is None:
+def _advice(better: Found | None) -> str:
+    if better is None:
         return "Check the head, or name tensors with --outputs"
-    best, name = rival.best, rival.best.reading.nearest.name
+    best, name = better.best, better.best.reading.nearest.name
     evidence = f"Read as {name}, {measured(best.measurement)}. " * best.measurement.confirmed
     return evidence + (
         f"Use --head {name}" if best.reading.family else "Leave out --head to use that reading"

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 class _Comparison(NamedTuple):
     best: Preparation  # the likeliest one, unless another does clearly better
-    rival: Preparation | None  # one that it does not clearly beat
+    runner_up: Preparation | None  # one that it does not clearly beat
     pictures: str
 
 
@@ -55,11 +55,13 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
         text = f"{allowed}, as given, but {found.best} does better on {found.pictures}"
         return Choice(allowed, False, text, given=True)
     text = f"{found.best}, {source if found.best == own else f'in place of {own}'}"
-    if found.rival is None:
+    if found.runner_up is None:
         return Choice(found.best, True, f"{text}; it does best on {found.pictures}")
     if search.photos:
-        return Choice(found.best, False, f"{text}; too few photos to tell it from {found.rival}")
-    return Choice(found.best, False, f"{text}; only --images could tell it from {found.rival}")
+        return Choice(
+            found.best, False, f"{text}; too few photos to tell it from {found.runner_up}"
+        )
+    return Choice(found.best, False, f"{text}; only --images could tell it from {found.runner_up}")
 
 
 def _yields(
@@ -99,9 +101,9 @@ def _on_drawings(
         found.quality >= Trial(search.experiment, pictures, own).measure(tested.reading).quality
     )
     best = first if as_tight and totals[first] > margin * totals[own] else own
-    rival = max((each for each in totals if each != best), key=totals.__getitem__)
-    clear = totals[best] > max(_LEAST_MARGIN * totals[rival], _ENOUGH)
-    return _Comparison(best, None if clear else rival, "the drawn pictures")
+    runner_up = max((each for each in totals if each != best), key=totals.__getitem__)
+    clear = totals[best] > max(_LEAST_MARGIN * totals[runner_up], _ENOUGH)
+    return _Comparison(best, None if clear else runner_up, "the drawn pictures")
 
 
 def _on_photos(
@@ -127,5 +129,5 @@ def _on_photos(
         return bool(significant or yields[a].sum() > max(4 * yields[b].sum(), 1))
 
     best = ranking[0] if beats(ranking[0], own) else own
-    rival = next((each for each in ranking if each != best and not beats(best, each)), None)
-    return _Comparison(best, rival, counted(count, "photo"))
+    runner_up = next((each for each in ranking if each != best and not beats(best, each)), None)
+    return _Comparison(best, runner_up, counted(count, "photo"))
