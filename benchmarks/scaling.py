@@ -119,11 +119,11 @@ def main(part: str) -> None:
         def apart(*call: object) -> str:
             return pool.submit(*call).result()
 
-        if part == "tails":
+        if part == "nms":
             rows = (
                 [case, *(apart(postprocessing, case, kind) for kind in KINDS)] for case in CASES
             )
-            print_table(["YOLOv8 tail", *KINDS], rows)
+            print_table(["After YOLOv8", *KINDS], rows)
         else:
             columns = [(n, in_graph) for in_graph in (True, False) for n in (10_000, 100_000)]
             header = [f"{'graphs' if g else 'reference'}, {n:,} boxes" for n, g in columns]
@@ -134,5 +134,5 @@ def main(part: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or ("tails", "functions"):
+    for each in sys.argv[1:] or ("nms", "functions"):
         main(each)

@@ -1,5 +1,6 @@
 """Images in, detections out."""
 
+from onnxpost.model.structure import all_nodes
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -105,6 +106,9 @@ class Detector:
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
         self.prepare = Preparer(loaded, self.recipe.options, threads)
+        # Dynamic quantisation finds one scale for a whole batch, so images would affect each other.
+        mixes_images = any(node.op_type == "DynamicQuantizeLinear" for node in all_nodes(loaded))
+        self._batch = 1 if mixes_images else self.prepare.fixed_batch or _LARGEST_BATCH
         self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
         self._session = Session(loaded, threads, providers, session_options)
 
@@ -127,8 +131,7 @@ class Detector:
             refuse_too_many_tiles(framing.image, self.recipe.options)
             shapes = tuple(array.shape for array in feeds.values())
             waiting.setdefault(shapes, {})[index] = feeds, framing
-            most = self.prepare.fixed_batch or _LARGEST_BATCH
-            if len(waiting[shapes]) == most or len(waiting) > _MOST_SIZES_WAITING:
+            if len(waiting[shapes]) == self._batch or len(waiting) > _MOST_SIZES_WAITING:
                 results |= self._run(waiting.pop(shapes))
         for batch in waiting.values():
             results |= self._run(batch)

@@ -1,3 +1,4 @@
+from onnxruntime.quantization import QuantType, quantize_dynamic
 import json
 
 import numpy as np
@@ -208,3 +209,11 @@ def test_a_model_that_lost_an_output_is_refused():
     del model.graph.output[-1]
     with pytest.raises(OnnxpostError, match="lost its output count"):
         onnxpost.Detector(model)
+
+
+def test_images_do_not_share_the_scales_of_a_dynamically_quantised_model(tmp_path):
+    quantize_dynamic(SHAPES, tmp_path / "int8.onnx", weight_type=QuantType.QUInt8)
+    detect = onnxpost.Detector(onnxpost.attach(tmp_path / "int8.onnx", head="yolov8", verify=False))
+    images = [generate_scene(0).image, generate_scene(1).image // 2]
+    for together, image in zip(detect(images), images, strict=True):
+        assert len(together) and together.scores.tolist() == detect(image).scores.tolist()

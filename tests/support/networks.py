@@ -45,6 +45,8 @@ def _level(head, tensor, image, stride, per_cell, rng):
     gain = 0.02 if head.normalised and "box" in tensor.columns else 0.1
     weights = graph.constant(rng.normal(0, gain, (per_cell * width, 3, 1, 1)))
     bias = np.tile(np.concatenate([_centres(head, c) for c in tensor.columns]), per_cell)
+    if head.priors.sides == "pooled":  # a side of (length + 1) // stride
+        image = graph.op("AveragePool", image, kernel_shape=[stride - 1] * 2)
     maps = graph.op("Conv", image, weights, graph.constant(bias), strides=[stride] * 2)
     maps = maps.reshape(maps.size(0), per_cell, width, maps.size(2), maps.size(3))
     groups = ops.split(maps.transpose(0, 1, 3, 4, 2), [*map(head.width, tensor.columns)])
@@ -77,6 +79,9 @@ def network(head, size=(96, 160), *, joined=False, batch=1, opset=17, shuffled=T
         for tensor in head.tensors:
             level = _level(head, tensor, image, stride, len(shapes), rng)
             outputs.append(_arranged(head, tensor, level))
+            if head.shared_classes:  # only the first prior's classes are kept
+                kept = np.unique(head.unshared(tensor), return_index=True)[1]
+                outputs[-1] = outputs[-1].take(kept, tensor.axes.index("C"))
     if joined:
         count = len(head.tensors)
         outputs = [

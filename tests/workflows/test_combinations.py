@@ -1,5 +1,6 @@
 """Every pair of choices: each model keeps its options' promises, or is refused with a reason."""
 
+from onnxpost.model.tiled import per_tile_model
 import random
 from itertools import combinations
 
@@ -144,7 +145,7 @@ def test_choices_keep_their_promises_together(case, monkeypatch):
     assert result.verification.compared > 0
 
     required = [value.name for value in required_inputs(model.graph)]
-    feeds = Driver(result.prepared.detector.probe, model, recipe).noise[0].feeds
+    feeds = Driver(result.prepared.detector.probe, per_tile_model(model), recipe).noise[0].feeds
     feeds |= {"score_threshold": SCORE, "iou_threshold": 0.7, "sigma": 0.5}
     outputs = session(model)(
         **{name: np.asarray(feeds[name], getattr(feeds[name], "dtype", "f")) for name in required}
