@@ -1,6 +1,5 @@
 """Images in, detections out."""
 
-from onnxpost.model.structure import all_nodes
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -15,7 +14,7 @@ from onnxpost.inference.result import Result
 from onnxpost.model.interface import class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
-from onnxpost.model.structure import declared_shape, required_inputs
+from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, PixelFormat
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given

@@ -1,9 +1,9 @@
-from onnxruntime.quantization import QuantType, quantize_dynamic
 import json
 
 import numpy as np
 import onnxruntime
 import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from PIL import Image
 
 import onnxpost

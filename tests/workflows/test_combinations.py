@@ -1,6 +1,5 @@
 """Every pair of choices: each model keeps its options' promises, or is refused with a reason."""
 
-from onnxpost.model.tiled import per_tile_model
 import random
 from itertools import combinations
 
@@ -12,6 +11,7 @@ from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
+from onnxpost.model.tiled import per_tile_model
 from onnxpost.splicing.append import append
 from onnxpost.verification.driver import Driver
 from onnxpost.workflows.attach import attach_and_report
