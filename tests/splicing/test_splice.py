@@ -278,6 +278,10 @@ def test_the_recipe_is_versioned_json():
 @pytest.mark.parametrize("static", [False, True])
 def test_a_detector_with_no_anchors_at_all(kind, static):
     detector = passthrough([[1, 0, 4], [1, 0, 3]])
-    run = session(onnxpost.attach(detector, head="boxes", nms=kind, static=static))
+    run = session(
+        onnxpost.attach(
+            detector, head="boxes", nms=kind, static=static, top_k=9 if kind == "matrix" else None
+        )
+    )
     found = run(in0=np.zeros((1, 0, 4), "f"), in1=np.zeros((1, 0, 3), "f"))
     assert (found["count"].tolist(), found["boxes"].shape) == ([0], (1, 300, 4))
