@@ -30,22 +30,20 @@ _ENOUGH_WEIGHT = 0.3  # of pairs with other priors, for a prior's size to count 
 
 class FittedAnchors(NamedTuple):
     reading: Reading
-    measured: Array  # for each prior: whether it fired often enough for its size to be known
+    precision: Array  # of each prior's size; 0 where it fired too seldom for that to be known
     scaled: bool  # whether the two common scales were found
 
 
 def with_anchors(tested: Tested, trial: Trial) -> Tested:
     """With fitted anchors, or with the stock ones that those come close to."""
-    reading, (fitted, measured, scaled) = tested.reading, fit_anchors(tested.reading, trial)
-    known, total = int(measured.sum()), len(measured)
+    reading, (fitted, precision, scaled) = tested.reading, fit_anchors(tested.reading, trial)
+    known, total = np.count_nonzero(precision), len(precision)
     own = reading.nearest.priors and reading.nearest.priors.sizes
     stock = with_stock_anchors(reading) or [reading] * (not reading.guessed_sizes)
     stock.sort(key=lambda each: bool(each.head.priors and each.head.priors.sizes != own))
 
     def deviation(each: Reading) -> float:
-        gaps = np.log(sizes_of(each) / sizes_of(fitted))[measured]
-        scale = np.median(gaps, 0)  # of which a tenth is owed to where boxes are taken to end
-        return float(abs(gaps - scale).mean() + scaled * max(abs(scale).max() - 0.1, 0) / 2)
+        return _deviation(sizes_of(each) / sizes_of(fitted), precision, scaled)
 
     # YOLOv7's anchors are YOLOv5's at another scale, so without a scale the commoner set must win.
     likely = [
@@ -69,6 +67,14 @@ def with_anchors(tested: Tested, trial: Trial) -> Tested:
     return replace(tested, reading=likeliest, missing=missing)
 
 
+def _deviation(ratios: Array, precision: Array, scaled: bool) -> float:
+    """How far a set of sizes is from the fitted one. Priors that seldom fired count for less."""
+    gaps = np.log(ratios)
+    scale = np.median(gaps[precision > 0], 0)  # a tenth is owed to where boxes are taken to end
+    scatter = np.average(abs(gaps - scale).mean(1), weights=precision)
+    return float(scatter + scaled * max(abs(scale).max() - 0.1, 0) / 2)
+
+
 @np.errstate(all="ignore")
 def fit_anchors(reading: Reading, trial: Trial) -> FittedAnchors:
     """The reading with the sizes of priors that explain its detections best."""
@@ -84,9 +90,9 @@ def fit_anchors(reading: Reading, trial: Trial) -> FittedAnchors:
             scale, scaled = edges, True
         reading = _scaled(reading, scale)
     measured = weights > _ENOUGH_WEIGHT
-    return FittedAnchors(
-        _squared(reading, measured) if reading.head.box == "deltas" else reading, measured, scaled
-    )
+    if reading.head.box == "deltas":
+        reading = _squared(reading, measured)
+    return FittedAnchors(reading, np.sqrt(weights) * measured, scaled)
 
 
 def sizes_of(reading: Reading) -> Array:

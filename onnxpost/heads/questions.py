@@ -71,7 +71,7 @@ def meaning(reading: Reading) -> object:
     return boxes, coding, scores, Preparation.of(defaults)
 
 
-def missing_anchors(best: Tested) -> str | None:
+def missing_anchors(best: Tested, has_photos: bool) -> str | None:
     """How to supply the anchors, if the reading needs some that could not be established."""
     reading, priors = best.reading, best.reading.head.priors
     usually_refitted = reading.head.box.startswith("yolo") and best.missing
@@ -82,11 +82,16 @@ def missing_anchors(best: Tested) -> str | None:
         " If they are the stock ones, use --head yolov5-stock (also YOLOv7-tiny's) or "
         "--head yolov7-stock." * (reading.nearest.name == "yolov5-raw")
     )
+    photos = "more photos" if has_photos else GIVE_PHOTOS
+    # The maps of both codings look alike, and anchors mean nothing without their coding.
+    coding = (
+        f'box = "{reading.head.box}"  # yolov5 for YOLOv5 and v7; yolov3 for Darknet (YOLOv3, v4)\n'
+    ) * reading.head.box.startswith("yolo")
     return (
         f"raw outputs do not hold their anchors, and {best.missing or 'no experiment shows them'}. "
-        f"To have them fitted, give {GIVE_PHOTOS}.{stock} Or write yours, in pixels, a line for "
+        f"To have them fitted, give {photos}.{stock} Or write yours, in pixels, a line for "
         f"each stride ({', '.join(str(stride) for stride, _ in priors.levels)}), into anchors.toml "
         f"and use --head anchors.toml:\n"
         f'extends = "{reading.head.extends or reading.nearest.name}"\n'
-        f"priors.sizes = [\n{''.join(lines)}]"
+        f"{coding}priors.sizes = [\n{''.join(lines)}]"
     )

@@ -50,7 +50,8 @@ def recognise(
             "them in a head file (docs/head-files.md)"
         )
     best, choice = found.best, found.choice
-    question = missing_anchors(best) or (None if named else undecided(best, found.outcome))
+    question = missing_anchors(best, bool(search.photos))
+    question = question or (None if named else undecided(best, found.outcome))
     head = best.reading.finished()
     if choice and choice.preparation != Preparation.of(head.defaults):
         head = head.replace(defaults=head.defaults | choice.preparation._asdict())

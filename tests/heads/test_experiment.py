@@ -11,7 +11,7 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads import HEADS
+from onnxpost.heads import HEADS, anchors
 from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import Detections, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
@@ -212,6 +212,13 @@ def test_anchors_of_its_own_are_fitted(zoo):
     found = examine(with_other_anchors(zoo, factors)).recognition
     errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
     assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
+
+
+def test_priors_that_seldom_fired_do_not_rule_out_stock_anchors():
+    ratios = np.array([[1.3, 0.75]] * 3 + [[1, 1]] * 6)
+    seldom, often = np.array([1] * 3 + [15] * 6), np.full(9, 15)
+    deviations = [anchors._deviation(ratios, each, scaled=True) for each in (seldom, often)]
+    assert deviations[0] < anchors._STOCK_DEVIATION < deviations[1]
 
 
 def test_one_untrained_class_column_is_left_out_of_the_score(zoo):

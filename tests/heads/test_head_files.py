@@ -49,6 +49,10 @@ def test_the_refusal_of_raw_yolov5_holds_the_file_to_write(tmp_path, axes):
     own = read_recipe(onnxpost.attach(detector, head=tmp_path / "anchors.toml")).head
     assert own.priors.levels == [(stride, ((20, 30),) * 3) for stride in (8, 16, 32)]
     assert (own.name, own.num_classes, own.defaults["iou"]) == ("anchors", 2, 0.45)
+    darknet = template.replace('box = "yolov5"', 'box = "yolov3"')
+    (tmp_path / "anchors.toml").write_text(darknet.replace("W", "20").replace("H", "30"))
+    own = read_recipe(onnxpost.attach(detector, head=tmp_path / "anchors.toml")).head
+    assert own.box == "yolov3" and "Darknet" in template
 
 
 MANUAL = Path(__file__).parents[2] / "docs" / "head-files.md"
