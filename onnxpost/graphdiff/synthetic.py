@@ -33,7 +33,8 @@ def synthetic_results(
     leader = min(old, new, key=lambda model: read_recipe(model).options.standalone)
     recipe = read_recipe(leader)
     head, options = recipe.head, recipe.options
-    if not all(_can_cut(model) and read_recipe(model).head == head for model in (old, new)):
+    first, second = (read_recipe(model).head.replace(defaults={}) for model in (old, new))
+    if first != second or not (_can_cut(old) and _can_cut(new)):
         return
     if options.standalone and head.needs_size:
         return

@@ -105,11 +105,11 @@ class Detector:
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
         self.prepare = Preparer(loaded, self.recipe.options, threads)
+        self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
+        self._session = Session(loaded, threads, providers, session_options)
         # Dynamic quantisation finds one scale for a whole batch, so images would affect each other.
         mixes_images = any(node.op_type == "DynamicQuantizeLinear" for node in all_nodes(loaded))
         self._batch = 1 if mixes_images else self.prepare.fixed_batch or _LARGEST_BATCH
-        self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
-        self._session = Session(loaded, threads, providers, session_options)
 
     @overload
     def __call__(self, images: ImageSource) -> Result: ...

@@ -58,8 +58,8 @@ class OptionKeywords(NmsKeywords[float], total=False):
     stride: int | None
     fill: int | Sequence[float] | Literal["mean"] | None
     channels: Literal["rgb", "bgr"] | None
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
 
 
 def nms_choices(keywords: Mapping[str, Any]) -> dict[str, Any]:

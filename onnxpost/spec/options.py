@@ -137,6 +137,12 @@ class Options(Schema):
     def _as_pairs(cls, scores: Any) -> Any:
         return tuple(scores.items()) if isinstance(scores, Mapping) else scores
 
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_for_all_channels(cls, values: Any) -> Any:
+        values = [values] if isinstance(values, int | float) else values
+        return values * 3 if isinstance(values, list | tuple) and len(values) == 1 else values
+
     @field_validator(*_FORMS, mode="wrap")
     @classmethod
     def _check_form(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:

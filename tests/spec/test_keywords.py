@@ -40,3 +40,8 @@ def test_mypy_rejects_each_mistake_and_nothing_else(monkeypatch):
     report = api.run(["--config-file", os.devnull, "--follow-imports=silent", "-c", PROGRAM])[0]
     wrong = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     assert wrong == set(range(6, 13)), report
+
+
+def test_one_mean_or_std_serves_all_channels():
+    options = onnxpost.Options.choose({"mean": ["128"], "std": 0.5 * 256})
+    assert options.mean == options.std == (128, 128, 128)

@@ -71,7 +71,7 @@ def passthrough(shapes, opset=17, dtype=np.float32, names=None):
     names = names or [f"out{index}" for index in range(len(shapes))]
     graph = helper.make_graph(
         [helper.make_node("Identity", [f"in{i}"], [n], f"pass{i}") for i, n in enumerate(names)],
-        "host",
+        "detector",
         [helper.make_tensor_value_info(f"in{i}", element, s) for i, s in enumerate(shapes)],
         [helper.make_tensor_value_info(n, element, s) for n, s in zip(names, shapes, strict=True)],
     )
