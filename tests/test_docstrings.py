@@ -33,6 +33,7 @@ def test_example(name, folder, monkeypatch):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     names = NAMES | {"Graph": graphs.Graph, name.rpartition(".")[2]: PUBLIC[name]}
     for test in doctest.DocTestFinder().find(PUBLIC[name], globs=names):
-        runner.run(test)
+        with np.printoptions(linewidth=75, formatter=None):  # importing Ultralytics changes them
+            runner.run(test)
     assert runner.failures == 0
     assert runner.tries or not inspect.isfunction(PUBLIC[name]), "it has no example"

@@ -5,9 +5,15 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, option_fields, split_list
+from onnxpost.cli.flags import (
+    AsJson,
+    HeadFlag,
+    OutputsFlag,
+    describe_head,
+    option_fields,
+    split_list,
+)
 from onnxpost.cli.output import say, say_fields, say_json
-from onnxpost.utils.text import counted
 
 
 def inspect(
@@ -31,15 +37,13 @@ def inspect(
     if as_json:
         say_json(found)
         return
-    count = found.num_classes
-    classes = counted(count, "class") if count else "an unknown number of classes"
     say_fields(
         [
             ("Opset", found.opset),
             ("Runtime", _runtime(found.oldest_onnxruntime)),
             ("Inputs", found.inputs),
             ("Outputs", found.outputs),
-            ("Head", f"{found.head}, {classes}"),
+            ("Head", describe_head(found.head, found.num_classes)),
         ]
     )
     if found.recipe is None:

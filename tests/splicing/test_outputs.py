@@ -149,7 +149,8 @@ def test_a_cap_for_each_level():
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_shape_of_a_static_graph_depends_on_the_data(kind):
     detector = constant_detector([*crowd(0, batch=2, anchors=2000)], (2, 3, 64, 64))
-    model = onnxpost.attach(detector, head="boxes", nms=kind, static=True, preprocess=True)
+    options = {"nms": kind, "top_k": 1000 if kind == "matrix" else None}
+    model = onnxpost.attach(detector, head="boxes", static=True, preprocess=True, **options)
     operators = {node.op_type for node in all_nodes(model)}
     assert not operators & {"NonZero", "NonMaxSuppression", "Compress", "Unique", "If"}
     assert ("Loop" in operators) == (kind not in ("matrix", "none"))
@@ -160,7 +161,7 @@ def test_no_shape_of_a_static_graph_depends_on_the_data(kind):
         (2,),
     ]
     found = session(model)(image=np.zeros((2, 64, 64, 3), np.uint8))
-    expected = reference.nms(*crowd(0, batch=2, anchors=2000), nms=kind, top_k=1000)
+    expected = reference.nms(*crowd(0, batch=2, anchors=2000), **options)
     assert_allclose(found["scores"], expected["scores"], 1e-4)
 
 
