@@ -91,6 +91,8 @@ def trained(name: str, told: dict, count: int = PHOTOS) -> Case:
 
 def synthetic(name: str, side: int, classes: int, rows: int | None, seen: list[Objects]) -> Case:
     head, size = HEADS[name].replace(num_classes=classes, input_size=(side, side)), (side, side)
+    if any("keypoints" in tensor.columns for tensor in head.tensors):
+        head = head.replace(keypoints=(5, 2))
     if head.priors:
         strides = head.priors.strides or (8, 16, 32, 64)
         head = head.replace(priors=head.priors.replace(strides=strides))
