@@ -31,6 +31,7 @@ class Weight(IntEnum):
 class Objection(NamedTuple):
     text: str
     weight: Weight = Weight.AGAINST
+    beside_boxes: bool = False  # it is about other columns, so that good boxes do not answer it
 
     @property
     def fatal(self) -> bool:
@@ -66,6 +67,8 @@ def against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:
         yield Objection("it would find objects everywhere", weight)
     if head.has("classes"):
         yield from _against_classes(head, columns)
+    if head.has("coefficients") and _behave_like_classes(columns["coefficients"]):
+        yield Objection("its mask coefficients behave like class scores", beside_boxes=True)
 
 
 def _is_yolov6(reading: Reading) -> bool:
@@ -149,14 +152,13 @@ def _against_keypoints(
 ) -> Iterator[Objection]:
     if head.coded:
         places = codes.reshape(points.shape)[..., :2]
-        all_low = places.mean() < -2.5 and places.mean(0).max() < 0
-        if all_low or (_are_probabilities(places) and head.keypoint_unit != "box"):
-            yield Objection("its keypoints behave like class scores")
+        if _are_low_logits(places) or (_are_probabilities(places) and head.keypoint_unit != "box"):
+            yield Objection("its keypoints behave like class scores", beside_boxes=True)
         return
     centres, side = (boxes[:, :2] + boxes[:, 2:]) / 2, np.median(abs(boxes[:, 2:] - boxes[:, :2]))
     away = np.median(abs(points[..., :2] - centres[:, None]), 0) / max(side, 1)
     if np.median(away) > 3 or away.max() > 12 or abs(points[..., :2]).max(0).min() <= 4:
-        yield Objection("its keypoints would lie far from their boxes")
+        yield Objection("its keypoints would lie far from their boxes", beside_boxes=True)
     elif points.shape[2] == 3 and not _are_probabilities(points[..., 2]):
         yield Objection("its keypoints have no scores")
 
@@ -164,6 +166,14 @@ def _against_keypoints(
 def _follow(codes: Array, centres: Array) -> bool:
     """Whether two columns grow with the place in the image, as only decoded coordinates do."""
     return bool((np.corrcoef(codes.T, centres.T)[:2, 2:].max(1) > 0.8).all())
+
+
+def _behave_like_classes(values: Array) -> bool:
+    return _are_probabilities(values) or _are_low_logits(values)
+
+
+def _are_low_logits(values: Array) -> bool:
+    return bool(values.mean() < -2.5 and values.mean(0).max() < 0)
 
 
 def _are_scores(values: Array) -> bool:

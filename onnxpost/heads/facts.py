@@ -22,10 +22,13 @@ from onnxpost.model.structure import (
     stored_tensors,
     upstream,
 )
+from onnxpost.reference.arrays import Array
 
 _CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv"}
 _WITH_WEIGHTS = _CONVOLUTIONS | {"MatMul", "MatMulInteger", "Gemm"}
 _PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
+_AFFINE = {"BatchNormalization", "Cast", "Mul", "Add"}
+_FEWEST_FILTERS = 8
 _LARGEST = 65_536  # of the numbers in metadata that are believed
 # A model with less is a stand-in for a detector, and is not shown any pictures.
 _FEWEST_WEIGHTS, _FEWEST_LAYERS = 10_000, 8
@@ -62,6 +65,7 @@ class Facts:
     modulus: int | None  # by which it turns a place among all scores into a label
     input_scaling: tuple[float, float]  # the gain and the bias before the first convolution
     filter_norm: float | None  # of a typical filter of that convolution
+    trained_on_0_to_1: bool  # its biases show that the inputs were not centred on 0
 
 
 def read_facts(probe: Probe, ordered: bool) -> Facts:
@@ -95,6 +99,7 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
         modulus=_modulus(graph, probe.names),
         input_scaling=_input_scaling(probe, first) if first else (1, 0),
         filter_norm=_filter_norm(graph, first) if first else None,
+        trained_on_0_to_1=bool(first and _trained_on_0_to_1(probe, first)),
     )
 
 
@@ -132,25 +137,57 @@ def _stated_pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
 
 
 def _modulus(graph: onnx.GraphProto, names: Sequence[str]) -> int | None:
-    divisors = {node.input[1] for node in _last_nodes(graph, names) if node.op_type == "Mod"}
+    nodes = _last_nodes(graph, names)
+    divisors = {node.input[1] for node in nodes if node.op_type == "Mod"}
+    # Some exporters write the remainder of a place i as i - (i // n) * n.
+    places = {node.output[1] for node in nodes if node.op_type == "TopK"}
+    by = {n.output[0]: n.input[1] for n in nodes if n.op_type == "Div" and n.input[0] in places}
+    for node in nodes:
+        if node.op_type == "Mul" and node.input[0] in by:
+            divisors |= {by[node.input[0]], node.input[1]}
     values = [constant_value(graph, name) for name in divisors]
     numbers = {int(value.item()) for value in values if value is not None and value.size == 1}
     return numbers.pop() if len(numbers) == 1 and min(numbers) > 0 else None
 
 
-def _input_scaling(probe: Probe, convolution: onnx.NodeProto) -> tuple[float, float]:
-    """Measured on two flat images, so that it does not matter which operators do the scaling."""
+def _gain_and_bias(probe: Probe, name: str) -> tuple[Array, Array]:
+    """Of a tensor that is linear in the image. It is measured, so any operators may make it."""
     assert probe.image is not None
+    watch = Watcher(probe.model, [name])
+    flat = [probe.feeds(np.full((*probe.image.size, 3), n, np.float32)) for n in (0, 1)]
+    at_0, at_1 = (watch(feeds)[name] for feeds in flat)
+    return at_1 - at_0, at_0
+
+
+def _input_scaling(probe: Probe, convolution: onnx.NodeProto) -> tuple[float, float]:
     made_by, name = producers(probe.model.graph), convolution.input[0]
     while name in made_by and "QuantizeLinear" in made_by[name].op_type.replace("Deq", "Q"):
         name = made_by[name].input[0]
     if name in made_by:
         with suppress(RuntimeRefusal):
-            watch = Watcher(probe.model, [name])
-            flat = [probe.feeds(np.full((*probe.image.size, 3), n, np.float32)) for n in (0, 1)]
-            at_0, at_1 = (float(watch(feeds)[name].mean()) for feeds in flat)
-            return at_1 - at_0, at_0
+            gain, bias = _gain_and_bias(probe, name)
+            return float(gain.mean()), float(bias.mean())
     return 1, 0
+
+
+@np.errstate(all="ignore")
+def _trained_on_0_to_1(probe: Probe, convolution: onnx.NodeProto) -> bool:
+    """Batch normalisation takes each filter's gain times the mean input off its bias.
+
+    So a line through the gains and the biases gives that mean, with an error.
+    """
+    if convolution.op_type == "QLinearConv":  # its results are clipped
+        return False
+    name, nodes = convolution.output[0], probe.model.graph.node
+    while len(users := [n for n in nodes if name in n.input]) == 1 and users[0].op_type in _AFFINE:
+        name = users[0].output[0]
+    with suppress(RuntimeRefusal):
+        maps = (each[0].reshape(each.shape[1], -1) for each in _gain_and_bias(probe, name))
+        gains, biases = (np.median(each, 1).astype(float) for each in maps)
+        mean = -(gains @ biases) / (gains @ gains)
+        error = np.sqrt(np.mean((biases + mean * gains) ** 2) / (gains @ gains))
+        return bool(len(gains) >= _FEWEST_FILTERS and 3 * error < mean < 1.1)
+    return False
 
 
 def _filter_norm(graph: onnx.GraphProto, convolution: onnx.NodeProto) -> float | None:

@@ -49,6 +49,8 @@ _FASTESTV2 |= {"shared_classes": True} | _defaults(0.3, 0.4, _BGR_0_TO_1)
 _FASTESTDET = parts.FASTESTDET | {"powers": (0.6, 0.4)} | _defaults(0.65, 0.45, _BGR_0_TO_1)
 _YOLOX = parts.YOLOX | _defaults(0.3, 0.45, _image("corner", 0, 1, "bgr", fill=114))
 _PICODET = parts.BINS | _defaults(0.4, 0.5, _IMAGENET)
+# With other bins, a third map is more likely the angle of a rotated YOLO.
+_PICODET_CUT = _PICODET | _LOGITS | {"square_root": True, "bins": 8}
 _BGR_IMAGENET = _image("letterbox", IMAGENET_MEAN[::-1], IMAGENET_STD[::-1], "bgr")
 _NANODET = parts.BINS | {"clip": True} | _defaults(0.35, 0.6, _BGR_IMAGENET)
 _NANODET_PLUS: Part = (
@@ -120,6 +122,7 @@ _FORMS = [
     _form("yolov5-pose", _YOLOV5, "BNC", "box objectness classes keypoints"),
     _form("yolov5-face", _YOLOV5, "BNC", "box objectness keypoints classes"),
     *_yolov5_maps("yolov5-raw"),
+    _form("yolov5-raw", _YOLOV5_RAW | parts.YOLOV3_LOGITS, "BHWAC", "box objectness classes"),
     _form("yolov5-face-raw", _YOLOV5_FACE, "BAHWC", "box objectness keypoints classes"),
     _form("yolov6", _YOLOV5, "BNC", "box unused classes", priors=parts.CENTRED),
     _form("yolov2", _YOLOV2, "BCHW", "box objectness classes"),
@@ -131,9 +134,12 @@ _FORMS = [
     _form("yolox", _YOLOX, "BNC", "box objectness classes"),
     _form("yolox-decoded", _YOLOX, "BNC", "box objectness classes", box="cxcywh"),
     _form("picodet", _PICODET, "BNC", "classes", "box"),
+    _form("picodet", _PICODET_CUT, "BCHW", "classes", "box", "centreness"),
     _form("nanodet", _NANODET, "BNC", "classes", "box"),
     _form("nanodet", _NANODET, "BNC", "classes box"),
+    _form("nanodet", _NANODET | _LOGITS, "BNC", "classes box"),
     _form("nanodet-plus", _NANODET_PLUS, "BNC", "classes box"),
+    _form("nanodet-plus", _NANODET_PLUS | _LOGITS, "BNC", "classes box"),
     _form("ultraface", _ULTRAFACE, "BNC", "classes", "box"),
     _form("ultraface-raw", _ULTRAFACE_RAW, "BNC", "classes", "box"),
     _form("retinaface", _RETINAFACE, "BNC", "box", "classes", "keypoints"),

@@ -144,7 +144,7 @@ def _tables(facts: Facts, level: Level, shared_classes: bool) -> list[_Table]:
                 or level.sides == (runs[0]["H"], runs[0]["W"])
             )
             and all(a == b for a, b in zip(anchors, level.anchors or (), strict=False))
-            and (axes != "BNAC" or runs[0]["A"] == 1)
+            and runs[0].get("A", 1) in (1, level.per_cell if axes != "BNAC" else 1)
             and runs[0].get("B", 1) in (1, facts.batch)
         ):
             tables.append(_Table(output, axes, channels, stacked))

@@ -80,6 +80,8 @@ BINS = DISTANCES | {"bins": None}
 YOLOX: Part = {"box": "deltas", "priors": {}}
 YOLOV5: Part = {"box": "yolov5", "priors": CENTRED | {"per_cell": 3, "order": "prior"}}
 YOLOV3 = YOLOV5 | {"box": "yolov3"}
+# The same, for exports that apply the sigmoid to the scores and not to the boxes.
+YOLOV3_LOGITS = YOLOV5 | {"box": "custom", "coding": {"centre": "sigmoid", "unit": "step"}}
 VARIANCES: Part = {"box": "deltas", "weights": (10, 10, 5, 5), "priors": CENTRED}
 FASTESTDET: Part = {
     "box": "custom",
@@ -96,6 +98,8 @@ YOLO_ANCHORS = {
         "436,615 739,380 925,792"
     ),
     "tiny": _pairs("10,14 23,27 37,58 / 81,82 135,169 344,319"),
+    "yolov4-tiny": _pairs("23,27 37,58 81,82 / 81,82 135,169 344,319"),
+    "fastest": _pairs("12,18 37,49 52,132 / 115,73 119,199 242,238"),
     "fastestv2": _pairs(
         "12.64,19.39 37.88,51.48 55.71,138.31 / 126.91,78.23 131.57,214.55 279.92,258.87"
     ),

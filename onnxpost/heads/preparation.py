@@ -90,7 +90,8 @@ def candidates(
     """What to try on a detector of this family. The user's `choices` rule."""
     own = Preparation.of({**family.defaults, **image.scaling})
     scalings = [own, *(each for each in _USUAL if not _alike(each.range, own.range))]
-    source, stated = f"the default of {family.name}", False
+    source = "the likeliest" if family.name == "restored" else f"the default of {family.name}"
+    stated = False
     gain, bias = facts.input_scaling
     norm = facts.filter_norm and facts.filter_norm * abs(gain)
     inside = [p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in _USUAL)]

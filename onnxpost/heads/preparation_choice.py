@@ -42,7 +42,9 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     own, found = preparations[0], None
     if search.photos and len(preparations) > 1:
         found = _on_photos(search, tested, preparations)
-    # Drawings can be easier to see with more contrast, and YOLO's own scaling is the better bet.
+    # Drawings can be easier to see with more contrast, so the weights and YOLO's custom count more.
+    if search.facts.trained_on_0_to_1 and not any(own.mean):
+        preparations = [each for each in preparations if not any(each.mean)]
     is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
     telling = (tested.measurement.confirmed or tested.measurement.is_astray) and not is_yolo
     if not (found or stated) and telling and len(preparations) > 1:
@@ -87,7 +89,7 @@ def _on_drawings(
     first = max(totals, key=totals.__getitem__)
     family = tested.reading.nearest
     has_own = "mean" in family.defaults or family.name.startswith("yolo")
-    known = tested.oddness < 1 and has_own and family.name not in _MANY_MAKERS
+    known = tested.reading.is_trained_alike and has_own and family.name not in _MANY_MAKERS
     # Under a wrong preparation, a detector that knows none of the objects imagines some.
     found = Trial(search.experiment, pictures, first).measure(tested.reading)
     if tested.measurement.is_astray and found.hits and found.quality > 0.6:

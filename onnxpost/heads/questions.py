@@ -2,7 +2,7 @@
 
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.ranking import Tested
-from onnxpost.heads.readings import Reading
+from onnxpost.heads.readings import Reading, is_yolo_coding
 from onnxpost.heads.search import Outcome
 from onnxpost.heads.verdict import MOST_LISTED, measured, roles
 from onnxpost.utils.text import some
@@ -12,11 +12,16 @@ _SAVE_HEAD = "`onnxpost inspect MODEL --save-head head.toml` writes"
 
 
 def undecided(best: Tested, outcome: Outcome) -> str | None:
-    """Why the best reading may not be taken, where no experiment confirms it."""
+    """Why the best reading may not be taken, if the experiments leave it open."""
     reading = best.reading
-    if best.measurement.confirmed:
-        return None
     shapes, name = some(reading.facts.outputs, MOST_LISTED), reading.nearest.name
+    if best.measurement.confirmed:
+        cause = next((each.text for each in best.objections if each.beside_boxes), None)
+        return cause and (
+            f"{shapes} holds boxes, but no known head explains its other columns: as {name}, "
+            f"{cause}. If they are for masks, name the rows and the prototypes [B, C, H, W] with "
+            f"--outputs. Or {_SAVE_HEAD} the best reading, for you to correct"
+        )
     advice = "Name a head with --head and --outputs, or describe yours in a head file"
     if reading.facts.is_network:
         advice = f"Give {GIVE_PHOTOS}. Or {_SAVE_HEAD} the best reading, for you to correct"
@@ -61,7 +66,7 @@ def meaning(reading: Reading) -> object:
     """Equal for readings that give the same boxes. The factors of a score may change places."""
     head, defaults = reading.head, reading.nearest.defaults
     boxes = [
-        (output, tensor.axes, head.spans(tensor).get("box"))
+        (output, tensor.axes.endswith("C"), head.spans(tensor).get("box"))
         for level in head.by_level(reading.outputs)
         for tensor, output in level
         if {"box", "size"} & {*tensor.columns}
@@ -74,7 +79,7 @@ def meaning(reading: Reading) -> object:
 def missing_anchors(best: Tested, has_photos: bool) -> str | None:
     """How to supply the anchors, if the reading needs some that could not be established."""
     reading, priors = best.reading, best.reading.head.priors
-    usually_refitted = reading.head.box.startswith("yolo") and best.missing
+    usually_refitted = is_yolo_coding(reading.head) and best.missing
     if priors is None or not (reading.guessed_sizes or usually_refitted):
         return None
     lines = [f"  [{', '.join(['[W, H]'] * len(sizes))}],\n" for _, sizes in priors.levels]

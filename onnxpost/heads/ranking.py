@@ -56,8 +56,8 @@ class Tested:
         reading, found = self.reading, self.measurement
         if (
             self.objections
-            or self.oddness > 1
-            or reading.unread
+            or self.oddness - reading.unread_cost > 1
+            or reading.may_miss_columns
             or self.keypoints_fail
             or found.purity < 0.6
         ):

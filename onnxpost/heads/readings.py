@@ -88,20 +88,43 @@ class Reading:
         """The parts in which it is not like that family."""
         return self._differences(self.nearest)
 
+    @property
+    def is_trained_alike(self) -> bool:
+        """Whether it is that family, at most at another size or cut elsewhere for the export."""
+        return {*self.differences} <= {"axes", "levels", "bins", "scores"}
+
     @cached_property
     def unread(self) -> list[Output]:
         """The outputs that it leaves out, apart from RKNN's sums of the scores."""
         others = [output for output in self.facts.outputs if output not in self.outputs]
         return [output for output in others if "ReduceSum" not in output.last_operators]
 
+    @property
+    def may_miss_columns(self) -> bool:
+        """Whether an unread output could belong to it. Feature maps add nothing to plain rows."""
+        head = self.head
+        if head.coded or head.priors is None or any(each.is_map for each in head.tensors):
+            return bool(self.unread)
+        rows = {
+            output.shapes_seen[0][tensor.axes.index("N")]
+            for level in head.by_level(self.outputs)
+            for tensor, output in level
+        }
+        return any(rows & {*each.shapes_seen[0]} for each in self.unread)
+
     @cached_property
     def oddness(self) -> float:
-        """How far it is from a family that explains all outputs. Auxiliary heads come last."""
+        """How far it is from a family that explains all outputs."""
+        return _distance(self.differences) + self.unread_cost
+
+    @cached_property
+    def unread_cost(self) -> int:
+        """What the unread outputs add to the oddness. Auxiliary heads come last."""
         first_unread = min(
             map(self.facts.outputs.index, self.unread), default=len(self.facts.outputs)
         )
         later = any(self.facts.outputs.index(output) > first_unread for output in self.outputs)
-        return _distance(self.differences) + min(len(self.unread), 3) + later
+        return min(len(self.unread), 3) + later
 
     def _differences(self, family: Head) -> list[str]:
         own, usual = self._parts, _parts_of_family(family)
@@ -165,8 +188,13 @@ def _per_cell(priors: Priors) -> int:
     return len(priors.sizes[0]) if priors.sizes else priors.per_cell
 
 
+def is_yolo_coding(head: Head) -> bool:
+    """Whether a sigmoid keeps a box's centre near its cell."""
+    return head.coded and head.box != "distances" and "sigmoid" in head.box_coding.centre
+
+
 def _is_anchored(head: Head) -> bool:
-    return head.box in ("yolov3", "yolov5") or head.weights != (1, 1, 1, 1)
+    return is_yolo_coding(head) or head.weights != (1, 1, 1, 1)
 
 
 def _needs_sizes(head: Head) -> bool:
@@ -258,9 +286,10 @@ def _reading(head: Head, grid: Grid, fit: Fit, facts: Facts, family: Head | None
 def with_stock_anchors(reading: Reading) -> list[Reading]:
     """The reading with each stock set of anchors that is made for its coding and its grid."""
     head, priors = reading.head, reading.head.priors
-    if not (priors and priors.sizes):
+    if not (priors and priors.sizes and _is_anchored(head)):
         return []
-    stock = [h.priors for h in _stock_anchors() if (h.box, h.weights) == (head.box, head.weights)]
+    coding = head.box_coding, head.weights
+    stock = [h.priors for h in _stock_anchors() if (h.box_coding, h.weights) == coding]
     return [
         replace(
             reading.changed(priors=priors.model_copy(update={"sizes": sizes})), guessed_sizes=False

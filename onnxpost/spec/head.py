@@ -15,7 +15,9 @@ from onnxpost.spec.schema import Schema
 
 T = TypeVar("T")
 # B is the batch and C the columns; the other letters, in their order, count the anchors.
-Axes = Literal["BNC", "BCN", "BN", "BNAC", "NC", "CN", "N", "BCHW", "BHWC", "BAHWC"]
+Axes = Literal[
+    "BNC", "BCN", "BN", "BNAC", "BANC", "NC", "CN", "N", "BCHW", "BHWC", "BAHWC", "BHWAC"
+]
 Column = Literal[
     "box",
     "position",  # with "size": the two halves of "box", where they lie apart

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import Names, labels_of, load_names
 from onnxpost.spec.options import Options
 from onnxpost.spec.vocabularies import UNUSED
@@ -27,10 +28,12 @@ def names_by_label(
     if exact and given == len(foreground):
         names = {foreground[number]: name for number, name in names.items()}
     elif given > count or (exact and given < count):
+        has = f"the model has {counted(len(foreground), 'class')}"
+        if not exact and count == ROOM_FOR_LABELS:
+            has = f"at most {count:,} are taken where a model does not show its number of classes"
         raise OnnxpostError(
-            f"--names has {counted(given, 'name')}, but the model has "
-            f"{counted(len(foreground), 'class')}: give a name for each, in the model's order, and "
-            f"{UNUSED} for a class that has none"
+            f"--names has {counted(given, 'name')}, but {has}: give a name for each class, in the "
+            f"model's order, and {UNUSED} for a class that has none"
         )
     return {label: name for label, name in names.items() if name != UNUSED}
 

@@ -12,11 +12,13 @@ import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS, anchors
+from onnxpost.heads.facts import read_facts
 from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import Detections, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
 from onnxpost.heads.pictures import drawn_picture
 from onnxpost.heads.verdict import UndecidedHead
+from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
 from onnxpost.scenes import generate_scene
 from onnxpost.splicing.append import append
@@ -95,6 +97,30 @@ def test_a_form_that_no_family_has_is_put_together_from_parts(change, keys, outp
     read = {t.columns[0]: name for t, name in zip(found.head.tensors, found.outputs, strict=True)}
     assert outputs.items() <= read.items()
     onnxpost.attach(shapes_with(change), head=found.head, outputs=found.outputs)
+
+
+def with_maps(rows, channels):
+    """The rows, and a map such as an exporter leaves in for a tracker."""
+    return {"rows": rows, "maps": rows[:, :channels, :400].reshape(-1, channels, 20, 20)}
+
+
+def test_a_feature_map_does_not_turn_classes_into_mask_coefficients():
+    head = examine(shapes_with(lambda rows: with_maps(rows, 1)), images=SCENES[:6]).recognition.head
+    assert (head.name, head.num_classes) == ("yolov8", 3)
+
+
+def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
+    def with_coefficients(rows):
+        return {"rows": ops.concat([rows, rows[:, 4:6] - 0.5], 1)}
+
+    with pytest.raises(UndecidedHead, match=r"holds boxes, but .* its other columns"):
+        onnxpost.attach(shapes_with(with_coefficients), images=SCENES[:6])
+
+
+def test_the_first_biases_show_whether_the_inputs_were_centred():
+    centred = shapes_after(("Mul", np.float32(0.3)), ("Add", np.float32(0.66)))
+    for detector, expected in ((onnx.load(SHAPES), True), (centred, False)):
+        assert read_facts(Probe(detector, ["output0"]), False).trained_on_0_to_1 == expected
 
 
 def test_a_named_head_whose_boxes_miss_is_refused_with_the_evidence():

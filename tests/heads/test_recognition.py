@@ -1,5 +1,7 @@
 """Which head a model has, from evidence alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +11,10 @@ import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
+from onnxpost.heads.facts import read_facts
 from onnxpost.heads.families import family
+from onnxpost.heads.readings import of_families, with_stock_anchors
+from onnxpost.model.probe import Probe
 from onnxpost.reference.decode.priors import prior_levels
 from onnxpost.splicing.append import append
 from onnxpost.splicing.bare_detector import examine
@@ -46,14 +51,22 @@ def form(name, index=0, axes=None):
         ("yolov5", 0, "BCN", 5, P3, True),
         ("yolov5-seg", 0, None, 3, P3, True),
         ("yolov5-face", 0, None, 2, P3, True),
-        *(("yolov5-raw", 0, axes, 80, P3, False) for axes in ("BCHW", "BAHWC", "BHWC")),
+        *(
+            ("yolov5-raw", 0, axes, 80, P3, False)
+            for axes in ("BCHW", "BAHWC", "BHWC", "BHWAC", "BANC")
+        ),
+        ("yolov5-raw", 2, None, 80, P3, False),  # only the scores have had their sigmoid
+        ("yolov5", 0, "BANC", 80, (16, 32), False),
         ("yolov5-raw", 0, None, 43, P6, False),  # 144 channels, as a cut YOLOv8 has
         ("yolov6", 0, None, 20, P3, True),
         *(("yolox", 0, None, classes, P3, True) for classes in (1, 20)),
         ("yolox", 0, "BCHW", 6, P6, False),
         *(("picodet", 0, None, classes, P6, False) for classes in (4, 64)),
         *(("nanodet", 0, axes, 5, P3, False) for axes in ("BNC", "NC")),
-        ("nanodet-plus", 0, None, 5, P6, True),
+        ("picodet", 1, None, 6, P6, False),
+        ("nanodet", 2, "BCHW", 1, P3, False),
+        ("nanodet", 2, None, 1, P3, True),
+        *(("nanodet-plus", index, None, 5, P6, True) for index in (0, 1)),
         *((name, 0, None, 2, None, True) for name in ("ultraface", "ultraface-raw", "faceboxes")),
         ("ultraface-raw", 0, None, 4, None, True),
         *(("retinaface", index, None, 2, None, True) for index in (0, 1)),
@@ -351,3 +364,42 @@ def test_float16_outputs(name):
 def test_the_names_that_users_are_promised():
     names = "boxes yolov5 yolov8 yolox picodet nanodet ultraface yunet scrfd detr"
     assert set(names.split()) <= set(HEADS)
+
+
+def test_a_remainder_by_division_gives_the_number_of_classes():
+    graph = Graph()
+    boxes, table = graph.input("boxes", [1, 20, 4]), graph.input("table", [1, 140])
+    scores, places = ops.top_k(table, 20)
+    seven = places.like(7)
+    labels = places - graph.op("Mul", graph.op("Div", places, seven), seven)
+    for name, value in {"a": boxes * 2, "b": scores, "c": labels}.items():
+        graph.output(name, value)
+    assert read_facts(Probe(graph.to_model(), ["a", "b", "c"]), False).modulus == 7
+
+
+def reading_of(head, **arrangement):
+    detector = network(head, shuffled=False, **arrangement)
+    facts = read_facts(Probe(detector, [each.name for each in detector.graph.output]), True)
+    return of_families([head], facts, any_axes=False)[0]
+
+
+def test_an_export_without_its_softmax_still_takes_its_familys_pixels():
+    reading = replace(reading_of(fitted("ultraface-raw", 2), joined=True), family=None)
+    assert reading.changed(activation="softmax").is_trained_alike
+    assert not reading.changed(y_first=True).is_trained_alike
+
+
+def test_stock_anchors_suit_a_coding_whether_or_not_the_scores_are_logits():
+    stock = with_stock_anchors(reading_of(fitted(form("yolov5-raw", 2), 3, (16, 32))))
+    assert {each.head.priors.sizes[0][0] for each in stock} >= {(10, 14), (23, 27), (12, 18)}
+
+
+def test_only_outputs_with_the_same_rows_may_belong_to_plain_boxes():
+    detector = network(fitted("yolov8"), joined=True)
+    for other, expected in (("BCHW", False), ("BCN", True)):
+        graph = Graph(17)
+        rows = graph.existing("t0", [1, 7, 315])
+        graph.output("rows", rows * 1)
+        graph.output("other", rows[:, :2] if other == "BCN" else rows.reshape(1, 7, 15, 21))
+        facts = read_facts(Probe(append(detector, graph, {}), ["rows", "other"]), False)
+        assert of_families([HEADS["yolov8"]], facts, False)[0].may_miss_columns == expected

@@ -6,6 +6,7 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.model.interface import class_names
+from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import labels_of, load_names
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.splicing.classes import names_by_label
@@ -48,6 +49,11 @@ def test_bad_files(tmp_path, contents, cause):
 def test_a_background_may_be_named_or_left_out():
     assert names_by_label("a,b", 3, range(1, 3)) == {1: "a", 2: "b"}
     assert names_by_label("-,a,b", 3, range(1, 3)) == {1: "a", 2: "b"}
+
+
+def test_the_room_for_labels_is_not_called_the_number_of_classes():
+    with pytest.raises(OnnxpostError, match="at most 2,048 are taken"):
+        names_by_label(["a"] * 3000, ROOM_FOR_LABELS, range(ROOM_FOR_LABELS), exact=False)
 
 
 def test_a_name_finds_its_class():

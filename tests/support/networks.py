@@ -62,6 +62,10 @@ def _arranged(head, tensor, level):
     batch, priors, rows, columns, width = map(level.size, range(5))
     if tensor.axes == "BAHWC":
         return level
+    if tensor.axes == "BANC":
+        return level.reshape(batch, priors, -1, width)
+    if tensor.axes == "BHWAC":
+        return level.transpose(0, 2, 3, 1, 4)
     if tensor.axes == "BCHW":
         return level.transpose(0, 1, 4, 2, 3).reshape(batch, priors * width, rows, columns)
     level = level if head.prior_by_prior else level.transpose(0, 2, 3, 1, 4)
