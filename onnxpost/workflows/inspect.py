@@ -4,10 +4,11 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx
 
-from onnxpost.errors import shape_text
+from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.heads import Head, HeadSource
 from onnxpost.heads.head_files import head_file
 from onnxpost.heads.verdict import Confirmation, Recognition
@@ -121,9 +122,16 @@ def _notes(found: Recognition) -> list[str]:
 
 
 def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool = True) -> None:
-    if path is not None:
-        with replacing(path) as stream:
-            stream.write(head_file(head, notes, active).encode())
+    if path is None:
+        return
+    contents = head_file(head, notes, active).encode()
+    # Head files are there to be edited, so another one may hold the user's own work.
+    if Path(path).is_file() and Path(path).read_bytes() not in (contents, b""):
+        raise OnnxpostError(
+            f"{path} exists and would lose its contents: remove it, or choose another name"
+        )
+    with replacing(path) as stream:
+        stream.write(contents)
 
 
 def _signatures(values: Iterable[onnx.ValueInfoProto]) -> list[str]:

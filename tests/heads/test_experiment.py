@@ -186,6 +186,16 @@ def test_inspect_saves_a_head_that_attach_takes_and_both_say_what_is_known(cli, 
     assert "input" in cli("inspect", SHAPES, "--save-head", SHAPES).err
 
 
+def test_saving_a_head_again_keeps_the_edits(tmp_path):
+    path = tmp_path / "head.toml"
+    onnxpost.inspect(SHAPES, save_head=path)
+    onnxpost.inspect(SHAPES, save_head=path)
+    path.write_text(edited := path.read_text() + "# mine\n")
+    with pytest.raises(OnnxpostError, match="would lose its contents"):
+        onnxpost.inspect(SHAPES, save_head=path)
+    assert path.read_text() == edited
+
+
 def test_only_a_classifier_is_called_one():
     detector = shapes_with(lambda table: {"scores": ops.reduce_max(table[:, 4:], 2)})
     with pytest.raises(OnnxpostError, match="like a classifier"):
