@@ -11,7 +11,6 @@ from onnxpost.resizing.axes import BATCH, NotResizableError, length
 from onnxpost.resizing.rewrite import Rewrite, dim_axes
 
 _OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
-_MOST_PIXELS = 8192 * 4096
 
 
 def prove(
@@ -29,8 +28,6 @@ def prove(
     """
     exported = {dim: feeds[image.name].shape[axis] for dim, axis in dim_axes(image).items()}
     other = exported | {dim: wanted.get(dim, side) for dim, side in _OTHER_SIZE.items()}
-    if other["H"] * other["W"] > _MOST_PIXELS:
-        raise NotResizableError(f"The size is over the limit of {_MOST_PIXELS:,} pixels")
 
     def feeds_for(dims: Mapping[str, int], seed: int = 0) -> Tensors:
         shapes = {name: [length(axis, dims) for axis in rewrite.axes[name]] for name in feeds}

@@ -22,11 +22,15 @@ from onnxpost.splicing.classes import (
 )
 from onnxpost.splicing.frames import canvas_input, with_settled_fit
 
+_MOST_PIXELS = 8192 * 4096
+
 
 def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given. A mistake is refused now, before any model is loaded."""
     choices = given(options)
-    Options.parse(in_pixel_units(without_class_options(choices)))
+    size = Options.parse(in_pixel_units(without_class_options(choices))).size
+    if size and size[0] * size[1] > _MOST_PIXELS:
+        raise OnnxpostError(f"--size is over the limit of {_MOST_PIXELS:,} pixels: use --tile")
     return choices
 
 

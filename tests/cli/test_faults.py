@@ -68,6 +68,7 @@ def nested(depth):
         (SHAPES.read_bytes(), ["--max-det", 10**9], "100000"),
         (SHAPES.read_bytes(), ["--top-k", 10**12], "10000000"),
         (SHAPES.read_bytes(), ["--preprocess", "--size", "99999,99999"], "16384"),
+        (SHAPES.read_bytes(), ["--preprocess", "--size", "8192,8192"], "33,554,432 pixels"),
         (
             constant_detector([[1.0]], (1, 3, 10**5, 10**5)).SerializeToString(),
             [],
@@ -75,7 +76,7 @@ def nested(depth):
         ),
         (nested(2000), [], "nested"),
     ],
-    ids=["max-det", "top-k", "size", "input", "nesting"],
+    ids=["max-det", "top-k", "size", "pixels", "input", "nesting"],
 )
 def test_sizes_past_the_limits_are_refused_in_little_memory(tmp_path, model, flags, cause):
     (tmp_path / "in.onnx").write_bytes(model)

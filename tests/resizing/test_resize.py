@@ -203,7 +203,6 @@ def test_priors_that_are_spread_over_a_side_which_the_stride_does_not_divide():
         (lambda net, x: x + x.transpose(0, 1, 3, 2), {}, "does not run.*net/add"),
         (lambda net, x: ops.reduce_max(x, 0), {"batch": 2}, "--batch.*out: it mixes the images"),
         (lambda net, x: x - ops.reduce_max(x, 0, True) / 2, {"batch": 2}, "wrong in a batch"),
-        (lambda net, x: x, {"size": (16384, 16384)}, "over the limit"),
         (lambda net, x: net.maps[2], {"size": (100, 96)}, "of 32.*96,96 or --size 128,96"),
     ],
 )
