@@ -86,16 +86,17 @@ def not_empty(x: Value) -> Value:
     return x.graph.op("Size", x, shape=()).astype(np.bool_)
 
 
-def top_k(x: Value, k: Size, largest: bool = True) -> tuple[Value, Value]:
-    """The best `k` of the last axis, or all if there are fewer, and their positions.
+def top_k(x: Value, k: Size, largest: bool = True, axis: int = -1) -> tuple[Value, Value]:
+    """The best `k` of an axis, or all if there are fewer, and their positions.
 
-    The axis must not be empty, and `x` must hold no NaN. OpenVINO orders equal values in its own
-    way; where that matters, use `stable_top_k` or `best_positions`.
+    The axis must not be empty, and `x` must hold no NaN. On the last axis, OpenVINO orders equal
+    values in its own way; where that matters, use `stable_top_k` or `best_positions`.
     """
-    k = least(k, x.size(-1))
-    shape = (*x.shape[:-1], k if isinstance(k, int) else None)
+    axis %= x.rank
+    k = least(k, x.size(axis))
+    shape = (*x.shape[:axis], k if isinstance(k, int) else None, *x.shape[axis + 1 :])
     values, positions = x.graph.op_with_outputs(
-        "TopK", [x, x.graph.pack([k])], [shape, shape], axis=x.rank - 1, largest=int(largest)
+        "TopK", [x, x.graph.pack([k])], [shape, shape], axis=axis, largest=int(largest)
     )
     return values, positions
 
@@ -211,6 +212,15 @@ def resize(planes: Value, height: Size, width: Size) -> Value:
     unused = graph.constant([]) if graph.opset < 13 else None
     inputs = planes, unused, unused, graph.pack(sizes)
     return graph.op("Resize", *inputs, mode="linear", shape=_static(sizes))
+
+
+def repeat_pixels(planes: Value, times: int) -> Value:
+    """[B, C, h, w] to [B, C, h * times, w * times]."""
+    graph, shape = planes.graph, (*planes.shape[:2], None, None)
+    unused = graph.constant([]) if graph.opset < 13 else None
+    inputs = planes, unused, graph.constant([1, 1, times, times])
+    nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return graph.op("Resize", *inputs, shape=shape, **nearest)
 
 
 def pad_rows(x: Value, rows: int, fill: float = 0, count: Size | None = None) -> Value:

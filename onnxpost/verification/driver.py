@@ -16,7 +16,7 @@ from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import tensor_names
 from onnxpost.reference.frames.preprocess import Placement, prepare
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, Options
+from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, YUV_FORMATS, Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT
 from onnxpost.splicing.frames import canvas_input
@@ -132,12 +132,14 @@ class Driver:
             frame = np.dstack([rgb, ~rgb[..., 0]])
         frames = {FRAME_INPUT: np.repeat(frame[None], image.least_batch, 0)}
         prepared = self._prepared(frames)
-        averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]  # rounded to bytes
+        averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]
+        is_yuv = options.pixels in YUV_FORMATS
+        rounding = averaged * (tolerances.YUV_MEAN_SLACK if is_yuv else tolerances.MEAN_SLACK)
         for name, wanted in feeds.items():
             actual, slack = prepared[self.recipe.spliced_name(name)], 0.0
             if name == image.name:  # half-precision and integer pixels may be rounded either way
                 step = np.spacing(abs(wanted)) if image.dtype.kind == "f" else 1
-                slack = (tolerances.GREY_LEVEL_SLACK + 0.5 * averaged) / min(options.std) + step
+                slack = (tolerances.GREY_LEVEL_SLACK + rounding) / min(options.std) + step
             if actual.shape != wanted.shape or not (abs(actual - wanted) <= slack).all():
                 what = "the image" if name == image.name else f"the input {name}"
                 raise Fault(f"{what} is not prepared as the recipe says, at {size[1]}x{size[0]}")

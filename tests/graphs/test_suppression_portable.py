@@ -35,11 +35,13 @@ class NonMaxSuppression(op_non_max_suppression.NonMaxSuppression):
 
 
 class TopK(op_topk.TopK_11):
-    """Takes the last of equal values first, as OpenVINO may."""
+    """On the last axis, takes the last of equal values first, as OpenVINO may."""
 
     op_domain = ""
 
     def _run(self, x, k, **attributes):
+        if attributes["axis"] % x.ndim < x.ndim - 1:
+            return super()._run(x, k, **attributes)
         values, positions = super()._run(x[..., ::-1], k, **attributes)
         return values, x.shape[-1] - 1 - positions
 

@@ -49,7 +49,8 @@ def test_preparation_equals_the_reference(frame, scaling, **choices):
     frames = np.stack([from_rgb(each, options.pixels) for each in pictures])
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
     expected = [prepare(each, IMAGE.size, options) for each in (frames, pictures)[frames.ndim - 3]]
-    slack = 0.51 if frame[0] % 96 == 0 or frame[1] % 128 == 0 else 0.01  # means round to bytes
+    rounding = 1.6 if options.pixels in ("nv12", "nv21") else 0.51  # means round to bytes
+    slack = rounding if frame[0] % 96 == 0 or frame[1] % 128 == 0 else 0.01
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=slack / min(options.std))
 
 
@@ -60,6 +61,15 @@ def test_camera_frames_are_converted_as_opencv_does(pixels):
     prepared = session(model)(image=frame[None])["pixels"][0].transpose(1, 2, 0)
     expected = cv2.cvtColor(frame, getattr(cv2, f"COLOR_YUV2RGB_{pixels.upper()}"))
     assert_allclose(prepared, expected, atol=0.6)
+
+
+@pytest.mark.parametrize("pixels", ["nv12", "nv21"])
+@pytest.mark.parametrize("ratio", range(1, 7))
+def test_camera_frames_at_each_whole_ratio(pixels, ratio):
+    frames, options = noise(2, 72 * ratio, 64 * ratio), Options(pixels=pixels, std=(1, 1, 1))
+    prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
+    expected = [prepare(frame, IMAGE.size, options) for frame in frames]
+    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=0.01 if ratio % 2 else 1.6)
 
 
 @pytest.mark.parametrize("shape", [(72, 63), (73, 64)])
@@ -131,7 +141,7 @@ def test_verify_exercises_every_way_of_resizing(options):
         graphs = [graph for node in prepares for graph in subgraphs(node)]
         return [graph for graph in graphs if graph.node[-1].op_type != "If"]
 
-    assert len(ways(model)) == (4 if "pixels" in options else 8)
+    assert len(ways(model)) == (7 if "pixels" in options else 8)
     for index in range(len(ways(model))):
         way = ways(broken := copy_of(model))[index]
         way.node[-1].output[0] = "right"

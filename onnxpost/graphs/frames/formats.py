@@ -87,9 +87,17 @@ class YuvFrames:
     def size(self) -> tuple[Size, Size]:
         return quotient(self.data.size(1), 3) * 2, self.data.size(2)
 
+    @property
+    def luma(self) -> PackedFrames:
+        return PackedFrames(self.data[:, : self.size[0], :, None], [0])
+
+    @property
+    def chroma(self) -> PackedFrames:
+        """U and V, at half the height and width."""
+        return PackedFrames(self.data[:, self.size[0] :].reshape(0, 0, -1, 2), self.order)
+
     def planes(self) -> Value:
-        xs = ops.arange(self.data.graph, self.size[1])
-        return ops.swap_last_axes(self.columns(None, xs))
+        return ops.concat([self.luma.planes(), ops.repeat_pixels(self.chroma.planes(), 2)], 1)
 
     def columns(self, ys: Value | None, xs: Value) -> Value:
         ys = ops.arange(xs.graph, self.size[0]) if ys is None else ys

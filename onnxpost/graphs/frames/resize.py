@@ -66,8 +66,8 @@ def resize(
         (lambda: _all_zero(given - wanted), frames.planes),
         (lambda: _all_zero(given % (2 * wanted) - wanted), partial(_pick, frames, size)),
     ]
+    ways += [(partial(is_ratio, n), partial(_shrink, frames, size, n)) for n in EVEN_RATIOS]
     if isinstance(frames, PackedFrames):
-        ways += [(partial(is_ratio, n), partial(_average, frames, size, n)) for n in EVEN_RATIOS]
         repeats = partial(_repeats, width, columns)
         ways.append(
             (lambda: ops.reduce_max(repeats(), 0) > 0, partial(_blend_blocks, frames, size))
@@ -95,6 +95,16 @@ def _repeats(width: Value, length: Value) -> Value:
     periods = width.like(_PERIODS)
     repeats = (periods * width % length + length % periods).equals(0)
     return (repeats & (periods < length) & (width > length)).astype(np.float32)
+
+
+def _shrink(frames: Frames, size: tuple[Size, Size], ratio: int) -> Value:
+    """The planes as bytes, where the frames are `ratio` times as large. For YUV it must be even."""
+    if not isinstance(frames, PackedFrames):
+        parts = _shrink(frames.luma, size, ratio), _shrink(frames.chroma, size, ratio // 2)
+        return ops.concat(parts, 1)
+    if ratio == 1:
+        return frames.planes()
+    return _pick(frames, size) if ratio % 2 else _average(frames, size, ratio)
 
 
 def _pick(frames: Frames, size: tuple[Size, Size]) -> Value:

@@ -100,10 +100,13 @@ class Candidates:
 
     def best(self, count: int) -> Self:
         """The best `count` at most, best first. There must be one at least."""
-        return self[ops.stable_top_k(self.scores, count)[1]]
+        # Down a column, OpenVINO too keeps equal scores in order. For a small count that is quick.
+        scores, order = (x.squeeze(1) for x in ops.top_k(self.scores[:, None], count, axis=0))
+        return replace(self, ids=ops.take_along(self.ids, order), scores=scores)
 
     def by_id(self) -> Self:
-        return self[ops.argsort(self.ids)]
+        ids, order = ops.top_k(self.ids, self.ids.size(-1), largest=False)
+        return replace(self, ids=ids, scores=ops.take_along(self.scores, order, -1))
 
 
 @scoped("select")

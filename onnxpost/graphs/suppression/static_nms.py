@@ -28,6 +28,9 @@ class Slots(Candidates):
     def capped(self, count: int) -> Slots:
         return self[ops.best_positions(self.scores, count)]
 
+    def best(self, count: int) -> Slots:
+        return self[ops.stable_top_k(self.scores, count)[1]]
+
 
 def where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
     """`values` [B, k, ...] where scores [B, k] are above 0."""
