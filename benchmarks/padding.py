@@ -199,7 +199,8 @@ def accuracy(bench: Bench, names: list[str]) -> None:
     for name in names or MODELS:
         labels = zoo() / "coco" / ("person_keypoints.json" if "pose" in name else "instances.json")
         measure = partial(onnxpost.evaluate, bench.export(name), zoo() / "coco" / "images", labels)
-        own, tight = (measure(fit=fit).AP for fit in (None, "tight"))
+        results = [measure(fit=fit) for fit in (None, "tight")]
+        own, tight = ((each.keypoints or each).AP for each in results)
         rows.append([name, f"{own:.4f}", f"{tight:.4f}", f"{tight - own:+.4f}"])
     print_table(["Model", "AP as exported", "With `--fit tight`", "Difference"], rows)
 

@@ -32,7 +32,8 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         passing = "all scores" if self.passing is None else f"{self.passing:,} candidates"
-        return f"{self.classes:,} classes, {self.side:,} px, batch {self.batch}, {passing}"
+        classes = "1 class" if self.classes == 1 else f"{self.classes:,} classes"
+        return f"{classes}, {self.side:,} px, batch {self.batch}, {passing}"
 
 
 CASES = [
