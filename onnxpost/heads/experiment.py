@@ -36,29 +36,29 @@ class Run:
     def __init__(self, tensors: Tensors, size: ImageSize) -> None:
         self._tensors, self.size = tensors, size
         self._tables: dict[Hashable, Array] = {}
-        self._samples: dict[Hashable, tuple[Array, Columns, list[Objection]]] = {}
+        self._samples: dict[Hashable, tuple[Array, list[Objection]]] = {}
 
     @np.errstate(all="ignore")
     def against_scores(self, reading: Reading) -> list[Objection]:
         """What the values say against the way in which a reading takes the scores."""
-        return self._sampled(reading)[2]
+        return self._sampled(reading)[1]
 
     @np.errstate(all="ignore")
     def against_boxes(self, reading: Reading) -> list[Objection]:
         """What they say against its boxes and keypoints."""
-        head, (anchors, columns, _) = reading.head, self._sampled(reading)
-        size = head.input_size or self.size
+        head, (anchors, _) = reading.head, self._sampled(reading)
+        columns, size = self._columns(reading, anchors), head.input_size or self.size
         return [*checks.against_boxes(head, columns, _priors(head, size, anchors), size)]
 
-    def _sampled(self, reading: Reading) -> tuple[Array, Columns, list[Objection]]:
-        """Some anchors that are finite, their columns, and the objections to their scores."""
+    def _sampled(self, reading: Reading) -> tuple[Array, list[Objection]]:
+        """Some anchors that are finite, and the objections to their scores."""
         if reading.score_key not in self._samples:
             anchors = _sample(0 if reading.is_blind else len(self._table(reading, 0)))
             columns = self._columns(reading, anchors)
             sound = np.isfinite(np.hstack([*columns.values()])).all(1)
             columns = {name: values[sound] for name, values in columns.items()}
             found = [*checks.against_scores(reading, columns)] if sound.any() else []
-            self._samples[reading.score_key] = anchors[sound], columns, found
+            self._samples[reading.score_key] = anchors[sound], found
         return self._samples[reading.score_key]
 
     @np.errstate(all="ignore")
