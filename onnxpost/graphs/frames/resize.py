@@ -17,8 +17,9 @@ from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.frames.formats import Frames, PackedFrames
 
 EVEN_RATIOS = (2, 4, 6)  # those of 720p, 1440p and 4K to 640 pixels
-BLOCK = 8  # the pixels that `_average` makes at once
+BLOCK = 8  # the pixels that `_average` makes at once; twice as many from YUV's narrow planes
 _PERIODS = np.arange(8, 33)  # those that `_blend_blocks` can make at once
+_LONGEST_SPAN = 64  # pixels that it reads for them; its work for each pixel grows with that
 # A condition and the planes that it allows. Each is built only inside the branch that needs it.
 _Way = tuple[Callable[[], Value], Callable[[], Value]]
 
@@ -57,16 +58,17 @@ def resize(
         return finish(_blend(frames, size, pick_rows=True))
     given, wanted = graph.pack(frames.size), graph.pack(size)
     height, width, rows, columns = (graph.pack([side]) for side in (*frames.size, *size))
+    block = BLOCK if isinstance(frames, PackedFrames) else 2 * BLOCK
 
     def is_ratio(ratio: int) -> Value:
-        return _all_zero(ops.concat([given - ratio * wanted, columns % BLOCK]))
+        return _all_zero(ops.concat([given - ratio * wanted, columns % block]))
 
     # At 3:1, as with 1080p, every sample falls on a pixel. At 2:1, as with 720p, between four.
     ways: list[_Way] = [
         (lambda: _all_zero(given - wanted), frames.planes),
         (lambda: _all_zero(given % (2 * wanted) - wanted), partial(_pick, frames, size)),
     ]
-    ways += [(partial(is_ratio, n), partial(_shrink, frames, size, n)) for n in EVEN_RATIOS]
+    ways += [(partial(is_ratio, n), partial(_shrink, frames, size, n, block)) for n in EVEN_RATIOS]
     if isinstance(frames, PackedFrames):
         repeats = partial(_repeats, width, columns)
         ways.append(
@@ -94,17 +96,19 @@ def _repeats(width: Value, length: Value) -> Value:
     """1 for each of the periods after which the columns' weights repeat: 13 from 1920 to 416."""
     periods = width.like(_PERIODS)
     repeats = (periods * width % length + length % periods).equals(0)
-    return (repeats & (periods < length) & (width > length)).astype(np.float32)
+    is_short = (periods < length) & (periods * width <= length * _LONGEST_SPAN)
+    return (repeats & is_short & (width > length)).astype(np.float32)
 
 
-def _shrink(frames: Frames, size: tuple[Size, Size], ratio: int) -> Value:
+def _shrink(frames: Frames, size: tuple[Size, Size], ratio: int, block: int) -> Value:
     """The planes as bytes, where the frames are `ratio` times as large. For YUV it must be even."""
     if not isinstance(frames, PackedFrames):
-        parts = _shrink(frames.luma, size, ratio), _shrink(frames.chroma, size, ratio // 2)
-        return ops.concat(parts, 1)
+        # Without the Reshape, onnxruntime would join them with their channels last, which is slow.
+        luma = _shrink(frames.luma, size, ratio, block).reshape(0, 1, *size)
+        return ops.concat([luma, _shrink(frames.chroma, size, ratio // 2, block)], 1)
     if ratio == 1:
         return frames.planes()
-    return _pick(frames, size) if ratio % 2 else _average(frames, size, ratio)
+    return _pick(frames, size) if ratio % 2 else _average(frames, size, ratio, block)
 
 
 def _pick(frames: Frames, size: tuple[Size, Size]) -> Value:
@@ -151,16 +155,16 @@ def _blend_blocks(frames: PackedFrames, size: tuple[Size, Size]) -> Value:
     return blended.reshape(0, 0, length, planes).transpose(0, 3, 1, 2)
 
 
-def _average(frames: PackedFrames, size: tuple[Size, Size], ratio: int) -> Value:
+def _average(frames: PackedFrames, size: tuple[Size, Size], ratio: int, block: int) -> Value:
     """The means of 2 by 2 pixels, rounded to bytes, by one integer convolution.
 
     Its channels are the bytes of a block of pixels, so that it reads the frame as it is stored.
     """
     graph, channels = frames.data.graph, frames.data.shape[3] or 1
-    ones = np.zeros((BLOCK, len(frames.order), BLOCK, ratio, channels, 2), np.int8)
+    ones = np.zeros((block, len(frames.order), block, ratio, channels, 2), np.int8)
     for pixel, plane in np.ndindex(ones.shape[:2]):
         ones[pixel, plane, pixel, ratio // 2 - 1 : ratio // 2 + 1, frames.order[plane]] = 1
-    weights = ones.reshape(BLOCK * len(frames.order), -1, 2, 1)
+    weights = ones.reshape(block * len(frames.order), -1, 2, 1)
     rows = ops.arange(graph, size[0])[:, None] * ratio + [ratio // 2 - 1, ratio // 2]
     pairs = frames.data if ratio == 2 else frames.data[:, rows.reshape(-1)]
     blocks = pairs.reshape(0, 0, -1, weights.shape[1]).transpose(0, 3, 1, 2)
