@@ -44,7 +44,8 @@ def test_the_decoding_runs_in_float_and_the_layers_stay_in_int8(tmp_path, form):
     model = quantised(bare(), tmp_path, **FORMATS[form])
     restored = restore(model).model
     exact, before, after = (
-        next(iter(session(each)(**feed(9)).values()))[0] for each in (bare(), model, restored)
+        next(iter(session(each, exact_int8=True)(**feed(9)).values()))[0]
+        for each in (bare(), model, restored)
     )
     sure = exact[4:].max(0) > 0.5
     assert sure.sum() > 10

@@ -18,11 +18,12 @@ SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
 KINDS = list(NMS_KINDS)
 
 
-def session(model):
-    """Plain onnxruntime, as an app would use it."""
+def session(model, exact_int8=False):
+    """Plain onnxruntime, as an app would use it. Its int8 sums saturate on x86 without VNNI."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact_int8)))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     loaded = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     names = [output.name for output in loaded.get_outputs()]
