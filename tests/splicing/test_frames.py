@@ -69,7 +69,8 @@ def test_camera_frames_at_each_whole_ratio(pixels, ratio):
     frames, options = noise(2, 72 * ratio, 64 * ratio), Options(pixels=pixels, std=(1, 1, 1))
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
     expected = [prepare(frame, IMAGE.size, options) for frame in frames]
-    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=0.01 if ratio % 2 else 1.6)
+    rounding = {2: 0.6, 4: 1.6, 6: 0.6}  # Y is a rounded mean, and at 4:1 so are U and V
+    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=rounding.get(ratio, 0.01))
 
 
 @pytest.mark.parametrize("shape", [(72, 63), (73, 64)])

@@ -26,7 +26,7 @@ def test_hard_nms_equals_ultralytics(zoo):
     model = onnxpost.attach(zoo / "models" / "yolov8n.onnx")
     ours, theirs = session(model), session(zoo / "peers" / "yolov8n_ultralytics_nms.onnx")
     compared = 0
-    for photo in sorted((zoo / "coco" / "images").iterdir())[::2]:
+    for photo in sorted((zoo / "coco" / "images").iterdir()):
         feed = photo_feed(model, photo)
         found, rows = ours(**feed), theirs(**feed)["output0"][0]
         count = found["count"][0]
@@ -35,7 +35,7 @@ def test_hard_nms_equals_ultralytics(zoo):
         np.testing.assert_allclose(found["scores"][0], rows[:, 4], atol=1e-6)
         np.testing.assert_array_equal(found["labels"][0, :count], rows[:count, 5])
         compared += count
-    assert compared > 500
+    assert compared > 1000
 
 
 def test_soft_nms_equals_opencv(zoo):
