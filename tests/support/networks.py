@@ -4,7 +4,14 @@ import numpy as np
 
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
+from onnxpost.heads.families import family
 from onnxpost.spec.head import SCORE_COLUMNS
+
+
+def form(name, index=0, axes=None):
+    """One of the forms of a name, perhaps with other axes."""
+    head = [each for each in family(name) if each.name == name][index]
+    return head.replace(tensors=[each.replace(axes=axes or each.axes) for each in head.tensors])
 
 
 def fitted(head, classes=3, strides=(8, 16, 32)):
