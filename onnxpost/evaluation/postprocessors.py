@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpost.inference.detector import Preparer
+from onnxpost.inference.preparer import Preparer
 from onnxpost.model.interface import threshold_feeds
 from onnxpost.model.probe import Watcher
 from onnxpost.model.runtime import Session, Tensors

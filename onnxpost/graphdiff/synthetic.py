@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from onnxpost.inference.detector import Preparer
 from onnxpost.inference.layouts import to_padded
+from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
 from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
 from onnxpost.model.probe import Watcher, made_up_feeds

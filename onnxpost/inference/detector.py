@@ -7,68 +7,22 @@ import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.inference.frames import frame_size, read_frame
 from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
+from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
-from onnxpost.model.interface import class_names, image_input, threshold_feeds
+from onnxpost.model.interface import class_names, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
-from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
-from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, PixelFormat
+from onnxpost.model.structure import all_nodes
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
-from onnxpost.spec.tiles import refuse_too_many_tiles
-from onnxpost.splicing.frames import preprocessing_model
 from onnxpost.utils.images import ImageSource
 
 _Batch = dict[int, tuple[Tensors, Framing]]  # prepared images, by their place in a list
 _LARGEST_BATCH = 8  # of a model that takes any: more costs memory and gains little
 _MOST_SIZES_WAITING = 4  # only images of one size share a batch
-
-
-class Preparer:
-    """Makes the input of a detector, bare or spliced, from an image, as `options` say."""
-
-    def __init__(self, model: onnx.ModelProto, options: Options, threads: int = 0) -> None:
-        self.pixels: PixelFormat = "rgb"
-        self._session, known = None, {*TUNABLE_INPUTS.values()}
-        if options.preprocess and find_recipe(model) is not None:
-            (frames,) = (value for value in model.graph.input if value.name == FRAME_INPUT)
-            self.pixels, batch = options.pixels, declared_shape(frames)[0]
-            known.add(FRAME_INPUT)
-        elif (image := image_input(model, options.size)) is not None:
-            self._image, batch = image, image.batch
-            own = options.replace(pixels="rgb", static=False)
-            self._session = Session(preprocessing_model(image, own), threads)
-            known |= {image.name, *(extra.name for extra in image.extras)}
-        else:
-            raise OnnxpostError(
-                "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
-                "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
-            )
-        if others := [each.name for each in required_inputs(model.graph) if each.name not in known]:
-            raise OnnxpostError(
-                f"beside an image this model takes {', '.join(others)}, which only you can give: "
-                "feed it yourself with onnxruntime"
-            )
-        self.fixed_batch = batch if isinstance(batch, int) else None
-
-    def __call__(self, image: ImageSource) -> tuple[Tensors, Framing]:
-        """The feeds, and the framing whose `result` maps padded outputs back to the image.
-
-        A fixed batch is filled with copies.
-        """
-        frame, size = read_frame(image, self.pixels)
-        frames = np.ascontiguousarray(np.broadcast_to(frame, (self.fixed_batch or 1, *frame.shape)))
-        if self._session is None:
-            return {FRAME_INPUT: frames}, Framing(
-                size, frame_size(frame, self.pixels), (0, 0), size
-            )
-        feeds = self._session({FRAME_INPUT: frames})
-        top, left, height, width = feeds.pop("placement").tolist()
-        feeds[self._image.name] = feeds.pop("pixels")
-        return feeds, Framing(size, self._image.size_in(feeds), (top, left), (height, width))
 
 
 class Detector:
@@ -127,7 +81,6 @@ class Detector:
         results, waiting = dict[int, Result](), dict[object, _Batch]()
         for index, image in enumerate(images):
             feeds, framing = self.prepare(image)
-            refuse_too_many_tiles(framing.image, self.recipe.options)
             shapes = tuple(array.shape for array in feeds.values())
             waiting.setdefault(shapes, {})[index] = feeds, framing
             if len(waiting[shapes]) == self._batch or len(waiting) > _MOST_SIZES_WAITING:

@@ -9,7 +9,7 @@ import onnx
 from onnxpost.fusing import Fusion, fuse
 from onnxpost.fusing.end_to_end import before_top_k
 from onnxpost.heads import HeadSource
-from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.load import ModelSource, files_of
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
@@ -106,8 +106,9 @@ def attach_and_report(
     """`attach`, with the recipe and the verification beside the model."""
     choices = checked_choices(options)
     if output is not None:
-        check_destination(output, files_of(model) + files_among(head, names))
-    prepared = prepare(load_model(model), choices, head, outputs, names, images)
+        photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
+        check_destination(output, files_of(model) + files_among(head, names) + photos)
+    prepared = prepare(model, choices, head, outputs, names, images)
     detector, recipe = prepared.detector, prepared.recipe
     if recipe.options.fuse:
         detector, recipe = before_top_k(detector, recipe)

@@ -11,6 +11,7 @@ from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import Style, load_style
+from onnxpost.splicing.classes import without_class_options
 from onnxpost.splicing.recipe import checked_choices
 from onnxpost.two_stage.build import build
 from onnxpost.two_stage.fit import fit
@@ -79,6 +80,7 @@ def chain_and_report(
     """`chain`, with the recipe and the verification beside the model."""
     conventions = load_style(style)
     chosen = checked_choices(options)
+    conventions.options(without_class_options(chosen))  # conflicts need no model to be refused
     if output is not None:
         models = [path for source in sources for path in files_of(source)]
         check_destination(output, models + files_among(style, names))

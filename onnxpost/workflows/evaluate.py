@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.entries import Kept, Kind
@@ -25,7 +27,7 @@ from onnxpost.model.runtime import Provider
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
-from onnxpost.spec.recipe import Recipe, find_recipe
+from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.splicing.classes import with_class_numbers
 from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
@@ -98,53 +100,32 @@ def evaluate(
     if plot is not None:
         check_plot(plot)
     choices, files = checked_choices(options), LabelFiles(images, labels, split, skip_missing)
+    check_destinations([save, plot], files_of(model) + files_among(head, names) + files.inputs())
     loaded = load_model(model)
-    if recipe := find_recipe(loaded):
-        choices = with_class_numbers(choices, class_names(loaded))
-        own = _unchanged(recipe, head, outputs, choices)
-        fed, notes = {name: getattr(own, name) for name in TUNABLE_INPUTS if name in choices}, []
-        if own.tunable and "score" not in choices and own.score > FAIR_SCORE:
-            fed["score"] = FAIR_SCORE
-            notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
-        used = own.replace(**fed)
+    if find_recipe(loaded):
+        subject = _spliced_subject(loaded, head, outputs, choices)
     else:
-        fair: dict[str, Any] = _FAIR_OPTIONS | choices
-        attached, _ = with_photos_if_needed(
-            partial(attach_and_report, loaded, head=head, outputs=outputs, names=names, **fair),
-            files,
-        )
-        loaded, used, restored = attached.model, attached.recipe.options, attached.prepared.restored
-        usual = dict(Options()) | attached.recipe.head.defaults | restored.options(choices)
-        own, fed = used.replace(score=usual["score"]), {}
-        notes = [*restored.notes, "The bare detector was measured with the NMS shown."]
-    detector = Detector(loaded, providers=providers, **fed)
-    task = Task(detector.recipe, detector.names, files, names)
-    inputs = files_of(model) + files_among(head, names, task.dataset.source) + files.inputs()
-    check_destinations([save, plot], inputs)
+        subject = _bare_subject(loaded, head, outputs, names, choices, files)
+    detector = Detector(subject.model, providers=providers, **subject.thresholds)
+    task, notes = Task(detector.recipe, detector.names, files, names), subject.notes
     sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
-    kept, records, has_masks = [], [], False
-    for index, image in enumerate(tracked(task.dataset.images, "Detecting", progress)):
-        feeds, framing = detector.prepare(image.path)
-        padded = detector.infer(feeds)
-        has_masks = bool(_MASK_OUTPUTS & padded.keys())
-        if unoutlined and save is None:  # nobody would see them
-            padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
-        found = framing.result(padded)
-        records += task.judge(index, [found])
-        kept.append(Kept.of(found, task.classes))
-    notes += task.notes() + _unfairness(task, used)
+    has_masks = detector.recipe.head.has("coefficients") or bool(
+        detector.recipe.chain and detector.recipe.chain.mask_size
+    )
+    kept, outcomes = _detect(detector, task, not unoutlined or save is not None, progress)
+
+    notes += task.notes() + _unfairness(task, subject.measured)
+    measured: dict[Kind, Metrics] = {"boxes": measure(task, kept)}
     if has_masks and unoutlined:
         notes.append(
             f"Masks are not measured: {task.dataset.source} has no outline for {len(unoutlined)} "
             f"objects, first in {unoutlined[0]}."
         )
-    kinds: dict[Kind, bool] = {
-        "boxes": True,
-        "masks": has_masks and not unoutlined,
-        "keypoints": bool(sigmas) and kept[0].keypoints is not None,
-    }
-    measured = {kind: measure(task, kept, kind, sigmas) for kind in kinds if kinds[kind]}
+    elif has_masks:
+        measured["masks"] = measure(task, kept, "masks")
+    if sigmas:
+        measured["keypoints"] = measure(task, kept, "keypoints", sigmas)
     if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
         notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")
     if save is not None:
@@ -152,31 +133,36 @@ def evaluate(
     if plot is not None:
         plot_precision_recall(plot, measured)
     return Evaluation(
-        **with_rates(measured["boxes"], task, Outcomes(records, task.objects), own),
-        score=own.score,
+        **with_rates(measured["boxes"], task, outcomes, subject.deployed),
+        score=subject.deployed.score,
         masks=measured.get("masks"),
         keypoints=measured.get("keypoints"),
         images=len(kept),
         detections=sum(len(each.scores) for each in kept),
-        options=used,
+        options=subject.measured,
         notes=notes,
     )
 
 
-def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T, Path | None]:
-    """`step()`, or if that cannot tell the head, `step(images=...)` with the folder it got."""
-    try:
-        return step(), None
-    except UndecidedHead:
-        return step(images=files.folder.root), files.folder.root
+class _Subject(NamedTuple):
+    """The model to run. AP needs a lower score threshold than an app would use."""
+
+    model: onnx.ModelProto
+    measured: Options  # for AP
+    deployed: Options  # for precision, recall and F1
+    thresholds: dict[str, Any]  # to feed to the model
+    notes: list[str]
 
 
-def _unchanged(
-    recipe: Recipe, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
-) -> Options:
-    """A spliced model's options with the thresholds in `choices`. Any other change is refused."""
-    wanted = recipe.options.replace(**choices)
-    changed = [k for k, v in wanted if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS]
+def _spliced_subject(
+    model: onnx.ModelProto, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
+) -> _Subject:
+    """The model as it is. Only its thresholds can change, and any other choice is refused."""
+    recipe, choices = read_recipe(model), with_class_numbers(choices, class_names(model))
+    deployed = recipe.options.replace(**choices)
+    changed = [
+        k for k, v in deployed if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS
+    ]
     if head not in ("auto", recipe.head.name):
         changed.append("head")
     if outputs:
@@ -186,7 +172,54 @@ def _unchanged(
             f"this model is spliced already, so its {changed[0].replace('_', '-')} cannot change: "
             "leave that option out, or give the bare detector"
         )
-    return wanted
+    fed, notes = {name: getattr(deployed, name) for name in TUNABLE_INPUTS if name in choices}, []
+    if deployed.tunable and "score" not in choices and deployed.score > FAIR_SCORE:
+        fed["score"] = FAIR_SCORE
+        notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
+    return _Subject(model, deployed.replace(**fed), deployed, fed, notes)
+
+
+def _bare_subject(
+    model: onnx.ModelProto,
+    head: HeadSource,
+    outputs: Sequence[str] | None,
+    names: Names | None,
+    choices: dict[str, Any],
+    files: LabelFiles,
+) -> _Subject:
+    """The detector with the post-processing that is fair for AP."""
+    fair: dict[str, Any] = _FAIR_OPTIONS | choices
+    attach = partial(attach_and_report, model, head=head, outputs=outputs, names=names, **fair)
+    attached, _ = with_photos_if_needed(attach, files)
+    recipe, restored = attached.recipe, attached.prepared.restored
+    usual = dict(Options()) | recipe.head.defaults | restored.options(choices)
+    deployed = recipe.options.replace(score=usual["score"])
+    notes = [*restored.notes, "The bare detector was measured with the NMS shown."]
+    return _Subject(attached.model, recipe.options, deployed, {}, notes)
+
+
+def _detect(
+    detector: Detector, task: Task, with_masks: bool, progress: bool
+) -> tuple[list[Kept], Outcomes]:
+    """The detections in each image, and what became of each."""
+    kept, records = [], []
+    for index, image in enumerate(tracked(task.dataset.images, "Detecting", progress)):
+        feeds, framing = detector.prepare(image.path)
+        padded = detector.infer(feeds)
+        if not with_masks:
+            padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
+        found = framing.result(padded)
+        records += task.judge(index, [found])
+        kept.append(Kept.of(found, task.classes))
+    return kept, Outcomes(records, task.objects)
+
+
+def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T, Path | None]:
+    """`step()`, or if that cannot tell the head, `step(images=...)` with the folder it got."""
+    try:
+        return step(), None
+    except UndecidedHead:
+        return step(images=files.folder.root), files.folder.root
 
 
 def _unfairness(task: Task, options: Options) -> list[str]:

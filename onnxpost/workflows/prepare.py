@@ -7,19 +7,26 @@ from typing import Any
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads import HeadSource
+from onnxpost.heads import Head, HeadSource
 from onnxpost.heads.head_files import look_up
 from onnxpost.heads.preparation import KEYS
+from onnxpost.model.interface import ImageInput, class_names
+from onnxpost.model.load import ModelSource, load_model
 from onnxpost.resizing import resize
 from onnxpost.restoring import Restored, restore
-from onnxpost.spec.names import Names
-from onnxpost.spec.options import Options
+from onnxpost.spec.names import Names, load_names
+from onnxpost.spec.options import Options, in_pixel_units
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.bare_detector import BareDetector, examine
-from onnxpost.splicing.classes import without_class_options
+from onnxpost.splicing.classes import with_class_numbers, without_class_options
 from onnxpost.splicing.recipe import write_recipe
 from onnxpost.splicing.upgrade import upgrade
 from onnxpost.utils.images import ImageSource
+
+_NOT_STANDALONE = (
+    "--standalone leaves the detector out, but this one must be changed first, to remove its NMS, "
+    "to decode in float, or for --size or --batch: drop --standalone"
+)
 
 
 @dataclass(frozen=True)
@@ -31,43 +38,60 @@ class Prepared:
 
 
 def prepare(
-    model: onnx.ModelProto,
+    source: ModelSource,
     choices: dict[str, Any],
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
 ) -> Prepared:
-    """Remove old post-processing, find the head, resize, and complete the user's `choices`."""
+    """Remove old post-processing, find the head, resize, and complete the user's `choices`.
+
+    Whatever can be refused without knowing the head is refused before the search for it.
+    """
+    head_defaults = {} if head == "auto" else look_up(head).defaults
+    # The detector's family may bring a cap on candidates, so the lack of one is no conflict yet.
+    requested = Options.choose(without_class_options(choices), {"top_k": 1, **head_defaults})
+    model = load_model(source)
     restored = restore(model, outputs)
-    if restored.defaults and head != "auto":  # a head file's settings rule over the old ones
-        stated = {k: v for k, v in look_up(head).defaults.items() if k in restored.defaults}
-        restored = replace(restored, defaults=restored.options(stated))
+    if requested.standalone and restored.model is not model:
+        raise OnnxpostError(_NOT_STANDALONE)
+    names = restored.names if names is None else names
+    known_names = class_names(restored.model) if names is None else load_names(names)
+    Options.parse(in_pixel_units(with_class_numbers(choices, known_names)))
+
+    # A head file's settings rule over those of the old post-processing, and flags over both.
+    stated = {key: value for key, value in head_defaults.items() if key in restored.defaults}
+    restored = replace(restored, defaults=restored.options(stated))
     choices = restored.options(choices)
-    head = head_to_check(restored, head)
-    general = without_class_options(choices)
-    exported = examine(restored.model, head, restored.outputs, images=images, choices=general)
+    general, wanted = without_class_options(choices), head_to_check(restored, head)
+    exported = examine(restored.model, wanted, restored.outputs, images=images, choices=general)
     options = Options.choose(general, exported.recognition.head.defaults)
+
     detector, image = exported, exported.probe.image
     if (resized := resize_if_asked(exported.model, options)) is not exported.model and image:
+        if options.standalone:
+            raise OnnxpostError(_NOT_STANDALONE)
         if options.fit == "tight":  # frames are scaled to the export's size, which is now gone
             choices = {"size": image.size} | choices
-        found, fixed = exported.recognition, image.size if image.fixed_size else None
-        own = found.head.replace(export_size=found.head.export_size or fixed)
-        if {image.batch, options.batch or 1} != {1}:  # an output without a batch axis has got one
-            tensors = [t.replace(axes="B" + t.axes.removeprefix("B")) for t in own.tensors]
-            own = own.replace(tensors=tensors)
-        # Examined again, so that the head is also tested on the rewritten detector. The image
-        # preparation is settled, and must stay the one that is reported.
+        # The head is tested again on the rewritten detector, under the preparation that was found.
         general = without_class_options(choices) | {key: getattr(options, key) for key in KEYS}
-        detector = examine(resized, own, found.outputs, images=images, choices=general)
-    if options.standalone and (detector is not exported or restored.model is not model):
-        raise OnnxpostError(
-            "--standalone leaves the detector out, but this one must be changed first, to remove "
-            "its NMS, to decode in float, or for --size or --batch: drop --standalone"
-        )
-    recipe = write_recipe(detector, choices, restored.names if names is None else names)
-    return Prepared(detector, recipe, restored, exported)
+        own = _resized_head(exported.recognition.head, image, options)
+        tensors = exported.recognition.outputs
+        detector = examine(resized, own, tensors, images=images, choices=general)
+    return Prepared(detector, write_recipe(detector, choices, names), restored, exported)
+
+
+def _resized_head(head: Head, exported: ImageInput, options: Options) -> Head:
+    """The head of a detector that was rewritten from the `exported` input for these options."""
+    if exported.fixed_size and not head.export_size:
+        head = head.replace(export_size=exported.size)
+    if {exported.batch, options.batch or 1} == {1}:
+        return head
+    # An output without a batch axis has got one.
+    return head.replace(
+        tensors=[t.replace(axes="B" + t.axes.removeprefix("B")) for t in head.tensors]
+    )
 
 
 def head_to_check(restored: Restored, wanted: HeadSource) -> HeadSource:

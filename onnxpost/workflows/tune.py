@@ -42,6 +42,10 @@ from onnxpost.workflows.prepare import prepare
 
 _SEARCHED = ("nms", "score", "iou", "sigma", "multi_label")
 _TIMED_IMAGES = 9
+_NO_TILES = (
+    "tune runs the detector once for all settings, which --tile does not allow: tune without it, "
+    "then add it to the printed line and measure that model with eval"
+)
 
 
 @dataclass(frozen=True)
@@ -96,20 +100,19 @@ def tune(
     if plot is not None:
         check_plot(plot)
     fixed = checked_choices(options)
-    files, loaded = LabelFiles(images, labels, split, skip_missing), load_model(model)
+    if fixed.get("tile"):
+        raise OnnxpostError(_NO_TILES)
+    files = LabelFiles(images, labels, split, skip_missing)
+    check_destinations([output, plot], files_of(model) + files_among(head, names) + files.inputs())
+    loaded = load_model(model)
     fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
     prepared, photos = with_photos_if_needed(
         partial(prepare, loaded, fair | fixed, head, outputs, names), files
     )
     recipe = prepared.recipe
-    if recipe.options.tile:
-        raise OnnxpostError(
-            "tune runs the detector once for all settings, which --tile does not allow: tune "
-            "without it, then add it to the printed line and measure that model with eval"
-        )
+    if recipe.options.tile:  # from a head file
+        raise OnnxpostError(_NO_TILES)
     task = Task(recipe, class_names(loaded), files, names)
-    inputs = files_of(model) + files_among(head, names, task.dataset.source) + files.inputs()
-    check_destinations([output, plot], inputs)
     halves = Halves.of(len(task.dataset.images), task.objects, seed)
 
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))

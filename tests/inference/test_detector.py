@@ -9,8 +9,8 @@ from PIL import Image
 import onnxpost
 from compatibility.detectors import shapes_model
 from onnxpost import Detector, OnnxpostError
-from onnxpost.inference.detector import Preparer
 from onnxpost.inference.frames import from_rgb, to_rgb
+from onnxpost.inference.preparer import Preparer
 from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import prepare
 from onnxpost.scenes import generate_scene

@@ -5,6 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph
@@ -15,7 +16,7 @@ from onnxpost.model.tiled import per_tile_model
 from onnxpost.splicing.append import append
 from onnxpost.verification.driver import Driver
 from onnxpost.workflows.attach import attach_and_report
-from tests.support.helpers import KINDS, session
+from tests.support.helpers import KINDS, SHAPES, session
 from tests.support.networks import fitted, network
 
 MAX_DET, TOP_K, MIN_SIZE, SCORE, CLASS_SCORE = 12, 9, 3, 1e-6, 1e-3
@@ -195,3 +196,43 @@ def test_choices_that_clash_are_refused(clash, reason):
     case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
     with pytest.raises(OnnxpostError, match=reason):
         attach(**{"head": "yolov8"} | case)
+
+
+NEED_THE_HEAD = ("choose that number", "must be changed", "only RGB / 255", "join the masks")
+EARLY = [each for each in CONFLICTS if not any(part in each[1] for part in NEED_THE_HEAD)]
+
+
+@pytest.mark.parametrize(("clash", "reason"), EARLY, ids=[reason for _, reason in EARLY])
+def test_choices_that_clash_on_any_detector_are_refused_before_it_is_read(clash, reason):
+    case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
+    with pytest.raises(OnnxpostError, match=reason):
+        attach_and_report("missing.onnx", preprocess="pixels" in case, **case)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [
+        ({"head": "yolov88"}, "there is no head"),
+        ({"names": "missing.txt"}, "cannot read missing.txt"),
+        ({"classes": ["cirle"]}, "Did you mean 'circle'"),
+        ({"names": ["a", "b", "c"], "class_score": {"circle": 0.5}}, "there is no class 'circle'"),
+        ({"class_score": {"circle": 2}}, "class_score"),
+        ({"classes": [-1]}, "classes"),
+        ({"pixels": "nv12"}, "frames that --preprocess takes"),
+    ],
+)
+def test_mistakes_are_refused_before_the_search_for_the_head(mistake, reason, monkeypatch):
+    monkeypatch.delattr("onnxpost.workflows.prepare.examine")
+    with pytest.raises(OnnxpostError, match=reason):
+        attach_and_report(SHAPES, **mistake)
+
+
+def test_a_head_file_may_give_what_a_flag_needs():
+    head = {"extends": "yolov8", "defaults": {"preprocess": True}}
+    assert attach_and_report(SHAPES, head=head, pixels="nv12").recipe.options.preprocess
+
+
+def test_a_photo_that_confirms_the_head_is_not_overwritten(tmp_path):
+    Image.new("RGB", (64, 64)).save(photo := tmp_path / "photo.png")
+    with pytest.raises(OnnxpostError, match="is an input"):
+        attach_and_report(SHAPES, photo, images=[photo])

@@ -18,6 +18,7 @@ from onnxpost.utils.images import find_images
 
 __all__ = ["Dataset", "LabelFiles", "LabelledImage", "LabelledObject"]
 
+_LABEL_SUFFIXES = (".xml", ".txt", ".json")
 _FORMATS = "a data.yaml, a COCO JSON file, or a folder of YOLO .txt or Pascal VOC .xml files"
 
 
@@ -41,7 +42,7 @@ class LabelFiles:
         self._notes: list[str] = []
         with reading(source):
             source.stat()  # a missing file is reported as that, whatever its suffix
-            files = visible_files(source, (".xml", ".txt", ".json"))
+            files = visible_files(source, _LABEL_SUFFIXES)
             if self._is_yaml and root == source:
                 paths = split_images(source, split or "val")
                 root = Path(os.path.commonpath([p.absolute().parent for p in paths or [source]]))
@@ -58,9 +59,16 @@ class LabelFiles:
             self._files, self.folder = files, ImageFolder(root, paths, skip_missing)
 
     def inputs(self) -> list[Path]:
-        """The files that no output may replace."""
-        texts = map(label_file, self.folder.paths) if self._is_yaml else self._files
-        return [self._source, *self.folder.paths, *(f for f in texts if f.suffix != ".json")]
+        """The files that no output may replace. JSON beside YOLO or VOC files is no input."""
+        if self._is_yaml:
+            return [self._source, *self.folder.paths, *map(label_file, self.folder.paths)]
+        xml, text, json = map(self._with_suffix, _LABEL_SUFFIXES)
+        with reading(self._source):
+            is_coco = not xml and not any(map(holds_labels, text))
+        return [self._source, *self.folder.paths, *xml, *text, *(json if is_coco else ())]
+
+    def _with_suffix(self, suffix: str) -> list[Path]:
+        return [file for file in self._files if file.suffix.lower() == suffix]
 
     def read(self, keypoints: tuple[int, int] | None = None) -> Dataset:
         """`keypoints`, how many and of how many numbers, tells YOLO's keypoints from polygons."""
@@ -83,10 +91,7 @@ class LabelFiles:
             if source.suffix.lower() in (".txt", ".xml", ".csv", ".zip"):
                 raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
             return read_coco(source, folder)
-        xml, text, json = (
-            [file for file in self._files if file.suffix.lower() == suffix]
-            for suffix in (".xml", ".txt", ".json")
-        )
+        xml, text, json = map(self._with_suffix, _LABEL_SUFFIXES)
         yolo = next(filter(holds_labels, text), None)
         if xml and yolo:
             raise OnnxpostError(
