@@ -12,15 +12,16 @@ import numpy as np
 import onnx
 
 from benchmarks.harness import print_table, zoo
+from onnxpost.heads.enumeration import of_families, of_parts
 from onnxpost.heads.experiment import MORE_PICTURES, Trial
 from onnxpost.heads.facts import read_facts
 from onnxpost.heads.families import RECOGNISABLE
-from onnxpost.heads.finding import beats, find_head
+from onnxpost.heads.finding import find_head
 from onnxpost.heads.head_files import look_up
 from onnxpost.heads.measurement import overlaps
+from onnxpost.heads.named import beats
 from onnxpost.heads.preparation_choice import choose_preparation
 from onnxpost.heads.ranking import Tested
-from onnxpost.heads.readings import of_families, of_parts
 from onnxpost.heads.search import Search
 from onnxpost.model.probe import Probe
 from onnxpost.restoring import restore

@@ -3,16 +3,16 @@ from typing import Annotated, Any
 
 import typer
 
+from onnxpost.cli.describe import describe_head, option_fields, unused_field
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
     NamesFlag,
     OutputsFlag,
-    describe_head,
-    option_fields,
+    PhotosFlag,
+    VerifyFlag,
     output_flag,
     split_list,
-    unused_field,
     with_options,
 )
 from onnxpost.cli.output import say, say_fields, say_json
@@ -34,11 +34,8 @@ def attach(
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
     names: NamesFlag = None,
-    images: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
-    ] = None,
-    verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
+    images: PhotosFlag = None,
+    verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:

@@ -3,15 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxpost.cli.flags import (
-    AsJson,
-    NamesFlag,
-    option_fields,
-    output_flag,
-    split_list,
-    unused_field,
-    with_options,
-)
+from onnxpost.cli.describe import describe_head, option_fields, unused_field
+from onnxpost.cli.flags import AsJson, NamesFlag, VerifyFlag, output_flag, split_list, with_options
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -34,7 +27,7 @@ def chain(
         ),
     ] = None,
     names: NamesFlag = None,
-    verify: Annotated[bool, typer.Option(help="Prove the result before writing it.")] = True,
+    verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -58,12 +51,10 @@ def chain(
         say_json({"output": output, "recipe": recipe, "verification": result.verification})
         return
     assert recipe.chain is not None
+    style_and_classes = describe_head(recipe.head.name, recipe.head.num_classes)
     say_fields(
         [
-            (
-                "Style",
-                f"{recipe.head.name}, {recipe.head.num_classes} classes with the background",
-            ),
+            ("Style", f"{style_and_classes} with the background"),
             *recipe.chain.summary(),
             *option_fields(recipe.options),
             unused_field(options, recipe.options),

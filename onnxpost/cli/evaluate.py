@@ -5,15 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import (
-    AsJson,
-    HeadFlag,
-    NamesFlag,
-    OutputsFlag,
-    option_fields,
-    split_list,
-    with_options,
-)
+from onnxpost.cli.describe import option_fields
+from onnxpost.cli.flags import AsJson, HeadFlag, NamesFlag, OutputsFlag, split_list, with_options
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError

@@ -5,14 +5,8 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import (
-    AsJson,
-    HeadFlag,
-    OutputsFlag,
-    describe_head,
-    option_fields,
-    split_list,
-)
+from onnxpost.cli.describe import describe_head, option_fields
+from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, PhotosFlag, split_list
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -20,10 +14,7 @@ def inspect(
     model: Annotated[Path, typer.Argument(help="A detector, bare or spliced.")],
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
-    images: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
-    ] = None,
+    images: PhotosFlag = None,
     save_head: Annotated[
         Path | None,
         typer.Option(metavar="FILE.toml", help="Write the best reading as a head file."),

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
+from onnxpost.cli.describe import as_flags
 from onnxpost.cli.evaluate import ImagesFlag, LabelsFlag, PlotFlag, SkipMissingFlag, SplitFlag
 from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
     NamesFlag,
     OutputsFlag,
-    as_flags,
     output_flag,
     split_list,
     with_options,

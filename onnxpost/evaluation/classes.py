@@ -29,7 +29,7 @@ class ModelClasses:
 
     @property
     def foreground(self) -> range:
-        return range(self.background == 0, self.background or self.count)
+        return range(1 if self.background == 0 else 0, self.background or self.count)
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,9 @@ class ClassMap:
 
 def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = None) -> ClassMap:
     """By name where both sides have names. `names` takes the place of the model's own."""
-    notes, used = [], Counter(each.category for each in dataset.objects())
-    # Digits are the real names of a digit detector's classes.
-    all_named = {dataset.classes[category] for category in used} <= set(model.names.values())
-    if names is not None:
-        called = names_by_label(names, model.count, model.foreground, model.count_is_exact)
-    elif all_named or (_are_names(model.names) and _are_names(dataset.classes)):
-        called = dict(model.names)
-    else:
-        called, assumption = _assume_names(model, dataset)
-        notes.append(f"{assumption}; --names overrides that.")
-    assumed = bool(notes)
+    used = Counter(each.category for each in dataset.objects())
+    called, assumption = _names_to_match(model, dataset, used, names)
+    notes = [f"{assumption}; --names overrides that."] if assumption else []
     category_of = _categories_by_key(dataset, used)
     numbered = not _are_names(dataset.classes)
     if numbered and dataset.format == "YOLO":  # a class without objects is a class all the same
@@ -84,7 +76,20 @@ def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = Non
     if numbered and _are_names(model.names):
         shown = shown | {pairs[k]: name for k, name in model.names.items() if k in pairs}
     titles = [shown.get(category, str(category)) for category in categories]
-    return ClassMap(categories, titles, np.array(indices), assumed, notes)
+    return ClassMap(categories, titles, np.array(indices), bool(assumption), notes)
+
+
+def _names_to_match(
+    model: ModelClasses, dataset: Dataset, used: Counter[int], names: Names | None
+) -> tuple[dict[int, str], str | None]:
+    """The model's classes in the labels' words, and what was assumed to get them."""
+    if names is not None:
+        return names_by_label(names, model.count, model.foreground, model.count_is_exact), None
+    # Digits are the real names of a digit detector's classes.
+    all_named = {dataset.classes[category] for category in used} <= set(model.names.values())
+    if all_named or (_are_names(model.names) and _are_names(dataset.classes)):
+        return dict(model.names), None
+    return _assume_names(model, dataset)
 
 
 def _are_names(names: Mapping[int, str]) -> bool:

@@ -34,10 +34,8 @@ def judge(
     classes, settings = indices[labels[rows]], settings[rows]
     hits, excused = match(truth, np.concatenate([f.boxes for f in found])[rows], classes, settings)
     records = np.empty(len(rows), _RECORD)
-    records["score"], records["label"] = (
-        np.concatenate([f.scores for f in found])[rows],
-        labels[rows],
-    )
+    records["score"] = np.concatenate([each.scores for each in found])[rows]
+    records["label"] = labels[rows]
     records["hits"], records["excused"] = hits @ _BITS, excused @ _BITS
     records["surplus"] = ranks(settings * len(indices) + classes) >= COCO_DETECTIONS
     return np.split(records, np.searchsorted(settings, np.arange(1, len(found))))

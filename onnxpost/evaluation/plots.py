@@ -11,7 +11,8 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.entries import Kind
 from onnxpost.evaluation.extra import require
 from onnxpost.evaluation.metrics import Metrics
-from onnxpost.evaluation.search import Choice, Goal
+from onnxpost.evaluation.search import Choice
+from onnxpost.evaluation.settings import Goal
 from onnxpost.utils.files import PathLike, replacing
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")

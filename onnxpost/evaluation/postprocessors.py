@@ -7,9 +7,9 @@ import numpy as np
 
 from onnxpost.inference.preparer import Preparer
 from onnxpost.model.interface import threshold_feeds
-from onnxpost.model.probe import Watcher
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import extract, part_after
+from onnxpost.model.tensors import Watcher
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.splicing.append import make_room

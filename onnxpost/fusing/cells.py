@@ -26,9 +26,8 @@ class SelectedCells(Target):
             return table  # one row, which broadcasts
         index = self._cells
         if len(plane) < len(self.grid.varying("HW")):
-            index = {"": index * 0, "H": quotient(index, self.width), "W": index % self.width}[
-                plane
-            ]
+            along = {"": index * 0, "H": quotient(index, self.width), "W": index % self.width}
+            index = along[plane]
         if "B" in expr.dims:
             index = index + self._image * self.maps.size(self.grid, plane)
         return table[index]

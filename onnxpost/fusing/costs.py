@@ -48,9 +48,8 @@ def break_even_share(exprs: Iterable[Expression]) -> float:
             by_radius[radius] += _sparse_cost(expr)
             dense[expr] = _dense_cost(expr)
             further = radius + expr.radius if isinstance(expr, Convolution) else radius
-            pending += (
-                [] if _is_dense(expr) else [(t, further) for t in expressions_in(*expr.inputs)]
-            )
+            if not _is_dense(expr):
+                pending += [(each, further) for each in expressions_in(*expr.inputs)]
     shares = np.linspace(0, 1, 101)
     # Candidates cluster, so their surroundings grow as a window's side does, not as its area.
     sparse = sum(
@@ -108,9 +107,6 @@ def _sparse_cost(expr: Expression) -> float:
     if not isinstance(expr, Convolution):
         return 2 * expr.width * PASS
     patch = len(expr.channels) * expr.weights[0, 0].size
-    weighing = (
-        2 * PASS
-        if expr.is_depthwise and not expr.quantisation
-        else expr.width * _product_cost(expr) * 1.15
-    )
+    is_elementwise = expr.is_depthwise and not expr.quantisation
+    weighing = 2 * PASS if is_elementwise else expr.width * _product_cost(expr) * 1.15
     return patch * (weighing + PASS * (expr.radius > 0)) + expr.width * PASS

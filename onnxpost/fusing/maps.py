@@ -50,16 +50,11 @@ class Maps:
 
     def _rearranged(self, expr: DenseTensor) -> Value:
         tensor = self._tensor(expr.name)
-        if expr.concat_axis is not None:
-            concat_axis = expr.concat_axis - (
-                len(expr.axes) - tensor.rank
-            )  # it may have been broadcast
+        if (at := expr.concat_axis) is not None:
             start = sum(self.size(grid, dims) * count for grid, dims, count in expr.before)
-            length = (
-                self.size(expr.grid, expr.axes[expr.concat_axis].dims)
-                * expr.counts[expr.concat_axis]
-            )
-            tensor = tensor[(*[slice(None)] * concat_axis, slice(start, start + length))]
+            length = self.size(expr.grid, expr.axes[at].dims) * expr.counts[at]
+            axis_in_tensor = at - (len(expr.axes) - tensor.rank)  # it may have been broadcast
+            tensor = tensor[(*[slice(None)] * axis_in_tensor, slice(start, start + length))]
         factors: list[str | int] = []
         for axis, count in zip(expr.axes, expr.counts, strict=True):
             factors += [f for f in (count // axis.inner, *axis.dims, axis.inner) if f != 1]

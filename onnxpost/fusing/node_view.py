@@ -95,11 +95,9 @@ class NodeView:
         """A dense tensor, such as a grid of anchor points, in the same segments as `template`."""
         shape = _widened(self.info.shapes[name], template.rank)
         repeated = (shape == 1).all(1)
-        concat_axis = (
-            None
-            if template.concat_axis is None or repeated[template.concat_axis]
-            else template.concat_axis
-        )
+        concat_axis = template.concat_axis
+        if concat_axis is not None and repeated[concat_axis]:
+            concat_axis = None
         segments, before = [], list[tuple[Grid, str, int]]()
         for segment in template.segments:
             axes = tuple(

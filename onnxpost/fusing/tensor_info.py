@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnxpost.model.probe import made_up_feeds
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.model.tensors import input_dependent, tensor_reader

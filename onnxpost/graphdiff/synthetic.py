@@ -13,10 +13,11 @@ from PIL import Image
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
-from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.runtime import Session
 from onnxpost.model.structure import part_after, tensor_names
+from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 from onnxpost.restoring.spliced import without_our_nodes
 from onnxpost.spec.options import SIZE_INPUT

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.heads.checks import DOUBT, Objection
+from onnxpost.heads.enumeration import with_stock_anchors
 from onnxpost.heads.experiment import Trial
 from onnxpost.heads.measurement import Detections, on_objects, subjects
 from onnxpost.heads.pictures import ImageSize, Picture
 from onnxpost.heads.ranking import Tested
-from onnxpost.heads.readings import Reading, with_stock_anchors
+from onnxpost.heads.readings import Reading
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.priors import prior_levels
 
@@ -26,6 +27,7 @@ _NEAR = 0.12  # of a box's side: the distance between two centres on one object
 _LOG_SCALES = np.linspace(-1.5, 1.5, 151)
 _FEWEST_CUT = 6  # boxes that end at an edge, for each of the two scales
 _ENOUGH_WEIGHT = 0.3  # of pairs with other priors, for a prior's size to count as measured
+_UNSCALED = Objection("nothing showed the scale of its anchors, which --images would", DOUBT)
 
 
 class FittedAnchors(NamedTuple):
@@ -36,43 +38,51 @@ class FittedAnchors(NamedTuple):
 
 def with_anchors(tested: Tested, trial: Trial) -> Tested:
     """With fitted anchors, or with the stock ones that those come close to."""
-    reading, (fitted, precision, scaled) = tested.reading, fit_anchors(tested.reading, trial)
-    known, total = np.count_nonzero(precision), len(precision)
-    own = reading.nearest.priors and reading.nearest.priors.sizes
-    stock = with_stock_anchors(reading) or [reading] * (not reading.guessed_sizes)
-    stock.sort(key=lambda each: bool(each.head.priors and each.head.priors.sizes != own))
+    reading, fit = tested.reading, fit_anchors(tested.reading, trial)
+    known, total = int(np.count_nonzero(fit.precision)), len(fit.precision)
+    stock, comparable = _stock_sets(reading), known >= min(3, total)
 
-    def deviation(each: Reading) -> float:
-        return _deviation(sizes_of(each) / sizes_of(fitted), precision, scaled)
-
-    # YOLOv7's anchors are YOLOv5's at another scale, so without a scale the commoner set must win.
-    likely = [
-        each for each in stock if known >= min(3, total) and deviation(each) < _STOCK_DEVIATION
-    ]
-    nearest = min(likely, key=deviation, default=None) if scaled else next(iter(likely), None)
-    if nearest:
+    if comparable and (nearest := _matching_stock(stock, fit)):
         text = f"its anchors are stock ones, as {known} of its {total} priors show"
-        doubt = Objection("nothing showed the scale of its anchors, which --images would", DOUBT)
-        objections = tested.objections + (doubt,) * (not scaled)
+        objections = tested.objections if fit.scaled else (*tested.objections, _UNSCALED)
         return replace(tested, reading=nearest, anchors=text, objections=objections)
     if 3 * known < 2 * total:
         missing = f"only {known} of its {total} priors fired"
-    elif not scaled:
+    elif not fit.scaled:
         missing = "nothing showed their scale"
     else:
         text = f"its anchors are fitted, {known} of {total} by measurement"
-        return replace(tested, reading=fitted, anchors=text)
-    likeliest = next(iter(stock), reading) if known < min(3, total) else fitted
-    likeliest = replace(likeliest, guessed_sizes=reading.guessed_sizes or likeliest is fitted)
+        return replace(tested, reading=fit.reading, anchors=text)
+    likeliest = fit.reading if comparable else next(iter(stock), reading)
+    likeliest = replace(likeliest, guessed_sizes=reading.guessed_sizes or comparable)
     return replace(tested, reading=likeliest, missing=missing)
 
 
-def _deviation(ratios: Array, precision: Array, scaled: bool) -> float:
+def _stock_sets(reading: Reading) -> list[Reading]:
+    """The reading with each set of anchors that it may have, its family's own first."""
+    stock = with_stock_anchors(reading)
+    if not (stock or reading.guessed_sizes):
+        return [reading]
+    own = reading.nearest.priors and reading.nearest.priors.sizes
+    return sorted(stock, key=lambda each: bool(each.head.priors and each.head.priors.sizes != own))
+
+
+def _matching_stock(stock: Sequence[Reading], fit: FittedAnchors) -> Reading | None:
+    deviations = {each: _deviation(sizes_of(each), fit) for each in stock}
+    close = [each for each in stock if deviations[each] < _STOCK_DEVIATION]
+    if not close:
+        return None
+    # YOLOv7's anchors are YOLOv5's at another scale, so without a scale the commoner set must win.
+    return min(close, key=deviations.__getitem__) if fit.scaled else close[0]
+
+
+def _deviation(sizes: Array, fit: FittedAnchors) -> float:
     """How far a set of sizes is from the fitted one. Priors that seldom fired count for less."""
-    gaps = np.log(ratios)
-    scale = np.median(gaps[precision > 0], 0)  # a tenth is owed to where boxes are taken to end
-    scatter = np.average(abs(gaps - scale).mean(1), weights=precision)
-    return float(scatter + scaled * max(abs(scale).max() - 0.1, 0) / 2)
+    gaps = np.log(sizes / sizes_of(fit.reading))
+    scale = np.median(gaps[fit.precision > 0], 0)
+    scatter = np.average(abs(gaps - scale).mean(1), weights=fit.precision)
+    # A tenth of the scale is owed to where boxes are taken to end.
+    return float(scatter + (max(abs(scale).max() - 0.1, 0) / 2 if fit.scaled else 0))
 
 
 @np.errstate(all="ignore")
@@ -125,9 +135,8 @@ def _scaled(reading: Reading, logarithms: Array) -> Reading:
 def _squared(reading: Reading, measured: Array) -> Reading:
     """Priors that are all nearly square are square. The rest is where boxes are taken to end."""
     aspects = np.log(sizes_of(reading) / sizes_of(reading)[:, ::-1])
-    return (
-        _scaled(reading, -aspects / 2) if abs(aspects[measured]).max(initial=0) < 0.3 else reading
-    )
+    nearly_square = abs(aspects[measured]).max(initial=0) < 0.3
+    return _scaled(reading, -aspects / 2) if nearly_square else reading
 
 
 def _relative_sizes(

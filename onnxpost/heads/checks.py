@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from onnxpost.heads.facts import Output
 from onnxpost.heads.families import HEADS
 from onnxpost.heads.pictures import ImageSize
 from onnxpost.heads.readings import Reading
 from onnxpost.reference.arrays import Array, sigmoid
 from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
-from onnxpost.spec.head import SCORE_COLUMNS, Column, Head
+from onnxpost.spec.head import SCORE_COLUMNS, Column, Head, Tensor
 
 Columns = dict[Column, Array]
 _MANY = 50  # rows, enough that a pattern in them is no chance
 _END_TO_END_ROWS = 300
+_FEW_PIXELS = 4  # coordinates that never exceed this are not in pixels
+# The share of boxes that may have a negative side. No size is trained on the background, so those
+# that are predicted as they are may be negative there.
+_MOST_INVERTED = {"xyxy": 0.3, "distances": 0.3, "custom": 0.8}
 _LOOKALIKES = ("yolov8-corners", "yolov6", "yolox-decoded")  # have the shapes of commoner heads
 _LAST_OPERATORS = {"yolox-decoded": "Exp", "detr": "MatMul", "rtdetr": "MatMul"}
 _TASKS: dict[str, Column] = {"segment": "coefficients", "pose": "keypoints", "obb": "angle"}
@@ -47,10 +51,8 @@ def against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:
     for name in filter(head.has, SCORE_COLUMNS):
         values = columns[name]
         if head.activation == "none" and not _are_probabilities(values):
-            # `boxes` takes scores as they are.
-            yield Objection(
-                "its scores are not probabilities", DOUBT if head.name == "boxes" else FATAL
-            )
+            weight = DOUBT if head.name == "boxes" else FATAL  # `boxes` takes scores as they are
+            yield Objection("its scores are not probabilities", weight)
         elif head.activation != "none" and -100 * values.min() < values.max() <= 1.01:
             yield Objection("its scores are probabilities already")  # not merely logits near 0
     if head.has("label") and ((columns["label"] < 0) | (columns["label"] % 1 != 0)).any():
@@ -105,46 +107,48 @@ def against_boxes(
     head: Head, columns: Columns, priors: Array | None, size: ImageSize
 ) -> Iterator[Objection]:
     """From a sample of rows from all over the image, and their priors."""
-    codes = (
-        columns["box"] if "box" in columns else np.hstack([columns["position"], columns["size"]])
-    )
+    codes = np.hstack([columns[name] for name in ("box", "position", "size") if name in columns])
     filled = codes.any(1)
     if not filled.any():
         return
     boxes = decode_boxes(head.model_copy(update={"clip": False}), columns, priors, size)[filled]
-    codes, extent = codes[filled], np.array(size[::-1])
-    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
-    are_corners = len(codes) > _MANY and (codes[:, 2:4] > codes[:, :2]).all(1).mean() > 0.97
-    # Sizes that are predicted as they are may be negative on the background, where none is trained.
-    if (sides < 0).any(1).mean() > {"xyxy": 0.3, "distances": 0.3, "custom": 0.8}.get(
-        head.box, 0.1
-    ):
-        yield Objection("its boxes would have negative sizes")
-    elif (~((abs(centres / extent - 0.5) < 1) & (sides < 4 * extent))).any(1).mean() > 0.2:
-        yield Objection("its boxes would lie outside the image")
-    elif abs(boxes).max() <= 4:
-        yield Objection("its boxes are not in pixels", DOUBT if head.name == "boxes" else AGAINST)
-    elif priors is not None and len(codes) > _MANY and _follow(codes[:, :2], priors[0][filled]):
-        yield Objection("its boxes are decoded already")
-    elif are_corners and (
-        (head.box in ("cxcywh", "xywh") and not head.has("angle"))
-        or (head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1)
-    ):
-        yield Objection("its boxes are corners")
-    elif (
-        head.coded
-        and head.bins != 1
-        and len(codes) > _MANY
-        and (_are_scores(codes[:, :4]) or _are_scores(codes[:, -4:]))
-    ):
-        yield Objection("its bins are not logits")
-    elif head.coded and head.box != "distances":
-        squashed = _are_probabilities(codes[:, :2])
-        if squashed != head.box_sigmoid_applied and head.box_coding.size != "linear":
-            yield Objection(f"its box offsets are {'never' if squashed else 'also'} negative")
+    centres = None if priors is None else priors[0][filled]
+    if found := _against_decoded(head, boxes, size) or _against_codes(head, codes[filled], centres):
+        yield found
     if head.keypoints:
         points = decode_keypoints(head, columns, priors, size)[filled]
         yield from _against_keypoints(head, columns["keypoints"][filled], points, boxes)
+
+
+def _against_decoded(head: Head, boxes: Array, size: ImageSize) -> Objection | None:
+    extent = np.array(size[::-1])
+    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+    near_image = (abs(centres / extent - 0.5) < 1) & (sides < 4 * extent)
+    if (sides < 0).any(1).mean() > _MOST_INVERTED.get(head.box, 0.1):
+        return Objection("its boxes would have negative sizes")
+    if (~near_image).any(1).mean() > 0.2:
+        return Objection("its boxes would lie outside the image")
+    if abs(boxes).max() <= _FEW_PIXELS:
+        return Objection("its boxes are not in pixels", DOUBT if head.name == "boxes" else AGAINST)
+    return None
+
+
+def _against_codes(head: Head, codes: Array, prior_centres: Array | None) -> Objection | None:
+    """From the box columns before any decoding."""
+    if len(codes) > _MANY:
+        if prior_centres is not None and _follow(codes[:, :2], prior_centres):
+            return Objection("its boxes are decoded already")
+        takes_sizes = head.box in ("cxcywh", "xywh") and not head.has("angle")
+        takes_deltas = head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1
+        if (takes_sizes or takes_deltas) and (codes[:, 2:4] > codes[:, :2]).all(1).mean() > 0.97:
+            return Objection("its boxes are corners")
+        if head.bins != 1 and (_are_scores(codes[:, :4]) or _are_scores(codes[:, -4:])):
+            return Objection("its bins are not logits")
+    if head.coded and head.box != "distances" and head.box_coding.size != "linear":
+        squashed = _are_probabilities(codes[:, :2])
+        if squashed != head.box_sigmoid_applied:
+            return Objection(f"its box offsets are {'never' if squashed else 'also'} negative")
+    return None
 
 
 def _against_keypoints(
@@ -157,7 +161,8 @@ def _against_keypoints(
         return
     centres, side = (boxes[:, :2] + boxes[:, 2:]) / 2, np.median(abs(boxes[:, 2:] - boxes[:, :2]))
     away = np.median(abs(points[..., :2] - centres[:, None]), 0) / max(side, 1)
-    if np.median(away) > 3 or away.max() > 12 or abs(points[..., :2]).max(0).min() <= 4:
+    in_pixels = abs(points[..., :2]).max(0).min() > _FEW_PIXELS
+    if np.median(away) > 3 or away.max() > 12 or not in_pixels:
         yield Objection("its keypoints would lie far from their boxes", beside_boxes=True)
     elif points.shape[2] == 3 and not _are_probabilities(points[..., 2]):
         yield Objection("its keypoints have no scores")
@@ -186,31 +191,41 @@ def _are_probabilities(values: Array) -> bool:
 
 def against_facts(reading: Reading) -> Iterator[Objection]:
     """From the shapes, the operators and the metadata."""
-    head, facts, name = reading.head, reading.facts, reading.nearest.name
+    head, facts = reading.head, reading.facts
     last = frozenset().union(*(output.last_operators for output in reading.outputs))
     if "grid" in reading.differences and head.priors is None:
         yield Objection("its anchors do not fill the grids of this head")
     if "number of rows" in reading.differences and reading.family:
         yield Objection("it has too many rows to do without NMS", DOUBT)
-    if reading.is_blind:
-        lookalike = name in _LOOKALIKES or (head.keypoints and not facts.keypoints)
-        if head.coded or head.normalised or lookalike or reading.is_transposed:
-            weight = FATAL if _is_yolov6(reading) else DOUBT
-            yield Objection("no values show that it is read so", weight)
-    operator = _LAST_OPERATORS.get(name)
+    if reading.is_blind and _only_values_could_show(reading):
+        yield Objection(
+            "no values show that it is read so", FATAL if _is_yolov6(reading) else DOUBT
+        )
+    operator = _LAST_OPERATORS.get(reading.nearest.name)
     if operator and operator not in last and not facts.is_network:
         yield Objection(f"it does not end in a {operator}", DOUBT)
     picks = last & {"TopK", "ArgMax"} or facts.end_to_end
     if head.has("label") and not (picks or _END_TO_END_ROWS in reading.outputs[0].shape):
         yield Objection("nothing shows that it picks a label for each row", DOUBT)
     yield from _against_task(head, facts.task, rotates={"Cos", "Sin"} <= last)
-    for output, (tensor, used) in product(reading.unread, next(head.by_level(reading.outputs))):
-        lengths = zip(tensor.axes, output.shapes_seen[0], used.shapes_seen[0], strict=False)
-        same_anchors = len(output.shape) == len(used.shape) and all(
-            a == b or axis == "C" for axis, a, b in lengths
-        )
-        if same_anchors and head.coded:
+    for output in reading.unread if head.coded else ():
+        if any(_has_anchors_of(output, *read) for read in next(head.by_level(reading.outputs))):
             yield Objection(f"it does not explain {output.name}", DOUBT)
+
+
+def _only_values_could_show(reading: Reading) -> bool:
+    """Whether a commoner head has the same shapes."""
+    head = reading.head
+    unstated_keypoints = head.keypoints is not None and not reading.facts.keypoints
+    lookalike = reading.nearest.name in _LOOKALIKES or unstated_keypoints
+    return head.coded or head.normalised or lookalike or reading.is_transposed
+
+
+def _has_anchors_of(output: Output, tensor: Tensor, other: Output) -> bool:
+    """Whether `output` differs only in its columns from the `other`, which is read as `tensor`."""
+    lengths = zip(tensor.axes, output.shapes_seen[0], other.shapes_seen[0], strict=False)
+    same_rank = len(output.shape) == len(other.shape)
+    return same_rank and all(a == b or axis == "C" for axis, a, b in lengths)
 
 
 def _against_task(head: Head, task: str | None, rotates: bool) -> Iterator[Objection]:

@@ -1,7 +1,7 @@
 """What a detector's file states, and the shapes that a run shows. Names decide nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ import onnx
 from onnxpost.errors import shape_text
 from onnxpost.heads.pictures import ImageSize
 from onnxpost.model.interface import class_names, metadata_literal, metadata_pair
-from onnxpost.model.probe import Probe, Watcher
+from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import (
     constant_value,
@@ -22,13 +22,16 @@ from onnxpost.model.structure import (
     stored_tensors,
     upstream,
 )
+from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
+from onnxpost.utils.text import some
 
 _CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv"}
 _WITH_WEIGHTS = _CONVOLUTIONS | {"MatMul", "MatMulInteger", "Gemm"}
 _PASSING_ON = {"Identity", "Cast", "Concat", "Split", "Slice", "Reshape", "Transpose", "Constant"}
 _AFFINE = {"BatchNormalization", "Cast", "Mul", "Add"}
 _FEWEST_FILTERS = 8
+MOST_LISTED = 12
 _LARGEST = 65_536  # of the numbers in metadata that are believed
 # A model with less is a stand-in for a detector, and is not shown any pictures.
 _FEWEST_WEIGHTS, _FEWEST_LAYERS = 10_000, 8
@@ -65,7 +68,13 @@ class Facts:
     modulus: int | None  # by which it turns a place among all scores into a label
     input_scaling: tuple[float, float]  # the gain and the bias before the first convolution
     filter_norm: float | None  # of a typical filter of that convolution
-    trained_on_0_to_1: bool  # its biases show that the inputs were not centred on 0
+    # Whether its biases show that the inputs were not centred on 0. Asking runs that convolution.
+    trained_on_0_to_1: Callable[[], bool]
+
+    @property
+    def shapes(self) -> str:
+        """The outputs, as messages list them."""
+        return some(self.outputs, MOST_LISTED)
 
 
 def read_facts(probe: Probe, ordered: bool) -> Facts:
@@ -99,7 +108,7 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
         modulus=_modulus(graph, probe.names),
         input_scaling=_input_scaling(probe, first) if first else (1, 0),
         filter_norm=_filter_norm(graph, first) if first else None,
-        trained_on_0_to_1=bool(first and _trained_on_0_to_1(probe, first)),
+        trained_on_0_to_1=lambda: first is not None and _trained_on_0_to_1(probe, first),
     )
 
 

@@ -11,7 +11,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads.families import HEADS, RELATIVES, family
 from onnxpost.spec.head import Head
 from onnxpost.spec.schema import check_version, given, read_toml
-from onnxpost.utils.files import PathLike, files_among, reading
+from onnxpost.utils.files import PathLike, files_among
 
 HeadSource: TypeAlias = PathLike | Head | Mapping[str, Any]
 FILE_VERSION = 1
@@ -40,8 +40,7 @@ def look_up(source: HeadSource) -> Wanted:
     elif heads := family((origin := os.fspath(source)).strip().lower()):
         return Wanted(heads, True, True, {})
     elif Path(origin).suffix.lower() == ".toml" or files_among(origin):
-        with reading(origin):
-            keys = {"name": Path(origin).stem[:100], **read_toml(Path(origin))}
+        keys = {"name": Path(origin).stem[:100], **read_toml(Path(origin))}
     else:
         raise OnnxpostError(
             f"there is no head {origin!r}: use auto, a .toml file, or one of {_NAMES}"

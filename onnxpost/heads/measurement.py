@@ -12,6 +12,9 @@ from onnxpost.reference.arrays import Array
 
 CONFIDENT = 0.25
 FEWEST_HITS = 3
+MANY_BOXES = 8
+# Sound detectors reach these, and more of either proves nothing.
+GOOD_PURITY, _GOOD_CONFIDENCE = 0.6, 0.4
 _HIT = 0.6  # IoU with a known object
 _AS_GOOD_AS_ANY = 0.8  # detectors differ in where they let a face or a hand end
 _BEST_FEW = 64
@@ -57,14 +60,13 @@ class Measurement:
     @property
     def is_astray(self) -> bool:
         """Whether many confident boxes follow nothing."""
-        return self.confident >= 8 and self.quality < 0.25
+        return self.confident >= MANY_BOXES and self.quality < 0.25
 
     @property
     def merit(self) -> float:
-        """What readings are ranked by. Beyond a point, more confidence proves nothing."""
-        return float(
-            self.quality * (min(self.confidence / 0.4, 1) * min(self.purity / 0.6, 1)) ** 0.5
-        )
+        """What readings are ranked by: the quality, lowered for weak or undecided scores."""
+        sureness = min(self.confidence / _GOOD_CONFIDENCE, 1) * min(self.purity / GOOD_PURITY, 1)
+        return float(self.quality * sureness**0.5)
 
 
 class Subject(NamedTuple):
@@ -82,11 +84,9 @@ def _views(pictures: tuple[Picture, ...]) -> tuple[Array, Array, Array, Array]:
     """Of all views: the picture, the number of the subject, the region, and the mirroring."""
     views = [(at, view) for at, picture in enumerate(pictures) for view in picture.views]
     subjects = np.unique([view.subject for _, view in views], return_inverse=True)[1]
-    regions, mirrored = (
-        np.array([v.region for _, v in views]),
-        np.array([v.mirrored for _, v in views]),
-    )
-    return np.array([at for at, _ in views]), subjects, regions.astype(np.float32), mirrored
+    regions = np.array([view.region for _, view in views], np.float32)
+    mirrored = np.array([view.mirrored for _, view in views])
+    return np.array([at for at, _ in views]), subjects, regions, mirrored
 
 
 def subjects(found: Detections, pictures: Sequence[Picture]) -> Iterator[Subject]:
@@ -141,9 +141,8 @@ def promise(found: Detections, pictures: Sequence[Picture]) -> float:
     if np.isnan(accuracy).any():
         table = overlaps(best.boxes, best.boxes) * (best.pictures[:, None] == best.pictures)
         accuracy = np.where(np.isnan(accuracy), (table - np.eye(len(table))).max(1), accuracy)
-    return float(
-        np.nan_to_num(accuracy * best.shares**0.5).mean() * min(best.scores.mean(), 0.5) ** 0.5
-    )
+    sureness = min(best.scores.mean(), 0.5)
+    return float(np.nan_to_num(accuracy * best.shares**0.5).mean() * sureness**0.5)
 
 
 @np.errstate(all="ignore")

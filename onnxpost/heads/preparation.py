@@ -89,33 +89,38 @@ def candidates(
 ) -> Candidates:
     """What to try on a detector of this family. The user's `choices` rule."""
     own = Preparation.of({**family.defaults, **image.scaling})
-    scalings = [own, *(each for each in _USUAL if not _alike(each.range, own.range))]
-    source = "the likeliest" if family.name == "restored" else f"the default of {family.name}"
-    stated = False
-    gain, bias = facts.input_scaling
-    norm = facts.filter_norm and facts.filter_norm * abs(gain)
-    inside = [p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in _USUAL)]
+    found = _allowed_by_file(own, family.name, image, facts)
+    preparations = found.preparations
+    if channels := choices.get("channels"):
+        preparations = [each.in_order(channels) for each in preparations]
+    found = found._replace(stated=found.stated and preparations[0] == own, channels=channels)
+    if "mean" in choices or "std" in choices:
+        found = found._replace(source="as given", stated=False, given=True)
+        preparations = [Preparation.of({**preparations[0]._asdict(), **choices}), *preparations]
+    if not image.grey:
+        preparations = preparations + [each.swapped() for each in preparations]
+    return found._replace(preparations=[*dict.fromkeys(preparations)])
+
+
+def _allowed_by_file(own: Preparation, family: str, image: ImageInput, facts: Facts) -> Candidates:
+    """The scalings that the input's type, the first nodes, the metadata and the weights allow."""
     if image.scaling:
-        scalings, source = [own], "since the input takes integers"
-    elif inside and (abs(gain - 1) > 0.1 or abs(bias) > 0.1):
-        scalings, source = inside, "since the graph scales its input itself"
+        return Candidates([own], "since the input takes integers")
+    scalings = [own, *(each for each in _USUAL if not _alike(each.range, own.range))]
+    source = "the likeliest" if family == "restored" else f"the default of {family}"
+    channels, (gain, bias) = own.channels, facts.input_scaling
+    completed = [p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in _USUAL)]
+    norm = (facts.filter_norm or 0) * abs(gain)
+    if completed and (abs(gain - 1) > 0.1 or abs(bias) > 0.1):
+        scalings, source = completed, "since the graph scales its input itself"
     elif facts.from_ultralytics and own == _USUAL[0]:
-        source, stated = "as Ultralytics' exports take it", True
-    elif norm and norm < _SMALL_NORM:
-        scalings = [each for each in scalings if each.std == (1, 1, 1)]
+        source = "as Ultralytics' exports take it"
+        return Candidates([each.in_order(channels) for each in scalings], source, stated=True)
+    elif 0 < norm < _SMALL_NORM or norm > _LARGE_NORM:
+        up_to_255 = norm < _SMALL_NORM
+        scalings = [each for each in scalings if (each.std == (1, 1, 1)) == up_to_255]
         if own not in scalings:
             source = "as its first weights suggest"
-            # Such detectors take BGR, apart from DAMO-YOLO, which has a `boxes` head.
-            own = own if family.name == "boxes" else scalings[0]
-    elif norm and norm > _LARGE_NORM:
-        scalings = [each for each in scalings if each.std != (1, 1, 1)]
-        if own not in scalings:
-            own, source = scalings[0], "as its first weights suggest"
-    scalings = [each.in_order(choices.get("channels", own.channels)) for each in scalings]
-    stated &= scalings[0] == own
-    if given := not {"mean", "std"}.isdisjoint(choices):
-        source, stated = "as given", False
-        scalings.insert(0, Preparation.of({**scalings[0]._asdict(), **choices}))
-    if not image.grey:
-        scalings += [each.swapped() for each in scalings]
-    return Candidates([*dict.fromkeys(scalings)], source, stated, given, choices.get("channels"))
+            # Unscaled pixels are BGR, apart from DAMO-YOLO's, which has a `boxes` head.
+            channels = channels if up_to_255 and family == "boxes" else scalings[0].channels
+    return Candidates([each.in_order(channels) for each in scalings], source)

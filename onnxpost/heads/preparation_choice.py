@@ -9,6 +9,7 @@ from onnxpost.heads.experiment import MORE_PICTURES, Trial
 from onnxpost.heads.pictures import Picture
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.ranking import Tested
+from onnxpost.heads.readings import Reading
 from onnxpost.heads.search import Search
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.progress import tracked
@@ -21,6 +22,7 @@ _MARGIN, _LEAST_MARGIN = 1.4, 1.1
 _ENOUGH = 3  # about so many sure boxes, for a comparison to mean anything
 # Exports of these forms come from many makers, who prepare their images in many ways.
 _MANY_MAKERS = ("rtdetr", "blazeface")
+_DRAWINGS = "the drawn pictures"
 
 
 class Choice(NamedTuple):
@@ -39,31 +41,26 @@ class _Comparison(NamedTuple):
 def choose_preparation(search: Search, tested: Tested) -> Choice:
     """The likeliest preparation, unless the user left it open and another does clearly better."""
     preparations, source, stated, given, channels = search.candidates(tested.reading)
-    own, found = preparations[0], None
-    if search.photos and len(preparations) > 1:
-        found = _on_photos(search, tested, preparations)
-    # Drawings can be easier to see with more contrast, so the weights and YOLO's custom count more.
-    if search.facts.trained_on_0_to_1 and not any(own.mean):
-        preparations = [each for each in preparations if not any(each.mean)]
-    is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
-    telling = (tested.measurement.confirmed or tested.measurement.is_astray) and not is_yolo
-    if not (found or stated) and telling and len(preparations) > 1:
+    own, found = preparations[0], _on_photos(search, tested, preparations)
+    if not (found or stated):
         found = _on_drawings(search, tested, preparations)
     if found is None or (stated and found.best == own):
         testable = search.facts.is_network and not (search.photos or stated)
-        return Choice(own, stated, f"{own}, {source}{'. To test it, give --images' * testable}")
+        advice = ". To test it, give --images" if testable else ""
+        return Choice(own, stated, f"{own}, {source}{advice}")
+
     allowed = own if given else found.best.in_order(channels or found.best.channels)
     if allowed != found.best:
         text = f"{allowed}, as given, but {found.best} does better on {found.pictures}"
         return Choice(allowed, False, text, given=True)
-    text = f"{found.best}, {source if found.best == own else f'in place of {own}'}"
     if found.runner_up is None:
-        return Choice(found.best, True, f"{text}; it does best on {found.pictures}")
-    if search.photos:
-        return Choice(
-            found.best, False, f"{text}; too few photos to tell it from {found.runner_up}"
-        )
-    return Choice(found.best, False, f"{text}; only --images could tell it from {found.runner_up}")
+        verdict = f"it does best on {found.pictures}"
+    elif search.photos:
+        verdict = f"too few photos to tell it from {found.runner_up}"
+    else:
+        verdict = f"only --images could tell it from {found.runner_up}"
+    origin = source if found.best == own else f"in place of {own}"
+    return Choice(found.best, found.runner_up is None, f"{found.best}, {origin}; {verdict}")
 
 
 def _yields(
@@ -79,6 +76,9 @@ def _on_drawings(
     search: Search, tested: Tested, preparations: Sequence[Preparation]
 ) -> _Comparison | None:
     own, pictures = preparations[0], search.experiment.drawn(MORE_PICTURES)
+    preparations = _drawings_may_choose(search, tested, preparations)
+    if len(preparations) < 2:
+        return None
     scalings = [each for each in preparations if each.channels == own.channels]
     totals = {
         each: _yields(search, tested, pictures, each).sum()
@@ -87,30 +87,49 @@ def _on_drawings(
     if (swapped := max(totals, key=totals.__getitem__).swapped()) in preparations:
         totals[swapped] = _yields(search, tested, pictures, swapped).sum()
     first = max(totals, key=totals.__getitem__)
-    family = tested.reading.nearest
-    has_own = "mean" in family.defaults or family.name.startswith("yolo")
-    known = tested.reading.is_trained_alike and has_own and family.name not in _MANY_MAKERS
+    found, with_own = (
+        Trial(search.experiment, pictures, each).measure(tested.reading) for each in (first, own)
+    )
     # Under a wrong preparation, a detector that knows none of the objects imagines some.
-    found = Trial(search.experiment, pictures, first).measure(tested.reading)
     if tested.measurement.is_astray and found.hits and found.quality > 0.6:
-        return _Comparison(first, None if found.confirmed else own, "the drawn pictures")
-    if not (
-        found.on_objects and found.accuracy > 0.7 and totals[first] > (_ENOUGH if known else 1)
-    ):
+        return _Comparison(first, None if found.confirmed else own, _DRAWINGS)
+
+    known = _has_known_preparation(tested.reading)
+    if not found.on_objects or found.accuracy <= 0.7 or totals[first] <= (_ENOUGH if known else 1):
         return None
     margin = _MARGIN if known or totals[first] < _ENOUGH else _LEAST_MARGIN
-    as_tight = (
-        found.quality >= Trial(search.experiment, pictures, own).measure(tested.reading).quality
-    )
-    best = first if as_tight and totals[first] > margin * totals[own] else own
+    wins = found.quality >= with_own.quality and totals[first] > margin * totals[own]
+    best = first if wins else own
     runner_up = max((each for each in totals if each != best), key=totals.__getitem__)
     clear = totals[best] > max(_LEAST_MARGIN * totals[runner_up], _ENOUGH)
-    return _Comparison(best, None if clear else runner_up, "the drawn pictures")
+    return _Comparison(best, None if clear else runner_up, _DRAWINGS)
+
+
+def _drawings_may_choose(
+    search: Search, tested: Tested, preparations: Sequence[Preparation]
+) -> Sequence[Preparation]:
+    """Drawings can be easier to see with more contrast, so YOLO's custom and the weights rule."""
+    own, result = preparations[0], tested.measurement
+    is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
+    if is_yolo or not (result.confirmed or result.is_astray):
+        return [own]
+    if not any(own.mean) and search.facts.trained_on_0_to_1():
+        return [each for each in preparations if not any(each.mean)]
+    return preparations
+
+
+def _has_known_preparation(reading: Reading) -> bool:
+    """Whether it is of a family whose detectors nearly all take the same pixels."""
+    family = reading.nearest
+    has_one = "mean" in family.defaults or family.name.startswith("yolo")
+    return has_one and reading.is_trained_alike and family.name not in _MANY_MAKERS
 
 
 def _on_photos(
     search: Search, tested: Tested, preparations: Sequence[Preparation]
 ) -> _Comparison | None:
+    if not search.photos or len(preparations) < 2:
+        return None
     own, few, count = preparations[0], search.photos[: 2 * _FIRST_PHOTOS], len(search.photos) // 2
     totals = {
         each: _yields(search, tested, few, each).sum()

@@ -7,13 +7,13 @@ from functools import cached_property
 from onnxpost.heads import checks, parts
 from onnxpost.heads.checks import Objection
 from onnxpost.heads.experiment import Run, Trial
-from onnxpost.heads.measurement import Measurement
+from onnxpost.heads.measurement import GOOD_PURITY, MANY_BOXES, Measurement
 from onnxpost.heads.readings import Reading
 
 _ODDNESS_COST = 0.95  # an unusual reading must measure better by this factor for each odd part
 _OBJECTION_COST = 0.85
-GOOD_QUALITY = 0.85
-_KEYPOINT_ERROR = 0.12
+GOOD_QUALITY, _GOOD_CODED_QUALITY = 0.85, 0.92
+_KEYPOINT_ERROR = 0.12  # of a box's side
 FINALISTS = 48
 _MOST_MEASURED = 80  # of the plain and of the coded readings that are put together from parts
 
@@ -30,15 +30,21 @@ class Tested:
 
     @cached_property
     def oddness(self) -> float:
+        """The reading's own, and 1 more if the metadata names another number of classes."""
         reading = self.reading
-        return reading.oddness + bool(
-            reading.facts.named_classes and not checks.has_named_classes(reading)
-        )
+        miscounts = reading.facts.named_classes and not checks.has_named_classes(reading)
+        return reading.oddness + (1 if miscounts else 0)
 
     @property
     def is_opposed(self) -> bool:
         """Whether there is more against it than a doubt."""
         return any(each.weight > checks.DOUBT for each in self.objections)
+
+    @property
+    def is_plausible(self) -> bool:
+        """Whether it is more than the least bad of the readings."""
+        has_sizes = not (self.missing or self.reading.guessed_sizes)
+        return has_sizes and not self.is_opposed and self.oddness < 2
 
     @property
     def keypoints_fail(self) -> bool:
@@ -54,28 +60,18 @@ class Tested:
     def convincing(self) -> bool:
         """Whether no other reading need be tried. Plain boxes leave less room for small errors."""
         reading, found = self.reading, self.measurement
-        if (
-            self.objections
-            or self.oddness - reading.unread_cost > 1
-            or reading.may_miss_columns
-            or self.keypoints_fail
-            or found.purity < 0.6
-        ):
-            return False
-        if reading.head.coded:
-            return found.on_objects and found.quality > 0.92
-        return found.on_objects and found.quality > GOOD_QUALITY
+        usual = self.oddness - reading.unread_cost <= 1 and not reading.may_miss_columns
+        sound = not (self.objections or self.keypoints_fail) and found.purity >= GOOD_PURITY
+        needed = _GOOD_CODED_QUALITY if reading.head.coded else GOOD_QUALITY
+        return usual and sound and found.on_objects and found.quality > needed
 
     @property
     def stated(self) -> bool:
         """Whether the file settles it, with decoded boxes and the classes that it names."""
         reading, found = self.reading, self.measurement
         usual = self.oddness == 0 and not (self.objections or reading.head.coded)
-        return (
-            usual
-            and checks.has_named_classes(reading)
-            and (found.confident < 8 or found.agreement > 0.4)
-        )
+        contradicted = found.confident >= MANY_BOXES and found.agreement <= 0.4
+        return usual and checks.has_named_classes(reading) and not contradicted
 
     def measured(self, trial: Trial) -> "Tested":
         return replace(self, measurement=trial.measure(self.reading))

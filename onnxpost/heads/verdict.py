@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.heads.facts import MOST_LISTED
 from onnxpost.heads.measurement import Measurement
 from onnxpost.heads.readings import Reading
 from onnxpost.spec.head import Head
 from onnxpost.utils.text import counted, some
-
-MOST_LISTED = 12
 
 
 class UndecidedHead(OnnxpostError):
@@ -78,10 +77,11 @@ def reasons(reading: Reading) -> tuple[str, ...]:
     """What a reading takes the outputs for."""
     head, facts = reading.head, reading.facts
     units = " from 0 to 1" if head.normalised else "" if head.coded else " in pixels"
+    order = ", y first" if head.y_first else ""
     scores = "probabilities" if head.activation == "none" else f"logits for a {head.activation}"
     lines = [
         f"{some(reading.outputs, MOST_LISTED)}: {roles(head)}",
-        f"boxes are {head.box}{units}{', y first' * head.y_first}, and scores are {scores}",
+        f"boxes are {head.box}{units}{order}, and scores are {scores}",
     ]
     if head.priors:
         strides = ", ".join(str(stride) for stride, _ in head.priors.levels)

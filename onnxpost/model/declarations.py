@@ -11,9 +11,14 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from onnxpost.model.interface import USUAL_SIZE, image_input
-from onnxpost.model.structure import all_graphs, copy_of, declared_shape, stored_tensors
+from onnxpost.model.structure import (
+    LARGEST_SHAPE_CONSTANT,
+    all_graphs,
+    copy_of,
+    declared_shape,
+    stored_tensors,
+)
 
-_LARGEST_SHAPE_CONSTANT = 64
 _USUAL_SIDES = (320, 416, 512, 256, 128, 192, 224, 300, 352, 384, 448, 480, 560, 608, 800, 1024)
 _LEVEL_STRIDES = (8, 16, 32)
 _LONGEST_LIKELY_SIDE = 2048
@@ -61,7 +66,7 @@ def without_stale_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
         getattr(outline.graph, field).extend(getattr(source, field))
     outline.graph.initializer.extend(
         each
-        if math.prod(each.dims) <= _LARGEST_SHAPE_CONSTANT
+        if math.prod(each.dims) <= LARGEST_SHAPE_CONSTANT
         else onnx.TensorProto(name=each.name, dims=each.dims, data_type=each.data_type)
         for each in source.initializer
     )

@@ -1,17 +1,14 @@
 """Running a model on made-up inputs, to see the tensors that it really gives."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.declarations import (
@@ -21,25 +18,18 @@ from onnxpost.model.declarations import (
     without_inner_shapes,
     without_stale_shapes,
 )
-from onnxpost.model.interface import ImageInput, dtype_of, image_input
+from onnxpost.model.feeds import made_up_feeds
+from onnxpost.model.interface import ImageInput, image_input
 from onnxpost.model.prune import freeze
-from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Session, Tensors
+from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Tensors
 from onnxpost.model.structure import (
-    declared_shape,
-    extract,
     opset_of,
-    required_inputs,
-    tensor_names,
 )
+from onnxpost.model.tensors import Watcher
 
-# For dynamic axes, in the first run and in the second. Sides are multiples of every usual stride.
-_LENGTHS = (2100, 1029)
-_SHORT_LENGTHS = (21, 12)  # where one input has several dynamic axes
-_SECOND_IMAGE_SIZES = (256, 384), (384, 256)
 _STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
 _PLACEHOLDER_SIDE = 64  # nothing is detected in less, so a model that runs at more was meant to
 _OLDEST_KEPT_OPSET = 11
-_MOST_INPUT_VALUES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -163,89 +153,3 @@ class Probe:
         return tuple(
             axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=False)
         )
-
-
-class Watcher:
-    """Gives any tensors of a model, as a float32 reader spliced after them sees them.
-
-    That is not always the stored value: onnxruntime skips a rounding to float16 where it can.
-    """
-
-    def __init__(self, model: onnx.ModelProto, names: Sequence[str]) -> None:
-        known = tensor_names(model.graph)
-        for name in names:
-            if name not in known:
-                similar = get_close_matches(name, known) or [v.name for v in model.graph.output]
-                raise OnnxpostError(f"the model has no tensor {name!r}; try {', '.join(similar)}")
-        self._seen = {name: f"onnxpost/seen/{name}" for name in names}
-        self._session = Session(self._with_readers(model))
-        self.dtypes: dict[str, np.dtype[Any]] = {}
-
-    def _with_readers(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        part = extract(model, list(self._seen))
-        for name, seen in self._seen.items():
-            cast = helper.make_node("Cast", [name], [seen], seen, to=onnx.TensorProto.FLOAT)
-            part.graph.node.append(cast)
-            part.graph.output.append(helper.make_empty_tensor_value_info(seen))
-        return part
-
-    def __call__(self, feeds: Tensors) -> Tensors:
-        results = self._session(feeds)
-        self.dtypes = {name: results[name].dtype for name in self._seen}
-        return {name: results[seen] for name, seen in self._seen.items()}
-
-
-def made_up_feeds(
-    model: onnx.ModelProto,
-    batch: int = 1,
-    resized: bool = False,
-    size: tuple[int, int] | None = None,
-) -> Tensors:
-    """Seeded noise for each input, and true values for those that describe the image.
-
-    The other arguments act on dynamic axes: `resized` takes other lengths than the usual ones, or
-    than the image's `size`.
-    """
-    if resized:
-        size = next(other for other in _SECOND_IMAGE_SIZES if other != size)
-    image, rng, feeds = image_input(model, size), np.random.default_rng(0), {}
-    inputs = required_inputs(model.graph)
-    extras = {extra.name: extra for extra in image.extras} if image else {}
-    others = [value for value in inputs if not (image and value.name in (image.name, *extras))]
-    # One length serves all inputs, since they may share an axis.
-    length = (_SHORT_LENGTHS if any(map(_has_free_sides, others)) else _LENGTHS)[resized]
-    for value in inputs:
-        if not value.type.tensor_type.HasField("shape"):
-            raise OnnxpostError(f"the input {value.name!r} has no shape: export it with one")
-        declared = declared_shape(value)
-        free = [length if axis else batch for axis in range(len(declared))]
-        if image and value.name == image.name:
-            declared, (first, last) = image.shape, image.spatial_axes
-            free[first : last + 1] = image.size
-        elif image and len(declared) == 3 and _has_free_sides(value):  # a map over the image
-            free[1:] = image.size
-        shape = [d if isinstance(d, int) else f for d, f in zip(declared, free, strict=True)]
-        if math.prod(shape) > _MOST_INPUT_VALUES:
-            raise OnnxpostError(
-                f"the input {value.name!r} is {shape}, over the limit of {_MOST_INPUT_VALUES:,} "
-                "values: export the model with a smaller batch or size"
-            )
-        if value.name not in extras:
-            feeds[value.name] = _noise(rng, shape, dtype_of(value))
-    if image:
-        count, whole = len(feeds[image.name]) if image.batched else 1, np.ones(image.size, bool)
-        feeds |= {name: extra.feed(whole, count) for name, extra in extras.items()}
-    return feeds
-
-
-def _has_free_sides(value: onnx.ValueInfoProto) -> bool:
-    """Whether several axes after the batch are dynamic."""
-    return sum(not isinstance(length, int) for length in declared_shape(value)[1:]) > 1
-
-
-def _noise(rng: np.random.Generator, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype in (np.uint8, np.int8):
-        return rng.integers(0, 256, shape, np.uint8).view(dtype)
-    if dtype.kind == "f":
-        return np.asarray(rng.random(shape, np.float32), dtype)
-    return np.ones(shape, dtype)

@@ -1,6 +1,7 @@
-"""Learning the shapes, types and constants inside a model, by running it."""
+"""Reading the tensors inside a model, by running it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,16 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import SHAPE_ONLY, downstream, extract, required_inputs, set_outputs
+from onnxpost.model.structure import (
+    SHAPE_ONLY,
+    downstream,
+    extract,
+    required_inputs,
+    set_outputs,
+    tensor_names,
+)
 
 
 def input_dependent(graph: onnx.GraphProto, through_shapes: bool) -> set[str]:
@@ -62,3 +71,33 @@ def _watching(model: onnx.ModelProto, names: list[str], large: set[str]) -> onnx
         outputs.append(add("Shape", [name], f"onnxpost/shape/{name}") if name in large else name)
     set_outputs(graph, outputs)
     return part
+
+
+class Watcher:
+    """Gives any tensors of a model, as a float32 reader spliced after them sees them.
+
+    That is not always the stored value: onnxruntime skips a rounding to float16 where it can.
+    """
+
+    def __init__(self, model: onnx.ModelProto, names: Sequence[str]) -> None:
+        known = tensor_names(model.graph)
+        for name in names:
+            if name not in known:
+                similar = get_close_matches(name, known) or [v.name for v in model.graph.output]
+                raise OnnxpostError(f"the model has no tensor {name!r}; try {', '.join(similar)}")
+        self._seen = {name: f"onnxpost/seen/{name}" for name in names}
+        self._session = Session(self._with_readers(model))
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+
+    def _with_readers(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        part = extract(model, list(self._seen))
+        for name, seen in self._seen.items():
+            cast = helper.make_node("Cast", [name], [seen], seen, to=onnx.TensorProto.FLOAT)
+            part.graph.node.append(cast)
+            part.graph.output.append(helper.make_empty_tensor_value_info(seen))
+        return part
+
+    def __call__(self, feeds: Tensors) -> Tensors:
+        results = self._session(feeds)
+        self.dtypes = {name: results[name].dtype for name in self._seen}
+        return {name: results[seen] for name, seen in self._seen.items()}

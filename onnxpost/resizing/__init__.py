@@ -14,8 +14,8 @@ import operator
 import onnx
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import image_input
-from onnxpost.model.probe import made_up_feeds
 from onnxpost.model.structure import inlined
 from onnxpost.resizing.axes import NotResizableError, Side
 from onnxpost.resizing.proof import prove

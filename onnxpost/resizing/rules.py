@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, QUANTISED_OPERANDS
 from onnxpost.resizing.axes import (
     BATCH,
     AtMost,
@@ -30,7 +31,6 @@ from onnxpost.resizing.axes import (
 from onnxpost.resizing.tracer import Tracer
 
 Outputs = list[list[Axis]]
-_LARGEST_SHAPE_CONSTANT = 64
 
 
 def inferred(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
@@ -42,7 +42,7 @@ def inferred(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         axes = tracer.axes(name)
         shape = [repr(axis) if varies(axis) else length(axis, tracer.exported) for axis in axes]
         types[name] = tensor_type(tracer.tensors[name].dtype, shape)
-        if name not in tracer.traced and tracer.tensors[name].size <= _LARGEST_SHAPE_CONSTANT:
+        if name not in tracer.traced and tracer.tensors[name].size <= LARGEST_SHAPE_CONSTANT:
             constants[name] = numpy_helper.from_array(tracer.tensors[name], name)
     with suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
         schema = onnx.defs.get_schema(node.op_type, tracer.graph.opset, node.domain)
@@ -77,9 +77,7 @@ def broadcasting(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
 
 
 def concat(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    operands = range(len(node.input))[
-        slice(None) if node.op_type == "Concat" else slice(2, None, 3)
-    ]
+    operands = range(len(node.input))[QUANTISED_OPERANDS.get(node.op_type, slice(None))]
     axes, at = _aligned(tracer, node, node.output[0]), tracer.parameter(node, "axis", 0)
     parts = [tracer.axes(node.input[index])[at] for index in operands]
     axes[at] = (tracer.shape(node.output[0])[at],)
@@ -217,7 +215,7 @@ def _look_up(tracer: Tracer, node: onnx.NodeProto, at: int) -> Outputs:
     """A constant that is read at computed indices, as anchors are after TopK, is a grid too."""
     known = [axis for axes in tracer.traced.values() for axis in axes if varies(axis)]
     by_length = {length(axis, tracer.exported): axis for axis in known}
-    axes = tracer.axes(node.input[node.op_type == "GatherElements"])
+    axes = tracer.axes(node.input[1 if node.op_type == "GatherElements" else 0])
     rows = tracer.shape(node.input[0])[at]
     axes[at] = by_length.get(rows, (rows,))
     tracer.continue_grid(node, 0, axes)

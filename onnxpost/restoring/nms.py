@@ -57,10 +57,10 @@ def remove_nms(original: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Swap:
     if nms.op_type in ("Loop", "Scan", "If"):
         raise Unreadable(f"it runs inside a {nms.op_type} node")
     is_plugin = is_nms(nms) and nms.op_type != "NonMaxSuppression"
-    # Rotated NMS begins by sorting the scores.
-    scores = (
-        nms.input[1] if is_nms(nms) else next(n for n in old.nodes if n.op_type == "TopK").input[0]
-    )
+    if is_nms(nms):
+        scores = nms.input[1]
+    else:  # rotated NMS begins by sorting the scores
+        scores = next(node for node in old.nodes if node.op_type == "TopK").input[0]
     parts = range(old.levels(scores))
     if is_plugin:
         settings, labels = plugin_settings(nms), None
@@ -95,15 +95,8 @@ def _around(
 
     Boxes are taken from where the outputs take them: those that NMS sees may have class offsets.
     """
-    gathers = [n for n in old.nodes if old.is_selecting(n) and n.input[0] not in old.picks]
     own = downstream(old.graph, nms.output)  # an export may have one NMS for each image
-    gathers = [node for node in gathers if node.input[1] in own]
-    labels = [node.input[0] for node in gathers if old.is_label(node.input[0])]
-    labels = [node.output[0] for node in old.nodes if node.op_type == "ArgMax"] + labels
-    gathers = [node for node in gathers if node.input[0] not in labels]
-    scores = old.origin(old.all_rows(scores, 0), RESHAPING)
-    of_scores = [n for n in gathers if old.origin(old.all_rows(n.input[0], 0), RESHAPING) == scores]
-    of_boxes = [node for node in gathers if node not in of_scores]
+    labels, of_scores, of_boxes = _gathered(old, own, scores)
     sources = [node.input[0] for node in of_boxes] or [nms.input[0]]
     settings = graph_settings(old, nms, sources)
     # Weighted NMS compares its picks with all boxes again, and sums those that overlap.
@@ -121,7 +114,24 @@ def _around(
         reported = [[old.all_rows_of_output(name, part, boxes) for name in ends] for part in parts]
     else:
         reported = [[old.all_rows(name, part) for name in sources] for part in parts]
-    return settings, next(iter(labels), None), reported
+    return settings, labels, reported
+
+
+def _gathered(
+    old: Selection, picks: set[str], scores: str
+) -> tuple[str | None, list[onnx.NodeProto], list[onnx.NodeProto]]:
+    """Any tensor of labels, the nodes that gather scores at `picks`, and the other gathers."""
+
+    def origin(name: str) -> str:
+        return old.origin(old.all_rows(name, 0), RESHAPING)
+
+    gathers = [node for node in old.nodes if old.is_selecting(node) and node.input[1] in picks]
+    gathers = [node for node in gathers if node.input[0] not in old.picks]
+    labels = [node.output[0] for node in old.nodes if node.op_type == "ArgMax"]
+    labels += [node.input[0] for node in gathers if old.is_label(node.input[0])]
+    gathers, wanted = [node for node in gathers if node.input[0] not in labels], origin(scores)
+    of_scores = [node for node in gathers if origin(node.input[0]) == wanted]
+    return next(iter(labels), None), of_scores, [n for n in gathers if n not in of_scores]
 
 
 def _carrying(old: Selection, gathers: list[onnx.NodeProto]) -> set[str]:

@@ -9,6 +9,7 @@ import onnx
 
 from onnxpost.model.prune import prune
 from onnxpost.model.structure import (
+    QUANTISED_OPERANDS,
     attributes_of,
     copy_of,
     downstream,
@@ -18,20 +19,15 @@ from onnxpost.model.structure import (
 )
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor
 
-# Where the operands of a quantised operator are. Each is followed by its scale and zero point.
-_OPERANDS = {
-    "QLinearConcat": slice(2, None, 3),
-    **dict.fromkeys(["QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"], slice(0, 4, 3)),
-    **dict.fromkeys(["QLinearSigmoid", "QLinearSoftmax", "QLinearLeakyRelu"], slice(0, 1)),
-}
-
 
 def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in which nothing after the last layers with weights is quantised.
 
     Takes QDQ and QOperator files. Returns the model itself if its decoding is in float already.
     """
-    if not any(node.op_type in {"QuantizeLinear", *_OPERANDS} for node in model.graph.node):
+    if not any(
+        node.op_type in {"QuantizeLinear", *QUANTISED_OPERANDS} for node in model.graph.node
+    ):
         return model
     result = copy_of(model)
     graph, edit = result.graph, Editor(result.graph)
@@ -65,10 +61,10 @@ def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> lis
     """The outputs of a node's float equivalent; none if it is to stay as it is."""
     if node.op_type == "QuantizeLinear" or (node.op_type in QUANTISING and node.input[0] in floats):
         return [edit.add("Identity", floats.get(node.input[0], node.input[0]))]
-    if node.op_type in _OPERANDS:
+    if node.op_type in QUANTISED_OPERANDS:
         operands = [
             floats.get(node.input[at]) or _dequantised(edit, *node.input[at : at + 3])
-            for at in range(len(node.input))[_OPERANDS[node.op_type]]
+            for at in range(len(node.input))[QUANTISED_OPERANDS[node.op_type]]
         ]
         attributes = {key: value for key, value in attributes_of(node).items() if key != "opset"}
         return [edit.add(node.op_type.removeprefix("QLinear"), *operands, **attributes)]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxpost.model.probe import Watcher, made_up_feeds
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import (
     SHAPE_ONLY,
@@ -21,6 +21,7 @@ from onnxpost.model.structure import (
     subgraphs,
     upstream,
 )
+from onnxpost.model.tensors import Watcher
 from onnxpost.restoring.edit import MOVING, RESHAPING, Editor
 
 GATHERS = {"Gather", "GatherND", "GatherElements", "Compress"}

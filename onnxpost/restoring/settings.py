@@ -11,6 +11,7 @@ from onnxpost.restoring.edit import MOVING, RESHAPING
 from onnxpost.restoring.selection import GATHERS, Selection, Unreadable
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import MOST_DETECTIONS
+from onnxpost.spec.schema import given
 
 # The attributes of TensorRT's, MMDeploy's and Paddle's NMS nodes, in lower case without "_".
 _PLUGIN_OPTIONS = {
@@ -46,21 +47,22 @@ class Settings:
 
 def plugin_settings(node: onnx.NodeProto) -> Settings:
     """From the attributes of a node such as EfficientNMS_TRT or BatchedNMS_TRT."""
-    given = {
+    stated = {
         name.lower().replace("_", ""): np.ravel(value)[0].item()
         for name, value in attributes_of(node).items()
     }
-    options: dict[str, Any] = {"multi_label": True, "agnostic": bool(given.get("classagnostic"))}
+    options: dict[str, Any] = {"multi_label": True, "agnostic": bool(stated.get("classagnostic"))}
     for option, names in _PLUGIN_OPTIONS.items():
         for name in names:
-            options |= {option: _short(given[name])} if given.get(name, -1) >= 0 else {}
+            if stated.get(name, -1) >= 0:
+                options[option] = _short(stated[name])
     if "top_k" in options:
         options["top_k_per"] = "class"
     # These count pixels inclusively unless their boxes are normalised; MMDeploy's never does.
     if node.op_type.startswith(("BatchedNMS", "MultiClassNMS")):
-        options["plus_one"] = not given.get("isnormalized", given.get("normalized", True))
-    background = next((value for name, value in given.items() if "background" in name), -1)
-    centred, logits = bool(given.get("boxcoding")), bool(given.get("scoreactivation"))
+        options["plus_one"] = not stated.get("isnormalized", stated.get("normalized", True))
+    background = next((value for name, value in stated.items() if "background" in name), -1)
+    centred, logits = bool(stated.get("boxcoding")), bool(stated.get("scoreactivation"))
     return Settings(node.op_type, options, None, centred, background, logits)
 
 
@@ -69,48 +71,71 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
 
     `reported` are the tensors from which the outputs take the rows that survive.
     """
-    rotated = nms.op_type != "NonMaxSuppression"
-    centred = rotated or bool(attributes_of(nms).get("center_point_box"))
-    found = Settings("rotated NMS" if rotated else nms.op_type, centred=centred, rotated=rotated)
-    options, scores = found.options, []
-    if not rotated:
-        cap, iou, score = (old.scalar(nms.input, position) for position in (2, 3, 4))
-        if cap == 0 or not any(nms.input[2:3]):
-            raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
-        found.per_class = cap if cap and cap <= MOST_DETECTIONS else None
-        options |= {} if iou is None else {"iou": _short(iou)}
-        scores += [0.0] * (len(nms.input) < 5) if score is None else [score]
+    if nms.op_type == "NonMaxSuppression":
+        found = _operator_settings(old, nms)
     else:
-        options["iou"] = _short(old.threshold(nms))
+        iou = _short(old.threshold(nms))
+        found = Settings("rotated NMS", {"iou": iou}, centred=True, rotated=True)
+    _read_comparisons(old, found)
+    _read_caps(old, found)
+    _read_offsets(old, found, upstream(old.graph, nms.input[:1]) - upstream(old.graph, reported))
+    if any(n.op_type == "NonZero" and old.source(n.input[0], MOVING) == nms for n in old.nodes):
+        found.background = 0  # Paddle drops the picks of class 0
+    return found
+
+
+def _operator_settings(old: Selection, nms: onnx.NodeProto) -> Settings:
+    """A threshold that the app feeds is left out."""
+    cap, iou, score = (old.scalar(nms.input, position) for position in (2, 3, 4))
+    if cap == 0 or not any(nms.input[2:3]):
+        raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
+    if len(nms.input) < 5:
+        score = 0.0
+    options = given({"iou": _short(iou), "score": score and _short(max(score, 0.0))})
+    per_class = cap if cap and cap <= MOST_DETECTIONS else None
+    return Settings(
+        nms.op_type, options, per_class, bool(attributes_of(nms).get("center_point_box"))
+    )
+
+
+def _read_comparisons(old: Selection, found: Settings) -> None:
+    """The least side of a box, the highest score threshold, and the nodes that read a threshold."""
     for node in old.nodes:
-        after = node.output[0] in old.picks
         if node.op_type == "NonMaxSuppression" and len(node.input) == 5:
             found.score_readers.append((node.output[0], 4))
-        elif (limit := old.threshold(node)) and not (rotated and after):
-            if old.source(node.input[0], RESHAPING).op_type == "Sub":  # a side of a box
-                options["min_size"] = _short(limit)
-            elif 0 < limit < 1:
-                scores.append(limit)
-                found.score_readers.append((node.output[0], 1))
-        elif node.op_type == "TopK" and (cap := _cap(old, node.input[1:])):
-            options["max_det" if after else "top_k"] = cap
+        limit = old.threshold(node)
+        if not limit or (found.rotated and node.output[0] in old.picks):
+            continue
+        if old.source(node.input[0], RESHAPING).op_type == "Sub":  # a side of a box
+            found.options["min_size"] = _short(limit)
+        elif 0 < limit < 1:
+            found.options["score"] = max(_short(limit), found.options.get("score", 0))
+            found.score_readers.append((node.output[0], 1))
+
+
+def _read_caps(old: Selection, found: Settings) -> None:
+    """A cap before the NMS is `top_k`, and one after it `max_det`."""
+    for node in old.nodes:
+        if node.op_type == "TopK" and (cap := _cap(old, node.input[1:])):
+            after = node.output[0] in old.picks
+            found.options["max_det" if after else "top_k"] = cap
             if not after and old.source(node.input[0], RESHAPING).op_type == "ReduceMax":
                 found.best_anchors = cap
-        elif node.op_type == "Slice" and _takes_first_picks(old, node):
-            options |= {"max_det": cap} if (cap := _cap(old, node.input[2:3])) else {}
-        elif node.op_type == "NonZero" and old.source(node.input[0], MOVING) == nms:
-            found.background = 0  # Paddle drops the picks of class 0
-    options |= {"score": _short(max(*scores, 0.0))} if scores else {}
-    # Boxes that only NMS sees may be moved apart by their class, or be a pixel larger.
-    for_nms = upstream(old.graph, nms.input[:1]) - upstream(old.graph, reported)
-    options |= {"agnostic": True, "plus_one": False}
-    for node in (n for n in old.nodes if n.op_type in ("Add", "Mul") and n.output[0] in for_nms):
-        factor = old.scalar(node.input, 1)
-        if any(map(old.is_label, node.input)) or (factor or 0) >= _LEAST_CLASS_OFFSET:
-            options["agnostic"] = False
-        elif node.op_type == "Add" and factor == 1 and not rotated:
-            options["plus_one"] |= old.source(node.input[0], MOVING).op_type != "ReduceMax"
-    return found
+        elif _takes_first_picks(old, node) and (cap := _cap(old, node.input[2:3])):
+            found.options["max_det"] = cap
+
+
+def _read_offsets(old: Selection, found: Settings, only_for_nms: set[str]) -> None:
+    """Boxes that only the NMS sees may be moved apart by their class, or be a pixel larger."""
+    found.options |= {"agnostic": True, "plus_one": False}
+    for node in old.nodes:
+        if node.op_type not in ("Add", "Mul") or node.output[0] not in only_for_nms:
+            continue
+        operand = old.scalar(node.input, 1) or 0
+        if any(map(old.is_label, node.input)) or operand >= _LEAST_CLASS_OFFSET:
+            found.options["agnostic"] = False
+        elif node.op_type == "Add" and operand == 1 and not found.rotated:
+            found.options["plus_one"] |= old.source(node.input[0], MOVING).op_type != "ReduceMax"
 
 
 def complete(found: Settings, head: Head, one_score: bool, parts: int, levels: int) -> None:
@@ -142,9 +167,8 @@ def _short(number: Any) -> Any:
     """A float32 or float16 as it was typed: 0.7, and not 0.699999988."""
     if not isinstance(number, float):
         return number
-    return float(
-        str(np.float16(number) if float(np.float16(number)) == number else np.float32(number))
-    )
+    half = np.float16(number)
+    return float(str(half if float(half) == number else np.float32(number)))
 
 
 def _cap(old: Selection, names: list[str]) -> int | None:
@@ -155,12 +179,17 @@ def _cap(old: Selection, names: list[str]) -> int | None:
         if (value := old.value(name, RESHAPING | {"ReduceMin"})) is not None:
             caps += [int(each) for each in value.ravel() if 0 < each <= MOST_DETECTIONS]
         elif node.op_type in ("Concat", "Min", "Where", "Clip"):
-            caps += filter(None, [_cap(old, node.input[node.op_type == "Where" :])])
+            operands = node.input[1:] if node.op_type == "Where" else node.input[:]
+            caps += filter(None, [_cap(old, operands)])
     return min(caps, default=None)
 
 
 def _takes_first_picks(old: Selection, node: onnx.NodeProto) -> bool:
-    """Whether a Slice cuts the list of picks short, and not their columns."""
-    source = old.source(node.input[0], RESHAPING | GATHERS)
-    is_list = node.input[0] in old.picks and source.op_type in ("NonMaxSuppression", "TopK")
+    """Whether a node is a Slice that cuts the list of picks short, and not their columns."""
+    if node.op_type != "Slice" or node.input[0] not in old.picks:
+        return False
+    is_list = old.source(node.input[0], RESHAPING | GATHERS).op_type in (
+        "NonMaxSuppression",
+        "TopK",
+    )
     return is_list and (len(node.input) < 4 or old.scalar(node.input, 3) == 0)

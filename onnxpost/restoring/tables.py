@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import image_input, metadata_pair
-from onnxpost.model.probe import Watcher, made_up_feeds
 from onnxpost.model.structure import attributes_of, upstream
+from onnxpost.model.tensors import Watcher
 from onnxpost.restoring.edit import MOVING, RESHAPING, Array
 from onnxpost.restoring.selection import Selection, Unreadable
 from onnxpost.restoring.settings import Settings

@@ -228,11 +228,7 @@ class Head(Schema):
     def unshared(self, tensor: Tensor) -> list[int]:
         """With `shared_classes`: the channels that make a row for each prior of a cell in turn."""
         assert self.priors is not None
-        per_cell, start = (
-            len(self.priors.sizes[0]) if self.priors.sizes else self.priors.per_cell,
-            0,
-        )
-        rows: list[list[int]] = [[] for _ in range(per_cell)]
+        start, rows = 0, [list[int]() for _ in range(self.priors.in_first_cell)]
         for column in tensor.columns:
             width = self.width(column)
             for prior, row in enumerate(rows):

@@ -81,6 +81,11 @@ class Priors(Schema):
         squares = [((stride, stride),) * self.per_cell for stride in self.strides]
         return list(zip(self.strides, self.sizes or squares, strict=True))
 
+    @property
+    def in_first_cell(self) -> int:
+        """How many priors a cell of the finest level has."""
+        return len(self.sizes[0]) if self.sizes else self.per_cell
+
     def side(self, length: Any, stride: Any, divide: Callable[..., Any] = floordiv) -> Any:
         """The cells along an image's side: an int, an array or a graph's Value."""
         return divide(length + (stride - 1 if self.sides == "ceil" else 1), stride)

@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.utils.files import read_text
 
 _LARGEST_TOML = 1 << 20
 
@@ -68,15 +69,12 @@ def given(choices: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in choices.items() if value is not None}
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    with path.open("rb") as stream:
-        contents = stream.read(_LARGEST_TOML + 1)
-    if len(contents) > _LARGEST_TOML:
-        raise OnnxpostError(f"{path} is over 1 MiB, which no settings are: give a TOML file")
+def read_toml(path: Path, fix: str = "Check the path") -> dict[str, Any]:
+    text = read_text(path, _LARGEST_TOML, fix)
     try:
-        return tomllib.loads(contents.decode("utf-8-sig"))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise OnnxpostError(f"{path} is not TOML in UTF-8: {error}") from None
+        raise OnnxpostError(f"{path} is not TOML: {error}") from None
 
 
 def check_version(version: object, readable: int, source: object) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import MOST_DETECTIONS, Options
 from onnxpost.spec.schema import Schema, check_version, read_toml
-from onnxpost.utils.files import PathLike, reading
+from onnxpost.utils.files import PathLike
 
 STYLE_VERSION = 1
 # The most samples along a side of a bin, fixed or adaptive.
@@ -175,8 +175,7 @@ def load_style(source: Style | PathLike) -> Style:
     if isinstance(source, str) and source in STYLES:
         return STYLES[source]
     path, names = Path(source), " or ".join(STYLES)
-    with reading(path, f"Give {names}, or a TOML file"):
-        data = read_toml(path)
+    data = read_toml(path, f"Give {names}, or a TOML file")
     check_version(data.get("version", STYLE_VERSION), STYLE_VERSION, path)
     if (base := str(data.pop("extends", None))) not in STYLES:
         raise OnnxpostError(f'{path} must begin with extends = "NAME", where NAME is {names}')

@@ -83,9 +83,8 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
 def stamp(model: onnx.ModelProto, detector: onnx.ModelProto, recipe: Recipe) -> None:
     """Give a model the detector's metadata and the recipe."""
     theirs = metadata_of(detector)
-    ours = ({"names": str(recipe.names)} if recipe.names else {}) | layout_metadata(
-        detector, recipe
-    )
+    ours = {"names": str(recipe.names)} if recipe.names else {}
+    ours |= layout_metadata(detector, recipe)
     replaced = {key: theirs.get(key) for key, value in ours.items() if theirs.get(key) != value}
     stored = recipe.replace(replaced_metadata=replaced).model_dump_json()
     helper.set_model_props(model, theirs | ours | {RECIPE_KEY: stored})

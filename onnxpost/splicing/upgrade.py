@@ -5,7 +5,7 @@ from onnx import helper, version_converter
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.builder import OLDEST_OPSET
-from onnxpost.model.probe import made_up_feeds
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import Session, same_but_for_rounding
 from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of, required_inputs

@@ -99,11 +99,11 @@ def _unwritable(path: PathLike, error: OSError) -> OnnxpostError:
     return OnnxpostError(f"cannot write {path}: {error.strerror}. Choose another place")
 
 
-def read_text(path: PathLike, most_bytes: int = 1 << 26) -> str:
+def read_text(path: PathLike, most_bytes: int = 1 << 26, fix: str = "Check the path") -> str:
     """A UTF-8 file, with or without a byte order mark."""
-    with reading(path), Path(path).open("rb") as stream:
+    with reading(path, fix), Path(path).open("rb") as stream:
         if os.fstat(stream.fileno()).st_size > most_bytes:
-            raise OnnxpostError(f"{path} is over the limit of {most_bytes:,} bytes. Check the path")
+            raise OnnxpostError(f"{path} is over the limit of {most_bytes:,} bytes. {fix}")
         contents = stream.read(most_bytes)
     try:
         return contents.decode("utf-8-sig")

@@ -11,9 +11,10 @@ import onnx
 from onnxpost.graphs.frames.resize import BLOCK, EVEN_RATIOS
 from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
-from onnxpost.model.probe import Probe, Sample, Watcher
+from onnxpost.model.probe import Probe, Sample
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import tensor_names
+from onnxpost.model.tensors import Watcher
 from onnxpost.reference.frames.preprocess import Placement, prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, YUV_FORMATS, Options

@@ -90,13 +90,8 @@ def inspect(
     if outputs:
         words += ["--outputs", outputs if isinstance(outputs, str) else ",".join(outputs)]
     if images is not None and save_head is None:
-        words += [
-            "--images",
-            *(
-                _word(each, "PHOTO")
-                for each in (images if isinstance(images, list | tuple) else [images])
-            ),
-        ]
+        photos = images if isinstance(images, list | tuple) else [images]
+        words += ["--images", *(_word(each, "PHOTO") for each in photos)]
     return Inspection(
         *interface,
         found.head.name,
@@ -118,7 +113,7 @@ def _notes(found: Recognition) -> list[str]:
     notes = [*found.reasons, *known, *(f"Doubt: {each}" for each in found.confirmation.doubts)]
     if not found.plausible:
         return [*notes, "This reading is probably wrong. Correct it, and remove each leading #."]
-    return notes + ["Check this reading: attach would not choose it."] * bool(found.question)
+    return [*notes, "Check this reading: attach would not choose it."] if found.question else notes
 
 
 def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool = True) -> None:

@@ -15,14 +15,8 @@ from onnxpost.evaluation.labels import LabelFiles
 from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.evaluation.plots import check_plot, plot_search
 from onnxpost.evaluation.postprocessors import PostProcessors
-from onnxpost.evaluation.search import (
-    FEWEST_TO_JUDGE,
-    Choice,
-    Goal,
-    Halves,
-    choose,
-    settings_to_try,
-)
+from onnxpost.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
+from onnxpost.evaluation.settings import Goal, settings_to_try
 from onnxpost.evaluation.task import FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names

@@ -14,7 +14,8 @@ from onnxpost.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.evaluation.matching import Truth
 from onnxpost.evaluation.metrics import measure
 from onnxpost.evaluation.outcomes import Objects, Outcomes, judge
-from onnxpost.evaluation.search import Goal, Halves, best_scores, choose, settings_to_try
+from onnxpost.evaluation.search import Halves, choose
+from onnxpost.evaluation.settings import Goal, best_scores, settings_to_try
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
 from tests.support.helpers import SHAPES, floats
@@ -180,7 +181,7 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
 )
 def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, options):
     """The labels lack most circles, so that class needs a threshold of its own."""
-    monkeypatch.setattr("onnxpost.evaluation.search._FEWEST_FOR_CLASS_SCORE", 5)
+    monkeypatch.setattr("onnxpost.evaluation.settings._FEWEST_FOR_CLASS_SCORE", 5)
     coco = json.loads(data[1].read_text())
     coco["annotations"] = [
         a for a in coco["annotations"] if a["category_id"] > 10 or a["area"] > 900

@@ -120,7 +120,7 @@ def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
 def test_the_first_biases_show_whether_the_inputs_were_centred():
     centred = shapes_after(("Mul", np.float32(0.3)), ("Add", np.float32(0.66)))
     for detector, expected in ((onnx.load(SHAPES), True), (centred, False)):
-        assert read_facts(Probe(detector, ["output0"]), False).trained_on_0_to_1 == expected
+        assert read_facts(Probe(detector, ["output0"]), False).trained_on_0_to_1() == expected
 
 
 def test_a_named_head_whose_boxes_miss_is_refused_with_the_evidence():

@@ -105,7 +105,7 @@ FLAT = "[10, 13, 16, 30, 33, 23]"
         (OWN.replace('"box"]', '"bbox"]'), r"tensors\.0\.columns\.3 is 'bbox'"),
         (OWN.replace(', "box"]', "]"), "tensors: .*'box'"),
         (OWN.replace("BNC", "NCHW"), r"tensors\.0\.axes is 'NCHW'"),
-        ("#" * (1 << 21), "over 1 MiB"),
+        ("#" * (1 << 21), "over the limit of 1,048,576 bytes"),
     ],
     ids=lambda value: value[-30:],
 )

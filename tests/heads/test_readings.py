@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
+from onnxpost.heads.enumeration import of_families, with_stock_anchors
 from onnxpost.heads.facts import read_facts
-from onnxpost.heads.readings import of_families, with_stock_anchors
 from onnxpost.model.probe import Probe
 from onnxpost.splicing.append import append
 from tests.support.networks import fitted, form, network

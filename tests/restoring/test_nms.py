@@ -9,7 +9,7 @@ import pytest
 
 import onnxpost
 from onnxpost import OnnxpostError
-from onnxpost.model.probe import made_up_feeds
+from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.structure import all_nodes, upstream
 from onnxpost.model.support import is_ours
 from onnxpost.restoring import restore

@@ -71,22 +71,12 @@ class _File(_Entry):
 
 def read_coco(source: Path, folder: ImageFolder) -> Dataset:
     contents = _parse(source)
-    for kind, entries in (("image", contents.images), ("category", contents.categories)):
-        if repeated := [key for key, n in Counter(each.id for each in entries).items() if n > 1]:
-            raise OnnxpostError(
-                f"{source} repeats the {kind} id {some(repeated)}: give each {kind} its own"
-            )
+    _check_ids(source, contents)
     classes = {each.id: (each.name or "").strip() or str(each.id) for each in contents.categories}
     objects: dict[int | str, list[LabelledObject]] = {image.id: [] for image in contents.images}
     for index, each in enumerate(contents.annotations):
-        where = f"{source}: annotations[{index}]"
-        for key, known in (("image_id", objects), ("category_id", classes)):
-            if getattr(each, key) not in known:
-                raise OnnxpostError(
-                    f"{where} has the {key} {getattr(each, key)}, which the file does not list. "
-                    "List it, or remove the annotation"
-                )
-        objects[each.image_id].append(_object(where, each))
+        objects[each.image_id].append(_object(f"{source}: annotations[{index}]", each))
+
     images = []
     for entry in contents.images:
         if not (name := entry.file_name or entry.coco_url):
@@ -111,6 +101,22 @@ def read_coco(source: Path, folder: ImageFolder) -> Dataset:
     )
     has_parent &= all(each.category_id for each in contents.annotations)
     return Dataset(source, "COCO", images, dict(sorted(classes.items())), notes, has_parent)
+
+
+def _check_ids(source: Path, contents: _File) -> None:
+    """Each id is listed once, and each annotation has ids that are listed."""
+    for kind, entries in (("image", contents.images), ("category", contents.categories)):
+        ids = Counter(each.id for each in entries)
+        if repeated := [key for key, count in ids.items() if count > 1]:
+            raise OnnxpostError(
+                f"{source} repeats the {kind} id {some(repeated)}: give each {kind} its own"
+            )
+        for index, each in enumerate(contents.annotations):
+            if (own := getattr(each, f"{kind}_id")) not in ids:
+                raise OnnxpostError(
+                    f"{source}: annotations[{index}] has the {kind}_id {own}, which the file does "
+                    "not list. List it, or remove the annotation"
+                )
 
 
 def _parse(source: Path) -> _File:

@@ -54,10 +54,9 @@ def _convolve(
         raise NotFusableError("it changes the size of the map")
 
     segment = source.segments[0]
+    earlier = expressions_under(expressions_in(segment.columns))
     on_map = source.concat_axis is None and segment.is_map
-    if on_map and not any(
-        isinstance(t, Grouped) for t in expressions_under(expressions_in(segment.columns))
-    ):
+    if on_map and not any(isinstance(each, Grouped) for each in earlier):
         bias = np.zeros(len(weights), np.float32) if bias is None else bias
         settings = tuple(pads.tolist()), tuple(dilations.tolist()), quantisation
         expr = Convolution(
@@ -67,9 +66,8 @@ def _convolve(
         if prefiltered := view.prefiltered.get(view.name):
             others = np.setdiff1d(range(expr.width), prefiltered).tolist()
             dense = expr.only(prefiltered).columns
-            channels[prefiltered] = DenseChannels(
-                view.name, len(dense), dense, segment.grid
-            ).columns
+            looked_up = DenseChannels(view.name, len(dense), dense, segment.grid)
+            channels[prefiltered] = looked_up.columns
             channels[others] = expr.only(others).columns
         return [IndexMap((Segment.of_map(segment.grid, channels),))]
     if spans.any() or quantisation or bias is not None or attributes.get("group", 1) > 1:

@@ -26,16 +26,11 @@ def concat(view: NodeView) -> list[IndexMap]:
     if len(names) == 1:
         return followed
     grids = {segment.grid for index_map in followed for segment in index_map.segments}
-    if all(index_map.concat_axis in (None, axis) for index_map in followed) and (
-        len(grids) > 1 or any(index_map.crosses_cells(axis) for index_map in followed)
-    ):
+    joins_levels = len(grids) > 1 or any(each.crosses_cells(axis) for each in followed)
+    if joins_levels and all(each.concat_axis in (None, axis) for each in followed):
         if len(followed) < len(names):
             raise NotFusableError("one of its inputs comes from no feature map")
-        return [
-            IndexMap(
-                tuple(segment for index_map in followed for segment in index_map.segments), axis
-            )
-        ]
+        return [IndexMap(tuple(segment for each in followed for segment in each.segments), axis)]
     parts = view.aligned(names)
     parts[0].within_cells(axis)
     segments = tuple(
@@ -51,12 +46,11 @@ def slice_(view: NodeView) -> list[IndexMap]:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:
             raise NotFusableError("it steps backwards")
+        takes_all = start == 0 and step == 1 and end >= 2**31 - 1
         if (view.shape()[axis] != index_map.shape[axis]).any():
             length = fixed(index_map.shape[index_map.within_cells(axis)])
             index_map = _take(index_map, axis, range(length)[start:end:step])
-        elif index_map.crosses_cells(axis % index_map.rank) and (
-            start or step > 1 or end < 2**31 - 1
-        ):
+        elif not takes_all and index_map.crosses_cells(axis % index_map.rank):
             raise NotFusableError("it could cut cells from a larger input")
     return [index_map]
 

@@ -11,13 +11,11 @@ from onnxpost.fusing.quantisation import EIGHT_BITS, Quantiser
 from onnxpost.fusing.rules.moving import concat
 from onnxpost.fusing.rules.pointwise import elementwise, pointwise
 from onnxpost.fusing.tensor_info import NotFusableError
+from onnxpost.model.structure import QUANTISED_OPERANDS
 
-# The inputs that are operands, each followed by its scale and zero point, and the result's scale.
-_INPUTS = {
-    "QLinearConcat": (slice(2, None, 3), 0),
-    **dict.fromkeys(["QLinearAdd", "QLinearMul"], (slice(0, 4, 3), 6)),
-    **dict.fromkeys(["QLinearSigmoid", "QLinearLeakyRelu"], (slice(1), 3)),
-}
+# The input that holds the scale of the result.
+_RESULT_SCALES = {"QLinearConcat": 0, "QLinearAdd": 6, "QLinearMul": 6}
+_RESULT_SCALES |= {"QLinearSigmoid": 3, "QLinearLeakyRelu": 3}
 
 
 def real(view: NodeView, index: int = 0) -> IndexMap:
@@ -55,7 +53,7 @@ def rounded(view: NodeView, source: IndexMap, quantiser: Quantiser) -> IndexMap:
 
 
 def q_linear(view: NodeView) -> list[IndexMap]:
-    operands, result = _INPUTS[view.node.op_type]
+    operands, result = QUANTISED_OPERANDS[view.node.op_type], _RESULT_SCALES[view.node.op_type]
     sources = {view.node.input[at]: real(view, at) for at in range(len(view.node.input))[operands]}
     op_type = view.node.op_type.removeprefix("QLinear")
     node = helper.make_node(op_type, view.node.input[operands], view.node.output, **view.attributes)
@@ -67,7 +65,7 @@ def q_linear(view: NodeView) -> list[IndexMap]:
     return [rounded(view, computed, view.quantiser(view.node, result))]
 
 
-RULES = dict.fromkeys(_INPUTS, q_linear) | {
+RULES = dict.fromkeys(_RESULT_SCALES, q_linear) | {
     "DequantizeLinear": lambda view: [real(view)],
     "QuantizeLinear": lambda view: [rounded(view, view.source, view.quantiser(view.node, 1))],
 }

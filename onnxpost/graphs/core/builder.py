@@ -16,12 +16,12 @@ from onnx import helper, numpy_helper
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.emit import Body, Emitter, Node, tensor_type
 from onnxpost.graphs.core.value import Operand, Shape, Size, Value
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
 
 OLDEST_OPSET = 11
 PREFIX = "onnxpost"
 # The opset from which an operator takes its axes as an input; 18 for the other reductions.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
-_LARGEST_SHAPE_CONSTANT = 64
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -260,7 +260,7 @@ class Graph:
         contents = {
             name: numpy_helper.from_array(value.known, name)
             for name, value in inputs.items()
-            if value.known is not None and value.known.size <= _LARGEST_SHAPE_CONSTANT
+            if value.known is not None and value.known.size <= LARGEST_SHAPE_CONSTANT
         }
         # GreaterOrEqual and LessOrEqual lack an inference of their own in many versions.
         schema = onnx.defs.get_schema(node.op_type.removesuffix("OrEqual"), self.opset)

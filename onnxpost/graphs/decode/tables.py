@@ -104,12 +104,8 @@ class DenseTable:
     def _column(self, index: int) -> Value:
         """[B, N]: one column, where columns come last."""
         flat = self._tensor.reshape(self.batch, -1)
-        if (
-            self._width == 1
-            or isinstance(self.anchors, Value)
-            or isinstance(self.batch, Value)
-            or self.batch != 1
-        ):
+        one_image = isinstance(self.batch, int) and self.batch == 1
+        if self._width == 1 or isinstance(self.anchors, Value) or not one_image:
             return flat[:, index :: self._width]
         places = ops.arange(flat.graph, self.anchors)[None] * self._width + index
         return ops.take_along(flat, places.astype(np.int32), 1)  # faster than a Slice with a step

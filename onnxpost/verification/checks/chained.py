@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxpost.model.probe import Watcher
 from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 from onnxpost.two_stage.build import Stage
 from onnxpost.two_stage.fit import Parts

@@ -111,10 +111,9 @@ def _compare_rows(name: str, found: Array, table: Array, anchors: Array) -> None
     if found.size != expected.size:
         raise Fault(f"they do not have the shape of {name}; is that the right original?")
     found = found.reshape(expected.shape)
-    if len(
-        wrong := np.argwhere(~np.isclose(found, expected, 0, network_slack(table, (0, 1)), True))
-    ):
-        first = tuple(wrong[0])
+    close = np.isclose(found, expected, 0, network_slack(table, (0, 1)), equal_nan=True)
+    if not close.all():
+        first = tuple(np.argwhere(~close)[0])
         raise Fault(
             f"{name} has {expected[first]:.6g} at anchor {anchors[first[1]]}, column {first[2]}, "
             f"and the fused model {found[first]:.6g}; is that the right original?"

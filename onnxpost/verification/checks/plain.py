@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from onnxpost.model.probe import Watcher
 from onnxpost.model.runtime import Session, same_but_for_rounding
 from onnxpost.model.structure import part_after
+from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 from onnxpost.verification.compare.outputs import compare_outputs
 from onnxpost.verification.driver import Driver
@@ -34,18 +34,15 @@ def check_detector(driver: Driver) -> None:
 
 def check_synthetic_outputs(driver: Driver) -> None:
     """Our nodes, cut from the detector, find the objects that we write into its outputs."""
-    recipe, head = driver.recipe, driver.recipe.head
+    recipe, head, classes = driver.recipe, driver.recipe.head, driver.recipe.head.width("classes")
     cuts = {recipe.spliced_name(name): driver.original.dtype(name) for name in recipe.outputs}
     session = Session(part_after(driver.model, cuts), threads=1)
     for options, thresholds in driver.settings():
         for run in driver.noise[:2]:
             like = [_with_anchors(run.tensors[name]) for name in recipe.outputs]
             batch = len(like[0]) if "B" in head.tensors[0].axes else 1
-            cases = [
-                *synthetic_cases(
-                    options, head.width("classes"), run.size, head.exact_scores, run.placement
-                ).items()
-            ]
+            named = synthetic_cases(options, classes, run.size, head.exact_scores, run.placement)
+            cases = list(named.items())
             for start in range(0, len(cases), batch):
                 group = [cases[(start + index) % len(cases)] for index in range(batch)]
                 encoded = encode_objects(head, like, [objects for _, objects in group], run.size)

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxpost.model.probe import Probe, made_up_feeds
+from onnxpost.model.feeds import made_up_feeds
+from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import (
     all_graphs,
@@ -141,25 +142,26 @@ def _compare(
         return 0, len(boxes) + int(found)
     slack = _PRECISION * abs(boxes).max()
     matches = [(span, (abs(span[:, None] - boxes) <= slack).all(2)) for span in spans]
-    theirs, same = max(matches, key=lambda match: match[1].sum())
+    theirs, same = max(matches, key=lambda match: match[1].sum())  # same is [old rows, our rows]
     rows = [each.reshape(len(theirs), -1) for each in results if each.size % len(theirs) == 0]
     columns = np.hstack(rows).T
-    counts, our_counts = np.ptp(theirs, axis=1) > 0, np.ptp(boxes, axis=1) > 0  # no padding
+    old_real, our_real = np.ptp(theirs, axis=1) > 0, np.ptp(boxes, axis=1) > 0  # no padding
+
     scored = [same & np.isclose(each[:, None], ours.scores, _PRECISION, 0) for each in columns]
     best = int(np.argmax([each.sum() for each in scored]))
     if scored[best].sum() > same.any(0).sum() / 2:  # some exports give no scores
-        scores = columns[best]
+        same, scores = scored[best], columns[best]
         # Where the cap cuts between equal scores, either may stay.
         last = ours.scores[-1] if len(boxes) == options.max_det else 0
-        counts &= (scores > 0) & (scores != last)
-        our_counts &= ours.scores != last
-        same = scored[best]
-    labels = [each for each in columns if (each == each.round()).all() and each[counts].any()]
+        old_real &= (scores > 0) & (scores != last)
+        our_real &= ours.scores != last
+
+    labels = [each for each in columns if (each == each.round()).all() and each[old_real].any()]
     # Some exports number the classes without the background.
     shifts = (0, 1) if swap.head.background == "first" else (0,)
     labelled = [same & (each[:, None] + n == ours.labels) for each in labels for n in shifts]
     same = max(labelled, key=np.sum, default=same)
-    alone = (counts & ~same.any(1)).sum() + (our_counts & ~same.any(0)).sum()
+    alone = (old_real & ~same.any(1)).sum() + (our_real & ~same.any(0)).sum()
     return int(same.any(0).sum()), int(alone)
 
 

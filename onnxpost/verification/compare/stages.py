@@ -127,9 +127,8 @@ class StageComparison:
             at = images[index], rows[index]
             pasted = paste_probabilities(small[index], boxes[at], frame, style.paste)
             margin = pasted - style.threshold
-            if wrong := (
-                (masks[at] != (margin > 0)) & (abs(margin) > tolerances.MASK_PROBABILITY_SLACK)
-            ).sum():
+            sure = abs(margin) > tolerances.MASK_PROBABILITY_SLACK
+            if wrong := ((masks[at] != (margin > 0)) & sure).sum():
                 raise Fault(f"the mask of row {rows[index]} has {wrong} wrong pixels")
 
     def _to_frame(self, boxes: Array) -> Array:
@@ -151,11 +150,8 @@ def _replay_proposals(
             return
         excess, spare = overlap[index] - rules.iou, shortest[index] - rules.min_side
         allowed = excess <= slack[index] and spare >= -SIDE_SLACK
-        if (
-            allowed
-            and row < len(answer)
-            and abs(answer[row] - box).max() <= PROPOSAL_SLACK * max(size)
-        ):
+        is_next = row < len(answer) and abs(answer[row] - box).max() <= PROPOSAL_SLACK * max(size)
+        if allowed and is_next:
             same = levels == levels[index]
             overlap[same] = np.maximum(overlap[same], iou(box[None], boxes[same])[0])
             row += 1

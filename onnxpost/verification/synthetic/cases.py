@@ -116,12 +116,12 @@ class _Cases:
         for name, labels in groups.items():
             threshold = self.thresholds[labels]
             step = np.maximum(threshold * _STEP, 1e-5)
-            near = [threshold + step, threshold - step, threshold / 2, *[threshold] * exact]
+            near = [threshold + step, threshold - step, threshold / 2]
+            if exact:
+                near.append(threshold)
             if len(scores := np.concatenate(near).clip(0, 1)):
-                yield (
-                    name,
-                    self.objects(self.apart(len(scores)), scores, np.tile(labels, len(near))),
-                )
+                boxes = self.apart(len(scores))
+                yield name, self.objects(boxes, scores, np.tile(labels, len(near)))
 
     def around_min_size(self) -> Iterator[tuple[str, Objects]]:
         """A box that is too small scores higher, so it shows if it is dropped too late."""

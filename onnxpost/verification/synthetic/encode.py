@@ -42,10 +42,10 @@ def encode_objects(
         for name, table in columns.items():
             extra = rng.normal(size=(len(boxes), table.shape[2]))
             table[image, anchors] = encoded.get(name, extra)
-    prototypes = (
-        [rng.standard_normal(like[-1].shape, np.float32)] if "coefficients" in columns else []
-    )
-    return _write_columns(head, columns, like) + prototypes
+    tensors = _write_columns(head, columns, like)
+    if "coefficients" in columns:
+        tensors.append(rng.standard_normal(like[-1].shape, np.float32))  # the prototypes
+    return tensors
 
 
 def _has_limited_reach(head: Head) -> bool:
@@ -117,7 +117,7 @@ def _encode_centre_and_size(head: Head, boxes: Array, priors: Array) -> Array:
 
 
 def _encode_scores(head: Head, scores: Array, rng: np.random.Generator) -> dict[Column, Array]:
-    scores = scores ** (1 + head.square_root)
+    scores = scores ** (2 if head.square_root else 1)
     factor_power, class_power = head.powers
     background = {"first": 0, "last": -1}.get(head.background)
     if background is not None:
@@ -131,10 +131,8 @@ def _encode_scores(head: Head, scores: Array, rng: np.random.Generator) -> dict[
         share = rng.uniform(best.clip(0.1, 1), 1)
         if head.shared_classes or (head.activation == "softmax" and background is None):
             share = np.where(best > 0, best, 1)  # the class's own score can only be 1
-        encoded[factor], scores = (
-            _unsquashed(head, (share * (best > 0)) ** (1 / factor_power)),
-            scores / share,
-        )
+        encoded[factor] = _unsquashed(head, (share * (best > 0)) ** (1 / factor_power))
+        scores = scores / share
     scores = scores ** (1 / class_power)
     if head.has("label"):
         best = _unsquashed(head, scores.max(1, keepdims=True))
