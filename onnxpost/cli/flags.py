@@ -1,17 +1,16 @@
 """Flags that commands share, and those that are generated from `Options`."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.spec.options import Options
-
-Command = TypeVar("Command", bound=Callable[..., None])
+from onnxpost.spec.options import Options, flag_of
 
 
 def _file_name(text: str | Path) -> Path:
@@ -36,8 +35,8 @@ NamesFlag = Annotated[
     str | None,
     typer.Option(
         metavar="A,B,...|FILE|coco80",
-        help="The model's class names in its own order: a list, a text or YAML file, or coco80, "
-        "coco91 or voc20.",
+        help="The model's class names in its own order: a list, a text, YAML or JSON file, or "
+        "coco80, coco91 or voc20.",
     ),
 ]
 PhotosFlag = Annotated[
@@ -51,7 +50,6 @@ IgnoreFlag = Annotated[
 ]
 
 OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
-_LISTS = ("classes", "size", "fill", "mean", "std")
 _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
     "classes": "A,B,...",
     "class_score": "A=SCORE,...",
@@ -68,20 +66,32 @@ def split_list(text: str | None) -> list[str] | None:
     return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
 
 
-def _split_pairs(text: str | None) -> dict[str, str] | None:
-    """`a=1, b=2` as a dict."""
-    if text is None:
+def _joined_list(texts: list[str] | None) -> list[str] | None:
+    """The items of a flag that may be given several times."""
+    return split_list(",".join(text.strip("[]() ") for text in texts)) if texts else None
+
+
+def _joined_pairs(texts: list[str] | None) -> dict[str, str] | None:
+    """Likewise, for items such as `a=1`."""
+    if not texts:
         return None
-    pairs = [item.rpartition("=") for item in split_list(text) or [""]]
+    pairs = [item.rpartition("=") for item in _joined_list(texts) or [""]]
     scores = {name.strip(): value.strip() for name, _, value in pairs}
     if "" in scores or len(scores) < len(pairs):
         raise OnnxpostError(
-            f"--class-score is {text!r}: name each class once, as in person=0.5,car=0.3"
+            f"--class-score is {','.join(texts)!r}: name each class once, as in person=0.5,car=0.3"
         )
     return scores
 
 
-def with_options(command: Command) -> Command:
+_REPEATABLE = {"classes": _joined_list, "class_score": _joined_pairs}
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    **_REPEATABLE,
+    **dict.fromkeys(["size", "fill", "mean", "std"], split_list),
+}
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command that takes **options a flag for each field of `Options`."""
     signature = inspect.signature(command)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
@@ -91,9 +101,14 @@ def with_options(command: Command) -> Command:
         )
         for name in Options.model_fields
     ]
-    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return command
+
+    @functools.wraps(command)
+    def parsing(**arguments: Any) -> None:
+        command(**arguments | {name: parse(arguments[name]) for name, parse in _PARSERS.items()})
+
+    parsing.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    parsing.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return parsing
 
 
 def _flag(name: str) -> Any:
@@ -106,10 +121,5 @@ def _flag(name: str) -> Any:
     metavar = _METAVARS.get(name, "NUMBER")
     if get_origin(field.annotation) is Literal:
         metavar = "|".join(get_args(field.annotation))
-    callback = _split_pairs if name == "class_score" else split_list if name in _LISTS else None
-    option = typer.Option(flag, metavar=metavar, help=field.description, callback=callback)
-    return Annotated[str | None, option]
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    option = typer.Option(flag, metavar=metavar, help=field.description)
+    return Annotated[list[str] | None if name in _REPEATABLE else str | None, option]

@@ -27,7 +27,9 @@ _NEAR = 0.12  # of a box's side: the distance between two centres on one object
 _LOG_SCALES = np.linspace(-1.5, 1.5, 151)
 _FEWEST_CUT = 6  # boxes that end at an edge, for each of the two scales
 _ENOUGH_WEIGHT = 0.3  # of pairs with other priors, for a prior's size to count as measured
-_UNSCALED = Objection("nothing showed the scale of its anchors, which --images would", DOUBT)
+_UNSCALED = Objection(
+    "nothing showed the scale of its anchors; photos of large objects in --images can", DOUBT
+)
 
 
 class FittedAnchors(NamedTuple):

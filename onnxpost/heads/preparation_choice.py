@@ -56,7 +56,7 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     if found.runner_up is None:
         verdict = f"it does best on {found.pictures}"
     elif search.photos:
-        verdict = f"too few photos to tell it from {found.runner_up}"
+        verdict = f"these photos do not tell it from {found.runner_up}"
     else:
         verdict = f"only --images could tell it from {found.runner_up}"
     origin = source if found.best == own else f"in place of {own}"

@@ -22,6 +22,7 @@ Tensors = dict[str, NDArray[Any]]
 Provider = str | tuple[str, Mapping[str, Any]]  # a name, or a name with its options
 SessionOptions: TypeAlias = onnxruntime.SessionOptions
 _FATAL_ONLY = 4
+_MOST_THREADS = 1024
 
 
 class RuntimeRefusal(OnnxpostError):
@@ -46,6 +47,8 @@ class Session:
         providers: str | Sequence[Provider] | None = None,
         options: SessionOptions | None = None,
     ) -> None:
+        if not 0 <= threads <= _MOST_THREADS:
+            raise OnnxpostError(f"threads is {threads}: give 1 to {_MOST_THREADS}, or 0 for any")
         chosen = _available([providers] if isinstance(providers, str) else providers or ["cpu"])
         if options is None:
             options = SessionOptions()

@@ -14,7 +14,12 @@ from onnxpost.restoring.nms import Swap, final_nms, remove_nms
 from onnxpost.restoring.quantised import with_float_decoding
 from onnxpost.restoring.selection import Unreadable, is_nms
 from onnxpost.restoring.settings import Settings
-from onnxpost.restoring.spliced import chosen_options, given_names, without_our_nodes
+from onnxpost.restoring.spliced import (
+    chosen_options,
+    given_names,
+    has_own_outputs,
+    without_our_nodes,
+)
 from onnxpost.spec.head import Head
 from onnxpost.spec.recipe import find_recipe, read_recipe
 
@@ -56,6 +61,8 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
     found = Restored(model, named)
     if recipe := find_recipe(model):
         note = "Removed the post-processing that onnxpost had attached"
+        if has_own_outputs(model, recipe):
+            note += ", and the graph that was spliced on after it"
         detector, head = without_our_nodes(model, recipe), None if named else recipe.head
         found = Restored(detector, named or recipe.outputs, head, chosen_options(recipe), (note,))
         found = replace(found, names=None if named else given_names(recipe))

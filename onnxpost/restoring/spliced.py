@@ -1,5 +1,6 @@
 """Taking our own post-processing off a model again."""
 
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -10,7 +11,7 @@ from onnxpost.model.interface import class_names
 from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
 from onnxpost.model.tiled import per_tile_model
-from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
 from onnxpost.spec.vocabularies import UNUSED
 
@@ -58,6 +59,19 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
     return chosen | (
         {"top_k": usual.top_k} if usual.top_k and recipe.head.name == "restored" else {}
     )
+
+
+def dropped_flags(old: Recipe, new: Recipe, choices: Collection[str]) -> str:
+    """The flags of the `old` recipe that the `new` one lacks, although no choice replaced them."""
+    usual = Options.parse(old.head.defaults)
+    changed = (name for name, value in old.options if value != getattr(new.options, name))
+    dropped = (name for name in changed if getattr(old.options, name) != getattr(usual, name))
+    return ", ".join(flag_of(name) for name in dropped if name not in choices)
+
+
+def has_own_outputs(model: onnx.ModelProto, recipe: Recipe) -> bool:
+    """Whether `splice` has given the model outputs that its recipe does not explain."""
+    return not {value.name for value in model.graph.output} <= {*recipe.options.reserved_names}
 
 
 def given_names(recipe: Recipe) -> list[str] | None:

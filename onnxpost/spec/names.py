@@ -1,5 +1,6 @@
 """Class names: reading them as users have them, and finding the class that a name stands for."""
 
+import json
 import os
 import re
 import unicodedata
@@ -18,7 +19,7 @@ from onnxpost.utils.text import some
 # A file, a built-in list such as "coco80", "a,b,c", or the names themselves.
 Names: TypeAlias = PathLike | Sequence[str]
 YAML_SUFFIXES = (".yaml", ".yml")
-_FILE_SUFFIXES = (*YAML_SUFFIXES, ".txt", ".names", ".labels")
+_FILE_SUFFIXES = (*YAML_SUFFIXES, ".json", ".txt", ".names", ".labels")
 _LARGEST_FILE = 1 << 22
 
 
@@ -46,18 +47,31 @@ def _is_file_name(source: PathLike) -> bool:
 
 
 def read_names(file: Path) -> dict[int, str]:
-    """From a file with one name a line, or from `names` in a YAML file. Empty if that has none."""
-    if file.suffix.lower() not in YAML_SUFFIXES:
-        lines = read_text(file, _LARGEST_FILE).splitlines()
-        return dict(enumerate(filter(None, map(str.strip, lines))))
-    names = read_yaml(file).get("names", [])
+    """From a file with one name a line, or from a JSON or YAML file. Empty if that has none."""
+    suffix = file.suffix.lower()
+    if suffix == ".json":
+        names = _read_json(file)
+    elif suffix in YAML_SUFFIXES:
+        names = read_yaml(file).get("names", [])
+    else:
+        names = [*filter(None, map(str.strip, read_text(file, _LARGEST_FILE).splitlines()))]
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not all(
         number.isdecimal() and isinstance(name, str) for number, name in names.items()
     ):
-        raise OnnxpostError(f"{file}: write `names` as a list, or as lines such as `0: person`")
+        raise OnnxpostError(f"{file}: write the names as a list, or by number, as in `0: person`")
     return dict(sorted((int(number), name.strip()) for number, name in names.items()))
+
+
+def _read_json(file: Path) -> Any:
+    """Hugging Face's config.json has the names under `id2label`."""
+    text = read_text(file, _LARGEST_FILE)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OnnxpostError(f"correct {file}, which is not valid JSON: {error}") from None
+    return data.get("id2label", data.get("names", data)) if isinstance(data, dict) else data
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -76,15 +90,17 @@ def name_key(name: str) -> str:
 
 
 def labels_of(name: object, names: Mapping[int, str]) -> list[Any]:
-    """The classes that have this name. A number stands for itself."""
-    if not isinstance(name, str) or re.fullmatch(r"\s*-?\d+\s*", name):
+    """The classes that have this name. A number stands for itself, unless it can only be a name."""
+    if not isinstance(name, str):
         return [name]
+    exact = [label for label, own in names.items() if own == name.strip()]
+    if re.fullmatch(r"\s*-?\d{1,18}\s*", name):
+        return exact if exact and int(name) > max(names) else [name]
     if not names:
         raise OnnxpostError(
             f"this model has no class names, so {name!r} cannot be found: give the class's number, "
             "or store the names with --names"
         )
-    exact = [label for label, own in names.items() if own == name.strip()]
     if found := exact or [k for k, own in names.items() if name_key(own) == name_key(name)]:
         return found
     spelled = {name_key(own): own for own in names.values()}

@@ -17,10 +17,13 @@ MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
 _LEAST_STD = 0.05  # of pixels from 0 to 1; ncnn and MNN state smaller numbers, as factors
+_LARGEST_LEVEL = 65_535
 # For these, pydantic would report a failure for each part or form.
 _FORMS = {
     "fill": "a grey from 0 to 255, three such values, or mean",
     "size": f"the height and the width, each from 1 to {LONGEST_SIDE}, as in 384,640",
+    "classes": "one or more names or numbers from 0, as in person,car or 0,2",
+    "class_score": "classes with scores from 0 to below 1, as in person=0.5,car=0.3",
     "batch": f"a number from 1 to {LARGEST_BATCH}, or any",
 }
 
@@ -146,7 +149,7 @@ class Options(Schema):
     @field_validator(*_FORMS, mode="wrap")
     @classmethod
     def _check_form(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
-        single = isinstance(value, list | tuple) and len(value) == 1
+        single = info.field_name == "fill" and isinstance(value, list | tuple) and len(value) == 1
         try:
             return validate(value[0] if single else value)
         except ValueError:
@@ -233,24 +236,40 @@ class Options(Schema):
 
 
 def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """The choices, with a `mean` and `std` for pixels from 0 to 1 restated for 0 to 255."""
-    given = Options.parse({name: choices[name] for name in ("mean", "std") if name in choices})
+    """The choices, with a `mean`, `std` or `fill` for pixels from 0 to 1 restated for 0 to 255."""
+    given = Options.parse(
+        {name: choices[name] for name in ("mean", "std", "fill") if name in choices}
+    )
     largest_mean, largest_std = max(map(abs, given.mean)), max(given.std)
     if largest_std < _LEAST_STD:
         divisors = ",".join(f"{1 / factor:.4g}" for factor in given.std)
         raise OnnxpostError(f"--std divides, and yours looks like a factor: give --std {divisors}")
+    if min(given.std) < _LEAST_STD or max(largest_mean, largest_std) > _LARGEST_LEVEL:
+        raise OnnxpostError(
+            f"--mean and --std are pixel values: give at most {_LARGEST_LEVEL:,}, and a --std of "
+            f"at least {_LEAST_STD}"
+        )
     if largest_std < 1 < largest_mean:
         divisors = ",".join(f"{255 * value:.5g}" for value in given.std)
         raise OnnxpostError(
             f"--mean is for pixels from 0 to 255, and --std for 0 to 1: give --std {divisors}"
         )
     small_mean = 0 < largest_mean < 1
-    fractions = {"mean": small_mean, "std": largest_std < 1 or (small_mean and largest_std == 1)}
+    fractions = {
+        "mean": small_mean,
+        "std": largest_std < 1 or (small_mean and largest_std == 1),
+        "fill": isinstance(given.fill, tuple) and 0 < max(given.fill) < 1,
+    }
     return dict(choices) | {
         name: [round(255 * value, 6) for value in getattr(given, name)]
         for name, is_fraction in fractions.items()
         if is_fraction
     }
+
+
+def flag_of(name: str) -> str:
+    """An option as the command line spells it."""
+    return f"--{name.replace('_', '-')}"
 
 
 # The inputs of a tunable model, by option name.

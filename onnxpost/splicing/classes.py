@@ -31,21 +31,24 @@ def names_by_label(
         has = f"the model has {counted(len(foreground), 'class')}"
         if not exact and count == ROOM_FOR_LABELS:
             has = f"at most {count:,} are taken where a model does not show its number of classes"
+        listed = (
+            counted(given, "name") if 0 in names else f"the numbers {min(names)} to {given - 1}"
+        )
         raise OnnxpostError(
-            f"--names has {counted(given, 'name')}, but {has}: give a name for each class, in the "
-            f"model's order, and {UNUSED} for a class that has none"
+            f"--names has {listed}, but {has}: give a name for each class, in the "
+            f"model's order from 0, and {UNUSED} for a class that has none"
         )
     return {label: name for label, name in names.items() if name != UNUSED}
 
 
 def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
     """The choices, with each class name in `classes` and `class_score` replaced by its number."""
-    result = dict(choices)
-    if isinstance(classes := choices.get("classes"), str):
-        classes = classes.split(",")
+    result, classes, scores = dict(choices), choices.get("classes"), choices.get("class_score")
+    if isinstance(classes, str | int):
+        classes = str(classes).split(",")
     if isinstance(classes, list | tuple):
         result["classes"] = [label for name in classes for label in labels_of(name, names)]
-    if isinstance(scores := choices.get("class_score"), Mapping):
+    if isinstance(scores, Mapping):
         result["class_score"] = [
             (label, score) for name, score in scores.items() for label in labels_of(name, names)
         ]

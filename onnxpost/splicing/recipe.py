@@ -22,7 +22,7 @@ from onnxpost.splicing.classes import (
 )
 from onnxpost.splicing.frames import canvas_input, with_settled_fit
 
-_MOST_PIXELS = 8192 * 4096
+_SHORTEST_SIDE, _MOST_PIXELS = 16, 8192 * 4096
 
 
 def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,6 +31,8 @@ def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
     size = Options.parse(in_pixel_units(without_class_options(choices))).size
     if size and size[0] * size[1] > _MOST_PIXELS:
         raise OnnxpostError(f"--size is over the limit of {_MOST_PIXELS:,} pixels: use --tile")
+    if size and min(size) < _SHORTEST_SIDE:
+        raise OnnxpostError(f"--size is in pixels: give sides of {_SHORTEST_SIDE} or more")
     return choices
 
 

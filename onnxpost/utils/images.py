@@ -99,12 +99,13 @@ def read_image(source: ImageSource) -> Pixels:
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
+    is_wide_tiff = image.format == "TIFF" and image.mode == "I"
     image.load()  # which turns a TIFF upright, and drops its orientation
     # Not ImageOps.exif_transpose: it writes the metadata back, and fails on any odd tag.
     with suppress(SyntaxError, KeyError):  # unreadable EXIF, or none that asks for a turn
         image = image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range, not 8 or 16 bits")
+    if image.mode == "F" or is_wide_tiff:
+        raise ValueError("its pixels have 32 bits and an unknown range, not 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -13,6 +13,7 @@ from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.scenes import generate_scene
+from onnxpost.spec.options import flag_of
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images, read_image
 from onnxpost.utils.progress import tracked
@@ -23,6 +24,9 @@ _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
 _IMAGE_OPTIONS = {
     f"recipe.options.{name}" for name in ("fit", "fill", "channels", "mean", "std", "size")
 }
+# These shape the file, and leave its detections as they are.
+_FORM_OPTIONS = {"layout", "tunable", "require_thresholds", "standalone", "fuse", "static"}
+_FORM_OPTIONS |= {"preprocess", "pixels", "batch"}
 
 
 def diff_runs(
@@ -88,8 +92,21 @@ def _add_generated(found: DetectionDifference, old: onnx.ModelProto, new: onnx.M
             "these models differ before their post-processing, which only photos with objects in "
             "them can show: give some"
         )
+    # A scene holds too little to try a threshold, a cap or a tile.
+    if found.equal and found.images == scenes_run and (untried := _other_options(old, new)):
+        raise OnnxpostError(
+            f"these models differ in {', '.join(untried)}, which only photos with objects in them "
+            "can show here: give some"
+        )
     counts = {"generated scene": scenes_run, "synthetic test case": found.images - scenes_run}
     found.source = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+
+def _other_options(old: onnx.ModelProto, new: onnx.ModelProto) -> list[str]:
+    """The flags whose values differ, and can change the detections."""
+    before, after = read_recipe(old).options, read_recipe(new).options
+    changed = (name for name, value in before if value != getattr(after, name))
+    return [flag_of(name) for name in changed if name not in _FORM_OPTIONS]
 
 
 def _takes_images(model: onnx.ModelProto) -> bool:

@@ -194,7 +194,10 @@ def _bare_subject(
     recipe, restored = attached.recipe, attached.prepared.restored
     usual = dict(Options()) | recipe.head.defaults | restored.options(choices)
     deployed = recipe.options.replace(score=usual["score"])
-    notes = [*restored.notes, "The bare detector was measured with the NMS shown."]
+    notes = [
+        *attached.prepared.notes(files.folder.root),
+        "The bare detector was measured with the NMS shown.",
+    ]
     return _Subject(attached.model, recipe.options, deployed, {}, notes)
 
 

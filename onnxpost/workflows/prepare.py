@@ -14,13 +14,15 @@ from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.resizing import resize
 from onnxpost.restoring import Restored, restore
+from onnxpost.restoring.spliced import dropped_flags
 from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import Options, in_pixel_units
-from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.splicing.bare_detector import BareDetector, examine
 from onnxpost.splicing.classes import with_class_numbers, without_class_options
 from onnxpost.splicing.recipe import write_recipe
 from onnxpost.splicing.upgrade import upgrade
+from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource
 
 _NOT_STANDALONE = (
@@ -35,6 +37,21 @@ class Prepared:
     recipe: Recipe
     restored: Restored  # what was removed to get the bare detector
     exported: BareDetector  # at the size and batch of the export
+
+    def notes(self, photos: PathLike) -> list[str]:
+        """What was removed and what is in doubt, for a command that has these labelled `photos`."""
+        known = self.exported.recognition.confirmation
+        notes = [
+            *self.restored.notes,
+            *(f"A doubt about the head: {text}." for text in known.doubts),
+        ]
+        parts = {"decoding": known.head_confirmed, "pixel scaling": known.preparation_confirmed}
+        if unconfirmed := [name for name, confirmed in parts.items() if not confirmed]:
+            notes.append(
+                f"The detector's {' and its '.join(unconfirmed)} could not be confirmed. If the "
+                f"figures are low, test it with `onnxpost inspect MODEL --images {photos}`."
+            )
+        return notes
 
 
 def prepare(
@@ -79,7 +96,11 @@ def prepare(
         own = _resized_head(exported.recognition.head, image, options)
         tensors = exported.recognition.outputs
         detector = examine(resized, own, tensors, images=images, choices=general)
-    return Prepared(detector, write_recipe(detector, choices, names), restored, exported)
+    recipe = write_recipe(detector, choices, names)
+    if (earlier := find_recipe(model)) and (dropped := dropped_flags(earlier, recipe, choices)):
+        note = f"These options do not carry over, so give them again to keep them: {dropped}"
+        restored = replace(restored, notes=(*restored.notes, note))
+    return Prepared(detector, recipe, restored, exported)
 
 
 def _resized_head(head: Head, exported: ImageInput, options: Options) -> Head:

@@ -112,7 +112,7 @@ def tune(
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
     postprocessors = PostProcessors(prepared.detector, recipe, settings)
     records, samples = _sweep(task, postprocessors, settings, progress)
-    notes = [*prepared.restored.notes, *task.notes()]
+    notes = [*prepared.notes(files.folder.root), *task.notes()]
     choice = choose(
         settings, lru_cache(1)(lambda i: Outcomes(records[i], task.objects)), aim, halves
     )

@@ -64,7 +64,7 @@ def contents(folder):
         ("good.onnx --top-k-per level", "add --top-k"),
         ("good.onnx --class-score circle", "person=0.5"),
         ("good.onnx --class-score circle=0.5,0=0.3", "twice"),
-        ("good.onnx --class-score circle=nan", "finite"),
+        ("good.onnx --class-score circle=nan", "scores from 0 to below 1"),
         ("good.onnx --class-score 7=0.5", "no class 7"),
         ("good.onnx --names coco80", "80 names, but the model has 3"),
         ("good.onnx --names coco8", "1 name, but the model has 3 classes"),

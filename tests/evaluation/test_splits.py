@@ -52,6 +52,15 @@ def test_data_yaml_as_tools_write_it(tmp_path, monkeypatch, folders, text):
     assert counts(root, "data.YAML") == [2]
 
 
+@pytest.mark.parametrize("label", ["labels/val/a.TXT", "labels/val/A.txt", "Labels/VAL/a.txt"])
+def test_data_yaml_finds_labels_in_any_letter_case(tmp_path, label):
+    root = write_set(tmp_path, "images/{}", "written/{}")
+    (root / label).parent.mkdir(parents=True)
+    (root / "written/val/a.txt").rename(root / label)
+    (file := root / "data.yaml").write_text("val: images/val\nnames: [cat]")
+    assert counts(None, file) == [2]
+
+
 def test_data_yaml_with_lists_of_images(tmp_path):
     root = write_set(tmp_path, "images/{}", "labels/{}")
     (root / "some.txt").write_text(f"./images/test/a.jpg\n\n{root}/images/train/a.jpg\n")

@@ -128,6 +128,19 @@ def test_synthetic_outputs_do_not_vouch_for_what_they_skip():
         onnxpost.diff_runs(attached(**blind), attached(**blind, channels="bgr"))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "flag"),
+    [
+        ({"tile": 640}, {"preprocess": True}, "--tile"),
+        ({"tile": 640}, {"tile": 640, "overlap": 0.3}, "--overlap"),
+        ({"fuse": True}, {"fuse": True, "max_det": 200}, "--max-det"),
+    ],
+)
+def test_scenes_alone_do_not_vouch_for_options_that_they_cannot_try(old, new, flag):
+    with pytest.raises(OnnxpostError, match=f"differ in {flag}, which only photos"):
+        onnxpost.diff_runs(attached(**old), attached(**new))
+
+
 def test_the_command(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnxpost.attach(SHAPES, "hard.onnx", verify=False, iou=0.3)

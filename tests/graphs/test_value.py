@@ -88,6 +88,12 @@ def test_the_nms_functions_refuse_options_of_whole_models(option):
         reference.nms(*crowd(0), **option)
 
 
+@pytest.mark.parametrize("index", [4, -5, [0, 4]])
+def test_a_known_index_out_of_range_is_refused_as_in_numpy(index):
+    with pytest.raises(IndexError, match="out of range"):
+        graphs.Graph().input("boxes", ["n", 4])[:, index]
+
+
 def test_a_misspelt_box_format_is_refused():
     with pytest.raises(OnnxpostError, match="no box format 'xyhw'"):
         reference.convert_boxes(crowd(0)[0], "xyhw", "xyxy")

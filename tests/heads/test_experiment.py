@@ -148,7 +148,7 @@ def test_photos_choose_the_scaling_and_say_when_they_are_too_few():
     found = examine(onnx.load(SHAPES), keys, images=SCENES).recognition
     assert found.head.defaults["std"] == [255] * 3
     few = examine(onnx.load(SHAPES), images=SCENES[:2]).recognition.confirmation
-    assert not few.preparation_confirmed and "too few photos" in few.preparation
+    assert not few.preparation_confirmed and "photos do not tell" in few.preparation
 
 
 def test_a_given_preparation_rules_and_is_not_called_confirmed():

@@ -157,6 +157,12 @@ def test_a_provider_that_does_not_start_is_an_error(monkeypatch):
         Detector(model, providers="cuda")
 
 
+@pytest.mark.parametrize("threads", [-1, 2**40])
+def test_an_absurd_number_of_threads_is_refused(threads):
+    with pytest.raises(OnnxpostError, match="give 1 to 1024"):
+        Detector(onnxpost.attach(SHAPES, verify=False), threads=threads)
+
+
 def test_dicts_are_plain():
     found = detector(shapes_model(1, "keypoints"))(PHOTO)
     first = json.loads(json.dumps(found.to_dicts({int(found.labels[0]): "best"})))[0]

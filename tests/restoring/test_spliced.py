@@ -5,6 +5,7 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.spec.recipe import read_recipe
+from onnxpost.workflows.attach import attach_and_report
 from tests.restoring.forms import FORMS, KNOWN, bare, with_nms
 from tests.support.helpers import SHAPES, boxes_detector
 
@@ -68,3 +69,23 @@ def test_a_head_file_rules_over_the_old_thresholds():
     head = {"extends": "yolov8", "defaults": {"score": 0.61, "iou": 0.31, "sigma": 0.21}}
     options = read_recipe(onnxpost.attach(detector, head=head, iou=0.41, **KNOWN)).options
     assert (options.score, options.iou, options.sigma) == (0.61, 0.41, 0.21)
+
+
+def test_what_does_not_carry_over_is_named():
+    first = {
+        "nms": "soft-linear",
+        "iou": 0.4,
+        "preprocess": True,
+        "pixels": "bgr",
+        "layout": "flat",
+    }
+    once = onnxpost.attach(SHAPES, verify=False, **first)
+    again = attach_and_report(once, verify=False, preprocess=True, layout="padded")
+    assert again.prepared.restored.notes[-1].endswith("to keep them: --nms, --pixels")
+    assert len(attach_and_report(once, verify=False, **first).prepared.restored.notes) == 1
+
+
+def test_the_loss_of_a_graph_of_the_users_own_is_reported():
+    once = onnxpost.attach(SHAPES, verify=False)
+    own = onnxpost.splice(once, lambda found: {**found, "twice": found["scores"] * 2})
+    assert "spliced on after it" in attach_and_report(own, verify=False).prepared.restored.notes[0]

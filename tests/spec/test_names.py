@@ -22,6 +22,8 @@ NAMES = {0: "hard hat", 1: "no", 2: "gilet é"}
         ("a.TXT", "\ufeffhard hat \r\n\r\nno\r\ngilet é\r\n\r\n"),
         ("obj.names", "hard hat\rno\rgilet é\r"),
         ("data.yaml", "nc: 3\nnames: ['hard hat', no, gilet é]"),
+        ("a.json", '[\n"hard hat",\n"no",\n"gilet é"\n]'),
+        ("config.JSON", '\ufeff{"id2label": {"1": "no", "0": "hard hat", "2": "gilet \\u00e9"}}'),
         ("DATA.YML", "\ufeffnames:\r\n  2: gilet é\r\n  0: hard hat\r\n  1: no\r\n"),
     ],
 )
@@ -62,6 +64,25 @@ def test_a_name_finds_its_class():
         labels_of("hardhats", NAMES)
     with pytest.raises(OnnxpostError, match="--names"):
         labels_of("hat", {})
+
+
+def test_a_number_is_a_name_only_where_no_class_has_that_number():
+    notes = {0: "1", 1: "10", 2: "50"}
+    assert [labels_of(text, notes) for text in ("1", "10", "50", "7")] == [["1"], [1], [2], ["7"]]
+
+
+def test_names_that_count_from_1_are_explained(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("names: {1: a, 2: b, 3: c}")
+    with pytest.raises(OnnxpostError, match=r"the numbers 1 to 3, but .* from 0"):
+        names_by_label(file, 3, range(3))
+
+
+def test_repeated_flags_add_up(cli, tmp_path):
+    flags = ["--classes", "circle", "--classes", "[square]", "--no-verify"]
+    flags += ["--class-score", "circle=0.5", "--class-score", "square=0.2"]
+    assert cli("attach", SHAPES, "-o", tmp_path / "out.onnx", *flags).status == 0
+    options = read_recipe(onnx.load(tmp_path / "out.onnx")).options
+    assert (options.classes, options.class_score) == ((0, 1), ((0, 0.5), (1, 0.2)))
 
 
 def test_the_command_stores_names_and_chooses_by_them(cli, tmp_path):

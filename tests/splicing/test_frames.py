@@ -113,9 +113,10 @@ def test_tight_pads_only_to_the_stride(frame, canvas):
     assert session(model)(image=noise(1, *frame, 3))["images"].shape == (1, 3, *canvas)
 
 
-def test_the_mean_colour_is_0_after_normalising():
+@pytest.mark.parametrize("fill", ["mean", (0.485, 0.456, 0.406)])
+def test_the_mean_colour_is_0_after_normalising(fill):
     imagenet = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-    model = preprocessing_model(IMAGE, Options.choose({"fill": "mean", **imagenet}))
+    model = preprocessing_model(IMAGE, Options.choose({"fill": fill, **imagenet}))
     pixels = session(model)(image=np.full((1, 8, 64, 3), 255, np.uint8))["pixels"][0]
     assert not pixels[:, :20].any()
     assert_allclose(pixels[:, 24, 0], [2.2489, 2.4286, 2.64], atol=1e-4)

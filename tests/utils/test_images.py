@@ -127,9 +127,10 @@ def encoded(kind, image=None, **settings):
         (encoded("JPEG")[:1500], "truncated"),
         (encoded("PNG")[:9000], "truncated"),
         (png(50_000, 50_000, 8, b""), "Scale it down"),
-        (encoded("TIFF", Image.new("F", (2, 2))), "floats"),
+        (encoded("TIFF", Image.new("F", (2, 2))), "unknown range"),
+        (encoded("TIFF", Image.new("I", (2, 2), 200)), "unknown range"),
     ],
-    ids=["empty", "page", "cut-jpeg", "cut-png", "huge", "floats"],
+    ids=["empty", "page", "cut-jpeg", "cut-png", "huge", "floats", "integers"],
 )
 def test_unreadable_files(tmp_path, contents, cause):
     (tmp_path / "a.jpg").write_bytes(contents)

@@ -25,6 +25,11 @@ def test_new_outputs_may_take_the_old_names_at_any_opset(opset):
     assert model.opset_import[0].version == max(opset, 11)
 
 
+def test_one_value_may_be_several_outputs():
+    model = onnxpost.splice(SHAPES, lambda found: dict.fromkeys("abc", found["output0"]))
+    assert [value.name for value in model.graph.output] == ["a", "b", "c"]
+
+
 def test_twice_over():
     model = onnxpost.splice(onnxpost.splice(passthrough([[1, 3]]), doubled), doubled)
     assert session(model)(in0=X)["out0"].tolist() == [[4, 8, 12]]

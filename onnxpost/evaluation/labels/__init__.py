@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.evaluation.labels.coco import read_coco
-from onnxpost.evaluation.labels.data_yaml import label_file, split_images
+from onnxpost.evaluation.labels.data_yaml import label_files, split_images
 from onnxpost.evaluation.labels.dataset import Dataset, LabelledImage, LabelledObject
 from onnxpost.evaluation.labels.folders import ImageFolder
 from onnxpost.evaluation.labels.splits import take_split
@@ -61,7 +61,7 @@ class LabelFiles:
     def inputs(self) -> list[Path]:
         """The files that no output may replace. JSON beside YOLO or VOC files is no input."""
         if self._is_yaml:
-            return [self._source, *self.folder.paths, *map(label_file, self.folder.paths)]
+            return [self._source, *self.folder.paths, *label_files(self.folder.paths).values()]
         xml, text, json = map(self._with_suffix, _LABEL_SUFFIXES)
         with reading(self._source):
             is_coco = not xml and not any(map(holds_labels, text))
@@ -85,8 +85,7 @@ class LabelFiles:
         self, source: Path, folder: ImageFolder, keypoints: tuple[int, int] | None
     ) -> Dataset:
         if self._is_yaml:
-            found = {path: file for path in folder.paths if (file := label_file(path)).is_file()}
-            return read_yolo(source, found, folder, keypoints)
+            return read_yolo(source, label_files(folder.paths), folder, keypoints)
         if not source.is_dir():
             if source.suffix.lower() in (".txt", ".xml", ".csv", ".zip"):
                 raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")

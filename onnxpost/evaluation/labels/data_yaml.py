@@ -1,9 +1,12 @@
 """The data set file of Ultralytics and Roboflow, which says where each split's images are."""
 
 import os
+from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.evaluation.labels.folders import fold
 from onnxpost.evaluation.labels.splits import split_name
 from onnxpost.spec.names import read_yaml
 from onnxpost.utils.files import read_text
@@ -44,12 +47,30 @@ def split_images(file: Path, split: str) -> list[Path]:
     return sorted(set(images))
 
 
-def label_file(image: Path) -> Path:
-    """The image's path with `labels` for its last folder `images`, or else the file beside it."""
-    beside = image.absolute().with_suffix(".txt")
-    folder = next((each for each in beside.parents if each.name == "images"), None)
-    apart = folder and folder.with_name("labels") / beside.relative_to(folder)
-    return apart if apart and apart.exists() else beside
+def label_files(images: Iterable[Path]) -> dict[Path, Path]:
+    """The label file of each image that has one, in any letter case.
+
+    It has the image's path with `labels` for the last folder `images`, or else lies beside it.
+    """
+
+    @cache
+    def listing(folder: Path) -> dict[str, Path]:
+        return {fold(path.name): path for path in sorted(folder.glob("*"))}
+
+    def find(path: Path) -> Path | None:
+        if path.exists():
+            return path
+        folder = find(path.parent)
+        return folder and listing(folder).get(fold(path.name))
+
+    found = {}
+    for image in images:
+        beside = image.absolute().with_suffix(".txt")
+        folder = next((each for each in beside.parents if fold(each.name) == "images"), None)
+        apart = folder and find(folder.with_name("labels") / beside.relative_to(folder))
+        if file := apart or find(beside):
+            found[image] = file
+    return found
 
 
 def _locate(name: str, folders: list[Path], *other_names: str) -> Path:

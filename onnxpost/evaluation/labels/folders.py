@@ -46,10 +46,10 @@ class ImageFolder:
         """The images whose paths end most like `name`. A suffix only decides between equals."""
         wanted = PureWindowsPath(name.strip())  # which takes either kind of slash
         parts = _parts(wanted)
-        endings = [parts[start:] for start in range(len(parts))] + [(_fold(wanted.name),)]
+        endings = [parts[start:] for start in range(len(parts))] + [(fold(wanted.name),)]
         paths = next(filter(None, map(self._by_ending.get, endings)), [])
         likeness = [
-            (-len(path.parts), path.stem == wanted.stem, _fold(path.name) == _fold(wanted.name))
+            (-len(path.parts), path.stem == wanted.stem, fold(path.name) == fold(wanted.name))
             for path in paths
         ]
         best = max(likeness, default=None)
@@ -106,10 +106,10 @@ class ImageFolder:
         return path.absolute().relative_to(self.root.absolute())
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     """Windows ignores case, and macOS takes accents apart."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _parts(path: PurePath) -> tuple[str, ...]:
-    return tuple(map(_fold, (*path.parent.parts, path.stem)))
+    return tuple(map(fold, (*path.parent.parts, path.stem)))

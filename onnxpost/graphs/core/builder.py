@@ -76,7 +76,7 @@ class Graph:
         self, name: str, value: Value, shape: Sequence[int | str | None] | None = None
     ) -> None:
         """Declare an output; `shape` states lengths and axis names that cannot be inferred."""
-        if value.name is not None or value.known is not None:
+        while value.name is not None or value.known is not None:  # the copy may be an output too
             value = self.op("Identity", value)
         value.name = name
         self._bodies[0].outputs.append(value)

@@ -107,7 +107,10 @@ class Value:
     def take(self, indices: Operand, axis: int = 0) -> Value:
         if _kind(indices) not in "iu":
             raise TypeError("indices must be integers: for a mask, write x[ops.nonzero(mask)]")
-        indices = self.graph.constant(indices, np.int64)
+        indices, length = self.graph.constant(indices, np.int64), self.shape[axis]
+        known = np.zeros(0) if indices.known is None else indices.known
+        if length is not None and ((known < -length) | (known >= length)).any():
+            raise IndexError(f"{known} is out of range for axis {axis} of {self}")
         return self.graph.op("Gather", self, indices, axis=axis % self.rank)
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
