@@ -74,6 +74,14 @@ def one_pick(build: Callable[[], Callable], stop_early: bool) -> Callable[[Photo
         return build()
 
 
+def reading_alone() -> Callable[[np.ndarray], object]:
+    """The least that any post-processing does: a call, and one pass over the scores."""
+    graph = Graph(18)
+    graph.output("sums", np.ones((1, HEAD_SHAPE[1])) @ graph.input("output0", HEAD_SHAPE))
+    run = runner(graph.to_model())
+    return lambda head: run({"output0": head})
+
+
 def ultralytics() -> Callable[[np.ndarray], object]:
     start = "/model/model.22/Concat_3_output_0"
     model = onnx.load(zoo() / "peers" / "yolov8n_ultralytics_nms.onnx")
@@ -136,6 +144,7 @@ def at_usual_score() -> None:
         "hard NMS": standalone(),
         "hard NMS, `--static`": standalone(static=True),
         "Gaussian": standalone(nms="soft-gaussian"),
+        "Only reading the scores": reading_alone(),
     }
     peers = {"Ultralytics": ultralytics(), "onnxruntime-extensions": extensions()}
     ms = behind_detector(own | peers)

@@ -38,8 +38,11 @@ class FittedAnchors(NamedTuple):
     scaled: bool  # whether the two common scales were found
 
 
-def with_anchors(tested: Tested, trial: Trial) -> Tested:
-    """With fitted anchors, or with the stock ones that those come close to."""
+def with_anchors(tested: Tested, trial: Trial, has_photos: bool) -> Tested:
+    """With fitted anchors, or with the stock ones that those come close to.
+
+    Every prior must be measured, unless the user's own photos show that a few are hardly used.
+    """
     reading, fit = tested.reading, fit_anchors(tested.reading, trial)
     known, total = int(np.count_nonzero(fit.precision)), len(fit.precision)
     stock, comparable = _stock_sets(reading), known >= min(3, total)
@@ -48,8 +51,8 @@ def with_anchors(tested: Tested, trial: Trial) -> Tested:
         text = f"its anchors are stock ones, as {known} of its {total} priors show"
         objections = tested.objections if fit.scaled else (*tested.objections, _UNSCALED)
         return replace(tested, reading=nearest, anchors=text, objections=objections)
-    if 3 * known < 2 * total:
-        missing = f"only {known} of its {total} priors fired"
+    if known < (2 / 3 * total if has_photos else total):
+        missing = f"the test pictures showed {known} of its {total} priors"
     elif not fit.scaled:
         missing = "nothing showed their scale"
     else:
@@ -152,7 +155,9 @@ def _relative_sizes(
         reach = _NEAR * np.sqrt(sides[:, None] * sides)
         together = (abs(centres[:, None] - centres) < reach).all(2)
         own = priors[subject.rows]
-        a, b = np.nonzero(together & (own[:, None] < own) & subject.whole[:, None] & subject.whole)
+        # An object that the picture's edge cuts has that size in this view alone.
+        alike = (subject.whole[:, None] & subject.whole) | (subject.views[:, None] == subject.views)
+        a, b = np.nonzero(together & alike & (own[:, None] < own))
         firsts.append(subject.rows[a])
         seconds.append(subject.rows[b])
         gaps.append(np.log(sides[b] / sides[a]))

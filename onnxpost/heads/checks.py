@@ -12,11 +12,12 @@ from onnxpost.heads.pictures import ImageSize
 from onnxpost.heads.readings import Reading
 from onnxpost.reference.arrays import Array, sigmoid
 from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
-from onnxpost.spec.head import SCORE_COLUMNS, Column, Head, Tensor
+from onnxpost.spec.head import ACTIVATED_COLUMNS, Column, Head, Tensor
 
 Columns = dict[Column, Array]
 _MANY = 50  # rows, enough that a pattern in them is no chance
 _END_TO_END_ROWS = 300
+_SHORT_DISTANCE = 10  # from a cell to the side of its box are typically 4 strides, or 40 pixels
 _FEW_PIXELS = 4  # coordinates that never exceed this are not in pixels
 # The share of boxes that may have a negative side. No size is trained on the background, so those
 # that are predicted as they are may be negative there.
@@ -48,7 +49,7 @@ DOUBT, AGAINST, FATAL = Weight
 def against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:
     """From a sample of rows, most of which show the background."""
     head = reading.head
-    for name in filter(head.has, SCORE_COLUMNS):
+    for name in filter(head.has, ACTIVATED_COLUMNS):
         values = columns[name]
         if head.activation == "none" and not _are_probabilities(values):
             weight = DOUBT if head.name == "boxes" else FATAL  # `boxes` takes scores as they are
@@ -144,6 +145,12 @@ def _against_codes(head: Head, codes: Array, prior_centres: Array | None) -> Obj
             return Objection("its boxes are corners")
         if head.bins != 1 and (_are_scores(codes[:, :4]) or _are_scores(codes[:, -4:])):
             return Objection("its bins are not logits")
+        if head.box == "distances" and head.bins == 1 and head.priors:
+            in_pixels = head.priors.levels[0][1][0] == (1, 1)
+            if in_pixels and np.median(codes) < _SHORT_DISTANCE:
+                return Objection("its distances are too short to be pixels", DOUBT)
+            if not in_pixels and np.median(codes) > 2 * _SHORT_DISTANCE:
+                return Objection("its distances are too long to be strides", DOUBT)
     if head.coded and head.box != "distances" and head.box_coding.size != "linear":
         squashed = _are_probabilities(codes[:, :2])
         if squashed != head.box_sigmoid_applied:

@@ -57,6 +57,8 @@ _NANODET_PLUS: Part = (
     _NANODET | {"priors": {}} | _defaults(0.35, 0.6, _BGR_IMAGENET | {"fit": "stretch"})
 )
 
+_RTMDET = parts.RTMDET | _LOGITS
+_RTMDET |= _defaults(0.3, 0.65, _BGR_IMAGENET | {"fit": "corner", "fill": 114})
 _ULTRAFACE_RAW = parts.ULTRAFACE | _BACKGROUND | _defaults(0.7, 0.3, _image("stretch", 127, 128))
 _ULTRAFACE = _ULTRAFACE_RAW | {"box": "xyxy", "weights": (1, 1, 1, 1), "normalised": True}
 _CAFFE_FACE = _BACKGROUND | _defaults(0.6, 0.4, _image("corner", CAFFE_MEAN, 1, "bgr"))
@@ -65,6 +67,7 @@ _SCRFD = {"box": "distances"} | _defaults(0.5, 0.4, _image("corner", 127.5, 128)
 _YUNET = with_priors(parts.YOLOX, sides="pooled") | {"square_root": True}
 _YUNET |= _defaults(0.6, 0.3, _image("corner", 0, 1, "bgr"))
 _YUNET_2021 = _YUNET | with_priors(parts.SLIM_FACE, sides="pooled") | _BACKGROUND
+_YUNET_2021 |= {"keypoint_gain": 0.1}
 _BLAZEFACE = _LOGITS | _defaults(0.5, 0.3, _SIGNED | {"fit": "letterbox"})
 _CENTERFACE = with_priors(parts.YOLOX, offset=0.5) | keypoint_coding("box", "box")
 _CENTERFACE |= {"y_first": True} | _defaults(0.35, 0.3, _image("corner", 0, 1))
@@ -140,6 +143,7 @@ _FORMS = [
     _form("nanodet", _NANODET | _LOGITS, "BNC", "classes box"),
     _form("nanodet-plus", _NANODET_PLUS, "BNC", "classes box"),
     _form("nanodet-plus", _NANODET_PLUS | _LOGITS, "BNC", "classes box"),
+    _form("rtmdet", _RTMDET, "BCHW", "classes", "box"),
     _form("ultraface", _ULTRAFACE, "BNC", "classes", "box"),
     _form("ultraface-raw", _ULTRAFACE_RAW, "BNC", "classes", "box"),
     _form("retinaface", _RETINAFACE, "BNC", "box", "classes", "keypoints"),
@@ -151,9 +155,8 @@ _FORMS = [
         for columns in (("classes", "box", "keypoints"), ("classes", "box"))
     ),
     _form("yunet", _YUNET, "BNC", "classes", "objectness", "box", "keypoints"),
-    _form(
-        "yunet-2021", _YUNET_2021, "NC", "box keypoints", "classes", "centreness", keypoint_gain=0.1
-    ),
+    _form("yunet-2021", _YUNET_2021, "NC", "box keypoints", "classes", "iou"),
+    _form("yunet-2021", _YUNET_2021, "NC", "box keypoints", "classes", "iou", activation="softmax"),
     *(
         _form(
             "blazeface", _BLAZEFACE | parts.mediapipe(*per_cell), "BNC", "classes", "box keypoints"

@@ -36,7 +36,7 @@ def check_head(search: Search, named: Wanted) -> Found:
         return found
 
     rival = find_head(search)
-    if rival and undecided(rival.best, rival.outcome):
+    if rival and undecided(rival.best, rival.outcome, bool(search.photos)):
         rival = None
     if found is None:
         raise _refusal(search, usual, fatal or why_no_fit(usual, facts), rival)

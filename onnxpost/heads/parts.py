@@ -77,6 +77,7 @@ def with_priors(box: Part, **priors: Any) -> Part:
 CENTRED: Part = {"offset": 0.5}
 DISTANCES: Part = {"box": "distances", "priors": CENTRED}
 BINS = DISTANCES | {"bins": None}
+RTMDET: Part = {"box": "distances", "priors": {"sizes": _squares([1], [1], [1])}}  # in pixels
 YOLOX: Part = {"box": "deltas", "priors": {}}
 YOLOV5: Part = {"box": "yolov5", "priors": CENTRED | {"per_cell": 3, "order": "prior"}}
 YOLOV3 = YOLOV5 | {"box": "yolov3"}
@@ -201,8 +202,7 @@ CODED_BOXES = [
     *_on_any_grid(DISTANCES, 1, 2),
     *_on_any_grid(YOLOX, 1),
     *_on_any_grid(YOLOX | {"y_first": True}, 1),
-    # Distances in pixels, as RTMDet has them.
-    *(with_priors(DISTANCES, sizes=_squares(*[[1]] * 3), offset=offset) for offset in (0, 0.5)),
+    *(with_priors(RTMDET, offset=offset) for offset in (0, 0.5)),
     # CenterNet's centres and sizes, in cells.
     {"box": "custom", "coding": {"size": "linear"}, "priors": {}},
     *(mediapipe(*per_cell) for per_cell in ((2, 6), (2, 2, 6), (1,))),

@@ -14,7 +14,7 @@ _SAVE_HEAD = (
 _SAME_QUALITY = 0.15
 
 
-def undecided(best: Tested, outcome: Outcome) -> str | None:
+def undecided(best: Tested, outcome: Outcome, has_photos: bool) -> str | None:
     """Why the best reading may not be taken, if the experiments leave it open."""
     facts, name = best.reading.facts, best.reading.nearest.name
     if best.measurement.confirmed:
@@ -31,11 +31,13 @@ def undecided(best: Tested, outcome: Outcome) -> str | None:
         if facts.is_network:
             doubt += f", and {measured(best.measurement)}"
     else:
-        return _tie(best, outcome)
-    return f"no known head fits {facts.shapes} beyond doubt: {doubt}. {_advice(facts)}"
+        return _tie(best, outcome, has_photos)
+    return f"no known head fits {facts.shapes} beyond doubt: {doubt}. {_advice(facts, has_photos)}"
 
 
-def _advice(facts: Facts) -> str:
+def _advice(facts: Facts, has_photos: bool) -> str:
+    if has_photos:
+        return _SAVE_HEAD
     if facts.is_network:
         return f"Give {GIVE_PHOTOS}. Or {_SAVE_HEAD}"
     return "Name a head with --head and --outputs, or describe yours in a head file"
@@ -59,7 +61,7 @@ def _is_too_odd(best: Tested) -> bool:
     return best.oddness >= limit + len(best.reading.unread)
 
 
-def _tie(best: Tested, outcome: Outcome) -> str | None:
+def _tie(best: Tested, outcome: Outcome, has_photos: bool) -> str | None:
     """How to choose, if a reading that gives other detections is as likely."""
     reading, facts, name = best.reading, best.reading.facts, best.reading.nearest.name
     ties = [
@@ -72,11 +74,12 @@ def _tie(best: Tested, outcome: Outcome) -> str | None:
     ]
     if others := {each.nearest.name for each in ties} - {name}:
         ways = " or ".join(f"--head {each}" for each in (name, *sorted(others)))
-        if facts.is_network:
+        if facts.is_network and not has_photos:
             ways += f", or give {GIVE_PHOTOS}"
         return f"{facts.shapes} fits several heads, and nothing shows which: choose with {ways}"
     if any(each.head.keypoints != reading.head.keypoints for each in ties):
-        return f"{facts.shapes} fits {name} with keypoints of several shapes. {_advice(facts)}"
+        advice = _advice(facts, has_photos)
+        return f"{facts.shapes} fits {name} with keypoints of several shapes. {advice}"
     if ties and not facts.ordered:
         return (
             f"{facts.shapes} fits {name} in more than one way: use --head {name}, with --outputs "

@@ -46,7 +46,7 @@ def recognise(
 
     question = missing_anchors(best, bool(search.photos))
     if not (question or named):
-        question = undecided(best, found.outcome)
+        question = undecided(best, found.outcome, bool(search.photos))
     head = best.reading.finished()
     if choice and choice.preparation != Preparation.of(head.defaults):
         head = head.replace(defaults=head.defaults | choice.preparation._asdict())

@@ -140,7 +140,8 @@ class Search:
         if trial.on_photos or first.measurement.accuracy <= _SURE_ACCURACY:
             whole = self._photos or [each.pixels for each in drawn[:MORE_PICTURES]] * 3
             pictures += tuple(cropped_pictures(whole, self.experiment.size))
-        finalists = [with_anchors(each, trial._replace(pictures=pictures)) for each in contenders]
+        fitting = trial._replace(pictures=pictures)
+        finalists = [with_anchors(each, fitting, bool(self.photos)) for each in contenders]
         if needs_none:
             finalists.append(first)
         final = trial._replace(pictures=self.photos if trial.on_photos else drawn)

@@ -62,10 +62,8 @@ def measured(found: Measurement) -> str:
         return f"{found.followed} of its boxes {follow}"
     if not found.confident:
         return "it finds nothing in the test pictures"
-    return (
-        f"its {found.confident} confident boxes lie on {counted(found.hits, 'drawn object')}, and "
-        f"{follow}"
-    )
+    hits = counted(found.hits, "drawn object")
+    return f"its confident boxes ({found.confident}) lie on {hits}, and {follow}"
 
 
 def roles(head: Head) -> str:

@@ -12,10 +12,8 @@ from onnxpost.model.structure import (
     QUANTISED_OPERANDS,
     attributes_of,
     copy_of,
-    downstream,
     producers,
     rename,
-    required_inputs,
 )
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor
 
@@ -33,9 +31,8 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, edit = result.graph, Editor(result.graph)
     network = edit.network(value.name for value in graph.output)
     layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
-    after = downstream(graph, (value.name for value in required_inputs(graph))) - network
     floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
-    for node in [node for node in graph.node if node.output[0] in after]:
+    for node in [node for node in graph.node if node.output[0] not in network]:
         # onnxruntime runs a layer in int8 only while its output is quantised.
         if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
             floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
@@ -74,7 +71,8 @@ def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> lis
     twin.CopyFrom(node)
     for position, name in enumerate(node.input):
         source = edit.source(name)
-        if source.op_type == "DequantizeLinear" and edit.value(name) is not None:
+        is_stored = source.op_type == "DequantizeLinear" and edit.value(name) is not None
+        if is_stored and name not in floats:
             name = _dequantised(edit, *source.input)
         twin.input[position] = floats.get(name, name)
     return edit.append(twin)

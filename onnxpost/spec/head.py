@@ -25,6 +25,7 @@ Column = Literal[
     "classes",
     "objectness",  # a factor of the score, low wherever there is nothing
     "centreness",  # a factor that may be high anywhere
+    "iou",  # a factor that is clipped to the range from 0 to 1, and never activated
     "score",  # with "label", in place of "classes"
     "label",
     "keypoints",
@@ -33,8 +34,8 @@ Column = Literal[
     "unused",
 ]
 BoxKind = Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "custom"]
-FACTORS: tuple[Column, ...] = ("objectness", "centreness")
-SCORE_COLUMNS: tuple[Column, ...] = ("classes", "score", *FACTORS)
+FACTORS: tuple[Column, ...] = ("objectness", "centreness", "iou")
+ACTIVATED_COLUMNS: tuple[Column, ...] = ("classes", "score", "objectness", "centreness")
 ROOM_FOR_LABELS = 2048  # stands for a number of classes that is not known
 SHARING_AXES = ("BCHW", "BHWC", "BNC", "NC")
 _CODINGS = {
@@ -89,7 +90,7 @@ class Head(Schema):
     num_classes: Count | None = None  # with any background; read from the model where None
     activation: Literal["none", "sigmoid", "softmax"] = "none"  # still to be applied to scores
     background: Literal["none", "first", "last"] = "none"
-    square_root: bool = False  # of the product of class score and objectness or centreness
+    square_root: bool = False  # of the product of the class score and its factor
     powers: tuple[PositiveFloat, PositiveFloat] = (1, 1)  # of that factor, and of the class score
     # A row is a cell: each group of columns holds its priors in turn, and they share the classes.
     shared_classes: bool = False

@@ -93,6 +93,7 @@ ONE_HOT = [[30 * (bin_ == side) for bin_ in range(16)] for side in (1, 2, 3, 4)]
         ("yunet", 103, [0.5, 0.25, LN2, 0], [8, 12, 40, 28]),
         ("yolov8-cut", 103, np.ravel(ONE_HOT), [8, -8, 72, 88]),
         ("picodet", 103, np.ravel(ONE_HOT), [8, -8, 72, 88]),
+        ("rtmdet", 103, [0.5, 2, 1, 9], [15.5, 14, 17, 25]),
         ("fcos", 103, [0.5, 2, 1, 9], [8, 0, 32, 64]),
         ("scrfd", 2 * 103 + 1, [0.5, 2, 1, 9], [8, -16, 32, 160]),
         # The second prior, 16 × 30, of cell (2, 1) at stride 8; sigmoid(ln 3) is 3/4.
@@ -112,6 +113,15 @@ def test_boxes_worked_out_by_hand(name, anchor, codes, box):
     table[0, anchor, : len(codes)] = codes
     np.testing.assert_allclose(decode(head, [table], size)[0][0, anchor], box, atol=1e-4)
     np.testing.assert_allclose(in_graph(head, [table], size)["boxes"][anchor], box, atol=1e-4)
+
+
+def test_a_predicted_iou_is_clipped_and_not_activated():
+    head = fitted("yunet-2021", classes=2).replace(activation="softmax")
+    codes, logits, iou = blank(head)
+    logits[:, 1], iou[:4, 0] = LN3, [2.3, 0.75, -0.1, np.inf]
+    tensors, expected = [codes, logits, iou], [0.75**0.5, 0.75, 0, np.nan]
+    np.testing.assert_allclose(decode(head, tensors, SIZE)[1][0, :4, 1], expected, 1e-5)
+    np.testing.assert_allclose(in_graph(head, tensors)["scores"][:4, 1], expected, 1e-5)
 
 
 @pytest.mark.parametrize(

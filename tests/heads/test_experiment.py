@@ -11,12 +11,13 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads import HEADS, anchors
+from onnxpost.heads import HEADS, anchors, ranking
+from onnxpost.heads.enumeration import of_families
 from onnxpost.heads.facts import read_facts
 from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import Detections, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
-from onnxpost.heads.pictures import drawn_picture
+from onnxpost.heads.pictures import cropped_pictures, drawn_picture
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
@@ -250,11 +251,39 @@ def test_anchors_of_its_own_are_fitted(zoo):
     assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
 
 
+def fit_of(precision, factors=1):
+    """YOLOv5's stock reading, and a fit that found its anchors larger by `factors`."""
+    detector = network(fitted("yolov5-stock"))
+    facts = read_facts(Probe(detector, [value.name for value in detector.graph.output]), False)
+    reading = of_families([HEADS["yolov5-stock"]], facts, any_axes=False)[0]
+    measured = anchors._scaled(reading, np.log(factors))
+    return reading, anchors.FittedAnchors(measured, np.array(precision), scaled=True)
+
+
 def test_priors_that_seldom_fired_do_not_rule_out_stock_anchors():
-    ratios = np.array([[1.3, 0.75]] * 3 + [[1, 1]] * 6)
-    seldom, often = np.array([1] * 3 + [15] * 6), np.full(9, 15)
-    deviations = [anchors._deviation(ratios, each, scaled=True) for each in (seldom, often)]
-    assert deviations[0] < anchors._STOCK_DEVIATION < deviations[1]
+    factors = 1 / np.array([[1.3, 0.75]] * 3 + [[1, 1]] * 6)
+    stock, seldom = fit_of([1] * 3 + [15] * 6, factors)
+    _, often = fit_of([15] * 9, factors)
+    assert anchors._matching_stock([stock], seldom) is stock
+    assert anchors._matching_stock([stock], often) is None
+
+
+@pytest.mark.parametrize(("has_photos", "missing"), [(False, "8 of its 9 priors"), (True, "")])
+def test_a_prior_that_never_fired_is_not_guessed(has_photos, missing, monkeypatch):
+    reading, fit = fit_of([15] * 8 + [0], factors=2)
+    monkeypatch.setattr(anchors, "fit_anchors", lambda *_: fit)
+    found = anchors.with_anchors(ranking.Tested(reading, ()), None, has_photos)
+    assert (found.missing or "").removeprefix("the test pictures showed ") == missing
+
+
+def test_two_priors_are_compared_on_an_object_that_the_edge_cuts():
+    pictures = cropped_pictures([np.zeros((64, 64, 3), np.uint8)], (64, 64))
+    assert pictures[0].views[0].region.min() < 0
+    boxes = np.array([[12, 12, 52, 52], [22, 22, 42, 42]], np.float32)
+    found = Detections(np.zeros(2, int), np.arange(2), np.ones(2), np.ones(2), boxes, None)
+    factors, weights = anchors._relative_sizes(found, np.arange(2), 2, pictures)
+    assert np.exp(factors[1] - factors[0]) == pytest.approx([2, 2], abs=0.01)
+    assert weights.min() > 0.9
 
 
 def test_one_untrained_class_column_is_left_out_of_the_score(zoo):

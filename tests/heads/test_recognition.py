@@ -60,6 +60,7 @@ def found(detector, head="auto", outputs=None, complete=True):
         *(("retinaface", index, None, 2, None, True) for index in (0, 1)),
         *(("scrfd", 0, axes, 1, P3, False) for axes in ("BNC", "NC")),
         ("scrfd", 3, None, 1, (8, 16, 32, 64, 128), False),
+        *(("rtmdet", 0, None, classes, P3, False) for classes in (1, 80)),
         ("yunet", 0, None, 1, P3, False),
         *((name, 0, None, 21, None, True) for name in ("ssd", "ssdlite", "retinanet")),
         *(("fcos", 0, None, classes, None, True) for classes in (4, 21)),

@@ -7,6 +7,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxpost
+from onnxpost.graphs import Graph
 from onnxpost.model.interface import image_input
 from onnxpost.restoring import restore
 from tests.restoring.forms import FORMS, KNOWN, bare, scene, with_nms
@@ -57,6 +58,19 @@ def test_the_decoding_runs_in_float_and_the_layers_stay_in_int8(tmp_path, form):
     assert all(tensor in restored.graph.initializer for tensor in weights)
     assert restore(restored).model is restored
     assert onnxpost.verify(model, onnxpost.attach(model, verify=False, **KNOWN))
+
+
+def test_a_grid_that_is_quantised_as_the_model_runs_is_read_as_it_is_stored():
+    graph, grid = Graph(17), np.arange(160, dtype=np.float32) * 4 + 0.5
+
+    def rounded(x):
+        parameters = graph.constant(2.6), graph.constant(0, np.uint8)
+        return graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, *parameters), *parameters)
+
+    maps = graph.op("Conv", graph.input("x", [1, 1, 1, 160]), graph.constant(np.ones((1, 1, 1, 1))))
+    graph.output("centres", rounded(rounded(maps) + rounded(graph.constant(grid))))
+    found = session(restore(graph.to_model()).model)(x=np.zeros((1, 1, 1, 160), np.float32))
+    assert found["centres"].ravel().tolist() == grid.tolist()
 
 
 def test_a_quantised_detector_with_nms_inside(tmp_path):

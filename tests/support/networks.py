@@ -5,7 +5,7 @@ import numpy as np
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
 from onnxpost.heads.families import family
-from onnxpost.spec.head import SCORE_COLUMNS
+from onnxpost.spec.head import ACTIVATED_COLUMNS
 
 
 def form(name, index=0, axes=None):
@@ -35,6 +35,8 @@ def _centres(head, column):
     if column == "box" and not head.coded:
         box = np.array([40, 50, 70, 90] if head.box == "xyxy" else [60, 70, 20, 30])
         return box / 100 if head.normalised else box
+    if column == "box" and head.name == "rtmdet":  # in pixels
+        return np.full(width, 30)
     if column == "box":
         return np.full(width, 1.5 if head.box == "distances" else -0.1)
     if column == "classes" and head.background != "none":
@@ -43,7 +45,7 @@ def _centres(head, column):
         return np.resize([60, 70, 0.5][: head.keypoints[1]], width)
     if column == "classes" and head.has("objectness"):
         return np.full(width, -3)
-    return np.full(width, -5 if column in SCORE_COLUMNS else 0)
+    return np.full(width, -5 if column in ACTIVATED_COLUMNS else 0)
 
 
 def _level(head, tensor, image, stride, per_cell, rng):
@@ -58,7 +60,7 @@ def _level(head, tensor, image, stride, per_cell, rng):
     maps = maps.reshape(maps.size(0), per_cell, width, maps.size(2), maps.size(3))
     groups = ops.split(maps.transpose(0, 1, 3, 4, 2), [*map(head.width, tensor.columns)])
     for at, column in enumerate(tensor.columns):
-        if column in SCORE_COLUMNS and head.activation == "none":
+        if column in ACTIVATED_COLUMNS and head.activation == "none":
             groups[at] = (ops.sigmoid if head.background == "none" else ops.softmax)(groups[at])
         elif column == "unused":
             groups[at] = groups[at] * 0 + 1

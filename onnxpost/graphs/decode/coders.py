@@ -95,6 +95,12 @@ def _squashed(head: Head, values: Value) -> Value:
     return 1 / (1 + ops.exp(-values)) if rooted else ops.sigmoid(values)
 
 
+def _factor(head: Head, column: Column, values: Value) -> Value:
+    if column == "iou":
+        return ops.clip(values, 0, 1) + values * 0  # Clip may make NaN finite, as it does infinity
+    return _squashed(head, values)
+
+
 def power(values: Value, exponent: float) -> Value:
     """`values` to the power of `exponent`."""
     return values.graph.op("Pow", values, values.like(exponent), shape=values.shape)
@@ -111,7 +117,7 @@ def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
         result = ops.softmax(columns["classes"])
     else:
         result = _squashed(head, columns["classes"])
-    factors = [_squashed(head, columns[factor]) for factor in FACTORS if factor in columns]
+    factors = [_factor(head, factor, columns[factor]) for factor in FACTORS if factor in columns]
     if head.powers != (1, 1):
         factors, result = [power(f, head.powers[0]) for f in factors], power(result, head.powers[1])
     for factor in factors:

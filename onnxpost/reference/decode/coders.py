@@ -111,7 +111,7 @@ def decode_scores(head: Head, columns: dict[Column, Array]) -> Array:
         scores = softmax(columns["classes"])
     else:
         scores = _squashed(head, columns["classes"])
-    factors = [_squashed(head, columns[factor]) for factor in FACTORS if factor in columns]
+    factors = [_factor(head, factor, columns[factor]) for factor in FACTORS if factor in columns]
     if head.powers != (1, 1):
         factors, scores = [each ** head.powers[0] for each in factors], scores ** head.powers[1]
     for factor in factors:
@@ -148,6 +148,12 @@ def levels_of(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -> Ar
 
 def _extent(size: tuple[int, int]) -> Array:
     return np.array(size[::-1], np.float32)
+
+
+def _factor(head: Head, column: Column, values: Array) -> Array:
+    if column == "iou":
+        return np.where(np.isfinite(values), values.clip(0, 1), np.nan)
+    return _squashed(head, values)
 
 
 def _squashed(head: Head, values: Array) -> Array:

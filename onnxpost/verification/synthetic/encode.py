@@ -131,7 +131,8 @@ def _encode_scores(head: Head, scores: Array, rng: np.random.Generator) -> dict[
         share = rng.uniform(best.clip(0.1, 1), 1)
         if head.shared_classes or (head.activation == "softmax" and background is None):
             share = np.where(best > 0, best, 1)  # the class's own score can only be 1
-        encoded[factor] = _unsquashed(head, (share * (best > 0)) ** (1 / factor_power))
+        values = (share * (best > 0)) ** (1 / factor_power)
+        encoded[factor] = values if factor == "iou" else _unsquashed(head, values)
         scores = scores / share
     scores = scores ** (1 / class_power)
     if head.has("label"):
