@@ -25,9 +25,19 @@ def completed(search: Search, outcome: Outcome) -> Found | None:
     """The best reading with its preparation and its anchors."""
     if not outcome.ranking:
         return None
+    first = outcome.ranking[0]
     if not search.facts.image_sizes:
-        return Found(outcome.ranking[0], None, outcome)
-    choice = choose_preparation(search, outcome.ranking[0])
-    if not (choice.given and outcome.confirmed):  # a poor choice does not change what the head is
-        outcome = outcome.under(choice.preparation)
-    return Found(search.with_anchors(outcome), choice, outcome)
+        return Found(first, None, outcome)
+
+    def under(choice: Choice) -> Found:
+        # A poor choice of the user's does not change what the head is.
+        own = outcome if choice.given and outcome.confirmed else outcome.under(choice.preparation)
+        return Found(search.with_anchors(own), choice, own)
+
+    choice = choose_preparation(search, first)
+    found = under(choice)
+    if found.best.reading.head.priors == first.reading.head.priors or found.best.missing:
+        return found
+    # The preparations were compared on boxes of the wrong sizes.
+    again = choose_preparation(search, found.best)
+    return found._replace(choice=again) if again.preparation == choice.preparation else under(again)

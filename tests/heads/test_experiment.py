@@ -18,6 +18,7 @@ from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import Detections, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
 from onnxpost.heads.pictures import cropped_pictures, drawn_picture
+from onnxpost.heads.preparation_choice import choose_preparation
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
@@ -244,11 +245,18 @@ def with_other_anchors(zoo, factors):
     return append(detector, graph, {})
 
 
-def test_anchors_of_its_own_are_fitted(zoo):
-    factors = np.random.default_rng(0).uniform(1, 2, (3, 3, 2))
+def test_anchors_of_its_own_are_fitted_before_the_pixels_are_judged(zoo, monkeypatch):
+    factors, judged = np.random.default_rng(0).uniform(1, 2, (3, 3, 2)), []
+
+    def choose(search, tested):
+        judged.append(tested.reading.head.priors.sizes)
+        return choose_preparation(search, tested)
+
+    monkeypatch.setattr("onnxpost.heads.finding.choose_preparation", choose)
     found = examine(with_other_anchors(zoo, factors)).recognition
     errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
     assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
+    assert judged[-1] == found.head.priors.sizes
 
 
 def fit_of(precision, factors=1):
