@@ -15,6 +15,8 @@ from tests.support.examples import fill_folder
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(<!-- not run: .*-->\n)?```(python|sh)\n((?s:.*?))```")
+PLAIN_COMMANDS = r"(onnxpost [\w ./,=-]+(#.*)?\n)+"  # with nothing that a shell would act on
+CONTINUATION = "\\\n"
 
 
 def examples(page):
@@ -28,12 +30,20 @@ def examples(page):
 def test_examples_run(page, tmp_path):
     fill_folder(tmp_path)
     # One interpreter runs the whole page, so that later examples see the names of earlier ones.
+    # It also runs plain onnxpost commands, each of which would take a second to start.
     script = f"""
-import json, subprocess
+import json, re, shlex, subprocess
+from onnxpost.cli import main
 names = {{"__name__": "__main__"}}
 for kind, code in json.loads({json.dumps(examples(page))!r}):
     if kind == "python":
         exec(code, names)
+    elif re.fullmatch({PLAIN_COMMANDS!r}, code := code.replace({CONTINUATION!r}, "")):
+        for line in code.splitlines():
+            try:
+                main(shlex.split(line, comments=True)[1:])
+            except SystemExit as ended:
+                assert not ended.code, line
     else:
         subprocess.run(["bash", "-ec", code], check=True)
 """

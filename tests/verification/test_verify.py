@@ -15,12 +15,15 @@ from onnxpost import OnnxpostError, VerificationError, reference
 from onnxpost.graphs import detections
 from onnxpost.graphs.suppression import hard
 from onnxpost.model.structure import all_nodes, metadata_of, rename
+from onnxpost.reference.suppression.candidates import Pairs
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.verification.compare.detections import compare
+from onnxpost.verification.compare.outputs import _told_apart_by_keypoints
 from onnxpost.verification.compare.rounding import Fault
 from onnxpost.verification.report import Verification
 from tests.support.helpers import KINDS, SHAPES, boxes_detector, floats, passthrough
+from tests.support.networks import fitted, network
 
 DETECTOR = passthrough([[1, 9, 2100]])
 
@@ -234,3 +237,26 @@ def test_a_model_that_onnxruntime_has_optimised_is_explained(level, tmp_path):
     onnxruntime.InferenceSession(onnxpost.attach(SHAPES, fuse=True).SerializeToString(), options)
     with pytest.raises(OnnxpostError, match="optimiser"):
         onnxpost.verify(SHAPES, tmp_path / "optimised.onnx")
+
+
+def test_keypoints_tell_apart_boxes_that_a_frame_clips_alike():
+    boxes, scores = np.array([[41, 0, 41, 32]] * 2 + [[0, 0, 9, 9]], "f"), np.full((3, 1), 0.5, "f")
+    keypoints, kept = (
+        np.arange(6.0).reshape(3, 1, 2),
+        Pairs(np.array([0]), np.array([0]), scores[0]),
+    )
+    meant = [
+        _told_apart_by_keypoints(kept, keypoints[[n]], boxes, scores, keypoints) for n in (1, 2)
+    ]
+    assert meant[0].anchors == [1]
+    assert meant[1].anchors != [2]  # which has another box
+
+
+def test_wrong_keypoints_in_a_frame_are_caught():
+    head = fitted("scrfd")
+    detector, options = network(head), {"preprocess": True, "verify": False}
+    right = onnxpost.attach(detector, head=head, **options)
+    wrong = onnxpost.attach(detector, head=head.replace(keypoint_shift=0.01), **options)
+    helper.set_model_props(wrong, metadata_of(right))
+    assert onnxpost.verify(detector, right)
+    assert "keypoints differ" in onnxpost.verify(detector, wrong).faults[0]

@@ -38,6 +38,7 @@ def compare_outputs(
         found = to_padded(outputs, recipe, len(boxes))
     except (KeyError, IndexError, ValueError) as error:
         raise Fault(f"the outputs are not in the {options.layout} layout ({error!r})") from None
+    shown = placement.boxes_to_frame(boxes) if frame else boxes
     matched = compare(
         found,
         boxes,
@@ -46,8 +47,14 @@ def compare_outputs(
         report,
         exact and head.exact_scores,
         levels=levels_of(head, tensors, size) if options.top_k_per == "level" else None,
-        shown=placement.boxes_to_frame(boxes) if frame else None,
+        shown=shown,
     )
+    if frame and "keypoints" in extras:
+        points = _output(
+            found, "keypoints", (len(boxes), options.max_det, *extras["keypoints"].shape[2:])
+        )
+        images = zip(matched, points, shown, scores, extras["keypoints"], strict=True)
+        matched = [_told_apart_by_keypoints(*each) for each in images]
     masked = "coefficients" in extras and not options.output_layout.for_ultralytics
     if masked:
         coefficients = extras.pop("coefficients")
@@ -65,6 +72,21 @@ def compare_outputs(
             expected = np.zeros(options.max_det, np.float32)
             expected[: len(kept.anchors)] = scores[image, kept.anchors, kept.labels]
             _check_close("the scores before NMS", raw[image], expected)
+
+
+def _told_apart_by_keypoints(
+    kept: Pairs, found: Array, boxes: Array, scores: Array, keypoints: Array
+) -> Pairs:
+    """Clipping to a frame can make boxes equal. With equal scores, either anchor may be meant."""
+    anchors = kept.anchors.copy()
+    for row, (anchor, label) in enumerate(zip(kept.anchors, kept.labels, strict=True)):
+        if not tolerances.coordinates_agree(found[row], keypoints[anchor]):
+            alike = tolerances.boxes_agree(boxes, boxes[anchor])
+            twins = np.flatnonzero(
+                alike & tolerances.scores_agree(scores[:, label], scores[anchor, label])
+            )
+            anchors[row] = twins[abs(keypoints[twins] - found[row]).sum((1, 2)).argmin()]
+    return kept._replace(anchors=anchors)
 
 
 def compare_extras(
