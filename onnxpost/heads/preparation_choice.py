@@ -75,10 +75,10 @@ def _yields(
 def _on_drawings(
     search: Search, tested: Tested, preparations: Sequence[Preparation]
 ) -> _Comparison | None:
-    own, pictures = preparations[0], search.experiment.drawn(MORE_PICTURES)
     preparations = _drawings_may_choose(search, tested, preparations)
     if len(preparations) < 2:
         return None
+    own, pictures = preparations[0], search.experiment.drawn(MORE_PICTURES)
     scalings = [each for each in preparations if each.channels == own.channels]
     totals = {
         each: _yields(search, tested, pictures, each).sum()
