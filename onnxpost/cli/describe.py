@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnxpost.cli.flags import OPPOSITES
-from onnxpost.spec.options import TUNABLE_INPUTS, Options, flag_of
+from onnxpost.spec.options import OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.schema import given
 from onnxpost.utils.text import counted
 

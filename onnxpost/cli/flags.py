@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.spec.options import Options, flag_of
+from onnxpost.spec.options import OPPOSITES, Options, flag_of
 
 
 def _file_name(text: str | Path) -> Path:
@@ -49,7 +49,6 @@ IgnoreFlag = Annotated[
     typer.Option(metavar="FIELD", help="Leave out a field, as metadata.date or 'producer_*'."),
 ]
 
-OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
 _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
     "classes": "A,B,...",
     "class_score": "A=SCORE,...",

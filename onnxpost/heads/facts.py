@@ -1,7 +1,7 @@
 """What a detector's file states, and the shapes that a run shows. Names decide nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -68,8 +68,6 @@ class Facts:
     modulus: int | None  # by which it turns a place among all scores into a label
     input_scaling: tuple[float, float]  # the gain and the bias before the first convolution
     filter_norm: float | None  # of a typical filter of that convolution
-    # Whether its biases show that the inputs were not centred on 0. Asking runs that convolution.
-    trained_on_0_to_1: Callable[[], bool]
 
     @property
     def shapes(self) -> str:
@@ -89,7 +87,7 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
         and sum(node.op_type in _WITH_WEIGHTS for node in nodes) >= _FEWEST_LAYERS
         and sum(math.prod(tensor.dims) for tensor in stored_tensors(model)) >= _FEWEST_WEIGHTS
     )
-    first = next((node for node in nodes if is_network and node.op_type in _CONVOLUTIONS), None)
+    first = _first_convolution(probe) if is_network else None
     named, keypoints = max(class_names(model), default=-1) + 1, _stated_pair(model, "kpt_shape")
     return Facts(
         outputs,
@@ -108,7 +106,6 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
         modulus=_modulus(graph, probe.names),
         input_scaling=_input_scaling(probe, first) if first else (1, 0),
         filter_norm=_filter_norm(graph, first) if first else None,
-        trained_on_0_to_1=lambda: first is not None and _trained_on_0_to_1(probe, first),
     )
 
 
@@ -159,6 +156,11 @@ def _modulus(graph: onnx.GraphProto, names: Sequence[str]) -> int | None:
     return numbers.pop() if len(numbers) == 1 and min(numbers) > 0 else None
 
 
+def _first_convolution(probe: Probe) -> onnx.NodeProto | None:
+    nodes = nodes_for(probe.model.graph, probe.names)
+    return next((node for node in nodes if node.op_type in _CONVOLUTIONS), None)
+
+
 def _gain_and_bias(probe: Probe, name: str) -> tuple[Array, Array]:
     """Of a tensor that is linear in the image. It is measured, so any operators may make it."""
     assert probe.image is not None
@@ -180,12 +182,14 @@ def _input_scaling(probe: Probe, convolution: onnx.NodeProto) -> tuple[float, fl
 
 
 @np.errstate(all="ignore")
-def _trained_on_0_to_1(probe: Probe, convolution: onnx.NodeProto) -> bool:
-    """Batch normalisation takes each filter's gain times the mean input off its bias.
+def trained_on_0_to_1(probe: Probe) -> bool:
+    """Whether the first convolution's biases show that the inputs were not centred on 0.
 
-    So a line through the gains and the biases gives that mean, with an error.
+    Batch normalisation takes each filter's gain times the mean input off its bias. So a line
+    through the gains and the biases gives that mean, with an error.
     """
-    if convolution.op_type == "QLinearConv":  # its results are clipped
+    convolution = _first_convolution(probe)
+    if convolution is None or convolution.op_type == "QLinearConv":  # whose results are clipped
         return False
     name, nodes = convolution.output[0], probe.model.graph.node
     while len(users := [n for n in nodes if name in n.input]) == 1 and users[0].op_type in _AFFINE:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.heads.experiment import MORE_PICTURES, Trial
+from onnxpost.heads.facts import trained_on_0_to_1
 from onnxpost.heads.pictures import Picture
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.ranking import Tested
@@ -113,7 +114,7 @@ def _drawings_may_choose(
     is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
     if is_yolo or not (result.confirmed or result.is_astray):
         return [own]
-    if not any(own.mean) and search.facts.trained_on_0_to_1():
+    if not any(own.mean) and trained_on_0_to_1(search.probe):
         return [each for each in preparations if not any(each.mean)]
     return preparations
 

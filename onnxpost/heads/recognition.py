@@ -50,6 +50,8 @@ def recognise(
     head = best.reading.finished()
     if choice and choice.preparation != Preparation.of(head.defaults):
         head = head.replace(defaults=head.defaults | choice.preparation._asdict())
+    if fill := head.defaults.get("fill"):
+        head = head.replace(defaults=head.defaults | in_pixel_units({"fill": fill}))
     if probe.image and (named is None or named.built_in):
         head = _as_its_makers_do(head, found, search, probe.image)
 

@@ -59,7 +59,7 @@ class Search:
     def __init__(
         self, probe: Probe, facts: Facts, choices: Mapping[str, Any], photos: Sequence[Pixels]
     ) -> None:
-        self.experiment, self.facts = Experiment(probe), facts
+        self.probe, self.experiment, self.facts = probe, Experiment(probe), facts
         self._image, self._choices, self._photos = probe.image, choices, photos
         self.photos = tuple(
             photo_pictures(photos if facts.is_network else (), self.experiment.size)

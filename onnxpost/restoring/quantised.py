@@ -12,8 +12,10 @@ from onnxpost.model.structure import (
     QUANTISED_OPERANDS,
     attributes_of,
     copy_of,
+    downstream,
     producers,
     rename,
+    required_inputs,
 )
 from onnxpost.restoring.edit import MOVING, QUANTISING, Array, Editor
 
@@ -23,9 +25,10 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
 
     Takes QDQ and QOperator files. Returns the model itself if its decoding is in float already.
     """
-    if not any(
-        node.op_type in {"QuantizeLinear", *QUANTISED_OPERANDS} for node in model.graph.node
-    ):
+    operators = {"QuantizeLinear", *QUANTISED_OPERANDS}
+    quantised = {node.output[0] for node in model.graph.node if node.op_type in operators}
+    inputs = (value.name for value in required_inputs(model.graph))
+    if not quantised or quantised.isdisjoint(downstream(model.graph, inputs)):  # or weights alone
         return model
     result = copy_of(model)
     graph, edit = result.graph, Editor(result.graph)

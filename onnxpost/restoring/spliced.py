@@ -11,7 +11,7 @@ from onnxpost.model.interface import class_names
 from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
 from onnxpost.model.tiled import per_tile_model
-from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, flag_of
+from onnxpost.spec.options import FRAME_INPUT, OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
 from onnxpost.spec.vocabularies import UNUSED
 
@@ -64,9 +64,12 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
 def dropped_flags(old: Recipe, new: Recipe, choices: Collection[str]) -> str:
     """The flags of the `old` recipe that the `new` one lacks, although no choice replaced them."""
     usual = Options.parse(old.head.defaults)
-    changed = (name for name, value in old.options if value != getattr(new.options, name))
-    dropped = (name for name in changed if getattr(old.options, name) != getattr(usual, name))
-    return ", ".join(flag_of(name) for name in dropped if name not in choices)
+    settled = {*choices, "batch"}  # the batch size stays in the rewritten detector
+    return ", ".join(
+        OPPOSITES[name] if name in OPPOSITES and not value else flag_of(name)
+        for name, value in old.options
+        if name not in settled and value not in (getattr(usual, name), getattr(new.options, name))
+    )
 
 
 def has_own_outputs(model: onnx.ModelProto, recipe: Recipe) -> bool:

@@ -272,6 +272,8 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+# The flags that turn a switch off.
+OPPOSITES = {"multi_label": "--best-class", "agnostic": "--per-class"}
 # The inputs of a tunable model, by option name.
 TUNABLE_INPUTS = {"score": "score_threshold", "iou": "iou_threshold", "sigma": "sigma"}
 # The input, (height, width), of a standalone model whose detector takes any size.

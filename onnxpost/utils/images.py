@@ -99,7 +99,7 @@ def read_image(source: ImageSource) -> Pixels:
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
-    is_wide_tiff = image.format == "TIFF" and image.mode == "I"
+    is_wide_tiff = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) == 32
     image.load()  # which turns a TIFF upright, and drops its orientation
     # Not ImageOps.exif_transpose: it writes the metadata back, and fails on any odd tag.
     with suppress(SyntaxError, KeyError):  # unreadable EXIF, or none that asks for a turn

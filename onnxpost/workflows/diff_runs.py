@@ -104,8 +104,10 @@ def _add_generated(found: DetectionDifference, old: onnx.ModelProto, new: onnx.M
 
 def _other_options(old: onnx.ModelProto, new: onnx.ModelProto) -> list[str]:
     """The flags whose values differ, and can change the detections."""
-    before, after = read_recipe(old).options, read_recipe(new).options
-    changed = (name for name, value in before if value != getattr(after, name))
+    before, after = read_recipe(old), read_recipe(new)
+    changed = [name for name, value in before.options if value != getattr(after.options, name)]
+    if before.chain and after.chain and before.chain.style != after.chain.style:
+        changed.append("style")
     return [flag_of(name) for name in changed if name not in _FORM_OPTIONS]
 
 

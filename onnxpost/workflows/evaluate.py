@@ -110,9 +110,8 @@ def evaluate(
     task, notes = Task(detector.recipe, detector.names, files, names), subject.notes
     sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
-    has_masks = detector.recipe.head.has("coefficients") or bool(
-        detector.recipe.chain and detector.recipe.chain.mask_size
-    )
+    returned = {value.name for value in subject.model.graph.output}
+    has_masks = bool(_MASK_OUTPUTS & returned)
     kept, outcomes = _detect(detector, task, not unoutlined or save is not None, progress)
 
     notes += task.notes() + _unfairness(task, subject.measured)
@@ -124,7 +123,7 @@ def evaluate(
         )
     elif has_masks:
         measured["masks"] = measure(task, kept, "masks")
-    if sigmas:
+    if sigmas and kept[0].keypoints is not None:
         measured["keypoints"] = measure(task, kept, "keypoints", sigmas)
     if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
         notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")

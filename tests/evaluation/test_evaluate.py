@@ -25,6 +25,7 @@ from tests.support.labelled import (
     write_voc,
     write_yolo,
 )
+from tests.support.networks import fitted, network
 
 pytest.importorskip("faster_coco_eval")
 
@@ -213,6 +214,23 @@ def square(**settings):
     found = Result(floats([[10, 10, 29, 30]]), floats([1]), np.array([0]), points, masks=mask)
     task = SimpleNamespace(dataset=SimpleNamespace(images=[image]), classes=classes)
     return task, [Kept.of(found, classes)]
+
+
+def test_keypoints_that_a_splice_left_out_are_not_measured(tmp_path):
+    head = fitted("scrfd")
+    model = onnxpost.attach(network(head), head=head, verify=False, score=0.001, names="face,b,c")
+    model = onnxpost.splice(model, lambda found: {n: found[n] for n in found if n != "keypoints"})
+    Image.fromarray(generate_scene(0, 64).image).save(tmp_path / "a.png")
+    face = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 30, 30]}
+    labels = {
+        "images": [{"id": 1, "file_name": "a.png", "width": 64, "height": 64}],
+        "categories": [{"id": 1, "name": "face"}],
+        "annotations": [face | {"keypoints": [5, 5, 2] * 5}],
+    }
+    (tmp_path / "a.json").write_text(json.dumps(labels))
+    result = onnxpost.evaluate(model, tmp_path, tmp_path / "a.json", keypoint_sigmas=[0.05])
+    assert result.detections
+    assert result.keypoints is None
 
 
 def test_masks_and_keypoints_by_hand():

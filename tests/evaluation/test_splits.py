@@ -5,6 +5,7 @@ from PIL import Image
 
 from onnxpost import OnnxpostError
 from onnxpost.evaluation.labels import LabelFiles
+from onnxpost.evaluation.labels.data_yaml import label_files
 from tests.evaluation.test_labels import COCO
 from tests.support.labelled import write_coco
 
@@ -59,6 +60,15 @@ def test_data_yaml_finds_labels_in_any_letter_case(tmp_path, label):
     (root / "written/val/a.txt").rename(root / label)
     (file := root / "data.yaml").write_text("val: images/val\nnames: [cat]")
     assert counts(None, file) == [2]
+
+
+def test_labels_in_the_exact_letter_case_come_first(tmp_path):
+    (label := tmp_path / "labels/val/Images/a.txt").parent.mkdir(parents=True)
+    label.touch()
+    images = [tmp_path / "images/val/Images" / name for name in ("A.jpg", "a.jpg")]
+    assert label_files(images)[images[1]] == label
+    if not label.with_name("A.txt").exists():  # where the file system tells the two apart
+        assert images[0] not in label_files(images)
 
 
 def test_data_yaml_with_lists_of_images(tmp_path):

@@ -13,6 +13,7 @@ from onnxpost import OnnxpostError
 from onnxpost.graphdiff.detections import DetectionDifference
 from onnxpost.inference.result import Result
 from onnxpost.scenes import generate_scene
+from onnxpost.spec.style import load_style
 from tests.support.helpers import SHAPES, boxes_detector, floats
 
 
@@ -139,6 +140,17 @@ def test_synthetic_outputs_do_not_vouch_for_what_they_skip():
 def test_scenes_alone_do_not_vouch_for_options_that_they_cannot_try(old, new, flag):
     with pytest.raises(OnnxpostError, match=f"differ in {flag}, which only photos"):
         onnxpost.diff_runs(attached(**old), attached(**new))
+
+
+def test_scenes_alone_do_not_vouch_for_another_style():
+    folder = SHAPES.with_name("shapes_rcnn")
+    parts, style = (
+        (folder / "backbone.onnx", folder / "box_head.onnx"),
+        load_style(folder / "style.toml"),
+    )
+    styles = style, style.replace(boxes=style.boxes.replace(min_side=8))
+    with pytest.raises(OnnxpostError, match="differ in --style, which only photos"):
+        onnxpost.diff_runs(*(onnxpost.chain(*parts, style=each, verify=False) for each in styles))
 
 
 def test_the_command(cli, tmp_path, monkeypatch):

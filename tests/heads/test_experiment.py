@@ -1,7 +1,9 @@
 """Heads, anchors and image preparations are established by showing the detector pictures."""
 
+import gc
 import json
 import re
+import weakref
 
 import numpy as np
 import onnx
@@ -13,12 +15,13 @@ from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS, anchors, ranking
 from onnxpost.heads.enumeration import of_families
-from onnxpost.heads.facts import read_facts
+from onnxpost.heads.facts import read_facts, trained_on_0_to_1
 from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import Detections, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
 from onnxpost.heads.pictures import cropped_pictures, drawn_picture
 from onnxpost.heads.preparation_choice import choose_preparation
+from onnxpost.heads.recognition import recognise
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
@@ -122,7 +125,16 @@ def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
 def test_the_first_biases_show_whether_the_inputs_were_centred():
     centred = shapes_after(("Mul", np.float32(0.3)), ("Add", np.float32(0.66)))
     for detector, expected in ((onnx.load(SHAPES), True), (centred, False)):
-        assert read_facts(Probe(detector, ["output0"]), False).trained_on_0_to_1() == expected
+        assert trained_on_0_to_1(Probe(detector, ["output0"])) == expected
+
+
+def test_a_search_keeps_no_model_alive():
+    probe = Probe(onnx.load(SHAPES), ["output0"])
+    assert recognise(probe).head.name == "yolov8"
+    watched = weakref.ref(probe)
+    del probe
+    gc.collect()
+    assert watched() is None
 
 
 def test_a_named_head_whose_boxes_miss_is_refused_with_the_evidence():

@@ -73,6 +73,16 @@ def test_a_grid_that_is_quantised_as_the_model_runs_is_read_as_it_is_stored():
     assert found["centres"].ravel().tolist() == grid.tolist()
 
 
+def test_a_detector_that_quantises_only_constants_is_left_alone():
+    graph = Graph(17)
+    parameters = graph.constant(0.5), graph.constant(0, np.uint8)
+    grid = graph.op("QuantizeLinear", graph.constant(np.arange(4.0)), *parameters)
+    maps = graph.op("Conv", graph.input("x", [1, 1, 1, 4]), graph.constant(np.ones((1, 1, 1, 1))))
+    graph.output("centres", maps + graph.op("DequantizeLinear", grid, *parameters))
+    model = graph.to_model()
+    assert restore(model).model is model
+
+
 def test_a_quantised_detector_with_nms_inside(tmp_path):
     model = with_nms(*FORMS["filtered, with class offsets"][:2])
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("out", 1, ["n", 6]))

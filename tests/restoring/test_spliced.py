@@ -4,6 +4,7 @@ import pytest
 
 import onnxpost
 from onnxpost import OnnxpostError
+from onnxpost.heads import HEADS
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.workflows.attach import attach_and_report
 from tests.restoring.forms import FORMS, KNOWN, bare, with_nms
@@ -69,6 +70,13 @@ def test_a_head_file_rules_over_the_old_thresholds():
     head = {"extends": "yolov8", "defaults": {"score": 0.61, "iou": 0.31, "sigma": 0.21}}
     options = read_recipe(onnxpost.attach(detector, head=head, iou=0.41, **KNOWN)).options
     assert (options.score, options.iou, options.sigma) == (0.61, 0.41, 0.21)
+
+
+def test_a_switch_that_was_turned_off_is_named_by_its_own_flag():
+    head = HEADS["yolov8"].replace(defaults={"agnostic": True})
+    once = onnxpost.attach(SHAPES, head=head, verify=False, agnostic=False, batch=2)
+    again = attach_and_report(once, verify=False)
+    assert again.prepared.restored.notes[-1].endswith("to keep them: --per-class")
 
 
 def test_what_does_not_carry_over_is_named():

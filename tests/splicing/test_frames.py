@@ -22,6 +22,7 @@ from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import read_recipe
 from onnxpost.splicing.frames import preprocessing_model
 from tests.support.helpers import SHAPES, boxes_detector, constant_detector, session
 
@@ -111,6 +112,12 @@ def test_tight_pads_only_to_the_stride(frame, canvas):
     model = onnxpost.attach(SHAPES, preprocess=True, fit="tight")
     model.graph.output.append(helper.make_empty_tensor_value_info("images"))
     assert session(model)(image=noise(1, *frame, 3))["images"].shape == (1, 3, *canvas)
+
+
+def test_a_fractional_fill_in_a_head_file_is_read_like_the_flag(tmp_path):
+    (file := tmp_path / "a.toml").write_text('extends = "yolov8"\ndefaults.fill = [0.2, 0.4, 0.6]')
+    model = onnxpost.attach(SHAPES, head=file, verify=False)
+    assert read_recipe(model).options.fill == (51, 102, 153)
 
 
 @pytest.mark.parametrize("fill", ["mean", (0.485, 0.456, 0.406)])

@@ -82,6 +82,14 @@ def test_16_bit_grey_is_scaled_and_not_clipped(tmp_path, suffix, dtype):
     assert_looks_like(read_image(saved(tmp_path / f"a.{suffix}", Image.fromarray(deep))), GREY)
 
 
+def test_a_signed_16_bit_tiff_is_read(tmp_path):
+    path = saved(
+        tmp_path / "a.tif", Image.fromarray(GREY.astype(np.uint16) << 7), tiffinfo={339: 2}
+    )
+    assert Image.open(path).mode == "I"  # as for 32 bits. Tag 339 says that the samples are signed.
+    assert_looks_like(read_image(path), GREY // 2)
+
+
 def png(width, height, depth, rows):
     """A colour PNG, of kinds that Pillow does not write."""
     header = struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)

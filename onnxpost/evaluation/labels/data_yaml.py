@@ -66,11 +66,14 @@ def label_files(images: Iterable[Path]) -> dict[Path, Path]:
     found = {}
     for image in images:
         beside = image.absolute().with_suffix(".txt")
-        folder = next((each for each in beside.parents if fold(each.name) == "images"), None)
+        folders = [each for each in beside.parents if fold(each.name) == "images"]
+        folder = min(folders, key=lambda each: each.name != "images", default=None)
         apart = folder and find(folder.with_name("labels") / beside.relative_to(folder))
         if file := apart or find(beside):
             found[image] = file
-    return found
+    # Beside a.jpg, the labels in a.txt are not those of A.jpg.
+    taken = {file for image, file in found.items() if file.stem == image.stem}
+    return {i: file for i, file in found.items() if file.stem == i.stem or file not in taken}
 
 
 def _locate(name: str, folders: list[Path], *other_names: str) -> Path:
