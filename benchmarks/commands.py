@@ -53,6 +53,7 @@ def usual(out: Path) -> Iterator[tuple[str, list[object]]]:
     yield "`chain` the bundled Mask R-CNN", ["chain", *parts, "--style", style, "-o", out]
     for name in ("yolov8n_dynamic", "yolov8n_seg", "yunet_dynamic"):
         yield f"`attach` {name}", ["attach", models / f"{name}.onnx", "-o", out]
+    yield "`attach` yolov8n --images", ["attach", v8, "-o", out, "--images", coco / "images"]
     for flags in ("--fuse", "--static --preprocess", "--nms matrix --score 0 --multi-label", ""):
         yield f"`attach` yolov8n {flags}".strip(), ["attach", v8, "-o", out, *flags.split()]
     yield "`verify` yolov8n", ["verify", v8, out]

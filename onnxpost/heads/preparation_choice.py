@@ -24,6 +24,7 @@ _ENOUGH = 3  # about so many sure boxes, for a comparison to mean anything
 # Exports of these forms come from many makers, who prepare their images in many ways.
 _MANY_MAKERS = ("rtdetr", "blazeface")
 _DRAWINGS = "the drawn pictures"
+_YOLO_CUSTOM = Preparation.of({})
 
 
 class Choice(NamedTuple):
@@ -54,14 +55,17 @@ def choose_preparation(search: Search, tested: Tested) -> Choice:
     if allowed != found.best:
         text = f"{allowed}, as given, but {found.best} does better on {found.pictures}"
         return Choice(allowed, False, text, given=True)
-    if found.runner_up is None:
+    rival = found.runner_up
+    if given and found.pictures == _DRAWINGS and _is_yolo(tested.reading):
+        rival = _YOLO_CUSTOM  # which drawings may not overrule
+    if rival is None:
         verdict = f"it does best on {found.pictures}"
     elif search.photos:
-        verdict = f"these photos do not tell it from {found.runner_up}"
+        verdict = f"these photos do not tell it from {rival}"
     else:
-        verdict = f"only --images could tell it from {found.runner_up}"
+        verdict = f"only --images could tell it from {rival}"
     origin = source if found.best == own else f"in place of {own}"
-    return Choice(found.best, found.runner_up is None, f"{found.best}, {origin}; {verdict}")
+    return Choice(found.best, rival is None, f"{found.best}, {origin}; {verdict}")
 
 
 def _yields(
@@ -111,12 +115,16 @@ def _drawings_may_choose(
 ) -> Sequence[Preparation]:
     """Drawings can be easier to see with more contrast, so YOLO's custom and the weights rule."""
     own, result = preparations[0], tested.measurement
-    is_yolo = tested.reading.nearest.name.startswith("yolov") and own == Preparation.of({})
-    if is_yolo or not (result.confirmed or result.is_astray):
+    is_custom = _is_yolo(tested.reading) and own == _YOLO_CUSTOM
+    if is_custom or not (result.confirmed or result.is_astray):
         return [own]
     if not any(own.mean) and trained_on_0_to_1(search.probe):
         return [each for each in preparations if not any(each.mean)]
     return preparations
+
+
+def _is_yolo(reading: Reading) -> bool:
+    return reading.nearest.name.startswith("yolov")
 
 
 def _has_known_preparation(reading: Reading) -> bool:

@@ -100,6 +100,13 @@ def test_a_cut_yolov8_equals_the_whole(zoo, name, block, branches):
         assert (ours["masks"] != whole["masks"]).mean() < 1e-4 < whole["masks"].mean()
 
 
+def test_drawings_do_not_confirm_a_given_scaling_against_yolos_own(zoo):
+    imagenet = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    model = onnx.load(zoo / "models" / "yolo11n_pose.onnx")
+    text = str(examine(model, choices=imagenet).recognition.confirmation)
+    assert "only --images could tell it from RGB / 255" in text
+
+
 @pytest.mark.parametrize(
     ("name", "claimed", "right"),
     [
