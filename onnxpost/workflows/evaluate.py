@@ -110,9 +110,9 @@ def evaluate(
     task, notes = Task(detector.recipe, detector.names, files, names), subject.notes
     sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
-    returned = {value.name for value in subject.model.graph.output}
-    has_masks = bool(_MASK_OUTPUTS & returned)
-    kept, outcomes = _detect(detector, task, not unoutlined or save is not None, progress)
+    kept, outcomes, has_masks = _detect(
+        detector, task, not unoutlined or save is not None, progress
+    )
 
     notes += task.notes() + _unfairness(task, subject.measured)
     measured: dict[Kind, Metrics] = {"boxes": measure(task, kept)}
@@ -202,18 +202,19 @@ def _bare_subject(
 
 def _detect(
     detector: Detector, task: Task, with_masks: bool, progress: bool
-) -> tuple[list[Kept], Outcomes]:
-    """The detections in each image, and what became of each."""
-    kept, records = [], []
+) -> tuple[list[Kept], Outcomes, bool]:
+    """The detections in each image, what became of each, and whether the model gives masks."""
+    kept, records, has_masks = [], [], False
     for index, image in enumerate(tracked(task.dataset.images, "Detecting", progress)):
         feeds, framing = detector.prepare(image.path)
         padded = detector.infer(feeds)
+        has_masks = bool(_MASK_OUTPUTS & padded.keys())
         if not with_masks:
             padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
         found = framing.result(padded)
         records += task.judge(index, [found])
         kept.append(Kept.of(found, task.classes))
-    return kept, Outcomes(records, task.objects)
+    return kept, Outcomes(records, task.objects), has_masks
 
 
 def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T, Path | None]:

@@ -265,6 +265,12 @@ def some_photos(zoo, tmp_path, labels, count):
     return zoo / "coco" / "images", write_coco(tmp_path / labels, coco)
 
 
+def test_masks_are_measured_in_the_ultralytics_layout(zoo, tmp_path):
+    images, labels = some_photos(zoo, tmp_path, "instances.json", 2)
+    model = onnxpost.attach(zoo / "models" / "yolov8n_seg.onnx", layout="ultralytics", verify=False)
+    assert onnxpost.evaluate(model, images, labels).masks.AP > 0.2
+
+
 @pytest.mark.parametrize(
     ("model", "labels", "kind"),
     [
