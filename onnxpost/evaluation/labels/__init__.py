@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from onnxpost.errors import OnnxpostError
@@ -61,11 +62,15 @@ class LabelFiles:
     def inputs(self) -> list[Path]:
         """The files that no output may replace. JSON beside YOLO or VOC files is no input."""
         if self._is_yaml:
-            return [self._source, *self.folder.paths, *label_files(self.folder.paths).values()]
+            return [self._source, *self.folder.paths, *self._file_of_image.values()]
         xml, text, json = map(self._with_suffix, _LABEL_SUFFIXES)
         with reading(self._source):
             is_coco = not xml and not any(map(holds_labels, text))
         return [self._source, *self.folder.paths, *xml, *text, *(json if is_coco else ())]
+
+    @cached_property
+    def _file_of_image(self) -> dict[Path, Path]:
+        return label_files(self.folder.paths)
 
     def _with_suffix(self, suffix: str) -> list[Path]:
         return [file for file in self._files if file.suffix.lower() == suffix]
@@ -85,7 +90,7 @@ class LabelFiles:
         self, source: Path, folder: ImageFolder, keypoints: tuple[int, int] | None
     ) -> Dataset:
         if self._is_yaml:
-            return read_yolo(source, label_files(folder.paths), folder, keypoints)
+            return read_yolo(source, self._file_of_image, folder, keypoints)
         if not source.is_dir():
             if source.suffix.lower() in (".txt", ".xml", ".csv", ".zip"):
                 raise OnnxpostError(f"{source} is one {source.suffix} file: give {_FORMATS}")
