@@ -14,13 +14,13 @@ import numpy as np
 
 import onnxpost
 from benchmarks.harness import print_table, zoo
-from onnxpost.evaluation.entries import Kept
-from onnxpost.evaluation.labels import LabelFiles
-from onnxpost.evaluation.metrics import measure
-from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
-from onnxpost.evaluation.postprocessors import PostProcessors
-from onnxpost.evaluation.search import Estimate
-from onnxpost.evaluation.task import FAIR_SCORE, Task
+from onnxpost.check.evaluation.entries import Kept
+from onnxpost.check.evaluation.labels import LabelFiles
+from onnxpost.check.evaluation.metrics import measure
+from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.postprocessors import PostProcessors
+from onnxpost.check.evaluation.search import Estimate
+from onnxpost.check.evaluation.task import FAIR_SCORE, Task
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import load_model
 from onnxpost.workflows.demo import bundled_detector

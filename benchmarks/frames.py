@@ -17,8 +17,8 @@ from onnxpost.inference.frames import from_rgb
 from onnxpost.model.interface import image_input
 from onnxpost.reference import convert_boxes
 from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.rewrite.splicing.frames import declare_frames
 from onnxpost.spec.options import Options
-from onnxpost.splicing.frames import declare_frames
 from onnxpost.utils.images import read_image
 
 CANVAS = (640, 640)

@@ -22,10 +22,10 @@ import onnx
 
 import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
-from onnxpost.fusing.tags import ANCHORS
 from onnxpost.model.prune import freeze
 from onnxpost.model.structure import extract
 from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.rewrite.fusing.tags import ANCHORS
 from onnxpost.spec.options import Options
 from onnxpost.spec.priors import MOST_LEVELS
 from onnxpost.spec.recipe import read_recipe

@@ -16,17 +16,17 @@ import onnx
 import onnxpost
 from benchmarks.by_hand import ByHand
 from benchmarks.harness import in_turns, photo_feeds, print_table, runner, zoo
+from onnxpost.check.verification.synthetic.cases import Objects
+from onnxpost.check.verification.synthetic.encode import encode_objects
 from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.model.interface import image_input
 from onnxpost.model.runtime import Tensors
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.spec.options import SIZE_INPUT, Options
 from onnxpost.spec.recipe import read_recipe
-from onnxpost.splicing.bare_detector import examine
-from onnxpost.verification.synthetic.cases import Objects
-from onnxpost.verification.synthetic.encode import encode_objects
 
 PHOTOS = 10
 THRESHOLDS = (0.25, 0.001)

@@ -26,7 +26,7 @@ import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import image_input
-from onnxpost.resizing import resize
+from onnxpost.rewrite.resizing import resize
 from onnxpost.spec.options import Options
 from onnxpost.utils.images import read_image
 

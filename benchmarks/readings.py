@@ -24,7 +24,7 @@ from onnxpost.heads.preparation_choice import choose_preparation
 from onnxpost.heads.ranking import Tested
 from onnxpost.heads.search import Search
 from onnxpost.model.probe import Probe
-from onnxpost.restoring import restore
+from onnxpost.rewrite.restoring import restore
 
 BEST = 50
 

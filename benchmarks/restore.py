@@ -15,7 +15,7 @@ from onnxruntime import quantization
 import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
 from onnxpost.model.structure import extract
-from onnxpost.restoring import restore
+from onnxpost.rewrite.restoring import restore
 from onnxpost.spec.options import Options
 
 TIMED_PHOTOS = 16

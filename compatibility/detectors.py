@@ -8,17 +8,17 @@ import onnx
 from onnx import helper
 
 from benchmarks.harness import zoo
+from onnxpost.check.verification.synthetic.cases import Objects, synthetic_cases
 from onnxpost.graphs import Graph, ops
 from onnxpost.inference.frames import from_rgb
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import metadata_of, opset_of
+from onnxpost.rewrite.splicing.append import append
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options, PixelFormat
-from onnxpost.splicing.append import append
 from onnxpost.utils.images import read_image
-from onnxpost.verification.synthetic.cases import Objects, synthetic_cases
 from onnxpost.workflows.demo import bundled_detector
-from tests.restoring import forms
+from tests.rewrite.restoring import forms
 from tests.support import parts
 
 SIDE, _ANCHORS, _CLASSES = 160, 525, 3

@@ -10,15 +10,15 @@ if TYPE_CHECKING:
     from onnxpost import graphs as graphs
     from onnxpost import reference as reference
     from onnxpost import testing as testing
-    from onnxpost.evaluation.metrics import Metrics as Metrics
-    from onnxpost.graphdiff.detections import DetectionDifference as DetectionDifference
-    from onnxpost.graphdiff.report import Difference as Difference
+    from onnxpost.check.evaluation.metrics import Metrics as Metrics
+    from onnxpost.check.graphdiff.detections import DetectionDifference as DetectionDifference
+    from onnxpost.check.graphdiff.report import Difference as Difference
+    from onnxpost.check.verification.report import Verification as Verification
     from onnxpost.inference.detector import Detector as Detector
     from onnxpost.inference.result import Result as Result
     from onnxpost.spec.head import Head as Head
     from onnxpost.spec.options import Options as Options
     from onnxpost.spec.recipe import Recipe as Recipe
-    from onnxpost.verification.report import Verification as Verification
     from onnxpost.workflows.attach import attach as attach
     from onnxpost.workflows.chain import chain as chain
     from onnxpost.workflows.demo import demo as demo
@@ -39,15 +39,15 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `onnxpost --help` waits for neither NumPy nor ONNX.
 _PACKAGES = ("graphs", "reference", "testing")
 _EXPORTS = {
-    "evaluation.metrics": ["Metrics"],
-    "graphdiff.detections": ["DetectionDifference"],
-    "graphdiff.report": ["Difference"],
+    "check.evaluation.metrics": ["Metrics"],
+    "check.graphdiff.detections": ["DetectionDifference"],
+    "check.graphdiff.report": ["Difference"],
     "inference.detector": ["Detector"],
     "inference.result": ["Result"],
     "spec.head": ["Head"],
     "spec.options": ["Options"],
     "spec.recipe": ["Recipe"],
-    "verification.report": ["Verification"],
+    "check.verification.report": ["Verification"],
     "workflows.attach": ["attach"],
     "workflows.chain": ["chain"],
     "workflows.demo": ["demo"],

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from onnxpost.check.graphdiff.canonical import canonical_models
+from onnxpost.check.graphdiff.compare import compare
+from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
+from onnxpost.check.graphdiff.literals import Tolerance
+from onnxpost.check.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphdiff.canonical import canonical_models
-from onnxpost.graphdiff.compare import compare
-from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
-from onnxpost.graphdiff.literals import Tolerance
-from onnxpost.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
 from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.utils.files import PathLike

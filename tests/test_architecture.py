@@ -30,6 +30,12 @@ LAYER_OF = {part: index for index, parts in enumerate(LAYERS) for part in parts}
 MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
+def part_of(path):
+    """The part that holds a module, given as the names on its path below the package."""
+    names = [name.removesuffix(".py") for name in path]
+    return [*names[names[:1] in (["rewrite"], ["check"]) :], "__init__"][0]
+
+
 def imports(module):
     for node in ast.walk(ast.parse((PACKAGE / module).read_text("utf-8"))):
         if isinstance(node, ast.Import):
@@ -41,9 +47,9 @@ def imports(module):
 def test_imports_run_one_way():
     upward = []
     for module in MODULES:
-        own = module.parts[0].removesuffix(".py")
+        own = part_of(module.parts)
         for name in imports(module):
-            if name[0] == "onnxpost" and (part := [*name, "__init__"][1]) != own:
+            if name[0] == "onnxpost" and (part := part_of(name[1:])) != own:
                 allowed = LAYER_OF[part] < LAYER_OF[own] or (own, part) == ("cli", "__init__")
                 upward += [] if allowed else [f"{module}: {'.'.join(name)}"]
     assert upward == []
@@ -63,5 +69,5 @@ def test_every_public_name_loads_and_is_documented(name):
 
 
 def test_what_runs_a_model_shares_no_code_with_what_checks_it():
-    users = {m.parts[0] for m in MODULES for name in imports(m) if name[1:2] == ["reference"]}
+    users = {part_of(m.parts) for m in MODULES for name in imports(m) if name[1:2] == ["reference"]}
     assert not users & {"inference", "graphs", "splicing", "fusing", "two_stage"}

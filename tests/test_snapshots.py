@@ -11,7 +11,7 @@ from onnx import helper
 
 import onnxpost
 from onnxpost import OnnxpostError
-from tests.graphdiff.test_diff import adding, edited
+from tests.check.graphdiff.test_diff import adding, edited
 from tests.support.helpers import SHAPES, boxes_detector
 from tests.support.mutations import disguised
 

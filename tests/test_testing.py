@@ -14,18 +14,18 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.model.structure import copy_of, opset_of
-from onnxpost.restoring import restore
-from onnxpost.splicing.upgrade import upgrade
+from onnxpost.rewrite.restoring import restore
+from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.testing import (
     assert_detections_close,
     assert_graphs_equal,
     assert_host_unchanged,
     assert_matches_snapshot,
 )
+from tests.rewrite.two_stage.test_chain import chain as chain_of
 from tests.support.helpers import SHAPES, boxes_detector, crowd, passthrough, session
 from tests.support.mutations import MUTATIONS, chain, disguised, mutated
 from tests.support.parts import backbone, box_head
-from tests.two_stage.test_chain import chain as chain_of
 
 
 def attached(detector=SHAPES, **options):

@@ -13,8 +13,8 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.spec.schema import given
 
 if TYPE_CHECKING:
-    from onnxpost.graphdiff.detections import DetectionDifference
-    from onnxpost.graphdiff.report import Difference
+    from onnxpost.check.graphdiff.detections import DetectionDifference
+    from onnxpost.check.graphdiff.report import Difference
 
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 

@@ -12,7 +12,7 @@ from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
-    from onnxpost.evaluation.metrics import Metrics
+    from onnxpost.check.evaluation.metrics import Metrics
 
 _RATES = ("precision", "recall", "F1")
 ImagesFlag = Annotated[

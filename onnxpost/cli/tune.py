@@ -20,7 +20,7 @@ from onnxpost.cli.flags import (
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 
 if TYPE_CHECKING:
-    from onnxpost.evaluation.search import Estimate
+    from onnxpost.check.evaluation.search import Estimate
     from onnxpost.workflows.tune import Tuning
 
 _BEST_FEW = 5

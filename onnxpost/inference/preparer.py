@@ -9,10 +9,10 @@ from onnxpost.inference.framing import Framing
 from onnxpost.model.interface import image_input
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
+from onnxpost.rewrite.splicing.frames import preprocessing_model
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS, Options, PixelFormat
 from onnxpost.spec.recipe import find_recipe
 from onnxpost.spec.tiles import refuse_too_many_tiles
-from onnxpost.splicing.frames import preprocessing_model
 from onnxpost.utils.images import ImageSource
 
 

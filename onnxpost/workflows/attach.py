@@ -6,22 +6,22 @@ from typing import Unpack
 
 import onnx
 
-from onnxpost.fusing import Fusion, fuse
-from onnxpost.fusing.end_to_end import before_top_k
+from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.checks.swap import check_swap
+from onnxpost.check.verification.report import Verification
+from onnxpost.check.verification.timing import Timing, time_models
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of
+from onnxpost.rewrite.fusing import Fusion, fuse
+from onnxpost.rewrite.fusing.end_to_end import before_top_k
+from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.recipe import checked_choices
+from onnxpost.rewrite.splicing.tiles import with_tiles
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.splicing.build import build
-from onnxpost.splicing.recipe import checked_choices
-from onnxpost.splicing.tiles import with_tiles
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource
-from onnxpost.verification import verify_model
-from onnxpost.verification.checks.swap import check_swap
-from onnxpost.verification.report import Verification
-from onnxpost.verification.timing import Timing, time_models
 from onnxpost.workflows.prepare import Prepared, prepare
 from onnxpost.workflows.save import save_if_verified
 

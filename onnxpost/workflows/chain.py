@@ -6,18 +6,18 @@ from typing import Unpack
 
 import onnx
 
+from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.report import Verification
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.rewrite.splicing.classes import without_class_options
+from onnxpost.rewrite.splicing.recipe import checked_choices
+from onnxpost.rewrite.two_stage.build import build
+from onnxpost.rewrite.two_stage.fit import fit
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import Style, load_style
-from onnxpost.splicing.classes import without_class_options
-from onnxpost.splicing.recipe import checked_choices
-from onnxpost.two_stage.build import build
-from onnxpost.two_stage.fit import fit
 from onnxpost.utils.files import PathLike, check_destination, files_among
-from onnxpost.verification import verify_model
-from onnxpost.verification.report import Verification
 from onnxpost.workflows.save import save_if_verified
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from onnxpost.check.verification.report import Verification
 from onnxpost.drawing import font
 from onnxpost.inference.detector import Detector
 from onnxpost.inference.result import Result
@@ -14,7 +15,6 @@ from onnxpost.reference.arrays import Array
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.nms_kinds import NmsName
 from onnxpost.utils.files import PathLike, check_destination, replacing
-from onnxpost.verification.report import Verification
 from onnxpost.workflows.attach import attach_and_report
 
 _SCENE = 1848

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from onnxpost.graphdiff.canonical import canonical_models
-from onnxpost.graphdiff.compare import compare
-from onnxpost.graphdiff.literals import Tolerance
-from onnxpost.graphdiff.report import Difference
+from onnxpost.check.graphdiff.canonical import canonical_models
+from onnxpost.check.graphdiff.compare import compare
+from onnxpost.check.graphdiff.literals import Tolerance
+from onnxpost.check.graphdiff.report import Difference
 from onnxpost.model.load import ModelSource, load_model
 
 

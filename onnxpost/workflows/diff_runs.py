@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import onnx
 from PIL import Image
 
+from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
+from onnxpost.check.graphdiff.report import Change
+from onnxpost.check.graphdiff.synthetic import synthetic_results
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphdiff.detections import PIXELS, SCORE, DetectionDifference
-from onnxpost.graphdiff.report import Change
-from onnxpost.graphdiff.synthetic import synthetic_results
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import image_input
 from onnxpost.model.load import ModelSource, load_model

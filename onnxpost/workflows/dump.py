@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from onnxpost.graphdiff.canonical import canonical_models, only_post_processing
-from onnxpost.graphdiff.text import Line, lines_of
+from onnxpost.check.graphdiff.canonical import canonical_models, only_post_processing
+from onnxpost.check.graphdiff.text import Line, lines_of
 from onnxpost.model.load import ModelSource, load_model, parse_model
 
 

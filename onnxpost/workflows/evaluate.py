@@ -10,26 +10,26 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 import onnx
 
+from onnxpost.check.evaluation.entries import Kept, Kind
+from onnxpost.check.evaluation.extra import require
+from onnxpost.check.evaluation.labels import LabelFiles
+from onnxpost.check.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
+from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.plots import check_plot, plot_precision_recall
+from onnxpost.check.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.entries import Kept, Kind
-from onnxpost.evaluation.extra import require
-from onnxpost.evaluation.labels import LabelFiles
-from onnxpost.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
-from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
-from onnxpost.evaluation.plots import check_plot, plot_precision_recall
-from onnxpost.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Provider
+from onnxpost.rewrite.splicing.classes import with_class_numbers
+from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import find_recipe, read_recipe
-from onnxpost.splicing.classes import with_class_numbers
-from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
 from onnxpost.utils.progress import tracked
 from onnxpost.workflows.attach import attach_and_report

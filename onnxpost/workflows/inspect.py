@@ -16,10 +16,10 @@ from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.model.support import added_operators, oldest_onnxruntime
-from onnxpost.restoring import restore
+from onnxpost.rewrite.restoring import restore
+from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe, find_recipe
-from onnxpost.splicing.bare_detector import examine
 from onnxpost.utils.files import PathLike, check_destination, files_among, replacing
 from onnxpost.utils.images import ImageSource
 from onnxpost.workflows.prepare import head_to_check

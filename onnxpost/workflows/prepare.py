@@ -12,16 +12,16 @@ from onnxpost.heads.head_files import look_up
 from onnxpost.heads.preparation import KEYS
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.resizing import resize
-from onnxpost.restoring import Restored, restore
-from onnxpost.restoring.spliced import dropped_flags
+from onnxpost.rewrite.resizing import resize
+from onnxpost.rewrite.restoring import Restored, restore
+from onnxpost.rewrite.restoring.spliced import dropped_flags
+from onnxpost.rewrite.splicing.bare_detector import BareDetector, examine
+from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_options
+from onnxpost.rewrite.splicing.recipe import write_recipe
+from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import Options, in_pixel_units
 from onnxpost.spec.recipe import Recipe, find_recipe
-from onnxpost.splicing.bare_detector import BareDetector, examine
-from onnxpost.splicing.classes import with_class_numbers, without_class_options
-from onnxpost.splicing.recipe import write_recipe
-from onnxpost.splicing.upgrade import upgrade
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource
 

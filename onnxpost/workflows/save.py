@@ -2,10 +2,10 @@
 
 import onnx
 
+from onnxpost.check.verification.report import Verification
 from onnxpost.errors import VerificationError
 from onnxpost.model.save import save_model
 from onnxpost.utils.files import PathLike
-from onnxpost.verification.report import Verification
 
 
 def save_if_verified(

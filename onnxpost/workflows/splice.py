@@ -11,8 +11,8 @@ from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session
 from onnxpost.model.save import fits_one_file, save_model
 from onnxpost.model.structure import declared_shape, opset_of
-from onnxpost.splicing.append import append, make_room
-from onnxpost.splicing.upgrade import upgrade
+from onnxpost.rewrite.splicing.append import append, make_room
+from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.utils.files import PathLike, check_destination
 
 

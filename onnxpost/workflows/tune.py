@@ -10,23 +10,23 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxpost.check.evaluation.labels import LabelFiles
+from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.plots import check_plot, plot_search
+from onnxpost.check.evaluation.postprocessors import PostProcessors
+from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
+from onnxpost.check.evaluation.settings import Goal, settings_to_try
+from onnxpost.check.evaluation.task import FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
-from onnxpost.evaluation.labels import LabelFiles
-from onnxpost.evaluation.outcomes import COCO_DETECTIONS, Outcomes
-from onnxpost.evaluation.plots import check_plot, plot_search
-from onnxpost.evaluation.postprocessors import PostProcessors
-from onnxpost.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
-from onnxpost.evaluation.settings import Goal, settings_to_try
-from onnxpost.evaluation.task import FAIR_SCORE, Task
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Tensors
+from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options
 from onnxpost.spec.schema import given
-from onnxpost.splicing.recipe import checked_choices
 from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.progress import tracked
 from onnxpost.utils.text import some

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 import onnx
 
+from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.checks.swap import check_swap
+from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
-from onnxpost.restoring import restore_for
+from onnxpost.rewrite.restoring import restore_for
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images
-from onnxpost.verification import verify_model
-from onnxpost.verification.checks.swap import check_swap
-from onnxpost.verification.report import Verification
 from onnxpost.workflows.prepare import resize_if_asked
 
 

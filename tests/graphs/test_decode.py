@@ -8,6 +8,8 @@ from onnx import helper
 
 import onnxpost
 from onnxpost import reference
+from onnxpost.check.verification.synthetic.cases import synthetic_cases
+from onnxpost.check.verification.synthetic.encode import encode_objects
 from onnxpost.graphs.decode import rows as graph_head
 from onnxpost.graphs.detections import dense_tables
 from onnxpost.heads import HEADS, Head
@@ -16,8 +18,6 @@ from onnxpost.model.structure import metadata_of
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
 from onnxpost.reference.decode.priors import prior_levels
 from onnxpost.spec.options import Options
-from onnxpost.verification.synthetic.cases import synthetic_cases
-from onnxpost.verification.synthetic.encode import encode_objects
 from tests.support.helpers import assert_same_detections, evaluate, floats, passthrough, session
 from tests.support.networks import fitted, network
 

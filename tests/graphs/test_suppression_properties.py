@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxpost import graphs, reference
+from onnxpost.check.verification.compare.detections import compare
+from onnxpost.check.verification.report import Verification
 from onnxpost.spec.options import Options
-from onnxpost.verification.compare.detections import compare
-from onnxpost.verification.report import Verification
 from tests.support.helpers import KINDS, OPSETS, assert_same_detections, crowd, evaluate, floats
 
 OPTIONS = st.fixed_dictionaries(

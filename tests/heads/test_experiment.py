@@ -25,9 +25,9 @@ from onnxpost.heads.recognition import recognise
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
+from onnxpost.rewrite.splicing.append import append
+from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.scenes import generate_scene
-from onnxpost.splicing.append import append
-from onnxpost.splicing.bare_detector import examine
 from tests.support.helpers import SHAPES
 from tests.support.networks import fitted, network
 

@@ -7,7 +7,7 @@ from onnxpost.heads import HEADS
 from onnxpost.heads.enumeration import of_families, with_stock_anchors
 from onnxpost.heads.facts import read_facts
 from onnxpost.model.probe import Probe
-from onnxpost.splicing.append import append
+from onnxpost.rewrite.splicing.append import append
 from tests.support.networks import fitted, form, network
 
 

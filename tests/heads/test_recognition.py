@@ -10,8 +10,8 @@ from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
 from onnxpost.reference.decode.priors import prior_levels
-from onnxpost.splicing.append import append
-from onnxpost.splicing.bare_detector import examine
+from onnxpost.rewrite.splicing.append import append
+from onnxpost.rewrite.splicing.bare_detector import examine
 from tests.support.helpers import SHAPES, constant_detector, passthrough, session
 from tests.support.networks import fitted, form, network
 

@@ -9,8 +9,8 @@ import pytest
 import onnxpost
 from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.spec.recipe import read_recipe
-from onnxpost.splicing.bare_detector import examine
 from onnxpost.utils.images import read_image
 from tests.support.helpers import assert_same_detections, photo_feed, session
 

@@ -6,10 +6,10 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.model.interface import class_names
+from onnxpost.rewrite.splicing.classes import names_by_label
 from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import labels_of, load_names
 from onnxpost.spec.recipe import read_recipe
-from onnxpost.splicing.classes import names_by_label
 from tests.support.helpers import SHAPES
 
 NAMES = {0: "hard hat", 1: "no", 2: "gilet é"}

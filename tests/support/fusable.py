@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from onnxpost.fusing import costs
 from onnxpost.graphs import Graph, ops
 from onnxpost.graphs.core.value import quotient
 from onnxpost.model.structure import all_names, rename
+from onnxpost.rewrite.fusing import costs
 
 CLASSES, BINS, CHANNELS = 3, 4, 6
 STRIDES = (8, 16, 32)

@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from onnxpost import OnnxpostError
+from onnxpost.check.verification.driver import Driver
 from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
 from onnxpost.model.tiled import per_tile_model
-from onnxpost.splicing.append import append
-from onnxpost.verification.driver import Driver
+from onnxpost.rewrite.splicing.append import append
 from onnxpost.workflows.attach import attach_and_report
 from tests.support.helpers import KINDS, SHAPES, session
 from tests.support.networks import fitted, network
@@ -139,8 +139,8 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=label)
 def test_choices_keep_their_promises_together(case, monkeypatch):
     # These detectors are too small to gain from fusing.
-    monkeypatch.setattr("onnxpost.fusing.fusing_pays", lambda *_: True)
-    monkeypatch.setattr("onnxpost.fusing.costs.NODE", 0)
+    monkeypatch.setattr("onnxpost.rewrite.fusing.fusing_pays", lambda *_: True)
+    monkeypatch.setattr("onnxpost.rewrite.fusing.costs.NODE", 0)
     result = attach(**case)
     model, recipe = result.model, result.recipe
     assert result.verification.compared > 0

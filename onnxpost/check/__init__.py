@@ -1,0 +1,1 @@
+"""Comparing a model with the reference, with another model, or with labels."""

@@ -1,0 +1,204 @@
+"""From edits to changes as a person counts them.
+
+A node put between two others is one change, though its reader reads something else now. So is a
+constant with five readers, and a whole stage that was added.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from onnxpost.check.graphdiff.edits import Edit, Edits, Operand
+from onnxpost.check.graphdiff.literals import Literal
+from onnxpost.check.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
+from onnxpost.check.graphdiff.report import Change, Kind
+from onnxpost.utils.text import counted, some
+
+# Operators whose constants come from training or calibration, even if they are only a few numbers.
+_TRAINED = re.compile(r"Conv|Gemm|MatMul|Norm|PRelu|[Qq]uantize|QLinear")
+
+
+def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
+    """`touched` are the nodes whose changes are the detector's."""
+    merged: dict[Hashable, tuple[Change, dict[Node, Node]]] = {}
+    neighbours: dict[Node, list[Edit]] = {}  # of removed and added nodes
+    for edit in edits.changed:
+        for operand in edit.operands:
+            for source in edits.unpaired_sources(operand):
+                neighbours.setdefault(source, []).append(edit)
+        for key, change in _pair_changes(edit, edits):
+            merged.setdefault(key or len(merged), (change, {}))[1][edit.new] = edit.old
+    for change, pairs in merged.values():
+        _locate(change, list(pairs))
+        change.in_detector = not touched.isdisjoint(pairs.values())
+        if len(pairs) > 1 and change.kind == "changed":
+            change.subject = "constant"
+
+    def describe(kind: Kind, group: list[Node]) -> Change:
+        readers = [edit for node in group for edit in neighbours.get(node, ())]
+        change = _group_change(kind, group)
+        if names := list(dict.fromkeys(edit.new.name for edit in readers)):
+            change.note = f"{'was ' if kind == 'removed' else ''}read by {some(names)}"
+        change.in_detector = not touched.isdisjoint([*group, *(edit.old for edit in readers)])
+        return change
+
+    return [
+        *(change for change, _ in merged.values()),
+        *(describe("removed", group) for group in _groups(edits.removed)),
+        *(describe("added", group) for group in _groups(edits.added)),
+    ]
+
+
+def _locate(change: Change, nodes: Sequence[Node]) -> None:
+    """A body and a stage are named only if all the nodes share them."""
+    bodies, stages = set(map(_inside, nodes)), {node.stage for node in nodes}
+    change.places = [node.name for node in nodes]
+    change.inside = bodies.pop() if len(bodies) == 1 else ""
+    change.stage = stages.pop() if len(stages) == 1 else None
+
+
+def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]:
+    """Changes with equal keys are one change."""
+    old, new = edit.old, edit.new
+    if edit.moved:
+        was, now = (_inside(node) or "the main graph" for node in (old, new))
+        yield (old.owner, old.branch, new.owner, new.branch), Change("moved", "moved", was, now)
+    operands = [operand for operand in edit.operands if not edits.unpaired_sources(operand)]
+    if old.op != new.op:
+        yield None, Change("changed", "operator", _call(old), _call(new))
+        operands = list(filter(_is_wiring, operands))
+    for attribute in edit.attributes if old.op == new.op else ():
+        renamed = attribute == "key" and not old.is_operator
+        aspect = ("position" if old.owner else "name") if renamed else attribute.strip("()")
+        values = old.attributes.get(attribute), new.attributes.get(attribute)
+        yield None, _value_change(f"{_title(new)} {aspect}", *values)
+    if _are_swapped(operands, edits):
+        rewired = operands
+    else:
+        rewired = list(filter(_is_wiring, operands))
+        for port, before, after in operands:
+            if isinstance(before, Literal) and isinstance(after, Literal):
+                change = _value_change(f"{new.op} input {port}", before, after)
+                trained = not new.stage and bool(before.hashed or _TRAINED.search(new.op))
+                change.is_weight = trained and before.form == after.form
+                yield (before, after), change
+    if rewired:
+        ports = some([str(operand.port) for operand in rewired])
+        subject = _title(new)
+        if new.is_operator:
+            subject += f" {'inputs' if len(rewired) > 1 else 'input'} {ports}"
+        sources = (
+            some([_source(operand.before) for operand in rewired]),
+            some([_source(operand.after) for operand in rewired]),
+        )
+        note = "swapped" if _are_swapped(rewired, edits) else ""
+        yield None, Change("rewired", subject, *sources, note)
+
+
+def _is_wiring(operand: Operand) -> bool:
+    return isinstance(operand.before, Wire) or isinstance(operand.after, Wire)
+
+
+def _are_swapped(operands: Sequence[Operand], edits: Edits) -> bool:
+    before = Counter(
+        Wire(edits.pairs[each.source], each.slot) if isinstance(each, Wire) else each
+        for _, each, _ in operands
+    )
+    return before == Counter(operand.after for operand in operands)
+
+
+def _value_change(subject: str, before: Literal | None, after: Literal | None) -> Change:
+    was, now = (each.text if each else "unset" for each in (before, after))
+    change = Change("changed", subject, was, now)
+    if not (before and after and before.form == after.form and before.values and after.values):
+        return change
+    if not before.hashed:
+        change.before = change.before.removeprefix(f"{before.form} ")
+    change.after = change.after.removeprefix(f"{after.form} ")
+    if before.hashed:
+        old, new = before.values(), after.values()
+        with np.errstate(all="ignore"):
+            both_nan = (old != old) & (new != new)
+            differs = (old != new) & ~both_nan
+            change.note = f"{differs.sum():,} of {old.size:,} values differ"
+            if differs.any() and old.dtype.kind not in "Oc":
+                gaps = abs(old[differs].astype(float) - new[differs].astype(float))
+                change.note += f", by up to {gaps.max():.3g}"
+    return change
+
+
+def _groups(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Our nodes by stage, and others by connected component. An input or output stands alone."""
+    leaders = {node: node for node in nodes}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    def joins(node: Node | None) -> bool:
+        if node is None or node not in leaders or node.stage:
+            return False
+        return node.role in (OPERATOR, FUNCTION) or node.owner in leaders
+
+    for node in filter(joins, nodes):
+        for other in (node.owner, *(wire.source for _, wire in node.wires())):
+            if other and joins(other):
+                leaders[leader(other)] = leader(node)
+    groups: dict[Hashable, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault(node.stage or leader(node), []).append(node)
+    positions = {node: (node.role == OUTPUT, index) for index, node in enumerate(nodes)}
+    return sorted(groups.values(), key=lambda group: positions[group[-1]])
+
+
+def _group_change(kind: Kind, group: list[Node]) -> Change:
+    operators = [node for node in group if node.is_operator]
+    shown = [node for node in group if node.role == FUNCTION] or operators or group
+    first = shown[0]
+    change, contents = Change(kind, _title(first)), ""
+    _locate(change, shown)
+    if not first.is_operator:
+        contents = ", ".join(value.text for key, value in first.attributes.items() if key != "key")
+    elif len(operators) == 1 and first.stage:
+        change.subject, contents = first.stage, _call(first)
+    elif len(operators) == 1:
+        change.subject = _call(first)
+    else:
+        commonest = Counter(node.op for node in operators).most_common()
+        size = counted(len(operators), "node")
+        operator_counts = some([f"{op} ×{count}" if count > 1 else op for op, count in commonest])
+        change.subject = first.stage or size
+        contents = f"{size} of {operator_counts}" if first.stage else operator_counts
+    change.before, change.after = (contents, "") if kind == "removed" else ("", contents)
+    return change
+
+
+def _title(node: Node) -> str:
+    return node.op if node.is_operator else f"{node.op} {node.attributes['key'].text}"
+
+
+def _call(node: Node) -> str:
+    constants = [
+        each.text for each in node.operands if isinstance(each, Literal) and each != ABSENT
+    ]
+    settings = constants + [f"{key}={value.text}" for key, value in node.attributes.items()]
+    return f"{node.op}({some(settings)})" if settings else node.op
+
+
+def _source(operand: Wire | Literal) -> str:
+    if isinstance(operand, Literal):
+        return operand.text
+    several = "(outputs)" in operand.source.attributes
+    return f"{operand.source.name}[{operand.slot}]" if several else operand.source.name
+
+
+def _inside(node: Node) -> str:
+    if node.owner is None:
+        return ""
+    if node.owner.role == FUNCTION:
+        return f"the function {node.owner.name}"
+    return f"the {node.branch} of {node.owner.op} {node.owner.name}"

@@ -1,0 +1,147 @@
+"""What differs between two sets of detections, whatever their order."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxpost.check.graphdiff.literals import check_tolerances
+from onnxpost.check.graphdiff.matcher import gap, pair_detections
+from onnxpost.check.graphdiff.report import MOST_LINES
+from onnxpost.inference.result import Result
+from onnxpost.spec.layouts import EXTRAS
+from onnxpost.utils.text import capped, counted
+
+PIXELS, SCORE = 0.1, 1e-3  # the default tolerances
+_SAME_MASK_IOU = 0.99
+_KINDS = ("lost", "new", "moved", "rescored")
+
+
+@dataclass(frozen=True)
+class Detection:
+    box: list[float]
+    score: float
+
+
+@dataclass(frozen=True)
+class DetectionChange:
+    kinds: list[str]  # lost, or new, or one or both of moved and rescored
+    image: str
+    label: int
+    before: Detection | None
+    after: Detection | None
+    note: str = ""
+
+    def __str__(self) -> str:
+        sides = [side for side in (self.before, self.after) if side]
+        boxes = [f"[{', '.join(f'{value:.1f}' for value in side.box)}]" for side in sides]
+        scores = [f"{side.score:.3f}" for side in sides]
+        where = " → ".join(dict.fromkeys(boxes if "moved" in self.kinds else boxes[:1]))
+        score = " → ".join(scores if "rescored" in self.kinds else scores[:1])
+        sign = {"lost": "-", "new": "+"}.get(self.kinds[0], "~")
+        text = f"{sign} {', '.join(self.kinds)}: class {self.label} at {where} scoring {score}"
+        text += f" ({self.note})" if self.note else ""
+        return f"{text} in {self.image}" if self.image else text
+
+
+@dataclass
+class DetectionDifference:
+    """What `diff_runs` returns. It is true unless the detections are equal, and prints as a report.
+
+    Boxes and keypoints within `pixels`, and scores within `score`, count as kept.
+    """
+
+    pixels: float = PIXELS
+    score: float = SCORE
+    images: int = 0
+    kept: int = 0
+    changes: list[DetectionChange] = field(default_factory=list)
+    unlike: list[str] = field(default_factory=list)  # extras that the two give in different forms
+    source: str = ""  # what was run, if not the user's images
+
+    def __post_init__(self) -> None:
+        check_tolerances(pixels=self.pixels, score=self.score)
+
+    @property
+    def equal(self) -> bool:
+        """Agreement on no detections proves nothing."""
+        return self.kept > 0 and not (self.changes or self.unlike)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        kinds = Counter(kind for change in self.changes for kind in change.kinds)
+        return {kind: kinds[kind] for kind in _KINDS}
+
+    def add(self, image: str, old: Result, new: Result) -> None:
+        """Compare the detections of one more image."""
+        self.images += 1
+        pairs = pair_detections(old, new, self.pixels, self.score)
+        shared = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
+        if pairs:
+            self.unlike = [e for e in EXTRAS if e in self.unlike or e not in shared]
+        for a, label in enumerate(old.labels.tolist()):
+            if (b := pairs.get(a)) is None:
+                self.changes.append(DetectionChange(["lost"], image, label, _found(old, a), None))
+            elif differences := list(self._differences(old, a, new, b, shared)):
+                kinds = sorted({kind for kind, _ in differences})
+                note = ", ".join(note for _, note in differences if note)
+                sides = _found(old, a), _found(new, b)
+                self.changes.append(DetectionChange(kinds, image, label, *sides, note))
+            else:
+                self.kept += 1
+        for b in sorted(set(range(len(new))) - set(pairs.values())):
+            label = int(new.labels[b])
+            self.changes.append(DetectionChange(["new"], image, label, None, _found(new, b)))
+
+    def _differences(
+        self, old: Result, a: int, new: Result, b: int, shared: list[str]
+    ) -> Iterator[tuple[str, str]]:
+        if (shift := gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
+            yield "moved", f"by {shift:.3g} px"
+        if gap(old.scores[a], new.scores[b]) > self.score:
+            yield "rescored", ""
+        for name in shared:
+            if getattr(old, name) is None:
+                continue
+            before, after = getattr(old, name)[a], getattr(new, name)[b]
+            if name == "masks":
+                both, either = (before & after).sum(), (before | after).sum()
+                if both < _SAME_MASK_IOU * either:
+                    yield "moved", f"mask IoU {both / either:.3f}"
+            elif name == "angles":
+                turn = gap(before, after)
+                if turn * np.hypot(*(old.boxes[a, 2:] - old.boxes[a, :2])) / 2 > self.pixels:
+                    yield "moved", f"turned by {np.degrees(turn):.3g}°"
+            else:
+                gaps = gap(before, after)
+                if (shift := gaps[:, :2].max()) > self.pixels:
+                    yield "moved", f"a keypoint by {shift:.3g} px"
+                if (shift := gaps[:, 2:].max(initial=0)) > self.score:
+                    yield "rescored", f"a keypoint's score by {shift:.3g}"
+
+    def lines(self, most: int | None = MOST_LINES) -> Iterator[str]:
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in self.counts.items())
+        source = self.source or counted(self.images, "image")
+        if self.equal:
+            yield f"Equal: {counted(self.kept, 'detection')} in {source}"
+        else:
+            yield f"{self.kept:,} kept, {counts} in {source}"
+        yield from (f"~ {name}: given by only one, or in another shape" for name in self.unlike)
+        yield from capped([str(change) for change in self.changes], most)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def __bool__(self) -> bool:
+        return not self.equal
+
+
+def _form(result: Result, name: str) -> tuple[int, ...] | None:
+    extra = getattr(result, name)
+    return None if extra is None else extra.shape[1:]
+
+
+def _found(result: Result, row: int) -> Detection:
+    box = result.boxes[row].astype(float).round(4).tolist()
+    return Detection(box, round(float(result.scores[row]), 6))

@@ -1,0 +1,151 @@
+"""The checks of a fused model.
+
+The detector's output tensors no longer exist in it, so synthetic objects cannot be written into
+them. Instead, its rows are compared with the original's tensors at every anchor, and its
+detections with the reference's at thresholds so low that the detector finds some.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnxpost.check.verification.checks.plain import check_whole_model
+from onnxpost.check.verification.compare.outputs import compare_outputs
+from onnxpost.check.verification.driver import Driver, Run
+from onnxpost.check.verification.overrides import (
+    expose,
+    override_input,
+    tagged_nodes,
+    with_overrides,
+)
+from onnxpost.check.verification.report import Fault
+from onnxpost.check.verification.tolerances import network_slack
+from onnxpost.model.runtime import Session, Tensors
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.decode.coders import decode
+from onnxpost.reference.decode.tables import as_table
+from onnxpost.reference.suppression.candidates import shorter_sides
+from onnxpost.rewrite.fusing.tags import ANCHORS, FEW, ROWS
+from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS
+from onnxpost.spec.recipe import Recipe
+
+_CANDIDATES = (20, 150)  # how many anchors the lowered thresholds let pass
+_SCATTERED_SHARE = 0.03
+
+
+def row_tensors(driver: Driver) -> dict[str, str]:
+    """For each of the original's tensors that fusing removed, the one that holds its rows."""
+    return {
+        name: node.output[0]
+        for index, name in enumerate(driver.recipe.outputs if driver.recipe.options.fuse else ())
+        for node in tagged_nodes(driver.model, driver.recipe, ROWS.format(index))
+    }
+
+
+def check_constants(driver: Driver) -> None:
+    """The thresholds and classes are the recipe's. The other checks override them."""
+    recipe, options = driver.recipe, driver.recipe.options
+    driver.require_tensors(map(recipe.spliced_name, recipe.outputs - row_tensors(driver).keys()))
+    wanted = np.isin(range(recipe.head.width("classes")), options.classes or ())
+    defaults = {tensor.name: tensor for tensor in driver.model.graph.initializer}
+    constants = {
+        "classes": wanted,
+        "class_score": _own_scores(recipe),
+        "min_size": options.min_size,
+    }
+    for name, value in (options.thresholds | constants).items():
+        nodes = tagged_nodes(driver.model, recipe, name)
+        stored = [node.attribute[0].t for node in nodes if node.op_type == "Constant"]
+        if options.tunable and TUNABLE_INPUTS.get(name) in defaults:
+            stored.append(defaults[TUNABLE_INPUTS[name]])
+        for array in map(numpy_helper.to_array, stored):
+            if not np.array_equal(array, np.asarray(value, array.dtype)):
+                raise Fault(f"its {name} is {array}, not {value} as the recipe says")
+
+
+def check_rows(driver: Driver) -> None:
+    """For any anchors that we choose, the model computes the rows of the original's tensors."""
+    recipe, head, rows = driver.recipe, driver.recipe.head, row_tensors(driver)
+    levels = {ANCHORS.format(i): level for i, level in enumerate(head.by_level(recipe.outputs))}
+    model = with_overrides(driver.model, recipe, dict.fromkeys(levels, np.int64) | {FEW: np.bool_})
+    expose(model, list(rows.values()))
+    session, rng = Session(model), np.random.default_rng(0)
+    for run in driver.generated:
+        for share in (1, _SCATTERED_SHARE):
+            feeds, expected = dict(run.feeds), dict[str, tuple[Array, Array]]()
+            for tag, level in levels.items():
+                tables = {n: as_table(run.tensors[n], t.axes, head.row_width(t)) for t, n in level}
+                count = tables[level[0][1]].shape[1]
+                chosen = np.sort(rng.permutation(count)[: int(np.ceil(count * share))])
+                feeds[override_input(tag)] = chosen
+                expected |= {name: (table, chosen) for name, table in tables.items()}
+            for path, forcing in _paths(driver).items():
+                with driver.case(f"the rows of the candidates ({path})"):
+                    for name, found in zip(rows, session(feeds | forcing).values(), strict=True):
+                        _compare_rows(name, found, *expected[name])
+
+
+def check_lowered_thresholds(driver: Driver) -> None:
+    """The whole model agrees, reporting every class, at thresholds that the best anchors pass."""
+    recipe, types = driver.recipe, {"score": np.float32, "classes": np.bool_, FEW: np.bool_}
+    types |= {"class_score": np.float32, "min_size": np.float32}
+    session = Session(with_overrides(driver.model, recipe, types))
+    *_, (options, fed) = driver.settings()
+    fed[override_input("classes")] = np.ones(recipe.head.width("classes"), bool)
+    for run in driver.generated:
+        for tried in _lowered(recipe.replace(options=options), run):
+            score = np.float32(tried.options.score)
+            fed[override_input("score")] = fed[TUNABLE_INPUTS["score"]] = np.array(score)
+            fed[override_input("class_score")] = _own_scores(tried)
+            fed[override_input("min_size")] = np.array(tried.options.min_size, np.float32)
+            for path, forcing in _paths(driver).items():
+                with driver.case(f"at score {score:.3g} ({path})"):
+                    compare_outputs(session(run.feeds | fed | forcing), run, tried, driver.report)
+
+
+def _paths(driver: Driver) -> dict[str, Tensors]:
+    """The feeds that force each way of computing a convolution: on patches, or on the whole map."""
+    branches = tagged_nodes(driver.model, driver.recipe, FEW)
+    names = ("patches", "dense") if branches else ("fused",)
+    return {name: {override_input(FEW): np.array([name != "dense"])} for name in names}
+
+
+def _compare_rows(name: str, found: Array, table: Array, anchors: Array) -> None:
+    expected = table[:, anchors]
+    if found.size != expected.size:
+        raise Fault(f"they do not have the shape of {name}; is that the right original?")
+    found = found.reshape(expected.shape)
+    close = np.isclose(found, expected, 0, network_slack(table, (0, 1)), equal_nan=True)
+    if not close.all():
+        first = tuple(np.argwhere(~close)[0])
+        raise Fault(
+            f"{name} has {expected[first]:.6g} at anchor {anchors[first[1]]}, column {first[2]}, "
+            f"and the fused model {found[first]:.6g}; is that the right original?"
+        )
+
+
+def _own_scores(recipe: Recipe) -> Array:
+    """Each class's own threshold, or -1."""
+    own = dict(recipe.options.class_score)
+    return np.array([own.get(label, -1) for label in range(recipe.head.width("classes"))], "f")
+
+
+def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
+    """The recipe with thresholds, and a least size, that some of the best anchors pass."""
+    options, tensors = recipe.options, [run.tensors[name] for name in recipe.outputs]
+    boxes, scores = decode(recipe.head, tensors, run.size)
+    boxes = (run.placement.boxes_to_frame(boxes) if run.placement else boxes).reshape(-1, 4)
+    best = np.nan_to_num(scores).max(2).ravel()
+    for count in _CANDIDATES:
+        chosen = np.argsort(-best)[:count]
+        score = float(np.float32(best[chosen[-1]].clip(0, 1) * 0.99))
+        labels = range(scores.shape[2] if options.class_score else 0)
+        own = {label: score ** (0.98 if label % 2 else 1.02) for label in labels}
+        sides = np.nan_to_num(shorter_sides(boxes[chosen], options)).clip(0, LONGEST_SIDE)
+        least = float(np.median(sides)) * 0.99 if options.min_size else 0
+        changed = options.replace(score=score, classes=None, class_score=own, min_size=least)
+        yield recipe.replace(options=changed)
+
+
+CHECKS = [check_constants, check_rows, check_lowered_thresholds, check_whole_model]

@@ -1,0 +1,85 @@
+"""Timing a spliced model against the detector as it was exported."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from onnxpost.check.verification.driver import Driver
+from onnxpost.model.probe import Probe
+from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.tiled import per_tile_model
+from onnxpost.scenes import generate_scene
+from onnxpost.spec.recipe import Recipe
+
+_SECONDS, _SECONDS_A_TURN = 1.5, 0.04
+_LEAST_TURNS, _MOST_TURNS = 6, 15
+_NOISE = 0.03  # two sessions of one model can differ by this much in every turn
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds for each image, on one thread."""
+
+    before: float  # the export alone, without any pre- or post-processing
+    after: float
+    verdict: Literal["faster", "slower", "within noise"]
+    input: str  # what the spliced model was given
+
+    @classmethod
+    def of(cls, turns: list[list[float]], input: str) -> "Timing":
+        """From the seconds before and after in each turn. Nearly all turns must agree on a gain."""
+        before, after = np.array(turns).T
+        ratios, spare = np.sort(after / before), len(turns) // 7
+        faster, slower = ratios[-1 - spare] < 1 - _NOISE, ratios[spare] > 1 + _NOISE
+        first, second = (1000 * np.median(turns, 0)).tolist()
+        return cls(
+            first, second, "faster" if faster else "slower" if slower else "within noise", input
+        )
+
+    def __str__(self) -> str:
+        change = f"{self.after / self.before:.2f} of the time"
+        if self.verdict == "within noise":
+            change = "no difference beyond noise"
+        return (
+            f"{self.before:.1f} ms before (the detector alone), {self.after:.1f} ms after "
+            f"({self.input} to detections): {change}, on one thread"
+        )
+
+
+def time_models(exported: Probe, detector: Probe, model: onnx.ModelProto, recipe: Recipe) -> Timing:
+    """Run the `exported` detector and the spliced `model` in turns.
+
+    `detector` is the one inside that model, which may have been resized.
+    """
+    driver, given = Driver(detector, per_tile_model(model), recipe), "its input"
+    if detector.image:
+        # A fused model's work depends on what it sees, so noise would not do.
+        frame = generate_scene(0, 640).image[140:500].repeat(3, 0).repeat(3, 1)
+        feeds = driver.on_image(frame).feeds
+        given = "a 1920×1080 frame" if recipe.options.preprocess else given
+    else:
+        feeds = driver.noise[0].feeds
+    contenders = [
+        (Session(exported.model, threads=1), exported.samples[0].feeds, _images(exported)),
+        (Session(model, threads=1), feeds, _images(detector)),
+    ]
+    turns, end = list[list[float]](), time.perf_counter() + _SECONDS
+    while len(turns) <= _LEAST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+        turns.append([_seconds(session, fed) / images for session, fed, images in contenders])
+    return Timing.of(turns[1:], given)  # the first turn warms up
+
+
+def _images(probe: Probe) -> int:
+    return probe.image.least_batch if probe.image else 1
+
+
+def _seconds(session: Session, feeds: Tensors) -> float:
+    """The processor time of a run, which other programs on a busy machine do not add to."""
+    start, runs = time.thread_time(), 0
+    while (spent := time.thread_time() - start) < _SECONDS_A_TURN:
+        session(feeds)
+        runs += 1
+    return spent / runs

@@ -1,0 +1,114 @@
+"""Fusing: computing the end of a detector only for the anchors that pass the score threshold.
+
+A cell is one position of a feature map. A dense tensor is one that is computed for every cell.
+
+1. `tensor_info` runs the detector to learn the shapes and constants of its last tensors.
+2. `trace` applies the `rules` node by node. They describe each tensor by an `index_map`, which says
+   where each cell's values lie in it, and by `expressions`, which say how they are computed.
+3. `plan` decides, by the `costs`, which tensors stay dense.
+4. `table` gives the post-processing the same interface as for an unfused head, but evaluates the
+   expressions only at the candidates' cells (`level`, `cells`).
+5. The detector's nodes that nothing reads any more are removed.
+
+`end_to_end` comes before all that for heads that end in TopK. `quantisation` is for int8 layers.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import onnx
+
+from onnxpost.graphs import Value
+from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.detections import dense_tables
+from onnxpost.heads import Head
+from onnxpost.model.prune import freeze, prune
+from onnxpost.model.runtime import RuntimeRefusal
+from onnxpost.model.structure import inlined, tensor_names
+from onnxpost.rewrite.fusing.costs import WEIGHTS_OF, fusing_pays
+from onnxpost.rewrite.fusing.expressions import DenseChannels
+from onnxpost.rewrite.fusing.index_map import IndexMap
+from onnxpost.rewrite.fusing.maps import Maps
+from onnxpost.rewrite.fusing.plan import Plan, plan
+from onnxpost.rewrite.fusing.table import FusedTable, OutputGroup
+from onnxpost.rewrite.fusing.tags import SCOPE
+from onnxpost.rewrite.fusing.targets import AllCells
+from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, measure_tensors
+from onnxpost.rewrite.fusing.trace import traceable
+from onnxpost.rewrite.splicing.bare_detector import BareDetector
+from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.upgrade import upgrade
+from onnxpost.spec.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What fusing did to the detector."""
+
+    nodes: int  # those that now run only for the candidates
+    convolutions: int  # of them
+    left: list[str]  # where it stopped, and why
+
+    def __str__(self) -> str:
+        if not self.nodes:
+            return "nothing"
+        return (
+            f"{self.nodes} nodes of the detector, {self.convolutions} of them convolutions, now "
+            "run only for the candidates"
+        )
+
+
+def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusion]:
+    """Splice like `build`, but move the score threshold as far into the detector as is faster.
+
+    Returns the model, which is the unfused one if nothing can be gained, and a report.
+    """
+    model = freeze(upgrade(detector.model))
+    unfused = build(replace(detector, model=model), recipe)
+    prune(unfused.graph)  # of an end-to-end head's TopK
+    model = inlined(model)
+    try:
+        names = traceable(model.graph, recipe.outputs)
+        feeds = [sample.feeds for sample in detector.probe.samples]
+        found = measure_tensors(model, names, feeds)
+    except (NotFusableError, RuntimeRefusal) as error:
+        return unfused, Fusion(0, 0, [str(error)])
+    chosen = plan(model, found, recipe.head, recipe.outputs)
+    fused = build(
+        replace(detector, model=chosen.model), recipe, partial(_make_tables, chosen, found, recipe)
+    )
+    prune(fused.graph)
+    kept = tensor_names(fused.graph)
+    gone = [
+        node
+        for node in model.graph.node
+        if node.output[0] in found.from_pixels
+        and node.output[0] in names
+        and recipe.spliced_name(node.output[0]) not in kept
+    ]
+    if not gone or not fusing_pays(found, gone, chosen.exprs, fused, unfused):
+        cheap = [f"the last {len(gone)} nodes, which cost too little to skip"] if gone else []
+        return unfused, Fusion(0, 0, chosen.left + cheap)
+    return fused, Fusion(len(gone), sum(node.op_type in WEIGHTS_OF for node in gone), chosen.left)
+
+
+def _make_tables(
+    chosen: Plan, found: TensorInfo, recipe: Recipe, head: Head, tensors: Sequence[Value]
+) -> list[Table]:
+    graph, tables = tensors[0].graph, dense_tables(head, tensors)
+    groups = defaultdict[tuple[int, Hashable], dict[int, IndexMap]](dict)
+    for output, name in enumerate(recipe.outputs):
+        if index_map := chosen.tables.get(name):
+            anchors = tuple(segment.columns.shape[1] for segment in index_map.segments)
+            groups[output // len(head.tensors), (index_map.cell_order, anchors)][output] = index_map
+    with graph.scope(SCOPE):
+        maps = Maps(graph, found, chosen.exprs, recipe.spliced_name)
+        for expr in (expr for expr in chosen.exprs if isinstance(expr, DenseChannels)):
+            maps.add(expr, AllCells(maps, expr.grid).read(expr.source))
+        for (level, _), index_maps in groups.items():
+            group = OutputGroup(maps, index_maps, level)
+            for output in index_maps:
+                tables[output] = FusedTable(group, output)
+    return tables

@@ -1,0 +1,112 @@
+"""Estimates of whether sparse evaluation is faster, in nanoseconds on one onnxruntime thread."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx
+
+from onnxpost.rewrite.fusing.expressions import (
+    Convolution,
+    DenseChannels,
+    DenseTensor,
+    Expression,
+    expressions_in,
+    expressions_under,
+)
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo
+
+NODE = 1200.0  # whatever it computes
+PASS = 0.25  # for each number that is copied, or put through a simple operator
+_PRODUCT = 0.009  # in a convolution; 15% more in a MatMul
+_BLOCK = 16  # a convolution computes its channels in blocks of this many
+_NODES_FOR_A_LEVEL, _NODES_FOR_A_KERNEL = 20, 20
+WEIGHTS_OF = {"Conv": 1, "QLinearConv": 3}  # the input that holds them
+_ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
+
+
+def patches_pay(windows: Sequence[Convolution], cells: int) -> bool:
+    """Whether these convolutions of a level cost clearly more than it costs to skip them."""
+    exprs = expressions_under(windows, _is_dense)
+    convolutions = [expr for expr in exprs if isinstance(expr, Convolution)]
+    # A map is converted from onnxruntime's NCHWc format, and back for the dense fallback.
+    moving = 3 * PASS * sum(expr.width for expr in exprs if _is_dense(expr))
+    nodes = _NODES_FOR_A_LEVEL + _NODES_FOR_A_KERNEL * sum(t.radius > 0 for t in convolutions)
+    return (sum(map(_dense_cost, convolutions)) - moving) * cells > nodes * NODE
+
+
+def break_even_share(exprs: Iterable[Expression]) -> float:
+    """The share of a level's cells above which these expressions are faster dense than sparse."""
+    visited: dict[tuple[Expression, int], None] = {}
+    pending = [(expr, 0) for expr in exprs]
+    by_radius, dense = defaultdict[int, float](float), dict[Expression, float]()
+    while pending:
+        expr, radius = entry = pending.pop()
+        if entry not in visited:
+            visited[entry] = None
+            by_radius[radius] += _sparse_cost(expr)
+            dense[expr] = _dense_cost(expr)
+            further = radius + expr.radius if isinstance(expr, Convolution) else radius
+            if not _is_dense(expr):
+                pending += [(each, further) for each in expressions_in(*expr.inputs)]
+    shares = np.linspace(0, 1, 101)
+    # Candidates cluster, so their surroundings grow as a window's side does, not as its area.
+    sparse = sum(
+        cost * (1 - (1 - shares) ** (2 * radius + 1)) for radius, cost in by_radius.items()
+    )
+    return float(shares[sparse <= sum(dense.values())].max())
+
+
+def fusing_pays(
+    info: TensorInfo,
+    gone: Iterable[onnx.NodeProto],
+    exprs: Iterable[Expression],
+    fused: onnx.ModelProto,
+    unfused: onnx.ModelProto,
+) -> bool:
+    """Whether, with few candidates, the nodes that are `gone` cost more than the new ones."""
+
+    def size(name: str) -> int:
+        return int(info.shapes[name][:, 0].prod()) if name in info.shapes else 0
+
+    saved = 0.0
+    for node in (node for node in gone if node.op_type not in _ALIASES):
+        weights = WEIGHTS_OF.get(node.op_type)
+        products = info.shapes[node.input[weights]][1:, 0].prod() if weights else 0
+        saved += sum(map(size, node.output)) * (PASS + products * _PRODUCT)
+    moved = sum(map(size, {expr.name for expr in exprs if isinstance(expr, DenseTensor)}))
+    return saved > moved * PASS + (_running(fused.graph) - _running(unfused.graph)) * NODE
+
+
+def _running(graph: onnx.GraphProto) -> int:
+    """How many nodes run if each If takes its first branch, as it does for few candidates."""
+    nodes = [node for node in graph.node if node.op_type != "Constant"]
+    bodies = [a.g for node in nodes for a in node.attribute if a.name in ("then_branch", "body")]
+    return len(nodes) + sum(map(_running, bodies))
+
+
+def _product_cost(expr: Convolution) -> float:
+    return _PRODUCT / 3 if expr.quantisation else _PRODUCT
+
+
+def _is_dense(expr: Expression) -> bool:
+    return isinstance(expr, DenseTensor | DenseChannels)
+
+
+def _dense_cost(expr: Expression) -> float:
+    """The cost of one cell, when all are computed."""
+    if not isinstance(expr, Convolution):
+        return expr.width * PASS
+    products = expr.weights[0].size * math.ceil(expr.width / _BLOCK) * _BLOCK
+    return products * _product_cost(expr) + 2 * expr.width * PASS
+
+
+def _sparse_cost(expr: Expression) -> float:
+    """The cost of one cell, when only some are computed."""
+    if not isinstance(expr, Convolution):
+        return 2 * expr.width * PASS
+    patch = len(expr.channels) * expr.weights[0, 0].size
+    is_elementwise = expr.is_depthwise and not expr.quantisation
+    weighing = 2 * PASS if is_elementwise else expr.width * _product_cost(expr) * 1.15
+    return patch * (weighing + PASS * (expr.radius > 0)) + expr.width * PASS

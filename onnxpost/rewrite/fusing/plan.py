@@ -1,0 +1,152 @@
+"""Deciding which tensors stay dense, and which are computed only for the candidates."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from onnxpost.heads import Head, Tensor
+from onnxpost.model.structure import upstream
+from onnxpost.rewrite.fusing.costs import WEIGHTS_OF, patches_pay
+from onnxpost.rewrite.fusing.expressions import (
+    Convolution,
+    DenseTensor,
+    Expression,
+    expressions_in,
+    expressions_under,
+    spatial_convolutions,
+)
+from onnxpost.rewrite.fusing.index_map import Grid, IndexMap
+from onnxpost.rewrite.fusing.monotonic import split_increasing
+from onnxpost.rewrite.fusing.shapes import redirect_shapes
+from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, fixed
+from onnxpost.rewrite.fusing.trace import Trace, trace
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: onnx.ModelProto  # the detector, ready for the post-processing
+    tables: dict[str, IndexMap]  # [B, N, C], for each of the head's tensors that could be followed
+    exprs: list[Expression]  # all that the tables read
+    left: list[str]  # where the rules stopped, and why
+
+
+def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence[str]) -> Plan:
+    tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
+    convolutions = [node for node in model.graph.node if node.op_type in WEIGHTS_OF]
+
+    def dequantised(names: Iterable[str]) -> set[str]:
+        """With their quantised and dequantised forms: reading between these slows the detector."""
+        found = set(names)
+        for node in model.graph.node:
+            if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] in found:
+                found.add(node.output[0])
+        return found
+
+    maps = dequantised(name for node in convolutions for name in (node.input[0], node.output[0]))
+
+    # First, just far enough to find the convolutions that the prefilter reads.
+    kernels = {n.output[0]: info.shapes.get(n.input[WEIGHTS_OF[n.op_type]]) for n in convolutions}
+    wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
+    tables, _ = _tables(trace(model, info, tensors, dequantised(wide), {}), info, head, tensors)
+    roots, shared = _prefilter_inputs(head, tensors, tables)
+    roots += [node.input[0] for node in convolutions if node.output[0] in shared]
+    needed = dequantised(upstream(model.graph, [*roots, *(set(outputs) - set(tensors))]))
+    model = redirect_shapes(model, info, needed)
+
+    # Where a rule stops, all before it stays dense, and other branches can start from there too.
+    dense, left = needed & maps, list[str]()
+    while True:
+        found = trace(model, info, tensors, dense, shared)
+        tables, unfollowed = _tables(found, info, head, tensors)
+        exprs = expressions_under(
+            expressions_in(*(p.columns for t in tables.values() for p in t.segments))
+        )
+        stored = [expr.name for expr in exprs if isinstance(expr, DenseTensor)]
+        stopped = found.obstacles.keys() - needed
+        left += [found.obstacles[name] for name in stored if name in stopped]
+        roots = [*stored, *(set(outputs) - set(tables))]
+        for grid, cheap in _too_cheap(tables.values()).items():
+            roots += [expr.name for expr in cheap]
+            sides = "×".join(str(grid.length(dim)[0]) for dim in "HW")
+            left.append(f"the convolutions on the {sides} map, which cost too little to skip")
+        if not (more := dequantised(upstream(model.graph, roots)) & maps - dense):
+            return Plan(model, tables, exprs, list(dict.fromkeys(unfollowed + left)))
+        dense |= more
+
+
+def _tables(
+    found: Trace, info: TensorInfo, head: Head, tensors: dict[str, Tensor]
+) -> tuple[dict[str, IndexMap], list[str]]:
+    tables, left = {}, []
+    for name, tensor in tensors.items():
+        try:
+            if head.shared_classes:
+                raise NotFusableError("the anchors of a cell share their class scores")
+            if name not in found.index_maps or info.dtypes[name] != np.float32:
+                raise NotFusableError("it comes from no float32 feature map")
+            tables[name] = _as_table(found.index_maps[name], tensor, head.row_width(tensor))
+        except NotFusableError as error:
+            left.append(found.obstacles.get(name, f"{name}: {error}"))
+    return tables, left
+
+
+def _as_table(index_map: IndexMap, tensor: Tensor, width: int) -> IndexMap:
+    """[B, N, C], with the cells of each segment row by row along N."""
+    shape = index_map.shape
+    one = np.ones_like(shape[0])
+    batch = shape[0] if "B" in tensor.axes else one
+    if not tensor.axes.endswith("C"):
+        # Maps may stack several anchors of a cell along the channels.
+        stacked = one * (fixed(shape[1]) // width)
+        index_map = index_map.reshaped(np.array([batch, stacked, one * width, shape[2:].prod(0)]))
+        index_map = index_map.transposed([0, 1, 3, 2])
+    index_map = index_map.reshaped(np.array([batch, shape.prod(0) // batch // width, one * width]))
+    for segment in index_map.segments:
+        usual = [segment.grid.varying("B"), segment.grid.varying("HW"), ""]
+        if [axis.dims for axis in segment.axes] != usual or len(segment.columns) > 1:
+            raise NotFusableError("its anchors are not the cells of a map, row by row")
+        sources = expressions_under(expressions_in(segment.columns))
+        if not any(isinstance(expr, DenseTensor) and expr.is_map for expr in sources):
+            raise NotFusableError("it comes from no feature map")
+    if index_map.concat_axis not in (None, 1):
+        raise NotFusableError("its parts are not levels")
+    return index_map
+
+
+def _prefilter_inputs(
+    head: Head, tensors: dict[str, Tensor], tables: dict[str, IndexMap]
+) -> tuple[list[str], dict[str, list[int]]]:
+    """What the prefilter needs at every cell: tensors, and some channels of 1×1 convolutions."""
+    roots, shared = list[str](), dict[str, list[int]]()
+    column = head.deciding_column
+    for name, tensor in tensors.items():
+        if column in tensor.columns and name not in tables:
+            roots.append(name)
+        elif column in tensor.columns:
+            for segment in tables[name].segments:
+                columns, _ = split_increasing(segment.columns[..., head.spans(tensor)[column]])
+                for expr in expressions_in(columns):
+                    own = sorted({each.index for each in columns.flat if each.expr is expr})
+                    if isinstance(expr, Convolution) and expr.groups == 1 and len(own) < expr.width:
+                        shared[expr.name] = own
+                    else:
+                        sources = expressions_under([expr], lambda t: isinstance(t, Convolution))
+                        roots += [
+                            t.name for t in sources if isinstance(t, Convolution | DenseTensor)
+                        ]
+    return roots, shared
+
+
+def _too_cheap(tables: Iterable[IndexMap]) -> dict[Grid, list[Convolution]]:
+    """The convolutions of those levels on which patches would cost more than they save."""
+    kernels = defaultdict[Grid, list[Convolution]](list)
+    for segment in (segment for table in tables for segment in table.segments):
+        kernels[segment.grid] += spatial_convolutions(expressions_in(segment.columns))
+    return {
+        grid: exprs
+        for grid, exprs in kernels.items()
+        if exprs and not patches_pay(exprs, int(grid.length("HW")[0]))
+    }

@@ -1,0 +1,73 @@
+"""Checking a rewritten model against its original."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+
+from onnxpost.model.interface import ImageInput
+from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
+from onnxpost.rewrite.resizing.axes import BATCH, NotResizableError, length
+from onnxpost.rewrite.resizing.rewrite import Rewrite, dim_axes
+
+_OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
+
+
+def prove(
+    original: onnx.ModelProto,
+    rewrite: Rewrite,
+    image: ImageInput,
+    feeds: Tensors,
+    wanted: Mapping[str, int],
+) -> None:
+    """Raise NotResizableError unless all of these hold.
+
+    On `feeds`, the model gives the original's outputs. At the `wanted` size, or at another one if
+    it is to take any, they have the shapes that the rewrite derived. Each image of a batch gets
+    what it gets alone.
+    """
+    exported = {dim: feeds[image.name].shape[axis] for dim, axis in dim_axes(image).items()}
+    other = exported | {dim: wanted.get(dim, side) for dim, side in _OTHER_SIZE.items()}
+
+    def feeds_for(dims: Mapping[str, int], seed: int = 0) -> Tensors:
+        shapes = {name: [length(axis, dims) for axis in rewrite.axes[name]] for name in feeds}
+        pixels = np.random.default_rng(seed).permutation(feeds[image.name].ravel())
+        given = feeds | {image.name: pixels}
+        return {name: np.resize(given[name], shape) for name, shape in shapes.items()}
+
+    try:
+        run, expected = Session(rewrite.model), Session(original)
+        _compare(run(feeds), expected(feeds), "at the exported size")
+        if other != exported:
+            found = run(feeds_for(other))
+            for name in found.keys() & rewrite.axes.keys():
+                if [*found[name].shape] != [length(axis, other) for axis in rewrite.axes[name]]:
+                    raise NotResizableError(f"The shape of {name} does not follow the input's")
+            if not image.fixed_size:
+                _compare(found, expected(feeds_for(other)), "at another size")
+        if rewrite.axes[image.name][0] == (BATCH,):
+            _refuse_mixed_batch(rewrite)
+            singles = [feeds_for(other | {"B": 1}, seed) for seed in range(exported["B"] + 1)]
+            together = feeds_for(other | {"B": len(singles)})
+            together[image.name] = np.concatenate([each[image.name] for each in singles])
+            alone = [run(each) for each in singles]
+            stacked = {name: np.concatenate([each[name] for each in alone]) for name in alone[0]}
+            _compare(run(together), stacked, "in a batch")
+    except RuntimeRefusal as refusal:
+        raise NotResizableError(f"Once rewritten, {refusal}") from None
+
+
+def _compare(found: Tensors, expected: Tensors, where: str) -> None:
+    for name, values in expected.items():
+        gained_batch_axis = found[name].shape == (1, *values.shape)
+        if not same_but_for_rounding(found[name][0] if gained_batch_axis else found[name], values):
+            raise NotResizableError(f"Once rewritten, its output {name} is wrong {where}")
+
+
+def _refuse_mixed_batch(rewrite: Rewrite) -> None:
+    for node in rewrite.model.graph.node:
+        if node.op_type == "DynamicQuantizeLinear":
+            raise NotResizableError(
+                f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "
+                "image would change the detections of the others"
+            )

@@ -1,0 +1,284 @@
+"""How each operator passes on the axes of its inputs, and which of its constants must follow.
+
+A rule takes a node, changes it in place where it has a length baked in, and returns the axes of
+its outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from itertools import accumulate, pairwise
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.emit import tensor_type
+from onnxpost.graphs.core.value import Size
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, QUANTISED_OPERANDS
+from onnxpost.rewrite.resizing.axes import (
+    BATCH,
+    AtMost,
+    Axis,
+    Concatenated,
+    NotResizableError,
+    length,
+    rescaled,
+    reshaped,
+    varies,
+)
+from onnxpost.rewrite.resizing.tracer import Tracer
+
+Outputs = list[list[Axis]]
+
+
+def inferred(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    """Any operator with no length baked in: ONNX's shape inference shows where the axes go."""
+    inputs = list(filter(None, node.input))
+    symbols = {repr(axis): axis for name in inputs for axis in tracer.axes(name) if varies(axis)}
+    types, constants, found = {}, {}, {}
+    for name in inputs:
+        axes = tracer.axes(name)
+        shape = [repr(axis) if varies(axis) else length(axis, tracer.exported) for axis in axes]
+        types[name] = tensor_type(tracer.tensors[name].dtype, shape)
+        if name not in tracer.traced and tracer.tensors[name].size <= LARGEST_SHAPE_CONSTANT:
+            constants[name] = numpy_helper.from_array(tracer.tensors[name], name)
+    with suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
+        schema = onnx.defs.get_schema(node.op_type, tracer.graph.opset, node.domain)
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants)
+    results = []
+    for name in filter(None, node.output):
+        axes = _aligned(tracer, node, name)
+        for at, dim in enumerate(found[name].tensor_type.shape.dim if name in found else ()):
+            axes[at] = (dim.dim_value,) if dim.dim_value else symbols.get(dim.dim_param, axes[at])
+        results.append(axes)
+    return results
+
+
+def _aligned(tracer: Tracer, node: onnx.NodeProto, output: str) -> list[Axis]:
+    """Each axis of an output is that of an input with the same length, counted from the last."""
+    axes: list[Axis] = [(side,) for side in tracer.shape(output)]
+    for name in reversed([name for name in node.input if name in tracer.traced]):
+        for at in range(-min(len(axes), len(tracer.shape(name))), 0):
+            if varies(own := tracer.axes(name)[at]):
+                axes[at] = own if tracer.shape(name)[at] == tracer.shape(output)[at] else axes[at]
+    return axes
+
+
+def broadcasting(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    axes = _aligned(tracer, node, node.output[0])
+    # A constant of length 1 broadcasts to any length.
+    wide = [axis if length(axis, tracer.exported) != 1 else (1,) for axis in axes]
+    for index, name in enumerate(node.input):
+        if name and name not in tracer.traced:
+            tracer.continue_grid(node, index, wide)
+    return [axes]
+
+
+def concat(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    operands = range(len(node.input))[QUANTISED_OPERANDS.get(node.op_type, slice(None))]
+    axes, at = _aligned(tracer, node, node.output[0]), tracer.parameter(node, "axis", 0)
+    parts = [tracer.axes(node.input[index])[at] for index in operands]
+    axes[at] = (tracer.shape(node.output[0])[at],)
+    for index in (index for index in operands if node.input[index] not in tracer.traced):
+        tracer.continue_grid(node, index, axes)
+    if any(map(varies, parts)):
+        axes[at] = (Concatenated(tuple(parts)),)
+    return [axes]
+
+
+def sliding(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    """Convolutions, pooling, padding and rearranged blocks: sides change by a known factor."""
+    axes, shape = tracer.axes(node.input[0]), tracer.shape(node.output[0])
+    spatial = tracer.shape(node.input[0])[2:]
+    kernel = tuple(tracer.parameter(node, "kernel_shape", 0, ()))
+    if node.op_type in ("AveragePool", "MaxPool") and kernel == spatial and {*shape[2:]} == {1}:
+        tracer.become(node, f"Global{node.op_type}")  # adaptive pooling, exported for one size
+        return [[*axes[:2], *((side,) for side in shape[2:])]]
+    block = tracer.parameter(node, "blocksize", 0, 1)
+    strides = [1, 1, *tracer.parameter(node, "strides", 0, [block] * len(spatial))]
+    power = 1 if node.op_type in ("ConvTranspose", "DepthToSpace") else -1
+    return [_scaled(tracer, axes, [Fraction(stride) ** power for stride in strides], shape)]
+
+
+def resize(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    before, after = tracer.shape(node.input[0]), tracer.shape(node.output[0])
+    scales = [
+        Fraction(max(round(new / old), 1), max(round(old / new), 1))
+        for old, new in zip(before, after, strict=True)
+    ]
+    axes = _scaled(tracer, tracer.axes(node.input[0]), scales, after)
+    if any(node.input[3:]):
+        named = tracer.parameter(node, "axes", 0, range(len(axes)))
+        node.input[3] = tracer.name_of(tracer.sizes([axes[at] for at in named]))
+    return [axes]
+
+
+def _scaled(
+    tracer: Tracer, axes: Sequence[Axis], scales: Sequence[Fraction], shape: Sequence[int]
+) -> list[Axis]:
+    return [
+        rescaled(axis, scale, side, tracer.exported) if varies(axis) else (side,)
+        for axis, scale, side in zip(axes, scales, shape, strict=False)
+    ]
+
+
+def reshape(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    axes = reshaped(tracer.axes(node.input[0]), tracer.shape(node.output[0]), tracer.exported)
+    tracer.become(node, "Reshape", tracer.sizes(axes))
+    return [axes]
+
+
+def slice_(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    source, starts, ends = node.input[0], *(tracer.parameter(node, "", index) for index in (1, 2))
+    sliced = tracer.parameter(node, "", 3, range(len(starts)))
+    steps = tracer.parameter(node, "", 4, [1] * len(starts))
+    axes = tracer.axes(source)
+    for index, (at, step) in enumerate(zip(sliced, steps, strict=True)):
+        if varies(axes[at]):
+            taken = range(tracer.shape(source)[at])[starts[index] : ends[index] : step]
+            starts[index], ends[index], axes[at] = _cut(tracer, axes[at], taken)
+            node.input[1:3] = map(tracer.name_of, (starts, ends))
+        else:
+            axes[at] = (tracer.shape(node.output[0])[at],)
+    return [axes]
+
+
+def split(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    source, at = node.input[0], tracer.parameter(node, "axis", 0, 0)
+    if not varies(tracer.axes(source)[at]):
+        return [_aligned(tracer, node, name) for name in node.output]
+    # Slices, since old opsets hold the lengths of a Split in an attribute.
+    results, bounds = [], accumulate((tracer.shape(name)[at] for name in node.output), initial=0)
+    tracer.nodes.pop()
+    for name, span in zip(node.output, pairwise(bounds), strict=True):
+        results.append(axes := tracer.axes(source))
+        start, end, axes[at] = _cut(tracer, axes[at], range(*span))
+        inputs = [source, *(tracer.name_of([bound]) for bound in (start, end, at))]
+        tracer.nodes.append(helper.make_node("Slice", inputs, [name], tracer.new_name("slice")))
+    return results
+
+
+def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
+    """The start, end and axis of what is `taken`: some levels, or a side without its margin."""
+    whole = length(axis, tracer.exported)
+    match axis:
+        case (Concatenated(levels),) if taken.step == 1:
+            bounds = [0, *accumulate(length(level, tracer.exported) for level in levels)]
+            if taken and taken.start in bounds and taken.stop in bounds:
+                first, last = bounds.index(taken.start), bounds.index(taken.stop)
+                start, end = (sum(tracer.sizes(levels[:count])) for count in (first, last))
+                kept = levels[first:last]
+                return start, end, kept[0] if len(kept) == 1 else (Concatenated(kept),)
+    if taken.step < 0 or 2 * len(taken) * taken.step <= whole:
+        raise NotResizableError("it takes a fixed range of cells")
+    end = length(axis, tracer.dims) - (whole - taken.stop)
+    return taken.start, end, rescaled(axis, Fraction(1, taken.step), len(taken), tracer.exported)
+
+
+def top_k(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    axes, at = tracer.axes(node.input[0]), tracer.parameter(node, "axis", 0, -1)
+    k = tracer.shape(node.output[0])[at]
+    if varies(axes[at]):
+        # The best k pairs of k anchors and all classes: exporters lower both counts together.
+        earlier = [each for each in axes[at] if isinstance(each, AtMost) and each.k == k]
+        axes[at] = (earlier[0] if earlier else AtMost(k, axes[at]),)
+        node.input[1] = tracer.name_of(tracer.sizes([axes[at]]))
+    else:
+        axes[at] = (k,)
+    return [axes, axes]
+
+
+def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    (source, indices), at = node.input, tracer.parameter(node, "axis", 0, 0)
+    if source not in tracer.traced:
+        return _look_up(tracer, node, at)
+    axis = tracer.axes(source)[at]
+    if varies(axis) and indices not in tracer.traced:
+        if tracer.shape(source)[at] > 1:
+            raise NotResizableError("it takes cells by their numbers")
+        return reshape(tracer, node)  # it drops a batch axis
+    result = inferred(tracer, node)
+    per_image = node.op_type == "Gather" and tracer.axes(indices)[:1] == [(BATCH,)]
+    if per_image and axis[:1] == (BATCH,) and tracer.exported["B"] == 1:
+        # The rows of all images lie on one axis, and the exporter dropped the offset of 0.
+        offsets = ops.arange(tracer.graph, tracer.dims["B"]) * length(axis[1:], tracer.dims)
+        offsets = offsets.reshape(-1, *[1] * (len(tracer.shape(indices)) - 1))
+        inputs = [indices, tracer.name_of(offsets.astype(tracer.tensors[indices].dtype))]
+        node.input[1] = name = tracer.new_name("rows")
+        tracer.nodes.insert(-1, helper.make_node("Add", inputs, [name], name))
+    return result
+
+
+def _look_up(tracer: Tracer, node: onnx.NodeProto, at: int) -> Outputs:
+    """A constant that is read at computed indices, as anchors are after TopK, is a grid too."""
+    known = [axis for axes in tracer.traced.values() for axis in axes if varies(axis)]
+    by_length = {length(axis, tracer.exported): axis for axis in known}
+    axes = tracer.axes(node.input[1 if node.op_type == "GatherElements" else 0])
+    rows = tracer.shape(node.input[0])[at]
+    axes[at] = by_length.get(rows, (rows,))
+    tracer.continue_grid(node, 0, axes)
+    if node.op_type == "GatherElements":
+        return [tracer.axes(node.input[1])]
+    return inferred(tracer, node)
+
+
+def expand(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    axes = _aligned(tracer, node, node.output[0])
+    node.input[1] = tracer.name_of(tracer.sizes(axes))
+    return [axes]
+
+
+def scatter(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    """`x[..., a:b] = y`, which PyTorch exports with the coordinates of every value of `y`."""
+    axes, indices = tracer.axes(node.input[2]), tracer.tensors[node.input[1]]
+    coordinates, counts = np.indices(indices.shape[:-1]), axes[: indices.ndim - 1]
+    varying = [at for at, axis in enumerate(counts) if varies(axis)]
+    if node.input[1] in tracer.traced or any(
+        (indices[..., a] != coordinates[a]).any() for a in varying
+    ):
+        raise NotResizableError("it writes to cells by their numbers")
+    first = indices[tuple(slice(1 if varies(axis) else None) for axis in counts)]
+    rebuilt = tracer.graph.constant(first, np.int64)
+    for at in varying:
+        steps = ops.arange(tracer.graph, length(counts[at], tracer.dims))
+        steps = steps.reshape(-1, *[1] * (len(counts) - at))
+        rebuilt = rebuilt + steps * np.eye(indices.shape[-1], dtype=np.int64)[at]
+    node.input[1] = tracer.name_of(rebuilt)
+    if node.input[0] not in tracer.traced:
+        result = [(side,) for side in tracer.shape(node.output[0])]
+        tracer.continue_grid(
+            node, 0, [a if varies(a) else b for a, b in zip(axes, result, strict=True)]
+        )
+    return [_aligned(tracer, node, node.output[0])]
+
+
+def matrix_product(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
+    left, right = (tracer.axes(name) for name in node.input[:2])
+    rows = 0 if node.op_type == "Gemm" and tracer.parameter(node, "transA", 0) else -1
+    columns = -1 if tracer.parameter(node, "transB", 0) or len(right) == 1 else -2
+    if varies(left[rows]) != varies(right[columns]):
+        raise NotResizableError("it is a dense layer, with a weight for each cell")
+    return inferred(tracer, node)
+
+
+_OPERATORS = {
+    broadcasting: "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul "
+    "Or Pow PRelu QLinearAdd QLinearMul Sub Sum Where",
+    concat: "Concat QLinearConcat",
+    sliding: "AveragePool Conv ConvInteger ConvTranspose DepthToSpace FusedConv LpPool MaxPool Pad "
+    "QLinearAveragePool QLinearConv SpaceToDepth",
+    resize: "Resize",
+    reshape: "Flatten Reshape Squeeze",
+    slice_: "Slice",
+    split: "Split",
+    top_k: "TopK",
+    gather: "Gather GatherElements",
+    expand: "Expand",
+    scatter: "ScatterND",
+    matrix_product: "Gemm MatMul MatMulInteger",
+}
+RULES: dict[str, Callable[[Tracer, onnx.NodeProto], Outputs]] = {
+    op_type: rule for rule, names in _OPERATORS.items() for op_type in names.split()
+}

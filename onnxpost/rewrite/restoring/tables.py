@@ -1,0 +1,248 @@
+"""Describing as a head the tensors that old post-processing read, by the values that they hold."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxpost.model.feeds import made_up_feeds
+from onnxpost.model.interface import image_input, metadata_pair
+from onnxpost.model.structure import attributes_of, upstream
+from onnxpost.model.tensors import Watcher
+from onnxpost.rewrite.restoring.edit import MOVING, RESHAPING, Array
+from onnxpost.rewrite.restoring.selection import Selection, Unreadable
+from onnxpost.rewrite.restoring.settings import Settings
+from onnxpost.spec.head import Head
+
+_SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
+
+
+@dataclass(frozen=True)
+class Table:
+    """A tensor with a row for each anchor."""
+
+    name: str
+    axes: str  # "BNC" or "BCN"
+    rows: Array  # [N, columns], as they are for noise
+    dtype: np.dtype[Any]
+
+
+class Tables:
+    """The scores and the other reported tensors of each level, from one run of the detector.
+
+    `labels` tells each anchor's class, should the scores not. `others` are outputs that do not
+    depend on the NMS, among which there may be mask prototypes.
+    """
+
+    def __init__(
+        self,
+        old: Selection,
+        parts: list[tuple[str, tuple[str, ...]]],
+        labels: str | None,
+        others: list[str],
+    ) -> None:
+        self._old, self._labels = old, None
+        self.one_score = old.source(parts[0][0], RESHAPING | {"Gather"}).op_type == "ReduceMax"
+        whole = [[*map(self._unreduced, (scores, *rest))] for scores, rest in parts]
+        # Parts that share their boxes are classes, and not levels.
+        self.levels = [*{tuple(names[1:]): names for names in reversed(whole)}.values()][::-1]
+        wanted = [name for level in self.levels for name in level]
+        if (
+            labels
+            and not self.one_score
+            and old.source(labels, MOVING).op_type not in ("Mod", "ConstantOfShape")
+        ):
+            self._labels = self._unreduced(old.all_rows(labels, 0))
+            wanted += [self._labels, *old.source(self._labels, RESHAPING).input[:1]]
+        watched = {each for name in wanted for each in self._rearranged(name)}
+        self._watcher = Watcher(old.model, sorted({*watched, *others}))
+        self._values = self._watcher(made_up_feeds(old.model))
+        self._prototypes = [name for name in others if self._values[name].ndim == 4]
+
+    def describe(
+        self, settings: Settings, batch: int | str, fixed_size: bool
+    ) -> tuple[Head, list[onnx.ValueInfoProto]]:
+        """The head, and the outputs that it reads."""
+        self._batch = batch if isinstance(batch, int) else 1
+        levels = [self._level(names) for names in self.levels]
+        fields: dict[str, Any] = {"name": "restored"}
+        columns = self._geometry(*levels[0], fields, settings)
+        described = []
+        for scores, reported in levels:
+            tables = {
+                column: self._columns(reported[index], order)
+                for column, (index, order) in columns.items()
+            }
+            described.append(self._scored(scores, tables, fields, settings))
+        fields["tensors"] = [{"axes": t.axes, "columns": [c]} for c, t in described[0].items()]
+        read = [table for level in described for table in level.values()]
+        needed = upstream(self._old.graph, [table.name for table in read])
+        varies = any(self._old.source(name).op_type in ("NonZero", "If") for name in needed)
+        outputs = [_declared(table, batch, fixed_size and not varies) for table in read]
+        if "coefficients" in columns:
+            outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
+        return Head.parse(fields), outputs
+
+    def _level(self, names: list[str]) -> tuple[Table, list[Table]]:
+        first = max((self._values[name] for name in names[1:]), key=lambda v: v.shape[-1] == 4)
+        sides = [length for length in first.shape[self._batch > 1 :] if length > 1]
+        if not first.size or not sides:
+            raise Unreadable("it has no boxes to choose from when it is shown noise")
+        anchors = first.size // self._batch // (4 if sides[-1] == 4 else min(sides))
+        return self._table(names[0], anchors), [self._table(name, anchors) for name in names[1:]]
+
+    def _geometry(
+        self, scores: Table, reported: list[Table], fields: dict[str, Any], settings: Settings
+    ) -> dict[str, tuple[int, list[int]]]:
+        """For the box and what comes with it: which reported table holds it, in which columns."""
+        held = {i: np.flatnonzero(_is_geometry(t, scores)).tolist() for i, t in enumerate(reported)}
+        wide = sorted((i for i in held if len(held[i]) >= 4), key=lambda i: len(held[i]) != 4)
+        if not wide:
+            raise Unreadable("its outputs hold no boxes")
+        box, held[wide[0]] = held[wide[0]][:4], held[wide[0]][4:]
+        boxes = reported[wide[0]].rows[:, box]
+        ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean()
+        # Exports may report another format than their NMS takes, or tell it the wrong one.
+        centred, on_image = settings.centred, image_input(self._old.model) is not None
+        if on_image:  # otherwise the boxes are themselves noise
+            centred = ordered < 0.9 if centred else ordered < 0.6 and boxes[:, 2:].min() >= 0
+        settings.misread = settings.centred and not centred
+        order = _x_first(boxes[:, :2])
+        fields |= {
+            "box": "cxcywh" if centred else "xyxy",
+            "normalised": bool(on_image and np.median(boxes) < 1.5),
+        }
+        columns = {"box": (wide[0], [box[at + axis] for at in (0, 2) for axis in order])}
+        for index, rest in ((index, rest) for index, rest in held.items() if rest):
+            rows = reported[index].rows[:, rest]
+            if settings.rotated and len(rest) == 1:
+                columns["angle"] = index, rest
+            elif any(self._values[name].shape[1] == len(rest) for name in self._prototypes[:1]):
+                columns["coefficients"], fields["coefficients"] = (index, rest), len(rest)
+            elif shape := _keypoint_shape(self._old.model, rows, boxes):
+                axes = [*_x_first(rows[:, :2]), 2][: shape[1]]
+                points = np.reshape(rest, shape)[:, axes].ravel().tolist()
+                columns["keypoints"], fields["keypoints"] = (index, points), shape
+            else:
+                settings.dropped += len(rest)
+        return columns
+
+    def _scored(
+        self, scores: Table, tables: dict[str, Table], fields: dict[str, Any], settings: Settings
+    ) -> dict[str, Table]:
+        """A level's tables, with those of its scores."""
+        if not settings.logits and not (abs(np.nan_to_num(scores.rows) - 0.5) <= 0.501).all():
+            raise Unreadable("the scores that it compares are not between 0 and 1")
+        fields["activation"] = "sigmoid" if settings.logits else "none"
+        if self._labels and scores.rows.shape[1] == 1:
+            source = self._old.source(self._labels, RESHAPING)
+            labels = self._table(self._labels, len(scores.rows))
+            if source.op_type == "ArgMax":
+                axis = attributes_of(source).get("axis", 0)
+                fields["num_classes"] = self._values[source.input[0]].shape[axis]
+            else:
+                fields["num_classes"] = int(labels.rows.max()) + 1
+            self.one_score = True
+            floats = self._old.add("Cast", labels.name, to=onnx.TensorProto.FLOAT)
+            return tables | {
+                "score": scores,
+                "label": replace(labels, name=floats, dtype=np.dtype("f4")),
+            }
+        background, softmax = settings.background, self._old.source(scores.name, MOVING)
+        whole = self._values.get(self._old.origin(scores.name, MOVING), scores.rows)
+        if softmax.op_type == "Softmax" and whole.shape[-2:-1] == scores.rows.shape[:1]:
+            cuts = map(self._old.source, self._rearranged(scores.name))
+            skips = any(
+                self._old.scalar(n.input, 1) for n in cuts if n.op_type in ("Gather", "Slice")
+            )
+            some, scores = scores.rows, self._table(softmax.output[0], len(scores.rows))
+            if some.shape != scores.rows.shape:  # the background was left out
+                first_is_used = not skips and np.array_equal(some[:, 0], scores.rows[:, 0])
+                background = whole.shape[-1] - 1 if first_is_used else 0
+        fields["num_classes"] = classes = scores.rows.shape[1]
+        fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
+        return tables | {"classes": scores}
+
+    def _table(self, name: str, anchors: int) -> Table:
+        """The first tensor with these values, which spares the detector copies and transposes."""
+        value, batch = self._values[name], self._batch
+        if value.size % (batch * anchors):
+            raise Unreadable("its boxes and scores do not have the same number of rows")
+        sides = [length for length in value.shape[batch > 1 :] if length > 1]
+        axes = "BCN" if len(sides) == 2 and sides[0] != anchors == sides[1] else "BNC"
+        width = value.size // (batch * anchors)
+        shape = [batch, width, -1] if axes == "BCN" else [batch, -1, width]
+        rows = value.reshape(shape)[0].T if axes == "BCN" else value.reshape(shape)[0]
+        # onnxruntime rounds a float16 tensor or not, by who reads it, so keep to the old reader's.
+        earlier = self._rearranged(name)
+        halves = any(self._watcher.dtypes[each] == np.float16 for each in earlier)
+        for other in reversed(earlier[:1] if halves else earlier):
+            for order, same in (("BNC", rows), ("BCN", rows.T)):
+                each = self._values[other]
+                if each.ndim == 3 and np.array_equal(each[0], same, equal_nan=True):
+                    return Table(other, order, rows, self._watcher.dtypes[other])
+        shape[0] = 0 if value.ndim > 1 and len(value) == batch else batch  # 0 keeps a dynamic batch
+        return Table(
+            self._old.add("Reshape", name, np.array(shape)), axes, rows, self._watcher.dtypes[name]
+        )
+
+    def _columns(self, table: Table, order: list[int]) -> Table:
+        if order == list(range(table.rows.shape[1])):
+            return table
+        name = self._old.add("Gather", table.name, np.array(order), axis=table.axes.index("C"))
+        return replace(table, name=name, rows=table.rows[:, order])
+
+    def _rearranged(self, name: str) -> list[str]:
+        """A tensor, and those whose values it only rearranges, from the last to the first."""
+        found = [name]
+        for each in found:
+            if (node := self._old.source(each)).op_type in MOVING:
+                found += [part for part in self._old.data_inputs(node) if part not in found]
+        return found
+
+    def _unreduced(self, name: str) -> str:
+        """The tensor from which `name` took one image, or each anchor's best score; else `name`."""
+        node = self._old.source(name, RESHAPING)
+        index = self._old.scalar(node.input, 1) if node.op_type == "Gather" else None
+        one_image = index is not None and not attributes_of(node).get("axis")
+        return self._unreduced(node.input[0]) if one_image or node.op_type == "ReduceMax" else name
+
+
+def _declared(table: Table, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
+    lengths = {"B": batch, "N": len(table.rows) if fixed else None, "C": table.rows.shape[1]}
+    dtype = helper.np_dtype_to_tensor_dtype(table.dtype)
+    return helper.make_tensor_value_info(table.name, dtype, [lengths[axis] for axis in table.axes])
+
+
+def _is_geometry(table: Table, scores: Table) -> Array:
+    """For each column, whether it holds anything but scores or whole numbers, such as labels."""
+    rows = np.nan_to_num(table.rows)
+    is_score = np.isin(rows[:_SAMPLE], scores.rows[:_SAMPLE]).all(0) & (rows < 1).all(0)
+    return ~is_score & ((rows != rows.round()).any(0) | (rows.shape[1] == 4))
+
+
+def _x_first(points: Array) -> list[int]:
+    """The order of the columns [N, 2] that puts x first. Anchors go through a map row by row."""
+    if len(points) < _SAMPLE * 4:
+        return [0, 1]
+    blocks = np.array_split(np.nan_to_num(points), min(_SAMPLE, len(points) // _SAMPLE))
+    # From one block of rows to the next, y changes about as much as it does at all, and x hardly.
+    between = np.std([np.median(block, 0) for block in blocks], 0)
+    first, second = between / (np.concatenate(blocks).std(0) + 1e-9)
+    return [1, 0] if first > max(0.6, 2 * second) else [0, 1]
+
+
+def _keypoint_shape(model: onnx.ModelProto, rows: Array, boxes: Array) -> tuple[int, int] | None:
+    """How many keypoints further columns hold, and with how many values each; None if none."""
+    if (stated := metadata_pair(model, "kpt_shape")) and np.prod(stated) == rows.shape[1]:
+        return stated
+    for each in (3, 2):
+        if rows.shape[1] % each == 0:
+            points = rows.reshape(len(rows), -1, each)
+            # From anchor to anchor, a keypoint moves with its box.
+            follows = np.corrcoef(points[:, -1, :2].T, boxes[:, :2].T)[:2, 2:].max(1).min() > 0.7
+            if follows and (abs(points[..., 2:] - 0.5) <= 0.5).all():
+                return points.shape[1], each
+    return None

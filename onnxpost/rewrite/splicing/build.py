@@ -1,0 +1,127 @@
+"""Building what a recipe describes, on a detector or standing alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphs import Graph, Value
+from onnxpost.graphs.core.builder import OLDEST_OPSET
+from onnxpost.graphs.decode.rows import InputSize
+from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.detections import dense_tables, described, detect
+from onnxpost.graphs.frames.preprocess import Placement, to_frames
+from onnxpost.graphs.masks.prototypes import prototype_masks
+from onnxpost.graphs.suppression.candidates import NmsParams
+from onnxpost.heads import Head, Tensor
+from onnxpost.model.interface import image_input
+from onnxpost.model.structure import declared_shape, opset_of, required_inputs
+from onnxpost.rewrite.splicing.append import append, stamp
+from onnxpost.rewrite.splicing.bare_detector import BareDetector
+from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
+from onnxpost.rewrite.splicing.outputs import publish
+from onnxpost.rewrite.splicing.upgrade import upgrade
+from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.tiles import RAW_SCORES
+
+TableReader = Callable[[Head, Sequence[Value]], list[Table]]
+
+
+def build(
+    detector: BareDetector, recipe: Recipe, read: TableReader = dense_tables
+) -> onnx.ModelProto:
+    """The finished model. `read` makes the tables of the tensors that the recipe names.
+
+    With `--tile` this is the model for one tile, which `with_tiles` completes.
+    """
+    options, head = recipe.options, recipe.head
+    graph = Graph(max(opset_of(detector.model), OLDEST_OPSET))
+    declare = graph.input if options.standalone else graph.existing
+    shapes = {
+        name: _shape(detector, name, tensor) for tensor, name in described(head, recipe.outputs)
+    }
+    tensors = [
+        declare(recipe.spliced_name(name), shape, detector.probe.dtype(name))
+        for name, shape in shapes.items()
+    ]
+    if options.preprocess:
+        image = canvas_input(detector.model, options)
+        pixels, placement = declare_frames(graph, image, options)
+        graph.output(recipe.spliced_name(image.name), pixels)
+        size: InputSize = placement.canvas
+    else:
+        by_level = head.priors and options.top_k and options.top_k_per == "level"
+        size = _input_size(graph, detector, recipe) if head.needs_size or by_level else None
+    params = declare_params(graph, options, placement if options.preprocess else None)
+    detections = detect(head, read(head, tensors), params, size)
+    if options.preprocess:
+        detections = to_frames(detections, placement)
+    if size and head.has("coefficients"):
+        canvas = placement if options.preprocess else Placement.filling(graph, size)
+        detections["prototypes"] = tensors[-1].astype(np.float32)
+        detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.static)
+    batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
+    publish(graph, detections, options.replace(layout="padded") if options.tile else options, batch)
+    if options.tile:
+        graph.output(RAW_SCORES, detections["raw_scores"], [batch, options.max_det])
+    if options.standalone:
+        model = graph.to_model()
+    else:
+        model = append(upgrade(detector.model), graph, recipe.renamed)
+    stamp(model, detector.model, recipe.replace(tags=graph.tags) if options.fuse else recipe)
+    return model
+
+
+def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSize:
+    if (image := image_input(detector.model)) is None:
+        if recipe.head.input_size:
+            return recipe.head.input_size
+        raise OnnxpostError(
+            f"a {recipe.head.name} head is decoded by the size of the image, and this model takes "
+            "none: set input_size in a head file, or attach to the whole detector"
+        )
+    if image.fixed_size:
+        return image.size
+    if recipe.options.standalone and recipe.options.size:
+        return recipe.options.size
+    if recipe.options.standalone:
+        given = graph.input(SIZE_INPUT, [2], np.int64)
+        return given[:1], given[1:]
+    pixels = graph.existing(recipe.spliced_name(image.name), image.shape, image.dtype)
+    return pixels.size(image.spatial_axes[0]), pixels.size(image.spatial_axes[1])
+
+
+def declare_params(graph: Graph, options: Options, placement: Placement | None = None) -> NmsParams:
+    """The thresholds as constants, or as optional inputs of a tunable model."""
+    inputs: dict[str, Value] = {
+        name: graph.input(
+            TUNABLE_INPUTS[name], (), default=None if options.require_thresholds else value
+        )
+        for name, value in options.thresholds.items()
+        if options.tunable
+    }
+    params = NmsParams.of(graph, options, **inputs)
+    return replace(params, to_output=placement.boxes_to_frame) if placement else params
+
+
+def _shape(detector: BareDetector, name: str, tensor: Tensor) -> tuple[int | str, ...]:
+    """A length is fixed only if nothing in the model's interface lets it vary."""
+    graph = detector.model.graph
+    inputs = [declared_shape(value) for value in required_inputs(graph)]
+    batches = [shape[0] for shape in inputs if shape and not isinstance(shape[0], int)]
+    if image := image_input(detector.model):  # the other inputs follow its batch
+        batches = [image.batch] if isinstance(image.batch, str) else []
+    own = [declared_shape(value) for value in graph.output if value.name == name]
+    resizable = any(not isinstance(length, int) for shape in inputs + own for length in shape[1:])
+    shape: list[int | str] = []
+    for letter, length in zip(tensor.axes, detector.probe.shape(name), strict=True):
+        if letter == "B" and (batches or length is None):
+            shape.append(next(filter(None, batches), "batch"))
+        elif not length or (resizable and letter in "NHW"):
+            shape.append(f"{name}_{letter.lower()}")
+        else:
+            shape.append(length)
+    return tuple(shape)

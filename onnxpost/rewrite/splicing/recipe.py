@@ -1,0 +1,88 @@
+"""Deciding what to build: the user's choices, completed and checked against the detector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.heads import Head
+from onnxpost.model.interface import class_names, image_input
+from onnxpost.rewrite.splicing.append import make_room
+from onnxpost.rewrite.splicing.bare_detector import BareDetector
+from onnxpost.rewrite.splicing.classes import (
+    check_classes,
+    names_by_label,
+    with_class_numbers,
+    without_class_options,
+)
+from onnxpost.rewrite.splicing.frames import canvas_input, with_settled_fit
+from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options, in_pixel_units
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.schema import given
+
+_SHORTEST_SIDE, _MOST_PIXELS = 16, 8192 * 4096
+
+
+def checked_choices(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given. A mistake is refused now, before any model is loaded."""
+    choices = given(options)
+    size = Options.parse(in_pixel_units(without_class_options(choices))).size
+    if size and size[0] * size[1] > _MOST_PIXELS:
+        raise OnnxpostError(f"--size is over the limit of {_MOST_PIXELS:,} pixels: use --tile")
+    if size and min(size) < _SHORTEST_SIDE:
+        raise OnnxpostError(f"--size is in pixels: give sides of {_SHORTEST_SIDE} or more")
+    return choices
+
+
+def write_recipe(
+    detector: BareDetector, choices: dict[str, Any], names: Names | None = None
+) -> Recipe:
+    """The user's `choices` over the head's own defaults. `names` are those of the classes."""
+    head, outputs = detector.recognition.head, detector.recognition.outputs
+    image = image_input(detector.model)
+    count = head.width("classes")
+    foreground = range(count)[head.foreground]
+    stored = (
+        None if names is None else names_by_label(names, count, foreground, not head.has("label"))
+    )
+    choices = with_class_numbers(choices, stored or class_names(detector.model))
+    options = Options.choose(choices, head.defaults)
+    options = with_settled_fit(options, detector.probe, head)
+    if options.preprocess or options.size or options.fit == "tight":
+        canvas_input(detector.model, options)
+    _refuse_unmappable(head, options)
+    if options.tile and image and image.least_batch > 1:
+        raise OnnxpostError("--tile runs the detector on one tile at a time: add --batch 1")
+    check_classes(options, foreground)
+    if options.output_layout.for_ultralytics and not options.standalone:
+        _refuse_unless_ultralytics_can_feed(detector.model, options)
+    renamed = make_room(detector.model.graph, options.reserved_names)
+    return Recipe(head=head, outputs=outputs, options=options, renamed=renamed, names=stored)
+
+
+def _refuse_unmappable(head: Head, options: Options) -> None:
+    if options.preprocess and head.has("angle") and options.fit == "stretch":
+        raise OnnxpostError("stretching turns rotated boxes into parallelograms: use another --fit")
+    if options.tile and head.has("coefficients"):
+        raise OnnxpostError("--tile cannot join the masks that its tiles cut: leave it out")
+
+
+def _refuse_unless_ultralytics_can_feed(model: onnx.ModelProto, options: Options) -> None:
+    """Its predictor feeds one input, float [B, C, H, W], with RGB values from 0 to 1."""
+    image = image_input(model)
+    if image is None:
+        return
+    takes = {
+        "a second input": bool(image.extras),
+        f"{image.dtype} pixels": image.dtype.kind != "f",
+        "its channels last": image.channels_last,
+        "BGR pixels": options.channels != "rgb",
+        "another mean or std": any(options.mean) or {*options.std} != {255},
+    }
+    if problem := next((what for what, found in takes.items() if found), None):
+        raise OnnxpostError(
+            "--layout ultralytics is for Ultralytics' predictor, which feeds only RGB / 255, but "
+            f"this detector takes {problem}: choose another layout"
+        )

@@ -1,0 +1,127 @@
+"""Telling, by their shapes, a backbone's feature maps from its RPN's maps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from onnxpost.errors import OnnxpostError, shape_text
+from onnxpost.model.interface import image_input
+from onnxpost.model.probe import Probe
+from onnxpost.rewrite.two_stage.part import Part
+from onnxpost.spec.style import Chain, Style
+from onnxpost.utils.text import counted
+
+Shapes = Mapping[str, tuple[int, ...]]
+_NAME_THEM = "Name them with --outputs, level by level: feature map, objectness, deltas"
+
+
+class _Level(NamedTuple):
+    stride: float
+    features: list[str]
+    rpn: list[tuple[str, str]]  # objectness and deltas; levels may share a stride
+
+
+def read_backbone(
+    probe: Probe, box_head: Part, mask_head: Part | None, style: Style, ordered: bool
+) -> Chain:
+    shapes = {name: tensor.shape for name, tensor in probe.samples[0].tensors.items()}
+    if not any(shape[1:2] == (box_head.channels,) for shape in shapes.values()):
+        raise _misfit(box_head, shapes)
+    if odd := [name for name, shape in shapes.items() if len(shape) != 4]:
+        raise OnnxpostError(
+            f"the backbone gives {_listed(odd, shapes)}, and only maps [B, C, h, w] can be read. "
+            f"{_NAME_THEM}"
+        )
+    by_size = sorted(shapes, key=lambda name: shapes[name][2:], reverse=True)
+    groups = [list(names) for _, names in groupby(by_size, lambda name: shapes[name][2:])]
+    strides = _strides(probe, [shapes[names[0]] for names in groups], style)
+    levels = [
+        _Level(stride, *_sort_out(names, shapes, box_head, ordered))
+        for stride, names in zip(strides, groups, strict=True)
+    ]
+    if not (maps := [level for level in levels if level.features]):
+        raise _misfit(box_head, shapes)
+    maps = [level for level in maps if level.stride <= style.regions.coarsest_stride] or maps[:1]
+    rpn = [(*pair, level.stride) for level in levels for pair in level.rpn]
+    objectness, deltas, rpn_strides = zip(*rpn, strict=True) if rpn else ((), (), ())
+    return Chain(
+        style=_with_sizes_for(deltas, shapes, style),
+        features=tuple(level.features[0] for level in maps),
+        feature_strides=tuple(level.stride for level in maps),
+        objectness=objectness,
+        deltas=deltas,
+        rpn_strides=rpn_strides,
+        box_size=box_head.bins,
+        mask_size=mask_head.bins if mask_head else None,
+        clips_to_image=True,
+    )
+
+
+def _strides(probe: Probe, maps: Sequence[tuple[int, ...]], style: Style) -> Sequence[float]:
+    image = image_input(probe.model)
+    assert image is not None
+    ratios = [max(image.size) / max(shape[2:]) for shape in maps]
+    if style.strides is None:
+        return [2 ** round(math.log2(ratio)) for ratio in ratios]
+    if len(style.strides) != len(maps):
+        raise OnnxpostError(
+            f"the style has {len(style.strides)} strides, but the backbone's maps have "
+            f"{len(maps)} sizes: give a stride for each, from fine to coarse"
+        )
+    return style.strides
+
+
+def _sort_out(
+    names: Sequence[str], shapes: Shapes, box_head: Part, ordered: bool
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The feature maps and the RPN's pairs among maps of one size."""
+    features = [name for name in names if shapes[name][1] == box_head.channels]
+    rest = [name for name in names if name not in features]
+    if len(rest) == 1 and features:  # its partner has as many channels as a feature map
+        if len(features) > 1 and not ordered:
+            raise OnnxpostError(
+                f"any of {_listed(features, shapes)} could be the feature map. {_NAME_THEM}"
+            )
+        rest.append(features.pop())
+    rest.sort(key=lambda name: shapes[name][1])
+    pairs = list(zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=False))
+    if len(rest) % 2 or any(shapes[b][1] / shapes[a][1] not in (2, 4) for a, b in pairs):
+        raise OnnxpostError(
+            f"{_listed(rest, shapes)} should be feature maps for the box head's {box_head.takes}, "
+            f"or objectness [B, A or 2A, h, w] with deltas [B, 4A, h, w]. {_NAME_THEM}"
+        )
+    return features, pairs
+
+
+def _with_sizes_for(deltas: Sequence[str], shapes: Shapes, style: Style) -> Style:
+    """The style with anchor sizes for each level. A map may have all of them, as in C4."""
+    anchors, found = style.anchors, [shapes[name][1] / 4 for name in deltas]
+    every_size = [size for sizes in anchors.sizes for size in sizes]
+    for sizes in (anchors.sizes, [every_size] * len(found)):
+        if found == [len(each) * len(anchors.ratios) for each in sizes]:
+            return style.replace(anchors=anchors.replace(sizes=sizes)) if found else style
+    if len(found) != len(anchors.sizes):
+        raise OnnxpostError(
+            f"the backbone's RPN has {counted(len(found), 'level')}, with the deltas "
+            f"{_listed(deltas, shapes)}, but the {style.name} style has anchors for "
+            f"{len(anchors.sizes)}: give a TOML style with each level's sizes in [anchors]"
+        )
+    wanted = [f"[B, {4 * len(each) * len(anchors.ratios)}, h, w]" for each in anchors.sizes]
+    raise OnnxpostError(
+        f"the backbone's deltas are {_listed(deltas, shapes)}, but the anchors of the "
+        f"{style.name} style call for {', '.join(wanted)}: give a TOML style with this "
+        "detector's sizes and ratios in [anchors]"
+    )
+
+
+def _misfit(box_head: Part, shapes: Shapes) -> OnnxpostError:
+    return OnnxpostError(
+        f"the box head takes {box_head.takes}, but the backbone gives no feature map of "
+        f"{box_head.channels} channels, only {_listed(list(shapes), shapes)}: give the parts of "
+        "one detector"
+    )
+
+
+def _listed(names: Sequence[str], shapes: Shapes) -> str:
+    return ", ".join(f"{name} {shape_text(shapes[name])}" for name in names)

@@ -1,0 +1,104 @@
+"""A network that is run on pooled regions: the box head or the mask head."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from onnxpost.errors import OnnxpostError, shape_text
+from onnxpost.model.interface import dtype_of
+from onnxpost.model.runtime import RuntimeRefusal, Session
+from onnxpost.model.structure import copy_of, declared_shape, inlined, producers, required_inputs
+from onnxpost.rewrite.splicing.upgrade import upgrade
+
+_TRIAL_REGIONS = 3
+
+
+class Part:
+    """A head at the chain's opset, that gives logits and takes any number of regions if it can.
+
+    `activation` is the operator that the chain applies to those logits.
+    """
+
+    def __init__(self, role: str, model: onnx.ModelProto, opset: int, activation: str) -> None:
+        inputs = required_inputs(model.graph)
+        shapes = [declared_shape(value) for value in inputs]
+        match shapes:
+            case [(rows, int(channels), int(height), int(width))]:
+                self.rows = rows if isinstance(rows, int) else None
+                self.channels, self.bins = channels, (height, width)
+            case _:
+                raise OnnxpostError(
+                    f"the {role} takes {' and '.join(map(shape_text, shapes))}, and should take "
+                    "one input [R, C, h, w] with C, h and w fixed. Give the parts in the order "
+                    "backbone, box head, mask head"
+                )
+        self.role, self.input, self.dtype = role, inputs[0].name, dtype_of(inputs[0])
+        self._use(upgrade(_giving_logits(model, role, activation), opset))
+        trial = np.random.default_rng(0).random((_TRIAL_REGIONS, channels, height, width))
+        self.samples = self(trial)
+        if self.rows is not None:
+            self._try_any_rows(trial)
+
+    @property
+    def takes(self) -> str:
+        return shape_text(["R", self.channels, *self.bins])
+
+    @property
+    def gives(self) -> str:
+        return " and ".join(shape_text(["R", *sample.shape[1:]]) for sample in self.samples)
+
+    def __call__(self, regions: NDArray[Any]) -> list[NDArray[Any]]:
+        """The outputs, in order, for any number of regions from one up."""
+        rows, runs = self.rows or len(regions), []
+        for start in range(0, len(regions), rows):
+            chunk = regions[(start + np.arange(rows)) % len(regions)]
+            runs.append(self._session({self.input: chunk.astype(self.dtype)}).values())
+            if wrong := [each.shape for each in runs[-1] if each.shape[:1] != (rows,)]:
+                raise RuntimeRefusal(
+                    f"the {self.role} gives {shape_text(wrong[0])} for {shape_text(chunk.shape)}: "
+                    "export it with a row for each region"
+                )
+        return [np.concatenate(parts)[: len(regions)] for parts in zip(*runs, strict=True)]
+
+    def _use(self, model: onnx.ModelProto) -> None:
+        self.model, self._session = model, Session(model)
+
+    def _try_any_rows(self, trial: NDArray[Any]) -> None:
+        """Most exports of a fixed number of regions only say so, and then need no Loop."""
+        fixed, free = (self.model, self._session, self.rows), copy_of(self.model)
+        del free.graph.value_info[:]
+        required_inputs(free.graph)[0].type.tensor_type.shape.dim[0].dim_param = "regions"
+        for value in free.graph.output:
+            value.type.tensor_type.ClearField("shape")
+        with suppress(RuntimeRefusal):
+            self.rows = None
+            self._use(free)
+            if all(
+                a.shape == b[:count].shape and np.allclose(a, b[:count], 1e-2, 1e-4)
+                for count in (1, _TRIAL_REGIONS)
+                for a, b in zip(self(trial[:count]), self.samples, strict=True)
+            ):
+                return
+        self.model, self._session, self.rows = fixed
+
+
+def _giving_logits(model: onnx.ModelProto, role: str, activation: str) -> onnx.ModelProto:
+    """A copy without local functions, read before a last `activation`: we apply our own."""
+    model = copy_of(inlined(model))
+    made_by = producers(model.graph)
+    for value in model.graph.output:
+        name = value.name
+        while name in made_by and made_by[name].op_type in ("Identity", "Cast"):
+            name = made_by[name].input[0]
+        if (node := made_by.get(name)) and node.op_type in ("Softmax", "Sigmoid"):
+            if node.op_type != activation:
+                raise OnnxpostError(
+                    f"the {role} ends in a {node.op_type}, but the {role} of an R-CNN takes a "
+                    f"{activation}, which would give other scores: give such a detector's parts"
+                )
+            node.op_type = "Identity"
+            del node.attribute[:]
+    return model

@@ -1,0 +1,269 @@
+import json
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import onnxpost
+from onnxpost import OnnxpostError
+from onnxpost.check.evaluation.classes import ClassMap
+from onnxpost.check.evaluation.entries import Kept
+from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
+from onnxpost.check.evaluation.matching import Truth
+from onnxpost.check.evaluation.metrics import measure
+from onnxpost.check.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.check.evaluation.search import Halves, choose
+from onnxpost.check.evaluation.settings import Goal, best_scores, settings_to_try
+from onnxpost.inference.result import Result
+from onnxpost.spec.options import Options
+from tests.support.helpers import SHAPES, floats
+from tests.support.labelled import write_coco, write_scenes
+
+pytest.importorskip("faster_coco_eval")
+
+CLASSES = ClassMap([0, 1], ["a", "b"], np.array([0, 1, -1]), False, [])
+
+
+def outcomes_of(images, results):
+    """One Outcomes for each setting, from each image's Result for each setting."""
+    truths = [Truth.of(image, CLASSES) for image in images]
+    records = [judge(t, found, CLASSES.indices) for t, found in zip(truths, results, strict=True)]
+    return [
+        Outcomes(own, Objects.of(truths, CLASSES.indices)) for own in zip(*records, strict=True)
+    ]
+
+
+def image_with(objects):
+    return LabelledImage(0, Path(), (64, 64), objects)
+
+
+def tangle(rng, most):
+    """Boxes on a coarse grid, so that overlaps tie with each other and with the thresholds."""
+    count = rng.integers(most)
+    return np.hstack([rng.integers(0, 3, (count, 2)), rng.integers(4, 7, (count, 2))]) * 4.0
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ap_on_resampled_images_is_that_of_faster_coco_eval(seed):
+    rng = np.random.default_rng(seed)
+    images, results = [], []
+    for _ in range(6):
+        images.append(
+            image_with(
+                [
+                    LabelledObject(int(rng.integers(2)), tuple(box), crowd=rng.random() < 0.15)
+                    for box in tangle(rng, 12).tolist()
+                ]
+            )
+        )
+        results.append([])
+    # Copies of an image tie in score, and then rank as one only if no other score is equal.
+    distinct = iter(rng.permutation(4000) / 4000)
+    for found in results:
+        for boxes in (tangle(rng, 20), tangle(rng, 500)):
+            boxes[:, 2:] += boxes[:, :2]
+            scores = np.sort([next(distinct) for _ in boxes])[::-1]
+            found.append(Result(floats(boxes), floats(scores), rng.integers(0, 3, len(boxes))))
+    weights = np.array([[1] * 6, [0, 2, 1, 0, 3, 1]])
+    for setting, outcomes in enumerate(outcomes_of(images, results)):
+        for draw, actual in zip(weights, outcomes.average_precision(weights * 1.0), strict=True):
+            drawn = np.repeat(np.arange(6), draw)
+            dataset = SimpleNamespace(images=[images[index] for index in drawn])
+            kept = [Kept.of(results[index][setting], CLASSES) for index in drawn]
+            expected = measure(SimpleNamespace(dataset=dataset, classes=CLASSES), kept).AP
+            assert expected > 0 and actual == pytest.approx(expected, abs=1e-9)
+
+
+def test_score_thresholds_by_hand():
+    """Four objects; scores 0.9 right, 0.8 right, 0.6 wrong, 0.4 right, then three wrong."""
+    image = image_with([LabelledObject(0, (20 * n, 0, 10, 10)) for n in range(4)])
+    boxes = floats([[20 * n, 0, 20 * n + 10, 10] for n in (0, 1, 9, 2, 9, 9, 9)])
+    found = Result(boxes, floats([0.9, 0.8, 0.6, 0.4, 0.2, 0.2, 0.2]), np.zeros(7, int))
+    (outcomes,), everything = outcomes_of([image], [[found]]), np.ones((1, 1))
+    for score, expected in ((0.1, [6 / 11, 3 / 7, 0.75]), (0.4, [4 / 7, 2 / 3, 0.5]), (0.9, 0)):
+        figures = outcomes.rates(everything, Options(score=score))
+        np.testing.assert_allclose(np.ravel(list(figures.values())), expected)
+    for goal, score in [
+        (("f1", None, None), 0.3),
+        ((None, 0.9, None), 0.7),
+        ((None, 0.7, None), 0.3),
+        ((None, None, 0.25), 0.7),
+        ((None, None, 0.8), None),
+    ]:
+        best = best_scores(outcomes, Goal.parse(*goal), Options(score=0.001), everything)
+        assert (best and best.score) == score
+
+
+def two_classes(gap, images=80):
+    """In each image and class, a hit and a lower miss. Class 1 scores `gap` lower than class 0."""
+    image = image_with([LabelledObject(label, (0, 0, 10, 10)) for label in (0, 1)])
+    boxes, labels = floats([[0, 0, 10, 10], [30, 0, 40, 10]] * 2), np.array([0, 0, 1, 1])
+    found = Result(boxes, floats([0.9, 0.7, 0.9 - gap, 0.7 - gap]), labels)
+    (outcomes,) = outcomes_of([image] * images, [[found]] * images)
+    return lambda _: outcomes, Goal("F1"), Halves.of(images, outcomes.objects, 0)
+
+
+def test_classes_get_their_own_thresholds_where_that_helps():
+    choice = choose([Options(score=0.001)], *two_classes(0.5))
+    assert dict(choice.trials[choice.chosen].options.class_score) == {0: 0.8, 1: 0.3}
+    assert (choice.held_out["F1"].value, choice.class_gain.value) == pytest.approx((1, 0.2))
+    for options, data in [
+        ({}, two_classes(0)),
+        ({}, two_classes(0.5, images=40)),  # too few objects
+        ({"agnostic": True}, two_classes(0.5)),
+    ]:
+        assert choose([Options(score=0.001, **options)], *data).chosen == 0
+
+
+def test_a_given_class_threshold_is_left_out_of_the_search():
+    (trial,) = choose([Options(score=0.001, class_score={1: 0.1})], *two_classes(0.5)).trials
+    assert (trial.options.score, trial.options.class_score) == (0.8, ((1, 0.1),))
+    assert trial.held_out["precision"] == pytest.approx(2 / 3)
+
+
+def test_noise_is_not_sold_as_a_gain():
+    """Four equally good settings: the best on one half must seldom seem better on the other."""
+    rng, image = np.random.default_rng(0), image_with([LabelledObject(0, (0, 0, 10, 10))])
+    hit, miss = (
+        Result(floats([[x, 0, x + 10, 10]]), floats([0.5]), np.zeros(1, int)) for x in (0, 30)
+    )
+    truth = Truth.of(image, CLASSES)
+    records, objects = (
+        judge(truth, [hit, miss], CLASSES.indices),
+        Objects.of([truth] * 60, CLASSES.indices),
+    )
+    sold = covered = 0
+    for seed in range(150):
+        outcomes = [
+            Outcomes([records[n] for n in rng.integers(0, 2, 60)], objects) for _ in range(4)
+        ]
+        split = Halves.of(60, objects, seed)
+        assert (split.choosing + split.held_out == 1).all()
+        assert not (split.draws * split.choosing).any()
+        choice = choose([Options()] * 4, outcomes.__getitem__, Goal("F1"), split)
+        sold += choice.chosen != 0
+        assert choice.clear_gain == (choice.chosen != 0)
+        covered += choice.held_out["F1"].low <= 0.5 <= choice.held_out["F1"].high
+    assert sold <= 0.05 * 150 and covered >= 0.9 * 150
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    return folder / "images", write_coco(folder / "labels.json", write_scenes(folder, 40))
+
+
+def test_the_written_model_has_the_reported_ap(data, tmp_path):
+    result = onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx")
+    assert {trial.options.nms for trial in result.trials} >= {"hard", "soft-linear", "matrix"}
+    assert len(result.trials) == 50 and all(trial.milliseconds > 0 for trial in result.trials)
+    chosen = result.trials[result.chosen]
+    assert result.trials[result.best].choosing["AP"] == max(
+        trial.choosing["AP"] for trial in result.trials
+    )
+
+    coco = json.loads(data[1].read_text())
+    held = np.flatnonzero(Halves.of(40, Objects(np.arange(40), np.zeros(40), None), 0).held_out)
+    coco["images"] = [coco["images"][index] for index in held]
+    coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
+    labels = write_coco(tmp_path / "held.json", coco)
+    measured = onnxpost.evaluate(tmp_path / "tuned.onnx", data[0], labels)
+    estimate = result.held_out["AP"]
+    assert estimate.low < measured.AP < estimate.high
+    assert estimate.value == chosen.held_out["AP"] == pytest.approx(measured.AP, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"multi_label": False}, {"multi_label": True}, {"preprocess": True, "min_size": 25}],
+)
+def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, options):
+    """The labels lack most circles, so that class needs a threshold of its own."""
+    monkeypatch.setattr("onnxpost.check.evaluation.settings._FEWEST_FOR_CLASS_SCORE", 5)
+    coco = json.loads(data[1].read_text())
+    coco["annotations"] = [
+        a for a in coco["annotations"] if a["category_id"] > 10 or a["area"] > 900
+    ]
+    labels, model = write_coco(tmp_path / "labels.json", coco), tmp_path / "tuned.onnx"
+    result = onnxpost.tune(SHAPES, data[0], labels, goal="f1", nms="hard", iou=0.5, **options)
+    by_class = result.trials[-1].options
+    assert len({by_class.score, *dict(by_class.class_score).values()}) > 1
+    thresholds = {"score": by_class.score, "class_score": dict(by_class.class_score)}
+    onnxpost.attach(
+        SHAPES,
+        model,
+        verify=False,
+        **result.options | thresholds | {"multi_label": by_class.multi_label},
+    )
+    objects = Objects(np.array([each["image_id"] for each in coco["annotations"]]), None, None)
+    held = np.flatnonzero(Halves.of(40, objects, 0).held_out)
+    coco["images"] = [coco["images"][index] for index in held]
+    coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
+    measured = onnxpost.evaluate(model, data[0], write_coco(labels, coco))
+    assert pytest.approx(result.trials[-1].held_out["F1"]) == measured.F1 > 0.5
+
+
+def test_classes_without_labels_are_named(data, tmp_path):
+    coco = json.loads(data[1].read_text())
+    coco["annotations"] = [each for each in coco["annotations"] if each["category_id"] != 20]
+    labels = write_coco(tmp_path / "labels.json", coco)
+    spliced = onnxpost.attach(SHAPES, verify=False)
+    result = onnxpost.tune(spliced, data[0], labels, nms="hard", iou=0.5, multi_label=False)
+    assert any("untested: square." in note for note in result.notes)
+    assert "decoding and its pixel scaling could not be confirmed" in result.notes[1]
+
+
+def test_given_options_are_not_searched(data):
+    result = onnxpost.tune(SHAPES, *data, recall=0.8, iou=0.55, multi_label=False, agnostic=True)
+    tried = [trial.options for trial in result.trials]
+    assert {(each.iou, each.multi_label, each.agnostic) for each in tried} == {(0.55, False, True)}
+    assert len({each.sigma for each in tried}) > 1
+    assert result.trials[result.chosen].choosing["recall"] >= 0.8
+    assert result.options["score"] > 0.1
+
+
+def test_only_kinds_that_can_be_built_are_tried():
+    for top_k in (None, 100):
+        kinds = {each.nms for each in settings_to_try(Options(static=True, top_k=top_k), {}, 3)}
+        assert "soft-linear" in kinds and ("matrix" in kinds) == bool(top_k)
+
+
+def test_a_head_whose_own_layout_is_not_padded(data):
+    head = {"extends": "yolov8", "defaults": {"layout": "flat", "preprocess": True}}
+    result = onnxpost.tune(SHAPES, *data, head=head, nms="hard", iou=0.5, multi_label=False)
+    assert result.held_out["AP"].value > 0.5
+
+
+def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    model, line = tmp_path / "a b.onnx", ["tune", SHAPES, "--images", data[0], "--labels", data[1]]
+    line += ["--goal", "f1", "--nms", "hard", "--classes", "0,2", "--layout", "flat"]
+    status, out, _ = cli(*line, "-o", model, "--plot", tmp_path / "search.svg")
+    assert len(out.partition("\n\n")[0].splitlines()) <= 8
+    assert status == 0 and "chosen" in out and "95% interval" in out
+    assert "held-out" in (tmp_path / "search.svg").read_text()
+    written = model.read_bytes()
+    model.unlink()
+    command = next(row for row in out.splitlines() if row.startswith("Attach"))
+    assert cli(*shlex.split(command)[2:]).status == 0 and model.read_bytes() == written
+    report = json.loads(cli(*line, "--json").out)
+    assert f"--score {report['options']['score']} " in command
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"goal": "map"}, "no goal 'map'"),
+        ({"score": 0.999999, "nms": "hard"}, "no setting finds any labelled object"),
+        ({"tile": 64}, "tune without it"),
+        ({"precision": 90}, "should be a fraction"),
+        ({"precision": 0.9, "recall": 0.9}, "only one of"),
+        ({"recall": 1, "nms": "hard", "iou": 0.01}, "no setting reaches recall 1"),
+    ],
+)
+def test_a_bad_goal_writes_nothing(data, tmp_path, settings, words):
+    with pytest.raises(OnnxpostError, match=words):
+        onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx", **settings)
+    assert not list(tmp_path.iterdir())
