@@ -17,14 +17,7 @@ Body = onnx.GraphProto | onnx.FunctionProto
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Before it, every weight is listed as an input, and none can be fed.
 FIRST_IR_WITH_OPTIONAL_INPUTS = 4
-SHAPE_ONLY = {"Shape", "Size"}  # the operators that read no values
 LARGEST_SHAPE_CONSTANT = 64  # values; shape inference needs the contents of no larger one
-# Where a QLinear operator has its operands. Each is followed by its scale and its zero point.
-QUANTISED_OPERANDS = {
-    "QLinearConcat": slice(2, None, 3),
-    **dict.fromkeys(["QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"], slice(0, 4, 3)),
-    **dict.fromkeys(["QLinearSigmoid", "QLinearSoftmax", "QLinearLeakyRelu"], slice(0, 1)),
-}
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:

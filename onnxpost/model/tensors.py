@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.model.operators import SHAPE_ONLY
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import (
-    SHAPE_ONLY,
     downstream,
     extract,
     required_inputs,

@@ -24,10 +24,11 @@ from onnxpost.graphs import Value
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables
 from onnxpost.heads import Head
+from onnxpost.model.operators import CONVOLUTIONS
 from onnxpost.model.prune import freeze, prune
 from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import inlined, tensor_names
-from onnxpost.rewrite.fusing.costs import WEIGHTS_OF, fusing_pays
+from onnxpost.rewrite.fusing.costs import fusing_pays
 from onnxpost.rewrite.fusing.expressions import DenseChannels
 from onnxpost.rewrite.fusing.index_map import IndexMap
 from onnxpost.rewrite.fusing.maps import Maps
@@ -91,7 +92,8 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     if not gone or not fusing_pays(found, gone, chosen.exprs, fused, unfused):
         cheap = [f"the last {len(gone)} nodes, which cost too little to skip"] if gone else []
         return unfused, Fusion(0, 0, chosen.left + cheap)
-    return fused, Fusion(len(gone), sum(node.op_type in WEIGHTS_OF for node in gone), chosen.left)
+    convolutions = sum(node.op_type in CONVOLUTIONS for node in gone)
+    return fused, Fusion(len(gone), convolutions, chosen.left)
 
 
 def _make_tables(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx
 
+from onnxpost.model.operators import ALIASING, CONVOLUTIONS, WEIGHTS_AT
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
     DenseChannels,
@@ -22,8 +23,6 @@ PASS = 0.25  # for each number that is copied, or put through a simple operator
 _PRODUCT = 0.009  # in a convolution; 15% more in a MatMul
 _BLOCK = 16  # a convolution computes its channels in blocks of this many
 _NODES_FOR_A_LEVEL, _NODES_FOR_A_KERNEL = 20, 20
-WEIGHTS_OF = {"Conv": 1, "QLinearConv": 3}  # the input that holds them
-_ALIASES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 
 
 def patches_pay(windows: Sequence[Convolution], cells: int) -> bool:
@@ -71,8 +70,8 @@ def fusing_pays(
         return int(info.shapes[name][:, 0].prod()) if name in info.shapes else 0
 
     saved = 0.0
-    for node in (node for node in gone if node.op_type not in _ALIASES):
-        weights = WEIGHTS_OF.get(node.op_type)
+    for node in (node for node in gone if node.op_type not in ALIASING):
+        weights = node.op_type in CONVOLUTIONS and WEIGHTS_AT[node.op_type]
         products = info.shapes[node.input[weights]][1:, 0].prod() if weights else 0
         saved += sum(map(size, node.output)) * (PASS + products * _PRODUCT)
     moved = sum(map(size, {expr.name for expr in exprs if isinstance(expr, DenseTensor)}))

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from onnxpost.heads import Head, Tensor
+from onnxpost.model.operators import CONVOLUTIONS, QUANTISING, WEIGHTS_AT
 from onnxpost.model.structure import upstream
-from onnxpost.rewrite.fusing.costs import WEIGHTS_OF, patches_pay
+from onnxpost.rewrite.fusing.costs import patches_pay
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
     DenseTensor,
@@ -35,20 +36,20 @@ class Plan:
 
 def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence[str]) -> Plan:
     tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
-    convolutions = [node for node in model.graph.node if node.op_type in WEIGHTS_OF]
+    convolutions = [node for node in model.graph.node if node.op_type in CONVOLUTIONS]
 
     def dequantised(names: Iterable[str]) -> set[str]:
         """With their quantised and dequantised forms: reading between these slows the detector."""
         found = set(names)
         for node in model.graph.node:
-            if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] in found:
+            if node.op_type in QUANTISING and node.input[0] in found:
                 found.add(node.output[0])
         return found
 
     maps = dequantised(name for node in convolutions for name in (node.input[0], node.output[0]))
 
     # First, just far enough to find the convolutions that the prefilter reads.
-    kernels = {n.output[0]: info.shapes.get(n.input[WEIGHTS_OF[n.op_type]]) for n in convolutions}
+    kernels = {n.output[0]: info.shapes.get(n.input[WEIGHTS_AT[n.op_type]]) for n in convolutions}
     wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
     tables, _ = _tables(trace(model, info, tensors, dequantised(wide), {}), info, head, tensors)
     roots, shared = _prefilter_inputs(head, tensors, tables)

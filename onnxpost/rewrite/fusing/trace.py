@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
+from onnxpost.model.operators import MOVING
 from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upstream
 from onnxpost.rewrite.fusing.expressions import DenseTensor
 from onnxpost.rewrite.fusing.index_map import Grid, IndexMap, Segment
@@ -16,7 +17,6 @@ from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, fix
 
 # Expressions are evaluated by recursion.
 _MOST_NODES_IN_A_ROW = 80
-_MOVING = {"Concat", "Reshape", "Slice", "Split", "Transpose"}
 
 
 @dataclass
@@ -91,7 +91,7 @@ def _apply(view: NodeView) -> list[IndexMap]:
     if not all(view.shape(output).all() for output in range(len(view.node.output))):
         raise NotFusableError("it gives an empty tensor")
     # A Cast to or from 8 bits is no quantisation, and integers do not add like their real values.
-    keeps_scale = view.node.op_type in _MOVING or "Linear" in view.node.op_type
+    keeps_scale = view.node.op_type in MOVING - {"Cast"} or "Linear" in view.node.op_type
     dtypes = {view.info.dtypes[name] for name in (view.name, view.node.input[0])}
     if any(dtype != np.float32 and not (keeps_scale and dtype in EIGHT_BITS) for dtype in dtypes):
         raise NotFusableError("it does not compute in float32")

@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
-from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, QUANTISED_OPERANDS
+from onnxpost.model.operators import QUANTISED_OPERANDS
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
 from onnxpost.rewrite.resizing.axes import (
     BATCH,
     AtMost,

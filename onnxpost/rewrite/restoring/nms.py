@@ -7,17 +7,11 @@ import numpy as np
 import onnx
 
 from onnxpost.model.interface import image_input
+from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING
 from onnxpost.model.prune import cut_at
 from onnxpost.model.structure import downstream, upstream
-from onnxpost.rewrite.restoring.edit import MOVING, RESHAPING, Editor
-from onnxpost.rewrite.restoring.selection import (
-    COMPARISONS,
-    GATHERS,
-    Selection,
-    Unreadable,
-    holds_nms,
-    is_nms,
-)
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.restoring.selection import Selection, Unreadable, holds_nms, is_nms
 from onnxpost.rewrite.restoring.settings import Settings, complete, graph_settings, plugin_settings
 from onnxpost.rewrite.restoring.tables import Tables
 from onnxpost.spec.head import Head
@@ -38,7 +32,7 @@ class Swap:
 
 def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.NodeProto]:
     """The nodes that suppress the detections. The NMS among a first stage's proposals is none."""
-    edit, ends = Editor(graph), {*named, *(value.name for value in graph.output)}
+    edit, ends = GraphView(graph), {*named, *(value.name for value in graph.output)}
     found = []
     for node in [*filter(holds_nms, graph.node)] or _rotated_nms(edit):
         after = downstream(graph, node.output)
@@ -164,7 +158,7 @@ def _decoded(old: Selection, plugin: onnx.NodeProto, centred: bool) -> str:
     return old.add("Concat", centres, old.add("Mul", old.add("Exp", growth), sizes), axis=2)
 
 
-def _rotated_nms(edit: Editor) -> list[onnx.NodeProto]:
+def _rotated_nms(edit: GraphView) -> list[onnx.NodeProto]:
     """ONNX has no NMS for rotated boxes, so Ultralytics thresholds a matrix of ProbIoU."""
     comparisons = [
         node

@@ -6,10 +6,11 @@ scores that share a scale with them are rounded to 0. The layers with weights st
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
+from onnxpost.model.operators import MOVING, QUANTISED_OPERANDS, QUANTISING, RESULT_SCALE_AT
 from onnxpost.model.prune import prune
 from onnxpost.model.structure import (
-    QUANTISED_OPERANDS,
     attributes_of,
     copy_of,
     downstream,
@@ -17,7 +18,7 @@ from onnxpost.model.structure import (
     rename,
     required_inputs,
 )
-from onnxpost.rewrite.restoring.edit import MOVING, QUANTISING, Array, Editor
+from onnxpost.model.view import GraphView
 
 
 def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -25,13 +26,12 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
 
     Takes QDQ and QOperator files. Returns the model itself if its decoding is in float already.
     """
-    operators = {"QuantizeLinear", *QUANTISED_OPERANDS}
-    quantised = {node.output[0] for node in model.graph.node if node.op_type in operators}
+    quantised = {node.output[0] for node in model.graph.node if node.op_type in RESULT_SCALE_AT}
     inputs = (value.name for value in required_inputs(model.graph))
     if not quantised or quantised.isdisjoint(downstream(model.graph, inputs)):  # or weights alone
         return model
     result = copy_of(model)
-    graph, edit = result.graph, Editor(result.graph)
+    graph, edit = result.graph, GraphView(result.graph, "restored")
     network = edit.network(value.name for value in graph.output)
     layers = {node.output[0] for node in graph.node if edit.is_layer(node)}
     floats: dict[str, str] = {}  # for each tensor after the network, the one that replaces it
@@ -41,8 +41,7 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
             floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
     for value in graph.output:
         source = edit.source(value.name, MOVING - {"Cast"})
-        if source.op_type.startswith(("QuantizeLinear", "QLinear")):  # an integer output
-            at = 1 if source.op_type == "QuantizeLinear" else 6  # where a layer has that scale
+        if (at := RESULT_SCALE_AT.get(source.op_type)) is not None:  # an integer output
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
             scaled = [value.name, *source.input[at : at + 2]]
             floats[value.name] = floats.get(value.name) or edit.add("DequantizeLinear", *scaled)
@@ -57,7 +56,7 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> list[str]:
+def _in_float(edit: GraphView, node: onnx.NodeProto, floats: dict[str, str]) -> list[str]:
     """The outputs of a node's float equivalent; none if it is to stay as it is."""
     if node.op_type == "QuantizeLinear" or (node.op_type in QUANTISING and node.input[0] in floats):
         return [edit.add("Identity", floats.get(node.input[0], node.input[0]))]
@@ -81,7 +80,7 @@ def _in_float(edit: Editor, node: onnx.NodeProto, floats: dict[str, str]) -> lis
     return edit.append(twin)
 
 
-def _dequantised(edit: Editor, *inputs: str) -> str:
+def _dequantised(edit: GraphView, *inputs: str) -> str:
     """The float form of an integer tensor, given with its scale and any zero point."""
     values = [edit.value(name, ()) for name in inputs if name]
     stored, scale, *zero = [each for each in values if each is not None] + [np.zeros(1)] * 2
@@ -91,7 +90,7 @@ def _dequantised(edit: Editor, *inputs: str) -> str:
     return edit.constant(_before_rounding(rounded, scale.item()).astype(scale.dtype))
 
 
-def _before_rounding(values: Array, step: float) -> Array:
+def _before_rounding(values: NDArray[np.float64], step: float) -> NDArray[np.float64]:
     """Strides, anchors and cells' corners are whole numbers, and cells' centres lie between."""
     for offset in (0, 0.5) if step < 1 else ():
         exact = np.round(values - offset) + offset

@@ -12,9 +12,9 @@ import onnx
 from onnx import helper
 
 from onnxpost.model.feeds import made_up_feeds
+from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING, SHAPE_ONLY
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import (
-    SHAPE_ONLY,
     attributes_of,
     copy_of,
     downstream,
@@ -22,10 +22,8 @@ from onnxpost.model.structure import (
     upstream,
 )
 from onnxpost.model.tensors import Watcher
-from onnxpost.rewrite.restoring.edit import MOVING, RESHAPING, Editor
+from onnxpost.model.view import GraphView
 
-GATHERS = {"Gather", "GatherND", "GatherElements", "Compress"}
-COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _INDEXING = {"NonMaxSuppression", "NonZero", "TopK"}
 
 
@@ -42,7 +40,7 @@ def holds_nms(node: onnx.NodeProto) -> bool:
     return is_nms(node) or any(is_nms(inner) for body in subgraphs(node) for inner in body.node)
 
 
-class Selection(Editor):
+class Selection(GraphView):
     """The old post-processing of a model, in a copy to which the nodes for all anchors are added.
 
     `nms` holds the outputs of the nodes that suppress.
@@ -50,14 +48,14 @@ class Selection(Editor):
 
     def __init__(self, original: onnx.ModelProto, nms: Collection[str]) -> None:
         self.original, self.model = original, copy_of(original)
-        graph, before = self.model.graph, Editor(original.graph)
+        graph, before = self.model.graph, GraphView(original.graph)
         network = before.network(nms)
         layers = network & {node.output[0] for node in graph.node if before.is_layer(node)}
         computed = downstream(graph, layers)
         for index in reversed(range(len(graph.node))):
             if graph.node[index].op_type == "If" and network.isdisjoint(graph.node[index].output):
                 _inline_selecting_branch(graph, index)
-        super().__init__(graph)
+        super().__init__(graph, "restored")
         self.nodes = [
             n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
         ]

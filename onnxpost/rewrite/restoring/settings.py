@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxpost.model.operators import GATHERS, MOVING, RESHAPING
 from onnxpost.model.structure import attributes_of, upstream
-from onnxpost.rewrite.restoring.edit import MOVING, RESHAPING
-from onnxpost.rewrite.restoring.selection import GATHERS, Selection, Unreadable
+from onnxpost.rewrite.restoring.selection import Selection, Unreadable
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import MOST_DETECTIONS
 from onnxpost.spec.schema import given

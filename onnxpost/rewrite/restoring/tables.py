@@ -5,22 +5,31 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper
 
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import image_input, metadata_pair
+from onnxpost.model.operators import MOVING, RESHAPING
 from onnxpost.model.structure import attributes_of, upstream
 from onnxpost.model.tensors import Watcher
-from onnxpost.rewrite.restoring.edit import MOVING, RESHAPING, Array
+from onnxpost.model.values import (
+    are_corners,
+    are_fractions,
+    are_probabilities,
+    follow,
+    may_be_corners,
+)
 from onnxpost.rewrite.restoring.selection import Selection, Unreadable
 from onnxpost.rewrite.restoring.settings import Settings
 from onnxpost.spec.head import Head
 
+Array = NDArray[Any]
 _SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
 
 
 @dataclass(frozen=True)
-class Table:
+class Rows:
     """A tensor with a row for each anchor."""
 
     name: str
@@ -85,7 +94,7 @@ class Tables:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
         return Head.parse(fields), outputs
 
-    def _level(self, names: list[str]) -> tuple[Table, list[Table]]:
+    def _level(self, names: list[str]) -> tuple[Rows, list[Rows]]:
         first = max((self._values[name] for name in names[1:]), key=lambda v: v.shape[-1] == 4)
         sides = [length for length in first.shape[self._batch > 1 :] if length > 1]
         if not first.size or not sides:
@@ -94,7 +103,11 @@ class Tables:
         return self._table(names[0], anchors), [self._table(name, anchors) for name in names[1:]]
 
     def _geometry(
-        self, scores: Table, reported: list[Table], fields: dict[str, Any], settings: Settings
+        self,
+        scores: Rows,
+        reported: list[Rows],
+        fields: dict[str, Any],
+        settings: Settings,
     ) -> dict[str, tuple[int, list[int]]]:
         """For the box and what comes with it: which reported table holds it, in which columns."""
         held = {i: np.flatnonzero(_is_geometry(t, scores)).tolist() for i, t in enumerate(reported)}
@@ -103,16 +116,16 @@ class Tables:
             raise Unreadable("its outputs hold no boxes")
         box, held[wide[0]] = held[wide[0]][:4], held[wide[0]][4:]
         boxes = reported[wide[0]].rows[:, box]
-        ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean()
         # Exports may report another format than their NMS takes, or tell it the wrong one.
         centred, on_image = settings.centred, image_input(self._old.model) is not None
         if on_image:  # otherwise the boxes are themselves noise
-            centred = ordered < 0.9 if centred else ordered < 0.6 and boxes[:, 2:].min() >= 0
+            could_be_corners = may_be_corners(boxes) or boxes[:, 2:].min() < 0
+            centred = not (are_corners(boxes) if centred else could_be_corners)
         settings.misread = settings.centred and not centred
         order = _x_first(boxes[:, :2])
         fields |= {
             "box": "cxcywh" if centred else "xyxy",
-            "normalised": bool(on_image and np.median(boxes) < 1.5),
+            "normalised": on_image and are_fractions(boxes),
         }
         columns = {"box": (wide[0], [box[at + axis] for at in (0, 2) for axis in order])}
         for index, rest in ((index, rest) for index, rest in held.items() if rest):
@@ -130,10 +143,14 @@ class Tables:
         return columns
 
     def _scored(
-        self, scores: Table, tables: dict[str, Table], fields: dict[str, Any], settings: Settings
-    ) -> dict[str, Table]:
+        self,
+        scores: Rows,
+        tables: dict[str, Rows],
+        fields: dict[str, Any],
+        settings: Settings,
+    ) -> dict[str, Rows]:
         """A level's tables, with those of its scores."""
-        if not settings.logits and not (abs(np.nan_to_num(scores.rows) - 0.5) <= 0.501).all():
+        if not settings.logits and not are_probabilities(scores.rows):
             raise Unreadable("the scores that it compares are not between 0 and 1")
         fields["activation"] = "sigmoid" if settings.logits else "none"
         if self._labels and scores.rows.shape[1] == 1:
@@ -165,7 +182,7 @@ class Tables:
         fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
         return tables | {"classes": scores}
 
-    def _table(self, name: str, anchors: int) -> Table:
+    def _table(self, name: str, anchors: int) -> Rows:
         """The first tensor with these values, which spares the detector copies and transposes."""
         value, batch = self._values[name], self._batch
         if value.size % (batch * anchors):
@@ -182,13 +199,13 @@ class Tables:
             for order, same in (("BNC", rows), ("BCN", rows.T)):
                 each = self._values[other]
                 if each.ndim == 3 and np.array_equal(each[0], same, equal_nan=True):
-                    return Table(other, order, rows, self._watcher.dtypes[other])
+                    return Rows(other, order, rows, self._watcher.dtypes[other])
         shape[0] = 0 if value.ndim > 1 and len(value) == batch else batch  # 0 keeps a dynamic batch
-        return Table(
+        return Rows(
             self._old.add("Reshape", name, np.array(shape)), axes, rows, self._watcher.dtypes[name]
         )
 
-    def _columns(self, table: Table, order: list[int]) -> Table:
+    def _columns(self, table: Rows, order: list[int]) -> Rows:
         if order == list(range(table.rows.shape[1])):
             return table
         name = self._old.add("Gather", table.name, np.array(order), axis=table.axes.index("C"))
@@ -210,13 +227,13 @@ class Tables:
         return self._unreduced(node.input[0]) if one_image or node.op_type == "ReduceMax" else name
 
 
-def _declared(table: Table, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
+def _declared(table: Rows, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
     lengths = {"B": batch, "N": len(table.rows) if fixed else None, "C": table.rows.shape[1]}
     dtype = helper.np_dtype_to_tensor_dtype(table.dtype)
     return helper.make_tensor_value_info(table.name, dtype, [lengths[axis] for axis in table.axes])
 
 
-def _is_geometry(table: Table, scores: Table) -> Array:
+def _is_geometry(table: Rows, scores: Rows) -> Array:
     """For each column, whether it holds anything but scores or whole numbers, such as labels."""
     rows = np.nan_to_num(table.rows)
     is_score = np.isin(rows[:_SAMPLE], scores.rows[:_SAMPLE]).all(0) & (rows < 1).all(0)
@@ -242,7 +259,6 @@ def _keypoint_shape(model: onnx.ModelProto, rows: Array, boxes: Array) -> tuple[
         if rows.shape[1] % each == 0:
             points = rows.reshape(len(rows), -1, each)
             # From anchor to anchor, a keypoint moves with its box.
-            follows = np.corrcoef(points[:, -1, :2].T, boxes[:, :2].T)[:2, 2:].max(1).min() > 0.7
-            if follows and (abs(points[..., 2:] - 0.5) <= 0.5).all():
+            if follow(points[:, -1, :2], boxes[:, :2]) and are_probabilities(points[..., 2:]):
                 return points.shape[1], each
     return None

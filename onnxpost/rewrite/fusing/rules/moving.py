@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from onnxpost.model.operators import ALIASING
 from onnxpost.rewrite.fusing.index_map import IndexMap
 from onnxpost.rewrite.fusing.node_view import NodeView
 from onnxpost.rewrite.fusing.tensor_info import NotFusableError, fixed
@@ -72,6 +73,6 @@ def _take(index_map: IndexMap, axis: int, indices: Sequence[int]) -> IndexMap:
 
 
 # Only float32 tensors are followed, so a Cast between two of them does nothing.
-RULES = dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast"], reshape)
+RULES = dict.fromkeys([*ALIASING, "Cast"], reshape)
 RULES |= {"Transpose": transpose, "Concat": concat}
 RULES |= {"Slice": slice_, "Split": split, "Gather": gather}

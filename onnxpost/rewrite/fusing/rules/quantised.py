@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx import helper
 
-from onnxpost.model.structure import QUANTISED_OPERANDS
+from onnxpost.model.operators import QUANTISED_OPERANDS, RESULT_SCALE_AT
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
     DenseTensor,
@@ -18,9 +18,7 @@ from onnxpost.rewrite.fusing.rules.moving import concat
 from onnxpost.rewrite.fusing.rules.pointwise import elementwise, pointwise
 from onnxpost.rewrite.fusing.tensor_info import NotFusableError
 
-# The input that holds the scale of the result.
-_RESULT_SCALES = {"QLinearConcat": 0, "QLinearAdd": 6, "QLinearMul": 6}
-_RESULT_SCALES |= {"QLinearSigmoid": 3, "QLinearLeakyRelu": 3}
+_OPERATORS = ("QLinearConcat", "QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu")
 
 
 def real(view: NodeView, index: int = 0) -> IndexMap:
@@ -58,7 +56,7 @@ def rounded(view: NodeView, source: IndexMap, quantiser: Quantiser) -> IndexMap:
 
 
 def q_linear(view: NodeView) -> list[IndexMap]:
-    operands, result = QUANTISED_OPERANDS[view.node.op_type], _RESULT_SCALES[view.node.op_type]
+    operands, result = QUANTISED_OPERANDS[view.node.op_type], RESULT_SCALE_AT[view.node.op_type]
     sources = {view.node.input[at]: real(view, at) for at in range(len(view.node.input))[operands]}
     op_type = view.node.op_type.removeprefix("QLinear")
     node = helper.make_node(op_type, view.node.input[operands], view.node.output, **view.attributes)
@@ -70,7 +68,7 @@ def q_linear(view: NodeView) -> list[IndexMap]:
     return [rounded(view, computed, view.quantiser(view.node, result))]
 
 
-RULES = dict.fromkeys(_RESULT_SCALES, q_linear) | {
+RULES = dict.fromkeys(_OPERATORS, q_linear) | {
     "DequantizeLinear": lambda view: [real(view)],
     "QuantizeLinear": lambda view: [rounded(view, view.source, view.quantiser(view.node, 1))],
 }

@@ -1,0 +1,104 @@
+"""A graph that is indexed by the names of its tensors, for reading it and for adding nodes."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from onnxpost.model.operators import MATRIX_PRODUCTS, QUANTISING, RESHAPING, WEIGHTS_AT
+from onnxpost.model.structure import all_names, nodes_for, producers, upstream
+
+_LARGEST_FIXED_MATRIX = 256  # exports convert box formats by a product with a small matrix
+
+
+class GraphView:
+    """Reads and edits the protos themselves, so whatever it does not touch keeps its bytes.
+
+    New nodes go to the end of the graph, under free names that start with `prefix`.
+    """
+
+    def __init__(self, graph: onnx.GraphProto, prefix: str = "onnxpost") -> None:
+        self.graph, self.made_by, self._prefix = graph, producers(graph), prefix
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+
+    def origin(self, name: str, through: Collection[str]) -> str:
+        """The tensor that `name` comes from, looking past the operators `through`."""
+        while name in self.made_by and self.made_by[name].op_type in through:
+            name = self.made_by[name].input[0]
+        return name
+
+    def source(self, name: str, through: Collection[str] = ()) -> onnx.NodeProto:
+        """The node that makes that tensor; an empty node for an input or a weight."""
+        return self.made_by.get(self.origin(name, through), onnx.NodeProto())
+
+    def readers(self, name: str) -> list[onnx.NodeProto]:
+        return [node for node in self.graph.node if name in node.input]
+
+    def value(
+        self, name: str, through: Collection[str] = RESHAPING | QUANTISING
+    ) -> NDArray[Any] | None:
+        """The values of a constant, as they were before the operators `through`."""
+        name = self.origin(name, through)
+        stored, node = self._stored.get(name), self.source(name)
+        if node.op_type == "Constant":
+            stored = helper.get_attribute_value(node.attribute[0])
+        if isinstance(stored, onnx.TensorProto):
+            return numpy_helper.to_array(stored)
+        return np.array(stored) if isinstance(stored, int | float | list) else None
+
+    def scalar(self, inputs: Sequence[str], position: int) -> Any:
+        """The number that a node reads at one of its inputs; None unless that is a constant."""
+        value = self.value(inputs[position]) if position < len(inputs) else None
+        return value.item() if value is not None and value.size == 1 else None
+
+    def is_layer(self, node: onnx.NodeProto) -> bool:
+        """Whether a node belongs to the network, and not to the decoding of its outputs."""
+        if node.op_type in MATRIX_PRODUCTS:
+            weights = self.value(node.input[WEIGHTS_AT[node.op_type]])
+            return weights is not None and weights.size > _LARGEST_FIXED_MATRIX
+        if node.op_type not in (*WEIGHTS_AT, "RoiAlign"):
+            return False
+        # YOLOv8 takes the mean of its distributions with a convolution.
+        return "Softmax" not in self.source(node.input[0], RESHAPING | QUANTISING).op_type
+
+    def network(self, names: Iterable[str]) -> set[str]:
+        """The tensors up to and including the last layers that `names` depend on."""
+        layers = filter(self.is_layer, nodes_for(self.graph, names))
+        return upstream(self.graph, [node.output[0] for node in layers])
+
+    def last_nodes(self, names: Iterable[str]) -> list[onnx.NodeProto]:
+        """In the graph's order, the last layers before `names` and the nodes after them."""
+        layers = {node.output[0] for node in self.graph.node if self.is_layer(node)}
+        return nodes_for(self.graph, names, layers)
+
+    def add(self, op_type: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
+        """Append a node and return its output. Arrays become constants."""
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        return self.append(helper.make_node(op_type, names, [""], **attributes))[0]
+
+    def constant(self, values: NDArray[Any]) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(values))
+
+    def append(self, node: onnx.NodeProto) -> list[str]:
+        """Append a copy of a node, and return the new names of its outputs."""
+        self.graph.node.append(node)
+        node = self.graph.node[-1]
+        node.output[:] = [self.new_name(node.op_type) for _ in node.output]
+        node.name = node.output[0]
+        self.made_by |= dict.fromkeys(node.output, node)
+        return list(node.output)
+
+    def new_name(self, label: str) -> str:
+        """A free name for a tensor or a node."""
+        names = (f"{self._prefix}/{label}_{index}" for index in count())
+        self.taken.add(name := next(name for name in names if name not in self.taken))
+        return name
+
+    @cached_property
+    def taken(self) -> set[str]:
+        return all_names(self.graph)
