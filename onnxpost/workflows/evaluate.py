@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 import onnx
 
+from onnxpost.check.evaluation import require
 from onnxpost.check.evaluation.entries import Kept, Kind
-from onnxpost.check.evaluation.extra import require
 from onnxpost.check.evaluation.labels import LabelFiles
 from onnxpost.check.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
 from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxpost.check.evaluation import require
 from onnxpost.check.evaluation.classes import ClassMap
-from onnxpost.check.evaluation.extra import require
 from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.result import Result, run_lengths

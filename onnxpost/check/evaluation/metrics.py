@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxpost.check.evaluation import require
 from onnxpost.check.evaluation.entries import Kept, Kind, detected_entry, labelled_entry
-from onnxpost.check.evaluation.extra import require
 from onnxpost.check.evaluation.outcomes import Outcomes, rates
 from onnxpost.check.evaluation.task import Task
 from onnxpost.errors import OnnxpostError

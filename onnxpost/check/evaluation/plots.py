@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxpost.check.evaluation import require
 from onnxpost.check.evaluation.entries import Kind
-from onnxpost.check.evaluation.extra import require
 from onnxpost.check.evaluation.metrics import Metrics
 from onnxpost.check.evaluation.search import Choice
 from onnxpost.check.evaluation.settings import Goal

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxpost.check.verification.synthetic.post_processor import PostProcessor
 from onnxpost.inference.preparer import Preparer
 from onnxpost.model.interface import threshold_feeds
-from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import extract, part_after
+from onnxpost.model.runtime import Tensors
 from onnxpost.model.tensors import Watcher
 from onnxpost.rewrite.splicing.append import make_room
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
@@ -25,21 +25,19 @@ class PostProcessors:
     """Settings that differ only in thresholds share one tunable model, cut after its detector."""
 
     def __init__(self, detector: BareDetector, recipe: Recipe, settings: Sequence[Options]) -> None:
-        self._sessions: dict[tuple[str, bool], Session] = {}
+        self._sessions: dict[tuple[str, bool], PostProcessor] = {}
         for key, setting in {(each.nms, each.multi_label): each for each in settings}.items():
             options = setting.replace(**_PLAIN, tunable=True)
             renamed = make_room(detector.model.graph, options.reserved_names)
             recipe = recipe.replace(options=options, renamed=renamed)
             model = build(detector, recipe)
-            self._dtypes = {recipe.spliced_name(n): detector.probe.dtype(n) for n in recipe.outputs}
-            part = extract(part_after(model, self._dtypes), _BOX_OUTPUTS)
-            self._sessions[key] = Session(part, threads=1)
-        self.prepare, self._detector = Preparer(model, options), Watcher(model, list(self._dtypes))
+            cuts = {recipe.spliced_name(n): detector.probe.dtype(n) for n in recipe.outputs}
+            self._sessions[key] = PostProcessor(model, cuts, _BOX_OUTPUTS)
+        self.prepare, self._detector = Preparer(model, options), Watcher(model, list(cuts))
 
     def inputs(self, feeds: Tensors) -> Tensors:
         """Run the detector on what `prepare` gave. Returns what every setting takes."""
-        tensors = self._detector(feeds).items()
-        return feeds | {name: each.astype(self._dtypes[name], copy=False) for name, each in tensors}
+        return feeds | self._detector(feeds)
 
     def __call__(self, inputs: Tensors, options: Options) -> Tensors:
         """The padded detections."""

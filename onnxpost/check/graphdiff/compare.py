@@ -6,8 +6,7 @@ from dataclasses import replace
 from onnxpost.check.graphdiff.align import Pairs
 from onnxpost.check.graphdiff.canonical import CanonicalModel, collector_paused
 from onnxpost.check.graphdiff.changes import node_changes
-from onnxpost.check.graphdiff.detector_changes import touched_nodes
-from onnxpost.check.graphdiff.edits import fewest_edits
+from onnxpost.check.graphdiff.edits import fewest_edits, touched_nodes
 from onnxpost.check.graphdiff.literals import Literal, Tolerance
 from onnxpost.check.graphdiff.nodes import INPUT, OUTPUT, Node
 from onnxpost.check.graphdiff.report import Change, Difference, Kind

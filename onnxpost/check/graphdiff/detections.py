@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxpost.check.graphdiff.literals import check_tolerances
-from onnxpost.check.graphdiff.matcher import gap, pair_detections
 from onnxpost.check.graphdiff.report import MOST_LINES
 from onnxpost.inference.result import Result
+from onnxpost.reference.arrays import Array
+from onnxpost.reference.geometry.iou import iou
 from onnxpost.spec.layouts import EXTRAS
 from onnxpost.utils.text import capped, counted
 
 PIXELS, SCORE = 0.1, 1e-3  # the default tolerances
-_SAME_MASK_IOU = 0.99
+_SAME_OBJECT_IOU, _SAME_MASK_IOU = 0.5, 0.99
 _KINDS = ("lost", "new", "moved", "rescored")
 
 
@@ -76,7 +77,7 @@ class DetectionDifference:
     def add(self, image: str, old: Result, new: Result) -> None:
         """Compare the detections of one more image."""
         self.images += 1
-        pairs = pair_detections(old, new, self.pixels, self.score)
+        pairs = _pair(old, new, self.pixels, self.score)
         shared = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
         if pairs:
             self.unlike = [e for e in EXTRAS if e in self.unlike or e not in shared]
@@ -97,9 +98,9 @@ class DetectionDifference:
     def _differences(
         self, old: Result, a: int, new: Result, b: int, shared: list[str]
     ) -> Iterator[tuple[str, str]]:
-        if (shift := gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
+        if (shift := _gap(old.boxes[a], new.boxes[b]).max()) > self.pixels:
             yield "moved", f"by {shift:.3g} px"
-        if gap(old.scores[a], new.scores[b]) > self.score:
+        if _gap(old.scores[a], new.scores[b]) > self.score:
             yield "rescored", ""
         for name in shared:
             if getattr(old, name) is None:
@@ -110,11 +111,11 @@ class DetectionDifference:
                 if both < _SAME_MASK_IOU * either:
                     yield "moved", f"mask IoU {both / either:.3f}"
             elif name == "angles":
-                turn = gap(before, after)
+                turn = _gap(before, after)
                 if turn * np.hypot(*(old.boxes[a, 2:] - old.boxes[a, :2])) / 2 > self.pixels:
                     yield "moved", f"turned by {np.degrees(turn):.3g}°"
             else:
-                gaps = gap(before, after)
+                gaps = _gap(before, after)
                 if (shift := gaps[:, :2].max()) > self.pixels:
                     yield "moved", f"a keypoint by {shift:.3g} px"
                 if (shift := gaps[:, 2:].max(initial=0)) > self.score:
@@ -145,3 +146,39 @@ def _form(result: Result, name: str) -> tuple[int, ...] | None:
 def _found(result: Result, row: int) -> Detection:
     box = result.boxes[row].astype(float).round(4).tolist()
     return Detection(box, round(float(result.scores[row]), 6))
+
+
+def _pair(old: Result, new: Result, pixels: float, score: float) -> dict[int, int]:
+    """Rows of one class: first the unchanged, then those with the same box, then by overlap."""
+    pairs: dict[int, int] = {}
+    free = np.ones(len(new), bool)
+    # Only boxes whose left sides are near can be pairs, which spares a full table.
+    by_left = np.argsort(new.boxes[:, 0], kind="stable")
+    lefts, new_lefts = old.boxes[:, 0].astype(float), new.boxes[by_left, 0].astype(float)
+    for reach, most in ((pixels, score), (pixels, np.inf), (abs(old.boxes[:, 2] - lefts), None)):
+        starts = np.searchsorted(new_lefts, lefts - reach)
+        stops = np.searchsorted(new_lefts, lefts + reach, "right")
+        for a in np.argsort(-old.scores, kind="stable").tolist():
+            others = by_left[starts[a] : stops[a]]
+            others = others[free[others] & (new.labels[others] == old.labels[a])]
+            if a in pairs or not len(others):
+                continue
+            if most is None:
+                costs = -iou(old.boxes[a : a + 1], new.boxes[others])[0]
+                near = -costs >= _SAME_OBJECT_IOU
+            else:
+                shifts = _gap(old.boxes[a], new.boxes[others]).max(1)
+                gaps = _gap(old.scores[a], new.scores[others])
+                costs, near = shifts + gaps, (shifts <= pixels) & (gaps <= most)
+            if near.any():
+                pairs[a] = b = int(others[near][costs[near].argmin()])
+                free[b] = False
+    return pairs
+
+
+def _gap(a: Array, b: Array) -> Array:
+    """|a - b|, where NaN is infinitely far from all but itself."""
+    with np.errstate(all="ignore"):
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        gaps = abs(np.subtract(a, b, dtype=float))
+    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))

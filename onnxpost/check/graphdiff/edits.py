@@ -1,4 +1,4 @@
-"""What separates paired nodes, one node at a time."""
+"""What separates paired nodes, one node at a time, and which of that touches the detector."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxpost.check.graphdiff.align import Pairs, alignments
 from onnxpost.check.graphdiff.literals import Literal, Tolerance
-from onnxpost.check.graphdiff.nodes import ABSENT, Node, Wire
+from onnxpost.check.graphdiff.nodes import ABSENT, INPUT, OUTPUT, Node, Wire
 
 
 class Operand(NamedTuple):
@@ -76,3 +76,48 @@ def _changed(nodes: list[Node], pairs: Pairs, tolerance: Tolerance) -> Iterator[
         moved = old.branch != new.branch or bool(old.owner and pairs.get(old.owner) != new.owner)
         if attributes or operands or moved or old.op != new.op:
             yield Edit(old, new, attributes, operands, moved)
+
+
+def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
+    """The detector's nodes that were removed, added or changed.
+
+    If the old model is `bare`, all of it is the detector, whatever its nodes are called.
+    """
+
+    def of_detector(node: Node) -> bool:
+        return node.role not in (INPUT, OUTPUT) and (bare or node.stage is None)
+
+    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.attributes) - {"key"}}
+    replaced: dict[Wire, bool] = {}
+
+    def is_replaced(feed: Wire, by: Wire) -> bool:
+        """Whether pre-processing came, went or changed, for all the detector's readers alike."""
+        source = feed.source
+        gone = source in retyped or source not in edits.pairs
+        if of_detector(source) or not (gone or source.stage or by.source.stage):
+            return False
+        return all(
+            reader in edits.pairs and edits.pairs[reader].operands[port : port + 1] == [by]
+            for reader, port in source.readers
+            if of_detector(reader) and reader.operands[port] == feed
+        )
+
+    def harmless(operand: Operand) -> bool:
+        _, feed, by = operand
+        if not (isinstance(feed, Wire) and isinstance(by, Wire)):
+            return False
+        if feed not in replaced:
+            replaced[feed] = is_replaced(feed, by)
+        return replaced[feed]
+
+    touched = set(filter(of_detector, edits.removed))
+    touched |= {n for n in edits.added if of_detector(n) and (not bare or n.owner in edits.pairs)}
+    for old, new, attributes, operands, moved in edits.changed:
+        if of_detector(old):
+            rewired = not all(map(harmless, operands))
+            if rewired or attributes or moved or old.op != new.op:
+                touched.add(old)
+    for node in retyped:
+        if not replaced.get(Wire(node, 0)) and any(of_detector(each) for each, _ in node.readers):
+            touched.add(node)
+    return touched

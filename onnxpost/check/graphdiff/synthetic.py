@@ -3,7 +3,7 @@
 A detector finds little in a generated picture. These outputs try each threshold from both sides.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +12,13 @@ from PIL import Image
 
 from onnxpost.check.verification.synthetic.cases import Objects, synthetic_cases
 from onnxpost.check.verification.synthetic.encode import encode_objects
+from onnxpost.check.verification.synthetic.post_processor import PostProcessor
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import USUAL_SIZE, image_input, threshold_feeds
-from onnxpost.model.runtime import Session
-from onnxpost.model.structure import part_after, tensor_names
+from onnxpost.model.structure import tensor_names
 from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 from onnxpost.rewrite.restoring.spliced import without_our_nodes
@@ -42,12 +42,12 @@ def synthetic_results(
     detector = without_our_nodes(leader, recipe) if options.preprocess else leader
     image = None if options.standalone else image_input(detector, options.size)
     size = image.size if image else head.input_size or USUAL_SIZE
-    before, after = _PostProcessor(old, size), _PostProcessor(new, size)
-    like = (before if leader is old else after).head_outputs
+    (of_old, before), (of_new, after) = _post_processing(old, size), _post_processing(new, size)
+    like = of_old if leader is old else of_new
     batch = len(like[0]) if "B" in head.tensors[0].axes else 1
     tried: list[Objects] = []
-    for each in (before, after):
-        cases = synthetic_cases(each.recipe.options, head.width("classes"), size)
+    for each in (old, new):
+        cases = synthetic_cases(read_recipe(each).options, head.width("classes"), size)
         for name, objects in cases.items():
             if not any(all(map(np.array_equal, objects, earlier)) for earlier in tried):
                 tried.append(objects)
@@ -62,24 +62,23 @@ def _can_cut(model: onnx.ModelProto) -> bool:
     return whole and not (recipe.options.fuse or recipe.options.tile or recipe.chain)
 
 
-class _PostProcessor:
-    """What follows the detector in a spliced model, set up for one size of input."""
+def _post_processing(
+    model: onnx.ModelProto, size: tuple[int, int]
+) -> tuple[list[Array], Callable[[Sequence[Array], int], Result]]:
+    """The head's outputs at this size, and what finds the first image's detections in others."""
+    recipe = read_recipe(model)
+    feeds = made_up_feeds(model, size=size) | threshold_feeds(recipe.options)
+    feeds[SIZE_INPUT] = np.array(size, np.int64)
+    if recipe.options.preprocess:
+        feeds |= Preparer(model, recipe.options)(Image.new("RGB", size[::-1]))[0]
+    watcher = Watcher(model, [*map(recipe.spliced_name, recipe.outputs)])
+    seen = watcher(feeds)
+    run = PostProcessor(model, watcher.dtypes)
 
-    def __init__(self, model: onnx.ModelProto, size: tuple[int, int]) -> None:
-        self.recipe, self._size = read_recipe(model), size
-        options = self.recipe.options
-        self._feeds = made_up_feeds(model, size=size) | threshold_feeds(options)
-        self._feeds[SIZE_INPUT] = np.array(size, np.int64)
-        if options.preprocess:
-            self._feeds |= Preparer(model, options)(Image.new("RGB", size[::-1]))[0]
-        watcher = Watcher(model, [*map(self.recipe.spliced_name, self.recipe.outputs)])
-        self.head_outputs = list(watcher(self._feeds).values())
-        self._dtypes = watcher.dtypes
-        self._session = Session(part_after(model, self._dtypes), threads=1)
+    def detect(tensors: Sequence[Array], batch: int) -> Result:
+        outputs = run(feeds | dict(zip(seen, tensors, strict=True)))
+        found = Result.of(to_padded(outputs, recipe, batch))
+        # A model with preprocessing clips its boxes, and another does not.
+        return replace(found, boxes=found.boxes.clip(0, np.tile(size[::-1], 2)))
 
-    def __call__(self, tensors: Sequence[Array], batch: int) -> Result:
-        """The first image's detections, clipped as a model with preprocessing clips them."""
-        named = zip(self._dtypes.items(), tensors, strict=True)
-        feeds = self._feeds | {name: tensor.astype(dtype) for (name, dtype), tensor in named}
-        found = Result.of(to_padded(self._session(feeds), self.recipe, batch))
-        return replace(found, boxes=found.boxes.clip(0, np.tile(self._size[::-1], 2)))
+    return list(seen.values()), detect

@@ -8,12 +8,13 @@ from onnxpost.check.verification.compare.detections import compare
 from onnxpost.check.verification.compare.outputs import compare_extras
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault
+from onnxpost.check.verification.synthetic.post_processor import PostProcessor
 from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.interface import dtype_of
 from onnxpost.model.prune import prune
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import copy_of, extract, part_after
+from onnxpost.model.structure import copy_of, extract
 from onnxpost.model.tiled import inner_name, tile_loop
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.frames.tiles import crop, join_fragments, tile_windows
@@ -48,7 +49,7 @@ def check_crops(driver: Driver) -> None:
 def check_merge(driver: Driver) -> None:
     """The nodes after the Loop merge objects that we cut along the tiles ourselves."""
     stacks, rng = _stacks(driver.model), np.random.default_rng(0)
-    session = Session(part_after(driver.model, {n: dtype_of(v) for n, v in stacks.items()}), 1)
+    session = PostProcessor(driver.model, {name: dtype_of(each) for name, each in stacks.items()})
     for options, thresholds in driver.settings():
         for size in _frame_sizes(options):
             feeds = {FRAME_INPUT: _blank_frame(size, options)[None]} | thresholds
