@@ -4,6 +4,9 @@ import io
 import os
 import signal
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import typer
@@ -53,25 +56,37 @@ def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 if all is well, 1 if a check found a difference, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    # An exception, unlike the signal's default action, lets a half-written file be removed.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    typed = sys.argv[1:] if arguments is None else arguments
     try:
-        try:
-            app(arguments, prog_name="onnxpost")
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-            sys.stdout.flush()
+        with _ending_by_exceptions(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # of photos that it reads all the same
+            warnings.showwarning = lambda message, *_: complain(str(message), typed)
+            try:
+                app(arguments, prog_name="onnxpost")
+            finally:
+                sys.stdout.flush()
     except OSError as error:  # files are guarded where they are used, so this is standard output
         # Python flushes once more as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        complain(f"cannot write {error.filename or 'the report'}: {error.strerror}")
+        complain(f"cannot write {error.filename or 'the report'}: {error.strerror}", typed)
         sys.exit(2)
     except VerificationError as error:
-        complain(f"{error}\nNothing was written")
+        complain(f"{error}\nNothing was written", typed)
         sys.exit(1)
     except OnnxpostError as error:
-        complain(str(error))
+        complain(str(error), typed)
         sys.exit(2)
     except MemoryError:
         complain("there is not enough memory: use a smaller batch, image size or --max-det")
         sys.exit(2)
+
+
+@contextmanager
+def _ending_by_exceptions() -> Iterator[None]:
+    """An exception, unlike a signal's default action, lets a half-written file be removed."""
+    with ExitStack() as restore:
+        for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield

@@ -8,9 +8,10 @@ import typer
 
 import onnxpost
 from onnxpost.cli.flags import AsJson, IgnoreFlag
-from onnxpost.cli.output import plain, say, say_json
+from onnxpost.cli.output import say, say_json
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.schema import given
+from onnxpost.utils.text import plain
 
 if TYPE_CHECKING:
     from onnxpost.check.graphdiff.detections import DetectionDifference
@@ -68,7 +69,7 @@ def diff(
 def _say_in_colour(lines: Iterable[str]) -> None:
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for index, line in enumerate(lines):
-        text = plain(line).replace("\n", "\\n")
+        text = plain(line)
         if coloured:
             typer.secho(text, fg=_COLOURS.get(text[0]), bold=index == 0 or None)
         else:

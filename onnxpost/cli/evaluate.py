@@ -26,7 +26,7 @@ SplitFlag = Annotated[
     str | None, typer.Option(metavar="NAME", help="The part of the data set to use. Default: val.")
 ]
 SkipMissingFlag = Annotated[
-    bool, typer.Option("--skip-missing", help="Leave out labels whose image is not there.")
+    bool, typer.Option("--skip-missing", help="Leave out labels whose image is missing or damaged.")
 ]
 PlotFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF plot.")]
 

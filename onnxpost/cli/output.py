@@ -1,27 +1,25 @@
 """Printing. Text from a model or a file name stays text: no markup, no control characters."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: object) -> str:
-    """`text` with whatever a terminal would act on spelled out."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from onnxpost.utils.text import plain as plain
 
 
 def say(text: object) -> None:
-    print(plain(text))
+    """A string is one line, whatever the names in it hold. A report may have several."""
+    print(*map(plain, [text] if isinstance(text, str) else str(text).split("\n")), sep="\n")
 
 
-def complain(text: str) -> None:
-    print(plain(f"onnxpost: {text}"), file=sys.stderr)
+def complain(text: str, names: Iterable[str] = ()) -> None:
+    """A message may have several lines, but none of the `names` in it starts a new one."""
+    for name in names:
+        text = text.replace(name, plain(name))
+    print(*map(plain, f"onnxpost: {text}".split("\n")), sep="\n", file=sys.stderr)
 
 
 def say_fields(fields: Iterable[tuple[str, object]]) -> None:
@@ -49,4 +47,4 @@ def say_json(result: Any, **more: Any) -> None:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3f}"
-    return "-" if value is None else plain(value).replace("\n", " ").replace("\t", " ")
+    return "-" if value is None else plain(value).replace("\t", " ")

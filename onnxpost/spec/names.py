@@ -21,6 +21,9 @@ Names: TypeAlias = PathLike | Sequence[str]
 YAML_SUFFIXES = (".yaml", ".yml")
 _FILE_SUFFIXES = (*YAML_SUFFIXES, ".json", ".txt", ".names", ".labels")
 _LARGEST_FILE = 1 << 22
+_NUMBERED = re.compile(
+    r"""(?P<number>\d{1,9})(?: *(?P<mark>[:,;=\t])| )\s*(?P<quote>['"]?)(?P<name>.+?)(?P=quote),?"""
+)
 
 
 def load_names(source: Names) -> dict[int, str]:
@@ -54,7 +57,8 @@ def read_names(file: Path) -> dict[int, str]:
     elif suffix in YAML_SUFFIXES:
         names = read_yaml(file).get("names", [])
     else:
-        names = [*filter(None, map(str.strip, read_text(file, _LARGEST_FILE).splitlines()))]
+        lines = [*filter(None, map(str.strip, read_text(file, _LARGEST_FILE).splitlines()))]
+        names = _numbered(lines) or lines
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not all(
@@ -62,6 +66,19 @@ def read_names(file: Path) -> dict[int, str]:
     ):
         raise OnnxpostError(f"{file}: write the names as a list, or by number, as in `0: person`")
     return dict(sorted((int(number), name.strip()) for number, name in names.items()))
+
+
+def _numbered(lines: list[str]) -> dict[str, str]:
+    """The names by number, if each line has its own, as `0 cat`, `0: cat` or `0,cat`.
+
+    After a space alone, the numbers must count classes: `10 euro` and `20 euro` are names.
+    """
+    matches = [*filter(None, map(_NUMBERED.fullmatch, lines))]
+    names = {str(int(each["number"])): each["name"] for each in matches}
+    counts = "0" in names or [*names] == [str(n + 1) for n in range(len(lines))]
+    marked = all(each["mark"] for each in matches)
+    is_unit = len(lines) > 1 == len({*names.values()})
+    return names if len(names) == len(lines) and (marked or counts) and not is_unit else {}
 
 
 def _read_json(file: Path) -> Any:

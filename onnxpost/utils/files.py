@@ -1,7 +1,9 @@
 """Reading and writing files so that a failure is explained, and leaves what was there."""
 
 import os
+import re
 import secrets
+from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +15,30 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def visible_files(folder: PathLike, suffixes: Container[str]) -> list[Path]:
-    """At any depth and by name, without what macOS and notebooks leave under names with a dot."""
-    return sorted(
-        path
-        for path in Path(folder).rglob("*")
-        if path.suffix.lower() in suffixes
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and (path.is_file() or not path.exists())  # a broken link is reported when it is read
-    )
+    """At any depth and by name, without what macOS and notebooks leave under names with a dot.
+
+    Linked folders are followed. Each folder is listed once, under its own name if it has one here.
+    """
+    files, pending = [], deque([Path(folder)])
+    seen = {*Path(folder).resolve().parents}
+    while pending:
+        if (real := (current := pending.popleft()).resolve()) in seen:
+            continue
+        seen.add(real)
+        with reading(current, "Restore that folder, or remove it"):
+            for path in sorted(each for each in current.iterdir() if each.name[0] != "."):
+                if path.is_dir():
+                    (pending.append if path.is_symlink() else pending.appendleft)(path)
+                elif path.suffix.lower() in suffixes and (path.is_file() or not path.exists()):
+                    files.append(path)  # a broken link is reported when it is read
+                elif not path.suffix:
+                    path.stat()  # raises for a link to a folder that is gone
+    return sorted(files, key=natural_order)
+
+
+def natural_order(path: Path) -> tuple[list[str], Path]:
+    """A key that sorts f2 before f10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts], path
 
 
 def files_among(*sources: object) -> list[Path]:

@@ -1,6 +1,7 @@
 """Finding pictures, and reading them as a viewer shows them."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.utils.files import PathLike, visible_files
+from onnxpost.utils.text import plain
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = PathLike | Pixels | Image.Image
@@ -56,6 +58,19 @@ def named_images(
             yield NamedImage(os.fspath(source), source, Path(Path(source).name))
 
 
+def readable_images(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, Pixels]]:
+    """The title and the pixels of each image. A damaged file among others is only warned of."""
+    named, failures = list(named_images(images)), 0
+    for title, source, _ in named:
+        try:
+            yield plain(title), read_image(source)
+        except OnnxpostError as error:
+            failures += 1
+            if failures == len(named) or not os.path.lexists(title):
+                raise
+            warnings.warn(f"{error}. It is left out", stacklevel=1)
+
+
 def _in_folder(folder: Path, skip: Path | None) -> list[NamedImage]:
     paths = find_images(folder)
     if skip is not None and folder.resolve() in skip.resolve().parents:
@@ -93,13 +108,16 @@ def read_image(source: ImageSource) -> Pixels:
         problem = "it is empty, damaged or in an unknown format. Save it as JPEG or PNG"
     except Image.DecompressionBombError:
         problem = f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Scale it down"
+    except OnnxpostError as error:
+        problem = str(error)
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         problem = getattr(error, "strerror", None) or f"{error}. Save or download it again"
-    raise OnnxpostError(f"cannot read the image {source}: {problem}")
+    raise OnnxpostError(f"cannot read the image {plain(source)}: {problem}")
 
 
 def _from_pillow(image: Image.Image) -> Pixels:
     is_wide_tiff = image.format == "TIFF" and image.getexif().get(ExifTags.Base.BitsPerSample) == 32
+    is_deep = ";16" in str(getattr(image, "tile", ""))  # in how the file stores its samples
     image.load()  # which turns a TIFF upright, and drops its orientation
     # Not ImageOps.exif_transpose: it writes the metadata back, and fails on any odd tag.
     with suppress(SyntaxError, KeyError):  # unreadable EXIF, or none that asks for a turn
@@ -107,7 +125,15 @@ def _from_pillow(image: Image.Image) -> Pixels:
     if image.mode == "F" or is_wide_tiff:
         raise ValueError("its pixels have 32 bits and an unknown range, not 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        values = np.asarray(image).clip(0, 65535)
+        # Cameras store 10, 12 or 14 bits in 16, and only the values tell how many.
+        depth = next(bits for bits in (8, 10, 12, 14, 16) if int(values.max()) < 1 << bits)
+        image = Image.fromarray((values >> depth - 8).astype(np.uint8))
+    elif is_deep and np.asarray(image.convert("RGB")).max() < 1 << 4:  # Pillow kept the top 8 bits
+        raise OnnxpostError(
+            "its colours use at most 12 of their 16 bits, so it would be nearly black. Scale them "
+            "to the full range, or save it with 8 bits"
+        )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -1,6 +1,14 @@
-"""Counts and lists in messages and reports."""
+"""Names, counts and lists in messages and reports."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """`text` on one line, with whatever a terminal would act on spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def counted(count: int, noun: str) -> str:
@@ -10,9 +18,9 @@ def counted(count: int, noun: str) -> str:
 
 def some(items: Iterable[object], most: int = 3) -> str:
     """The first few: "a, b, c and 7 more"."""
-    names = [str(item) for item in items]
+    names = list(items)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return ", ".join(map(plain, names[:most])) + rest
 
 
 def capped(lines: Sequence[str], most: int | None) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Measure a detector's accuracy on labelled images."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ def evaluate(
             needed if the labels are in `images`.
         split: Which part of a divided data set to use. The default is "val".
         names: The model's classes in its own order, in the labels' words.
-        skip_missing: Leave out labels whose image is not there.
+        skip_missing: Leave out labels whose image is not there, or does not open.
         keypoint_sigmas: The OKS tolerance of each keypoint, or of all, unless they are COCO's 17.
         save: Where to write the detections as COCO JSON.
         plot: Where to draw the precision-recall curves.
@@ -194,7 +195,7 @@ def _bare_subject(
     usual = dict(Options()) | recipe.head.defaults | restored.options(choices)
     deployed = recipe.options.replace(score=usual["score"])
     notes = [
-        *attached.prepared.notes(files.folder.root),
+        *attached.prepared.notes(shlex.quote(str(files.folder.root))),
         "The bare detector was measured with the NMS shown.",
     ]
     return _Subject(attached.model, recipe.options, deployed, {}, notes)

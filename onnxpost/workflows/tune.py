@@ -1,6 +1,7 @@
 """Choose the suppression and its thresholds from labelled images."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -112,7 +113,7 @@ def tune(
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
     postprocessors = PostProcessors(prepared.detector, recipe, settings)
     records, samples = _sweep(task, postprocessors, settings, progress)
-    notes = [*prepared.notes(files.folder.root), *task.notes()]
+    notes = [*prepared.notes(shlex.quote(str(files.folder.root))), *task.notes()]
     choice = choose(
         settings, lru_cache(1)(lambda i: Outcomes(records[i], task.objects)), aim, halves
     )

@@ -94,10 +94,12 @@ def test_running_out_of_memory_is_no_traceback(tmp_path):
     assert "memory" in done.stderr
 
 
-def test_sigterm_during_a_write_leaves_no_temporary_file(earlier):
-    stop = "import os, signal; os.fsync = lambda _: os.kill(os.getpid(), signal.SIGTERM)"
-    done = command("attach", SHAPES, "-o", earlier, before=stop)
-    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, "")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_during_a_write_leaves_no_temporary_file(earlier, name):
+    stop = f"import os, signal as s; s.signal(s.{name}, s.SIG_DFL)"
+    stop += f"; os.fsync = lambda _: os.kill(os.getpid(), s.{name})"
+    done = command("attach", SHAPES, "-o", earlier, "--no-verify", before=stop)
+    assert (done.returncode, done.stderr) == (128 + signal.Signals[name], "")
     assert earlier.read_text() == "an earlier result"
     assert list(earlier.parent.iterdir()) == [earlier]
 

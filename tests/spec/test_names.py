@@ -20,6 +20,9 @@ NAMES = {0: "hard hat", 1: "no", 2: "gilet é"}
     [
         ("a.txt", "hard hat\nno\ngilet é"),
         ("a.TXT", "\ufeffhard hat \r\n\r\nno\r\ngilet é\r\n\r\n"),
+        ("a.txt", "0 hard hat\n1  no\n2 gilet é"),
+        ("a.txt", "0: 'hard hat',\n2: gilet é\n1 : no"),
+        ("a.csv", '0,"hard hat"\r\n1,no\r\n2\tgilet é'),
         ("obj.names", "hard hat\rno\rgilet é\r"),
         ("data.yaml", "nc: 3\nnames: ['hard hat', no, gilet é]"),
         ("a.json", '[\n"hard hat",\n"no",\n"gilet é"\n]'),
@@ -30,6 +33,15 @@ NAMES = {0: "hard hat", 1: "no", 2: "gilet é"}
 def test_files(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     assert load_names(tmp_path / name) == load_names(str(tmp_path / name)) == NAMES
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["10 euro\n20 cent", "1 euro\n2 euro", "0\n1", "0 cat\ndog", "0,5 l\n1,5 l"],
+)
+def test_a_number_that_is_part_of_a_name_stays(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert [*load_names(tmp_path / "a.txt").values()] == text.split("\n")
 
 
 def test_lists():

@@ -8,7 +8,8 @@ from PIL import Image
 
 from onnxpost import OnnxpostError
 from onnxpost.scenes import generate_scene
-from onnxpost.utils.images import find_images, read_image
+from onnxpost.utils.images import find_images, read_image, readable_images
+from tests.support.helpers import SHAPES
 
 PHOTO = generate_scene(3).image[:120]
 GREY = np.asarray(Image.fromarray(PHOTO).convert("L"))
@@ -170,3 +171,49 @@ def test_find_images(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert set(find_images(tmp_path)) == {tmp_path / name for name in wanted}
+
+
+def test_linked_folders_are_followed_once_and_numbers_are_in_order(tmp_path):
+    for name in ("set/real/f10.jpg", "set/real/f2.jpg", "far/a.jpg", "beside.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    root = tmp_path / "set"
+    for link, target in {"alias": "real", "x": "../far", "y": "../far", "up": ".."}.items():
+        (root / link).symlink_to(target)
+    assert find_images(root) == [root / "real/f2.jpg", root / "real/f10.jpg", root / "x/a.jpg"]
+    (root / "unmounted").symlink_to("../gone")
+    with pytest.raises(OnnxpostError, match="unmounted"):
+        find_images(root)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_16_bit_grey_with_fewer_bits_of_data(tmp_path, bits):
+    deep = Image.fromarray(GREY.astype(np.uint16) << bits - 8)
+    assert_looks_like(read_image(saved(tmp_path / "a.png", deep)), GREY)
+
+
+def test_16_bit_colour_with_12_bits_of_data_is_explained(tmp_path):
+    rows = b"".join(b"\0" + row.tobytes() for row in (PHOTO.astype(int) << 4).astype(">u2"))
+    (tmp_path / "a.png").write_bytes(png(160, 120, 16, rows))
+    with pytest.raises(OnnxpostError, match="12 of their 16 bits"):
+        read_image(tmp_path / "a.png")
+
+
+def test_a_damaged_file_among_others_is_left_out_with_a_warning(tmp_path):
+    (damaged := tmp_path / "a\nb.jpg").touch()
+    good = saved(tmp_path / "c.png", Image.fromarray(PHOTO))
+    with pytest.warns(UserWarning, match=r"a\\nb\.jpg.*left out"):
+        assert [title for title, _ in readable_images(tmp_path)] == [str(good)]
+    for images in (damaged, [good, tmp_path / "misspelt.png"]):
+        with pytest.raises(OnnxpostError, match="cannot read"):
+            list(readable_images(images))
+
+
+def test_commands_keep_a_name_on_one_line_and_pass_on_no_warning_of_pillows(
+    tmp_path, cli, monkeypatch
+):
+    assert cli("dump", tmp_path / "a\nb.onnx").err.count("\n") == 1
+    model, photo = tmp_path / "a\nb.onnx", saved(tmp_path / "a.png", Image.fromarray(PHOTO))
+    assert cli("attach", SHAPES, "-o", model, "--no-verify").out.endswith("a\\nb.onnx\n")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 160 * 100)
+    assert cli("run", model, photo)[::2] == (0, "")

@@ -1,5 +1,7 @@
 """Whole data sets: their YAML file, and their root folder."""
 
+import json
+
 import pytest
 from PIL import Image
 
@@ -145,3 +147,40 @@ def test_a_coco_file_for_each_split(tmp_path):
     assert (counts(None, tmp_path), counts(None, tmp_path, "train")) == ([2, 0], [1, 0])
     with pytest.raises(OnnxpostError, match="leave out --split"):
         counts(tmp_path, file, "val")
+
+
+def test_a_relative_path_follows_ultralytics_and_may_not_fit_twice(tmp_path, monkeypatch):
+    write_set(tmp_path / "store/pets", "images/{}", "labels/{}")
+    near = write_set(tmp_path / "project", "images/{}", "other/{}")
+    (file := near / "data.yaml").write_text("path: pets\nval: images/val\nnames: [cat]")
+    (settings := tmp_path / "Ultralytics/settings.json").parent.mkdir()
+    settings.write_text(json.dumps({"datasets_dir": str(tmp_path / "store")}))
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert counts(None, file) == [2]
+    (near / "pets").symlink_to("../store/pets")
+    assert counts(None, file) == [2]
+    write_set(tmp_path / "pets", "images/{}", "labels/{}")
+    with pytest.raises(OnnxpostError, match=r"both .*pets.* and .*store.* absolute `path`"):
+        counts(None, file)
+
+
+def test_a_linked_split_has_its_labels_at_either_end_but_not_at_both(tmp_path):
+    store = write_set(tmp_path / "store", "images/{}", "labels/{}")
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/val").symlink_to(store / "images/test")
+    (file := tmp_path / "data.yaml").write_text("val: images/val\nnames: [cat]")
+    assert counts(None, file) == [3]
+    write_set(tmp_path, "unused/{}", "labels/{}")
+    with pytest.raises(OnnxpostError, match="could be the labels of"):
+        counts(None, file)
+    (store / "labels").rename(store / "gone")
+    assert counts(None, file) == [2]
+
+
+def test_skip_missing_leaves_out_a_damaged_image(tmp_path):
+    root = write_set(tmp_path, "obj", "obj", prefix="{}_")
+    (root / "obj/val_a.jpg").write_text("")
+    with pytest.raises(OnnxpostError, match=r"cannot read the image .*val_a"):
+        counts(root, root)
+    assert counts(root, root, skip_missing=True) == [3, 1]

@@ -43,7 +43,7 @@ class LabelFiles:
         self._notes: list[str] = []
         with reading(source):
             source.stat()  # a missing file is reported as that, whatever its suffix
-            files = visible_files(source, _LABEL_SUFFIXES)
+            files = visible_files(source, _LABEL_SUFFIXES) if source.is_dir() else []
             if self._is_yaml and root == source:
                 paths = split_images(source, split or "val")
                 root = Path(os.path.commonpath([p.absolute().parent for p in paths or [source]]))

@@ -34,6 +34,8 @@ class ImageFolder:
         if not self.paths:
             raise OnnxpostError(f"{root} holds no images: give the folder that does with --images")
         self._skip_missing, self.size_of = skip_missing, cache(_upright_size)
+        if skip_missing:
+            self.paths = list(filter(self._opens, self.paths))
         self._missing = sorted(map(str, set(paths) - set(self.paths)))
         self._owners: dict[Path, str] = {}
         self._by_ending = defaultdict[tuple[str, ...], list[Path]](list)
@@ -41,6 +43,12 @@ class ImageFolder:
             parts = _parts(self._below_root(path))
             for start in range(len(parts)):
                 self._by_ending[parts[start:]].append(path)
+
+    def _opens(self, path: Path) -> bool:
+        try:
+            return bool(self.size_of(path))
+        except OnnxpostError:
+            return False
 
     def find(self, name: str) -> list[Path]:
         """The images whose paths end most like `name`. A suffix only decides between equals."""

@@ -21,7 +21,7 @@ from onnxpost.reference.frames.tiles import crop, join_fragments, tile_windows
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, Options
 from onnxpost.spec.tiles import RAW_SCORES, tile_step
-from onnxpost.utils.images import named_images, read_image
+from onnxpost.utils.images import readable_images
 
 _OBJECTS = 60
 # These keep the frames small where tiles are huge.
@@ -79,8 +79,8 @@ def check_whole_model(driver: Driver) -> None:
         "a generated image", scene[np.arange(height) % len(scene)][:, np.arange(width) % len(scene)]
     )
     before = driver.report.compared
-    for image in named_images(driver.images):
-        check(image.title, read_image(image.source))
+    for title, rgb in readable_images(driver.images):
+        check(title, rgb)
     driver.report.compared_in_images += driver.report.compared - before
 
 
