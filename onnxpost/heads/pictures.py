@@ -12,7 +12,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads.drawings import drawing
 from onnxpost.model.interface import ImageInput
 from onnxpost.reference.arrays import Array
-from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image
+from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_images
 
 ImageSize = tuple[int, int]  # height and width
 
@@ -93,8 +93,9 @@ def read_photos(
             "this model takes no image, so it cannot be tested on any: drop --images"
         )
     sources, photos = [each.source for each in named_images(images)], []
-    for at in np.unique(np.linspace(0, len(sources) - 1, MOST_PHOTOS).round()) if sources else ():
-        photo = Image.fromarray(read_image(sources[int(at)]))
+    places = np.unique(np.linspace(0, len(sources) - 1, MOST_PHOTOS).round()) if sources else ()
+    for _, pixels in readable_images([sources[int(at)] for at in places]):
+        photo = Image.fromarray(pixels)
         photo.thumbnail((2 * max(image.size),) * 2)
         photos.append(np.asarray(photo))
     return photos
