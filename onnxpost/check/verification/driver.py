@@ -24,7 +24,7 @@ from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, YUV_FORMATS, Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT
-from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image
+from onnxpost.utils.images import ImageSource, Pixels, readable_images
 
 _SCENE_SIZE = 320
 _MOST_FRAME_PIXELS = 1 << 26
@@ -84,9 +84,9 @@ class Driver:
             with self.case("a generated image"):
                 check(run)
         before = self.report.compared
-        for image in named_images(self.images):
-            with self.case(image.title):
-                check(self.on_image(read_image(image.source)))
+        for title, rgb in readable_images(self.images):
+            with self.case(title):
+                check(self.on_image(rgb))
         self.report.compared_in_images = self.report.compared - before
 
     @cached_property

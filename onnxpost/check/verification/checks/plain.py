@@ -10,8 +10,8 @@ from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.synthetic.cases import synthetic_cases
 from onnxpost.check.verification.synthetic.encode import encode_objects
+from onnxpost.check.verification.synthetic.post_processor import PostProcessor
 from onnxpost.model.runtime import Session, same_but_for_rounding
-from onnxpost.model.structure import part_after
 from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 
@@ -36,7 +36,7 @@ def check_synthetic_outputs(driver: Driver) -> None:
     """Our nodes, cut from the detector, find the objects that we write into its outputs."""
     recipe, head, classes = driver.recipe, driver.recipe.head, driver.recipe.head.width("classes")
     cuts = {recipe.spliced_name(name): driver.original.dtype(name) for name in recipe.outputs}
-    session = Session(part_after(driver.model, cuts), threads=1)
+    session = PostProcessor(driver.model, cuts)
     for options, thresholds in driver.settings():
         for run in driver.noise[:2]:
             like = [_with_anchors(run.tensors[name]) for name in recipe.outputs]
