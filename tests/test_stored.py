@@ -10,7 +10,8 @@ import pytest
 from onnx import helper
 
 import onnxpost
-from onnxpost.model.structure import metadata_of
+from onnxpost.model.structure import declared_shape, metadata_of
+from onnxpost.rewrite.restoring import restore
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import RECIPE_KEY, read_recipe
 from onnxpost.testing import assert_detections_close, assert_matches_snapshot
@@ -65,3 +66,13 @@ def test_models_verify_and_detect_as_they_did(stored, name, original):
     now = onnxpost.Detector(model)(generate_scene(0).image[:100])
     expected = onnxpost.Result(*(np.array(then[key]) for key in ("boxes", "scores", "labels")))
     assert_detections_close(replace(now, masks=None), expected)
+
+
+@pytest.mark.parametrize("name", ["static", "ultralytics"])
+def test_the_detector_comes_back_with_its_own_input_and_metadata(stored, name):
+    original = onnx.load(stored / "network.onnx")
+    detector = restore(onnx.load(stored / f"{name}.onnx")).model
+    assert metadata_of(detector) == metadata_of(original) == {"imgsz": "[64, 96]"}
+    assert detector.graph.node == original.graph.node
+    (image,) = detector.graph.input
+    assert (image.name, declared_shape(image)[1:]) == ("images", (3, 128, 160))

@@ -1,6 +1,7 @@
 """A graph that is indexed by the names of its tensors, for reading it and for adding nodes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -19,12 +20,13 @@ _LARGEST_FIXED_MATRIX = 256  # exports convert box formats by a product with a s
 class GraphView:
     """Reads and edits the protos themselves, so whatever it does not touch keeps its bytes.
 
-    New nodes go to the end of the graph, under free names that start with `prefix`.
+    New nodes get free names that start with `prefix`. They go to the end, or `before` a node.
     """
 
     def __init__(self, graph: onnx.GraphProto, prefix: str = "onnxpost") -> None:
         self.graph, self.made_by, self._prefix = graph, producers(graph), prefix
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._following = 0  # how many nodes come after the place for new ones
 
     def origin(self, name: str, through: Collection[str]) -> str:
         """The tensor that `name` comes from, looking past the operators `through`."""
@@ -77,17 +79,31 @@ class GraphView:
         return nodes_for(self.graph, names, layers)
 
     def add(self, op_type: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
-        """Append a node and return its output. Arrays become constants."""
-        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        return self.append(helper.make_node(op_type, names, [""], **attributes))[0]
+        """Add a node and return its output. Arrays become constants."""
+        return self.append(helper.make_node(op_type, self._names(inputs), [""], **attributes))[0]
+
+    def become(
+        self, node: onnx.NodeProto, op_type: str, *inputs: str | NDArray[Any], **attributes: Any
+    ) -> None:
+        """Make a node another operator, with the same name and outputs."""
+        names = self._names(inputs)
+        node.CopyFrom(helper.make_node(op_type, names, node.output, node.name, **attributes))
+
+    @contextmanager
+    def before(self, node: onnx.NodeProto) -> Iterator[None]:
+        """Within this, new nodes go just before `node`, so that it can read them."""
+        outputs = [each.output for each in self.graph.node]
+        self._following = len(outputs) - outputs.index(node.output)
+        yield
+        self._following = 0
 
     def constant(self, values: NDArray[Any]) -> str:
         return self.add("Constant", value=numpy_helper.from_array(values))
 
     def append(self, node: onnx.NodeProto) -> list[str]:
-        """Append a copy of a node, and return the new names of its outputs."""
-        self.graph.node.append(node)
-        node = self.graph.node[-1]
+        """Add a copy of a node, and return the new names of its outputs."""
+        self.graph.node.insert(place := len(self.graph.node) - self._following, node)
+        node = self.graph.node[place]
         node.output[:] = [self.new_name(node.op_type) for _ in node.output]
         node.name = node.output[0]
         self.made_by |= dict.fromkeys(node.output, node)
@@ -102,3 +118,6 @@ class GraphView:
     @cached_property
     def taken(self) -> set[str]:
         return all_names(self.graph)
+
+    def _names(self, inputs: Iterable[str | NDArray[Any]]) -> list[str]:
+        return [each if isinstance(each, str) else self.constant(each) for each in inputs]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 
 RECIPE_KEY = "onnxpost.recipe"
 RECIPE_VERSION = 1
+# What 0.1 wrote for Ultralytics' predictor, but for `imgsz`, which may be the detector's own.
+_KEYS_OF_0_1 = ("stride", "batch", "channels", "end2end", "task", "kpt_shape")
+# 0.1 ended the name of a tagged tensor in its tag.
+_TAGGED_IN_0_1 = re.compile(r"onnxpost/(?:.+/fuse/|select/)?(\w+?)(?:_\d+)?")
 
 
 class Recipe(Schema):
@@ -31,9 +37,11 @@ class Recipe(Schema):
     chain: Chain | None = None  # of a two-stage detector, whose original is its backbone
     names: dict[int, str] | None = None  # of the classes, where the user gave them
     # The original's metadata that ours replaced. None stands for a key that it did not have.
-    replaced_metadata: dict[str, str | None] | None = None
+    replaced_metadata: dict[str, str | None] = Field(default_factory=dict)
     # In a fused model: for each tag, the tensors that verification sets or watches.
     tags: dict[str, tuple[str, ...]] | None = None
+    # Release 0.1 spliced onto the file as it was, and kept no description of its image input.
+    from_0_1: bool = Field(default=False, exclude=True)
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)
@@ -55,7 +63,8 @@ def find_recipe(model: onnx.ModelProto) -> Recipe | None:
             f"{source} has version {data['version']}, and this onnxpost reads up to "
             f"{RECIPE_VERSION}: upgrade onnxpost"
         )
-    return Recipe.parse(data, f"{source} is damaged or from a newer onnxpost")
+    recipe = Recipe.parse(data, f"{source} is damaged or from a newer onnxpost")
+    return recipe if "replaced_metadata" in data else _migrated_from_0_1(recipe, model)
 
 
 def read_recipe(model: onnx.ModelProto) -> Recipe:
@@ -65,3 +74,28 @@ def read_recipe(model: onnx.ModelProto) -> Recipe:
             "this model has no onnxpost recipe: give one that `onnxpost attach` or `chain` wrote"
         )
     return recipe
+
+
+def _migrated_from_0_1(recipe: Recipe, model: onnx.ModelProto) -> Recipe:
+    """With what later releases store, worked out from the model."""
+    replaced: dict[str, str | None] = {}
+    if recipe.options.output_layout.for_ultralytics:
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        numbers = {label: str(label) for label in range(recipe.head.width("classes"))}
+        replaced = dict.fromkeys(_KEYS_OF_0_1)
+        if metadata.get("author") == "Ultralytics":
+            replaced = {"end2end": str(recipe.head.has("label"))}
+        elif metadata.get("names") == str(numbers):
+            replaced["names"] = None
+    tags: dict[str, list[str]] = {}
+    for name in _first_outputs(model.graph) if recipe.options.fuse else ():
+        if tagged := _TAGGED_IN_0_1.fullmatch(name):
+            tags.setdefault(tagged[1], []).append(name)
+    return recipe.replace(replaced_metadata=replaced, tags=tags or None, from_0_1=True)
+
+
+def _first_outputs(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.output[:1]
+        for attribute in node.attribute:
+            yield from _first_outputs(attribute.g)

@@ -7,10 +7,10 @@ A cell is one position of a feature map. A dense tensor is one that is computed 
    where each cell's values lie in it, and by `expressions`, which say how they are computed.
 3. `plan` decides, by the `costs`, which tensors stay dense.
 4. `table` gives the post-processing the same interface as for an unfused head, but evaluates the
-   expressions only at the candidates' cells (`level`, `cells`).
+   expressions only at the candidates' cells (`targets`).
 5. The detector's nodes that nothing reads any more are removed.
 
-`end_to_end` comes before all that for heads that end in TopK. `quantisation` is for int8 layers.
+`end_to_end` comes before all that for heads that end in TopK.
 """
 
 from collections import defaultdict
@@ -28,15 +28,14 @@ from onnxpost.model.operators import CONVOLUTIONS
 from onnxpost.model.prune import freeze, prune
 from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import inlined, tensor_names
+from onnxpost.rewrite.axes import CannotRewrite
 from onnxpost.rewrite.fusing.costs import fusing_pays
 from onnxpost.rewrite.fusing.expressions import DenseChannels
 from onnxpost.rewrite.fusing.index_map import IndexMap
-from onnxpost.rewrite.fusing.maps import Maps
 from onnxpost.rewrite.fusing.plan import Plan, plan
-from onnxpost.rewrite.fusing.table import FusedTable, OutputGroup
-from onnxpost.rewrite.fusing.tags import SCOPE
-from onnxpost.rewrite.fusing.targets import AllCells
-from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, measure_tensors
+from onnxpost.rewrite.fusing.table import SCOPE, FusedTable, OutputGroup
+from onnxpost.rewrite.fusing.targets import AllCells, Maps
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo, measure_tensors
 from onnxpost.rewrite.fusing.trace import traceable
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.build import build
@@ -74,7 +73,7 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
         names = traceable(model.graph, recipe.outputs)
         feeds = [sample.feeds for sample in detector.probe.samples]
         found = measure_tensors(model, names, feeds)
-    except (NotFusableError, RuntimeRefusal) as error:
+    except (CannotRewrite, RuntimeRefusal) as error:
         return unfused, Fusion(0, 0, [str(error)])
     chosen = plan(model, found, recipe.head, recipe.outputs)
     fused = build(

@@ -1,23 +1,71 @@
 """What the detector computes for one cell, as an expression that can be evaluated at any cells.
 
 The leaves are dense tensors. A column is one of the values that an expression has for each cell.
+Expressions hold the real values that 8-bit tensors stand for. Each quantised convolution still runs
+on integers, so it rounds exactly as the detector's does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.graphs import Value, ops
-from onnxpost.rewrite.fusing.index_map import Axis, Columns, Grid
-from onnxpost.rewrite.fusing.quantisation import Quantisation, Quantiser
+from onnxpost.graphs import Graph, Value
+from onnxpost.rewrite.axes import Axis, dims_of
+from onnxpost.rewrite.fusing.index_map import CellGrid, Columns
 
-if TYPE_CHECKING:
-    from onnxpost.rewrite.fusing.targets import Target
+EIGHT_BITS = (np.int8, np.uint8)
+_RISING = {"Sigmoid", "Relu", "Exp", "Sqrt", "Tanh", "Softplus", "Clip", "Add", "Sub"}
+_RISING_IF_POSITIVE = {"Mul", "Div"}
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """real = (stored - zero) * scale, where stored is uint8.
+
+    An int8 tensor has the same real values with a zero point 128 higher. onnxruntime has fast
+    kernels on x86-64 only for unsigned activations.
+    """
+
+    scale: float
+    zero: int
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [np.array(self.scale, np.float32), np.array(self.zero, np.uint8)]
+
+    def values(self, graph: Graph) -> list[Value]:
+        return [graph.constant(array, array.dtype) for array in self.arrays]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantisation:
+    """How a convolution's input, weights and output are quantised."""
+
+    source: Quantiser
+    result: Quantiser
+    weight_scales: NDArray[np.float32]  # one for each output channel
+    weight_zero: NDArray[Any]  # a scalar of the weights' type
+
+    def convolve(
+        self, x: Value, weights: NDArray[np.float32], bias: NDArray[np.float32], **attributes: Any
+    ) -> Value:
+        """QLinearConv from a real map to a real map, with real `weights` and `bias`."""
+        graph, scales, zero = x.graph, self.weight_scales, self.weight_zero
+        stored = np.rint(weights / scales[:, None, None, None]) + zero
+        sums = np.rint(bias / (scales * np.float32(self.source.scale)))
+        source, result = self.source.values(graph), self.result.values(graph)
+        inputs = [
+            *(graph.op("QuantizeLinear", x, *source), *source),
+            graph.constant(stored, zero.dtype).named("weights"),
+            *(graph.constant(scales), graph.constant(zero, zero.dtype), *result),
+            graph.constant(sums, np.int32).named("bias"),
+        ]
+        return graph.op("DequantizeLinear", graph.op("QLinearConv", *inputs, **attributes), *result)
 
 
 @dataclass(frozen=True)
@@ -41,31 +89,23 @@ class Expression:
     def inputs(self) -> Sequence[Columns]:
         return ()
 
-    def at(self, target: Target) -> Value:
-        raise NotImplementedError
-
 
 @dataclass(frozen=True, eq=False)
 class DenseTensor(Expression):
     """A tensor that the detector still computes for every cell, or one level's segment of it.
 
-    `axes` and `counts` are the segment's axes and its columns along each. `before` lists the
-    segments that precede it along `concat_axis`, each as its grid, dims and number of columns.
+    `before` has the grid and the `concat_axis` of each segment that precedes it along that axis.
     """
 
-    grid: Grid
+    grid: CellGrid
     axes: tuple[Axis, ...]
-    counts: tuple[int, ...]
     concat_axis: int | None = None
-    before: tuple[tuple[Grid, str, int], ...] = ()
+    before: tuple[tuple[CellGrid, Axis], ...] = ()
     is_map: bool = False  # whether the tensor is [B, C, H, W]
 
     @property
     def dims(self) -> str:
-        return "".join(axis.dims for axis in self.axes)
-
-    def at(self, target: Target) -> Value:
-        return target.look_up(self)
+        return dims_of(*self.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +113,7 @@ class DenseChannels(Expression):
     """Channels that the prefilter computes for every cell, so that candidates only look them up."""
 
     source: Columns
-    grid: Grid
+    grid: CellGrid
 
     @property
     def dims(self) -> str:
@@ -82,9 +122,6 @@ class DenseChannels(Expression):
     @property
     def inputs(self) -> Sequence[Columns]:
         return (self.source,)
-
-    def at(self, target: Target) -> Value:
-        return target.look_up(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +136,6 @@ class Pointwise(Expression):
     def inputs(self) -> Sequence[Columns]:
         return [each for each in self.operands if each is not None and each.dtype == object]
 
-    def at(self, target: Target) -> Value:
-        values = (None if each is None else target.operand(each) for each in self.operands)
-        return target.graph.op(self.op_type, *values, **self.attributes)
-
 
 @dataclass(frozen=True, eq=False)
 class Grouped(Expression):
@@ -114,11 +147,6 @@ class Grouped(Expression):
     @property
     def inputs(self) -> Sequence[Columns]:
         return (self.groups,)
-
-    def at(self, target: Target) -> Value:
-        groups = target.read(self.groups.ravel()).reshape(-1, self.groups.shape[1])
-        result = ops.softmax(groups) if self.matrix is None else groups @ self.matrix
-        return result.reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,9 +189,6 @@ class Convolution(Expression):
             )
         return part
 
-    def at(self, target: Target) -> Value:
-        return target.convolve(self)
-
 
 def expressions_in(*arrays: Columns) -> list[Expression]:
     return list(dict.fromkeys(column.expr for columns in arrays for column in columns.flat))
@@ -188,3 +213,32 @@ def spatial_convolutions(exprs: Iterable[Expression]) -> list[Convolution]:
         return isinstance(expr, Convolution) and expr.radius > 0
 
     return list(filter(is_spatial, expressions_under(exprs, is_spatial)))
+
+
+def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
+    """Split `columns` into their source and the increasing functions applied to it, in order.
+
+    The largest score is that of the largest logit, so the prefilter can skip the activation.
+    """
+    steps: list[Pointwise] = []
+    while len(exprs := expressions_in(columns)) == 1 and isinstance(step := exprs[0], Pointwise):
+        if not _rises(step):
+            break
+        columns = step.inputs[0][np.vectorize(lambda column: column.index)(columns)]
+        steps.insert(0, step)
+    return columns, steps
+
+
+def apply_all(steps: list[Pointwise], value: Value) -> Value:
+    graph = value.graph
+    for step in steps:
+        others = [None if c is None else graph.constant(c, c.dtype) for c in step.operands[1:]]
+        value = graph.op(step.op_type, value, *others, **step.attributes)
+    return value
+
+
+def _rises(step: Pointwise) -> bool:
+    others = [each for each in step.operands[1:] if each is not None]
+    if any(each.ndim for each in others):
+        return False
+    return step.op_type in _RISING or (step.op_type in _RISING_IF_POSITIVE and float(others[0]) > 0)

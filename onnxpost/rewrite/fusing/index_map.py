@@ -1,32 +1,33 @@
-"""Where the cells of feature maps lie in a tensor, however it has been reshaped and concatenated.
+"""A tensor as its `axes` for each level, and the columns that every cell has along them.
 
-`dims` is a string of the dims B, H and W. For example, YOLOv8's output [1, 84, 8400] is three
-segments along axis 2, one for each level. In each, axis 1 has no dims and axis 2 has the dims "HW".
+For example, YOLOv8's output [1, 84, 8400] is three segments along axis 2, one for each level. Each
+has the axes (), (84,) and (H, W), where H and W are the sides of that level's map.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.rewrite.fusing.tensor_info import Length, Lengths, NotFusableError, fixed
+from onnxpost.rewrite.axes import Axis, CannotRewrite, Side, dims_of, merged, multiple, reshaped
+from onnxpost.rewrite.fusing.tensor_info import Length, Lengths
 
 # An array of `expressions.Column`: which of a cell's values stands at each position.
 Columns = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """The cells of one level of the pyramid: the lengths B, H and W."""
 
     lengths: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, shape: Lengths) -> Grid:
+    def of(cls, shape: Lengths) -> CellGrid:
         """The grid of a feature map [B, C, H, W]."""
         return cls(tuple(map(tuple, shape[[0, 2, 3]].tolist())))
 
@@ -34,16 +35,17 @@ class Grid:
         """The product of these lengths."""
         return np.array(self.lengths)[["BHW".index(dim) for dim in dims]].prod(0)
 
+    def shape(self, axes: Sequence[Axis]) -> Lengths:
+        return np.array([self.length(dims_of(axis)) * multiple(axis) for axis in axes])
+
     def varying(self, dims: str) -> str:
         """These dims without those whose length is always 1, which have no position in a tensor."""
         return "".join(dim for dim in dims if (self.length(dim) > 1).any())
 
-
-class Axis(NamedTuple):
-    """One axis as the product of outer columns, the cells along `dims`, and `inner` columns."""
-
-    dims: str = ""
-    inner: int = 1
+    def map_axes(self, channels: int) -> tuple[Axis, ...]:
+        """Those of a feature map [B, C, H, W]."""
+        batch, height, width = (tuple(map(Side, self.varying(dim))) for dim in "BHW")
+        return batch, merged([channels]), height, width
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,54 +55,49 @@ class Segment:
     `columns` is that part for a single cell, so NumPy can apply the detector's reshaping to it.
     """
 
-    grid: Grid
+    grid: CellGrid
     axes: tuple[Axis, ...]
     columns: Columns
 
     @classmethod
-    def of_map(cls, grid: Grid, channels: Columns) -> Segment:
-        axes = tuple(Axis(grid.varying(dims)) for dims in ("B", "", "H", "W"))
-        return cls(grid, axes, channels.reshape(1, -1, 1, 1))
+    def of_map(cls, grid: CellGrid, channels: Columns) -> Segment:
+        return cls(grid, grid.map_axes(channels.size), channels.reshape(1, -1, 1, 1))
 
     @property
     def shape(self) -> Lengths:
-        cells = np.array([self.grid.length(axis.dims) for axis in self.axes])
-        return cells * np.array(self.columns.shape)[:, None]
+        return self.grid.shape(self.axes)
 
     @property
     def is_map(self) -> bool:
         """Whether it is [B, C, H, W]."""
-        usual = Segment.of_map(self.grid, self.columns)
-        return self.axes == usual.axes and self.columns.shape == usual.columns.shape
+        return self.axes == self.grid.map_axes(self.columns.size)
+
+    @property
+    def adjacent_anchors(self) -> int:
+        """How many anchors of one cell follow each other, in a segment [B, N, C]."""
+        return multiple(self.axes[1][-1:]) if dims_of(self.axes[1]) else 1
 
     def with_columns(self, columns: Columns) -> Segment:
-        return replace(self, columns=columns)
+        """With other columns, whose number may differ on the axes that lie within cells."""
+        counts = zip(self.axes, columns.shape, strict=True)
+        axes = tuple(axis if dims_of(axis) else merged([count]) for axis, count in counts)
+        return Segment(self.grid, axes, columns)
 
     def transposed(self, order: Sequence[int]) -> Segment:
         return Segment(self.grid, tuple(self.axes[i] for i in order), self.columns.transpose(order))
 
     def reshaped(self, shape: Lengths) -> Segment:
-        """Each of B, H and W keeps its stride in memory, and must fall within one new axis."""
-        strides, new_strides = {}, _strides(shape)
-        for axis, stride in zip(self.axes, _strides(self.shape), strict=True):
-            for at, dim in enumerate(axis.dims):
-                strides[dim] = stride * axis.inner * self.grid.length(axis.dims[at + 1 :])
-        axes, counts = [], []
-        for length, stride in zip(shape, new_strides, strict=True):
-            dims = "".join(
-                dim
-                for dim, own in strides.items()
-                if not (own % stride).any()
-                and not (stride * length % (own * self.grid.length(dim))).any()
-            )
-            last = strides[dims[-1]] if dims else stride
-            if dims and (strides[dims[0]] != last * self.grid.length(dims[1:])).any():
-                raise NotFusableError("it interleaves cells and channels")
-            axes.append(Axis(dims, fixed(last // stride)))
-            counts.append(length // self.grid.length(dims))
-        if "".join(axis.dims for axis in axes) != "".join(strides):
-            raise NotFusableError("it cuts across the cells")
-        return Segment(self.grid, tuple(axes), self.columns.reshape([*map(fixed, counts)]))
+        """Each of B, H and W must fall whole within one new axis, in every run."""
+        run = int(self.grid.length("BHW").argmax())
+        dims = {dim: int(self.grid.length(dim)[run]) for dim in "BHW"}
+        axes = tuple(map(merged, reshaped(self.axes, shape[:, run].tolist(), dims)))
+        for axis in axes:
+            sides = [at for at, factor in enumerate(axis) if isinstance(factor, Side)]
+            if (np.diff(sides) > 1).any():
+                raise CannotRewrite("it interleaves cells and channels")
+        if not np.array_equal(self.grid.shape(axes), shape):
+            raise CannotRewrite("it cuts across the cells")
+        return Segment(self.grid, axes, self.columns.reshape([*map(multiple, axes)]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,18 +124,22 @@ class IndexMap:
     def cell_order(self) -> Hashable:
         """Equal for two tensors whose cells lie at the same positions, whatever their columns."""
         crossing = [axis for axis in range(self.rank) if self.crosses_cells(axis)]
-        return self.concat_axis, *(
-            (segment.grid, segment.axes, *(segment.columns.shape[axis] for axis in crossing))
-            for segment in self.segments
+        return (
+            self.rank,
+            self.concat_axis,
+            *(
+                (segment.grid, *((axis, segment.axes[axis]) for axis in crossing))
+                for segment in self.segments
+            ),
         )
 
     def crosses_cells(self, axis: int) -> bool:
-        return axis == self.concat_axis or any(segment.axes[axis].dims for segment in self.segments)
+        return axis == self.concat_axis or any(dims_of(each.axes[axis]) for each in self.segments)
 
     def within_cells(self, axis: int) -> int:
         """`axis`, made positive, which must hold nothing but a cell's own numbers."""
         if self.crosses_cells(axis % self.rank):
-            raise NotFusableError("it works across cells")
+            raise CannotRewrite("it works across cells")
         return axis % self.rank
 
     def map_columns(self, change: Callable[[Columns], Columns]) -> IndexMap:
@@ -163,7 +164,7 @@ class IndexMap:
                     for segment in self.segments
                 )
                 return IndexMap(segments, concat_axis)
-        raise NotFusableError("it reshapes the axis along which the levels are joined")
+        raise CannotRewrite("it reshapes the axis along which the levels are joined")
 
 
 def _strides(shape: Lengths) -> list[Length]:

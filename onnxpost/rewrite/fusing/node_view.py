@@ -1,5 +1,6 @@
 """A node of the detector with all that a rule needs to know about its inputs and outputs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +10,17 @@ import onnx
 from numpy.typing import NDArray
 
 from onnxpost.model.structure import attributes_of
-from onnxpost.rewrite.fusing.expressions import DenseTensor
-from onnxpost.rewrite.fusing.index_map import Axis, Grid, IndexMap, Segment
-from onnxpost.rewrite.fusing.quantisation import EIGHT_BITS, Quantiser
-from onnxpost.rewrite.fusing.tensor_info import Lengths, NotFusableError, TensorInfo
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import Axis, CannotRewrite, dims_of, merged, multiple
+from onnxpost.rewrite.fusing.expressions import EIGHT_BITS, DenseTensor, Quantiser
+from onnxpost.rewrite.fusing.index_map import CellGrid, IndexMap, Segment
+from onnxpost.rewrite.fusing.tensor_info import Lengths, TensorInfo
 
 
 @dataclass(frozen=True)
 class NodeView:
     node: onnx.NodeProto
-    graph: onnx.GraphProto
+    graph: GraphView
     opset: int
     info: TensorInfo
     index_maps: Mapping[str, IndexMap]
@@ -40,7 +42,7 @@ class NodeView:
     def followed(self, names: Sequence[str]) -> list[IndexMap]:
         """The index maps of those of these inputs that have one. At least one must."""
         if not (found := [self.index_maps[name] for name in names if name in self.index_maps]):
-            raise NotFusableError("it reads no float32 feature map")
+            raise CannotRewrite("it reads no float32 feature map")
         return found
 
     def shape(self, output: int = 0) -> Lengths:
@@ -51,7 +53,7 @@ class NodeView:
 
     def weights(self, index: int) -> NDArray[Any]:
         if (values := self.info.constant(self.node.input[index])) is None:
-            raise NotFusableError("its weights are not constant")
+            raise CannotRewrite("its weights are not constant")
         return values
 
     def quantiser(self, node: onnx.NodeProto, index: int) -> Quantiser:
@@ -60,7 +62,7 @@ class NodeView:
         scale = view.weights(index)
         zero = view.weights(index + 1) if view.has(index + 1) else None
         if zero is None or zero.dtype not in EIGHT_BITS or scale.size > 1:
-            raise NotFusableError("its activations do not have one scale and an 8-bit zero point")
+            raise CannotRewrite("its activations do not have one scale and an 8-bit zero point")
         return Quantiser(scale.item(), zero.item() + 128 * (zero.dtype == np.int8))
 
     def setting(self, index: int, default: Any = None) -> Any:
@@ -68,7 +70,7 @@ class NodeView:
         if not self.has(index):
             return default
         if self.node.input[index] not in self.info.settings:
-            raise NotFusableError("its settings change with the input")
+            raise CannotRewrite("its settings change with the input")
         return self.info.settings[self.node.input[index]].tolist()
 
     def aligned(self, names: Sequence[str]) -> list[IndexMap]:
@@ -82,7 +84,7 @@ class NodeView:
         self.followed(names)
         complete = [index_map for index_map in own.values() if _spans(index_map, self.shape())]
         if not complete:
-            raise NotFusableError("it repeats cells")
+            raise CannotRewrite("it repeats cells")
         template = max(complete, key=lambda index_map: len(index_map.segments))
         return [
             own[name]
@@ -98,23 +100,21 @@ class NodeView:
         concat_axis = template.concat_axis
         if concat_axis is not None and repeated[concat_axis]:
             concat_axis = None
-        segments, before = [], list[tuple[Grid, str, int]]()
+        segments, before = [], list[tuple[CellGrid, Axis]]()
         for segment in template.segments:
             axes = tuple(
-                Axis() if one else a for a, one in zip(segment.axes, repeated, strict=True)
+                axis
+                if at == concat_axis or (dims_of(axis) and not repeated[at])
+                else merged([int(shape[at, 0])])
+                for at, axis in enumerate(segment.axes)
             )
-            counts = tuple(
-                segment.columns.shape[at] if axis.dims or at == concat_axis else int(shape[at, 0])
-                for at, axis in enumerate(axes)
-            )
-            expr = DenseTensor(
-                name, int(np.prod(counts)), segment.grid, axes, counts, concat_axis, (*before,)
-            )
+            counts = [*map(multiple, axes)]
+            expr = DenseTensor(name, math.prod(counts), segment.grid, axes, concat_axis, (*before,))
             segments.append(Segment(segment.grid, axes, expr.columns.reshape(counts)))
             if concat_axis is not None:
-                before.append((segment.grid, axes[concat_axis].dims, counts[concat_axis]))
+                before.append((segment.grid, axes[concat_axis]))
         if not np.array_equal(IndexMap(tuple(segments), concat_axis).shape, shape):
-            raise NotFusableError("its inputs are not laid out alike")
+            raise CannotRewrite("its inputs are not laid out alike")
         return IndexMap(tuple(segments), template.concat_axis)
 
 

@@ -1,7 +1,7 @@
 """Deciding which tensors stay dense, and which are computed only for the candidates."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,9 @@ import onnx
 
 from onnxpost.heads import Head, Tensor
 from onnxpost.model.operators import CONVOLUTIONS, QUANTISING, WEIGHTS_AT
-from onnxpost.model.structure import upstream
+from onnxpost.model.structure import attributes_of, copy_of, upstream
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import CannotRewrite, dims_of
 from onnxpost.rewrite.fusing.costs import patches_pay
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
@@ -18,11 +20,10 @@ from onnxpost.rewrite.fusing.expressions import (
     expressions_in,
     expressions_under,
     spatial_convolutions,
+    split_increasing,
 )
-from onnxpost.rewrite.fusing.index_map import Grid, IndexMap
-from onnxpost.rewrite.fusing.monotonic import split_increasing
-from onnxpost.rewrite.fusing.shapes import redirect_shapes
-from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, fixed
+from onnxpost.rewrite.fusing.index_map import CellGrid, IndexMap
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo, fixed
 from onnxpost.rewrite.fusing.trace import Trace, trace
 
 
@@ -55,7 +56,7 @@ def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence
     roots, shared = _prefilter_inputs(head, tensors, tables)
     roots += [node.input[0] for node in convolutions if node.output[0] in shared]
     needed = dequantised(upstream(model.graph, [*roots, *(set(outputs) - set(tensors))]))
-    model = redirect_shapes(model, info, needed)
+    model = _redirect_shapes(model, info, needed)
 
     # Where a rule stops, all before it stays dense, and other branches can start from there too.
     dense, left = needed & maps, list[str]()
@@ -78,6 +79,30 @@ def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence
         dense |= more
 
 
+def _redirect_shapes(
+    model: onnx.ModelProto, info: TensorInfo, dense: Collection[str]
+) -> onnx.ModelProto:
+    """A dynamic export reads the shapes of maps that fusing removes. A copy reads `dense` ones."""
+    model = copy_of(model)
+    view = GraphView(model.graph, "onnxpost/fuse")
+
+    def grid(name: str) -> CellGrid | None:
+        return CellGrid.of(info.shapes[name]) if info.is_map(name) else None
+
+    for node in [n for n in model.graph.node if n.op_type == "Shape" and grid(n.input[0])]:
+        name = source = node.input[0]
+        while source and source not in dense:
+            source = next((n for n in view.source(source).input if grid(n) == grid(name)), "")
+        if source not in ("", name):
+            span = attributes_of(node)
+            places = np.array([0, 4, 2, 3][span.get("start") : span.get("end")], np.int64)
+            with view.before(node):
+                shape = view.add("Shape", source)
+                lengths = view.add("Concat", shape, info.shapes[name][1, :1], axis=0)
+                view.become(node, "Gather", lengths, places)
+    return model
+
+
 def _tables(
     found: Trace, info: TensorInfo, head: Head, tensors: dict[str, Tensor]
 ) -> tuple[dict[str, IndexMap], list[str]]:
@@ -85,11 +110,11 @@ def _tables(
     for name, tensor in tensors.items():
         try:
             if head.shared_classes:
-                raise NotFusableError("the anchors of a cell share their class scores")
+                raise CannotRewrite("the anchors of a cell share their class scores")
             if name not in found.index_maps or info.dtypes[name] != np.float32:
-                raise NotFusableError("it comes from no float32 feature map")
+                raise CannotRewrite("it comes from no float32 feature map")
             tables[name] = _as_table(found.index_maps[name], tensor, head.row_width(tensor))
-        except NotFusableError as error:
+        except CannotRewrite as error:
             left.append(found.obstacles.get(name, f"{name}: {error}"))
     return tables, left
 
@@ -107,13 +132,13 @@ def _as_table(index_map: IndexMap, tensor: Tensor, width: int) -> IndexMap:
     index_map = index_map.reshaped(np.array([batch, shape.prod(0) // batch // width, one * width]))
     for segment in index_map.segments:
         usual = [segment.grid.varying("B"), segment.grid.varying("HW"), ""]
-        if [axis.dims for axis in segment.axes] != usual or len(segment.columns) > 1:
-            raise NotFusableError("its anchors are not the cells of a map, row by row")
+        if [*map(dims_of, segment.axes)] != usual or len(segment.columns) > 1:
+            raise CannotRewrite("its anchors are not the cells of a map, row by row")
         sources = expressions_under(expressions_in(segment.columns))
         if not any(isinstance(expr, DenseTensor) and expr.is_map for expr in sources):
-            raise NotFusableError("it comes from no feature map")
+            raise CannotRewrite("it comes from no feature map")
     if index_map.concat_axis not in (None, 1):
-        raise NotFusableError("its parts are not levels")
+        raise CannotRewrite("its parts are not levels")
     return index_map
 
 
@@ -141,9 +166,9 @@ def _prefilter_inputs(
     return roots, shared
 
 
-def _too_cheap(tables: Iterable[IndexMap]) -> dict[Grid, list[Convolution]]:
+def _too_cheap(tables: Iterable[IndexMap]) -> dict[CellGrid, list[Convolution]]:
     """The convolutions of those levels on which patches would cost more than they save."""
-    kernels = defaultdict[Grid, list[Convolution]](list)
+    kernels = defaultdict[CellGrid, list[Convolution]](list)
     for segment in (segment for table in tables for segment in table.segments):
         kernels[segment.grid] += spatial_convolutions(expressions_in(segment.columns))
     return {

@@ -1,18 +1,38 @@
 """A head's tensors in a fused model: only the prefilter's bound and the candidates' rows exist."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from onnxpost.graphs import Value, ops
-from onnxpost.graphs.core.value import Size
-from onnxpost.rewrite.fusing import tags
+from onnxpost.graphs.core.value import Size, quotient
+from onnxpost.rewrite.fusing.costs import break_even_share
+from onnxpost.rewrite.fusing.expressions import (
+    Convolution,
+    apply_all,
+    expressions_in,
+    expressions_under,
+    spatial_convolutions,
+    split_increasing,
+)
 from onnxpost.rewrite.fusing.index_map import IndexMap, Segment
-from onnxpost.rewrite.fusing.level import level_rows
-from onnxpost.rewrite.fusing.maps import Maps
-from onnxpost.rewrite.fusing.monotonic import apply_all, split_increasing
-from onnxpost.rewrite.fusing.targets import AllCells
+from onnxpost.rewrite.fusing.targets import (
+    AllCells,
+    Maps,
+    SelectedCells,
+    Target,
+    indicator,
+    inverse_index,
+)
+
+SCOPE = "fuse"
+# The tags of the tensors that verification sets or watches. Stored recipes hold these strings.
+ANCHORS = "anchors_of_level{}"  # [n]: the candidates of one image
+ROWS = "rows_of_output{}"  # [n, width]: what the original's output holds for them
+FEW = "few_cells"  # true where patches are cheaper than the dense form
 
 
 class OutputGroup:
@@ -31,24 +51,24 @@ class OutputGroup:
 
     def rows(self, image: Size, anchors: Value) -> dict[int, Value]:
         if anchors not in self._rows:
-            with anchors.graph.scope(tags.SCOPE):
+            with anchors.graph.scope(SCOPE):
                 self._rows[anchors] = self._compute(image, anchors)
         return self._rows[anchors]
 
     def _compute(self, image: Size, anchors: Value) -> dict[int, Value]:
         graph = anchors.graph
-        anchors = graph.op("Identity", anchors).tagged(tags.ANCHORS.format(self._level))
+        anchors = graph.op("Identity", anchors).tagged(ANCHORS.format(self._level))
         level_starts = [
             ops.reduce_sum((anchors < start).astype(np.int64), 0, keepdims=True)
             for start in self._starts[1:-1]
         ]
         spans = (slice(*span) for span in pairwise([None, *level_starts, None]))
         parts = [
-            level_rows(self.maps, part, image, anchors[span] - start)
+            _level_rows(self.maps, part, image, anchors[span] - start)
             for part, span, start in zip(self._parts, spans, self._starts, strict=False)
         ]
         return {
-            output: graph.op("Identity", ops.concat(rows)).tagged(tags.ROWS.format(output))
+            output: graph.op("Identity", ops.concat(rows)).tagged(ROWS.format(output))
             for output, rows in zip(self.index_maps, zip(*parts, strict=True), strict=True)
         }
 
@@ -69,7 +89,7 @@ class FusedTable:
         return self.group.anchors
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
-        with self.group.maps.graph.scope(tags.SCOPE):
+        with self.group.maps.graph.scope(SCOPE):
             segments = self.group.index_maps[self.output].segments
             return ops.concat([self._largest(segment, columns) for segment in segments], 1)
 
@@ -81,7 +101,7 @@ class FusedTable:
 
     def _largest(self, segment: Segment, span: slice) -> Value:
         logits, steps = split_increasing(segment.columns[0, :, span])
-        (stacked, count), inner = logits.shape, segment.axes[1].inner
+        (stacked, count), inner = logits.shape, segment.adjacent_anchors
         best = AllCells(self.group.maps, segment.grid).read(logits.ravel())
         if count > 1:
             best = best.reshape(-1, count)
@@ -90,3 +110,61 @@ class FusedTable:
         if stacked > inner:
             best = best.reshape(self.batch, -1, stacked // inner, inner).transpose(0, 2, 1, 3)
         return apply_all(steps, best.reshape(self.batch, -1))
+
+
+def _level_rows(
+    maps: Maps, segments: Sequence[Segment], image: Size, anchors: Value
+) -> list[Value]:
+    """The rows [n, C] at `anchors` of each segment [B, N, C]. The segments share their anchors.
+
+    They come from patches if they are few, and else from dense convolutions.
+    """
+    graph, first = maps.graph, segments[0]
+    grid, stacked, inner = first.grid, first.columns.shape[1], first.adjacent_anchors
+    size = maps.size(grid, "HW")
+    exprs = expressions_in(*(segment.columns for segment in segments))
+
+    def read(target: Target, positions: Value | None = None) -> list[Value]:
+        """A cell is computed once for all of its anchors; `positions` then choose among them."""
+        rows = [target.read(segment.columns.ravel()) for segment in segments]
+        if positions is None:
+            return rows
+        widths = [segment.columns.shape[2] for segment in segments]
+        return [
+            each.reshape(-1, width)[positions] for each, width in zip(rows, widths, strict=True)
+        ]
+
+    def cell_by_cell() -> Value:
+        """The positions of `anchors` in an order in which the anchors of a cell are adjacent."""
+        if stacked == inner:
+            return anchors
+        order = ops.arange(graph, size * stacked).reshape(size, stacked // inner, inner)
+        return order.transpose(1, 0, 2).reshape(-1)[anchors]
+
+    def by_patches() -> list[Value]:
+        if stacked == 1:
+            return read(SelectedCells(maps, grid, image, anchors))
+        positions = cell_by_cell()
+        marked = indicator(positions, size * stacked).reshape(size, stacked)
+        cells = ops.nonzero(marked @ np.ones((stacked, 1)) > 0)
+        positions = (
+            inverse_index(cells, size)[quotient(positions, stacked)] * stacked + positions % stacked
+        )
+        return read(SelectedCells(maps, grid, image, cells), positions)
+
+    def nothing() -> list[Value]:
+        return [ops.full(graph, [0, segment.columns.shape[2]], 0) for segment in segments]
+
+    # QLinearConv takes no empty map.
+    in_8_bits = any(isinstance(e, Convolution) and e.quantisation for e in expressions_under(exprs))
+    if stacked == 1 and not spatial_convolutions(exprs) and not in_8_bits:
+        return by_patches()
+    # The candidates of one object share cells, but not all of their anchors.
+    most = break_even_share(exprs) * math.sqrt(stacked)
+    limit = quotient(size * round(100 * most), 100)
+    few = (graph.pack([anchors.size()]) < limit + 1).tagged(FEW)
+    return graph.branch(
+        few,
+        lambda: graph.branch(ops.not_empty(anchors), by_patches, nothing),
+        lambda: read(AllCells(maps, grid, image), cell_by_cell()),
+    )

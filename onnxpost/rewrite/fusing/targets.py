@@ -2,31 +2,93 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.graphs import Value, ops
-from onnxpost.graphs.core.value import Size
+from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.core.value import Size, quotient
+from onnxpost.rewrite.axes import Side, dims_of, multiple
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
     DenseChannels,
     DenseTensor,
     Expression,
+    Grouped,
+    Pointwise,
     expressions_in,
 )
-from onnxpost.rewrite.fusing.index_map import Columns, Grid
-from onnxpost.rewrite.fusing.maps import Maps
+from onnxpost.rewrite.fusing.index_map import CellGrid, Columns
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo
 
 _MOST_SLICES = 16
+
+
+class Maps:
+    """The dense tensors as tables with a row a cell. Make it outside the loop over images."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        info: TensorInfo,
+        exprs: Sequence[Expression],
+        rename: Callable[[str], str],
+    ) -> None:
+        self.graph, self._info, self._rename = graph, info, rename
+        self._sizes: dict[CellGrid, dict[str, Size]] = {}
+        self.tables: dict[DenseTensor | DenseChannels, Value] = {}  # [cells, width]
+        stored = [expr for expr in exprs if isinstance(expr, DenseTensor)]
+        for expr in sorted(stored, key=lambda expr: not expr.is_map):
+            table = self._from_map(expr) if expr.is_map else self._rearranged(expr)
+            self.add(expr, table)
+
+    def add(self, expr: DenseTensor | DenseChannels, values: Value) -> None:
+        """Store an expression's values, which are ordered cell by cell."""
+        # onnxruntime crashes on moving a DequantizeLinear into a subgraph. Flatten stops that move.
+        table = self.graph.op("Flatten", values.reshape(-1, expr.width))
+        self.tables[expr] = table.named("cells")
+
+    def size(self, grid: CellGrid, dims: str) -> Size:
+        """The product of these lengths of a grid."""
+        return math.prod(self._sizes[grid][dim] for dim in dims)
+
+    def _tensor(self, name: str) -> Value:
+        shape = [None if len({*each}) > 1 else each[0] for each in self._info.shapes[name].tolist()]
+        return self.graph.existing(self._rename(name), shape, self._info.dtypes[name])
+
+    def _from_map(self, expr: DenseTensor) -> Value:
+        # onnxruntime folds this into the step that leaves its NCHWc format.
+        table = self._tensor(expr.name).transpose(0, 2, 3, 1)
+        self._sizes.setdefault(expr.grid, {dim: table.size(i) for i, dim in enumerate("BHW")})
+        return table
+
+    def _rearranged(self, expr: DenseTensor) -> Value:
+        tensor = self._tensor(expr.name)
+        if (at := expr.concat_axis) is not None:
+            *earlier, length = (
+                self.size(grid, dims_of(axis)) * multiple(axis)
+                for grid, axis in (*expr.before, (expr.grid, expr.axes[at]))
+            )
+            start = sum(earlier)
+            axis_in_tensor = at - (len(expr.axes) - tensor.rank)  # it may have been broadcast
+            tensor = tensor[(*[slice(None)] * axis_in_tensor, slice(start, start + length))]
+        if not expr.dims:
+            return tensor
+        factors = [factor for axis in expr.axes for factor in axis]
+        sizes = [f if isinstance(f, int) else self.size(expr.grid, dims_of((f,))) for f in factors]
+        cells = [factors.index(Side(dim)) for dim in "BHW" if dim in expr.dims]
+        numbers = [at for at, factor in enumerate(factors) if isinstance(factor, int)]
+        return tensor.reshape(*sizes).transpose(*cells, *numbers)
 
 
 class Target(ABC):
     """The cells of one grid at which expressions are evaluated. Each is evaluated once."""
 
-    def __init__(self, maps: Maps, grid: Grid) -> None:
+    def __init__(self, maps: Maps, grid: CellGrid) -> None:
         self.maps, self.grid, self.graph = maps, grid, maps.graph
         self.height, self.width = maps.size(grid, "H"), maps.size(grid, "W")
         self._values: dict[Expression, Value] = {}
@@ -39,8 +101,21 @@ class Target(ABC):
 
     def value(self, expr: Expression) -> Value:
         if expr not in self._values:
-            self._values[expr] = expr.at(self)
+            self._values[expr] = self._evaluate(expr)
         return self._values[expr]
+
+    def _evaluate(self, expr: Expression) -> Value:
+        if isinstance(expr, Pointwise):
+            values = (None if each is None else self.operand(each) for each in expr.operands)
+            return self.graph.op(expr.op_type, *values, **expr.attributes)
+        if isinstance(expr, Grouped):
+            groups = self.read(expr.groups.ravel()).reshape(-1, expr.groups.shape[1])
+            result = ops.softmax(groups) if expr.matrix is None else groups @ expr.matrix
+            return result.reshape(-1, expr.width)
+        if isinstance(expr, DenseTensor | DenseChannels):
+            return self.look_up(expr)
+        assert isinstance(expr, Convolution)
+        return self.convolve(expr)
 
     def operand(self, operand: NDArray[Any]) -> Value:
         if operand.dtype == object:
@@ -67,7 +142,7 @@ class Target(ABC):
 class AllCells(Target):
     """Evaluates to a row for every cell: of one image or, if `image` is None, of the batch."""
 
-    def __init__(self, maps: Maps, grid: Grid, image: Size | None = None) -> None:
+    def __init__(self, maps: Maps, grid: CellGrid, image: Size | None = None) -> None:
         super().__init__(maps, grid)
         self._map = FeatureMap(maps, grid, image)
 
@@ -88,7 +163,7 @@ class AllCells(Target):
 class FeatureMap(Target):
     """Evaluates to a feature map, so that convolutions run as Conv nodes."""
 
-    def __init__(self, maps: Maps, grid: Grid, image: Size | None) -> None:
+    def __init__(self, maps: Maps, grid: CellGrid, image: Size | None) -> None:
         super().__init__(maps, grid)
         self.image = image
 
@@ -135,3 +210,79 @@ def conv_as_matmul(patches: Value, expr: Convolution) -> Value:
         return result.transpose(0, 2, 3, 1).reshape(-1, expr.width)
     weights = patches.like(matrix).named("weights")
     return patches @ weights + patches.like(expr.bias).named("bias")
+
+
+class SelectedCells(Target):
+    """Evaluates to rows [n, K], one for each of `cells`: distinct indices y * width + x."""
+
+    def __init__(self, maps: Maps, grid: CellGrid, image: Size, cells: Value) -> None:
+        super().__init__(maps, grid)
+        self._image, self._cells = image, cells
+        self._dilations: dict[int, SelectedCells] = {}
+
+    def look_up(self, expr: DenseTensor | DenseChannels) -> Value:
+        table, plane = self.maps.tables[expr], expr.dims.replace("B", "")
+        if not expr.dims and self.grid.varying("BHW"):
+            return table  # one row, which broadcasts
+        index = self._cells
+        if len(plane) < len(self.grid.varying("HW")):
+            along = {"": index * 0, "H": quotient(index, self.width), "W": index % self.width}
+            index = along[plane]
+        if "B" in expr.dims:
+            index = index + self._image * self.maps.size(self.grid, plane)
+        return table[index]
+
+    def convolve(self, expr: Convolution) -> Value:
+        if not expr.radius:
+            return conv_as_matmul(self.read(expr.channels), expr)
+        around, channels = self._dilated(expr.radius), len(expr.channels)
+        rows = ops.concat([np.zeros((1, channels)), around.read(expr.channels)])
+        patch_rows = self._patch_rows(expr, around._cells)
+        if expr.quantisation or not expr.is_depthwise:
+            return conv_as_matmul(
+                rows[patch_rows].reshape(-1, channels * expr.weights[0, 0].size), expr
+            )
+        weights = expr.weights.reshape(channels, -1).T
+        products = rows[patch_rows.transpose()] * rows.like(weights[:, None]).named("weights")
+        bias = rows.like(expr.bias).named("bias")
+        return self.graph.op("Sum", *ops.split(products, [1] * len(weights), 0)).squeeze(0) + bias
+
+    def _dilated(self, radius: int) -> SelectedCells:
+        """These cells and all that lie at most `radius` cells away from one of them."""
+        if radius not in self._dilations:
+            plane = indicator(self._cells, self.height * self.width)
+            plane = plane.reshape(1, 1, self.height, self.width)
+            side = 2 * radius + 1
+            grown = self.graph.op("MaxPool", plane, kernel_shape=[side, side], pads=[radius] * 4)
+            self._dilations[radius] = SelectedCells(
+                self.maps, self.grid, self._image, ops.nonzero(grown > 0)
+            )
+        return self._dilations[radius]
+
+    def _patch_rows(self, expr: Convolution, known: Value) -> Value:
+        """[n, taps]: for each cell and kernel tap, 1 + its row in `known`; 0 in the padding."""
+        margin = expr.radius
+        pitch = self.width + 2 * margin
+
+        def padded(cells: Value) -> Value:
+            return cells + quotient(cells, self.width) * (2 * margin) + (pitch + 1) * margin
+
+        patch_rows = inverse_index(padded(known), (self.height + 2 * margin) * pitch, first=1)
+        taps = np.indices(expr.weights.shape[2:]).reshape(2, -1).T
+        down, right = (taps * expr.dilations - expr.pads[:2]).T
+        return patch_rows[padded(self._cells)[:, None] + (down * pitch + right)]
+
+
+def indicator(positions: Value, length: Size) -> Value:
+    """A vector of `length` zeros, with 1 at `positions`."""
+    graph = positions.graph
+    return ops.put_along(
+        ops.full(graph, [length], 0), positions, ops.full(graph, [positions.size()], 1)
+    )
+
+
+def inverse_index(positions: Value, length: Size, first: int = 0) -> Value:
+    """A vector of `length` zeros, with `first + i` at `positions[i]`."""
+    graph = positions.graph
+    blank = ops.full(graph, [length], 0, np.int64)
+    return ops.put_along(blank, positions, ops.arange(graph, positions.size()) + first)

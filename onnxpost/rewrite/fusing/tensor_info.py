@@ -13,6 +13,7 @@ from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.model.tensors import input_dependent, tensor_reader
+from onnxpost.rewrite.axes import CannotRewrite
 
 # A length is its value in each of several runs, on inputs of different batch, height and width.
 # Two lengths are the same if they are equal in every run. A shape is [rank, runs].
@@ -22,13 +23,9 @@ Lengths = NDArray[np.int64]
 _THIRD_BATCH, _THIRD_SIZE = 3, (384, 128)
 
 
-class NotFusableError(Exception):
-    """A node cannot be computed for single cells. The message says why."""
-
-
 def fixed(length: Length) -> int:
     if (length != length[0]).any():
-        raise NotFusableError("a length that should be fixed follows the input's shape")
+        raise CannotRewrite("a length that should be fixed follows the input's shape")
     return int(length[0])
 
 
@@ -82,7 +79,7 @@ def _refuse_unvaried(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> None:
         for axis, length in enumerate(declared_shape(value)):
             tried = {each[value.name].shape[axis] for each in feeds}
             if not isinstance(length, int) and len(tried) == 1:
-                raise NotFusableError(
+                raise CannotRewrite(
                     f"axis {axis} of {value.name} is declared dynamic, but the model runs only "
                     f"with a length of {tried.pop()}. Export it with that length fixed"
                 )

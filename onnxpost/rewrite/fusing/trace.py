@@ -8,12 +8,13 @@ import onnx
 
 from onnxpost.model.operators import MOVING
 from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upstream
-from onnxpost.rewrite.fusing.expressions import DenseTensor
-from onnxpost.rewrite.fusing.index_map import Grid, IndexMap, Segment
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import CannotRewrite
+from onnxpost.rewrite.fusing.expressions import EIGHT_BITS, DenseTensor
+from onnxpost.rewrite.fusing.index_map import CellGrid, IndexMap, Segment
 from onnxpost.rewrite.fusing.node_view import NodeView
-from onnxpost.rewrite.fusing.quantisation import EIGHT_BITS
 from onnxpost.rewrite.fusing.rules import RULES
-from onnxpost.rewrite.fusing.tensor_info import NotFusableError, TensorInfo, fixed
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo, fixed
 
 # Expressions are evaluated by recursion.
 _MOST_NODES_IN_A_ROW = 80
@@ -49,6 +50,7 @@ def trace(
     `prefiltered` names convolutions, and those of their channels that are needed at every cell.
     """
     found, opset, depths = Trace(), opset_of(model), dict[str, int]()
+    graph = GraphView(model.graph)
     wanted = traceable(model.graph, outputs, dense) & info.from_pixels
 
     def keep(name: str) -> None:
@@ -64,13 +66,11 @@ def trace(
             depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
             try:
                 if depth > _MOST_NODES_IN_A_ROW:
-                    raise NotFusableError(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
-                results = _apply(
-                    NodeView(node, model.graph, opset, info, found.index_maps, prefiltered)
-                )
+                    raise CannotRewrite(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
+                results = _apply(NodeView(node, graph, opset, info, found.index_maps, prefiltered))
                 found.index_maps.update(zip(node.output, results, strict=True))
                 depths.update(dict.fromkeys(node.output, depth))
-            except NotFusableError as error:
+            except CannotRewrite as error:
                 reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
             found.obstacles.update({name: reasons[0] for name in node.output if reasons})
         for name in node.output:
@@ -85,16 +85,16 @@ def _has_rule(node: onnx.NodeProto) -> bool:
 
 def _apply(view: NodeView) -> list[IndexMap]:
     if not _has_rule(view.node):
-        raise NotFusableError("there is no rule for this operator")
+        raise CannotRewrite("there is no rule for this operator")
     if any(name not in view.info.shapes for name in (*view.node.input, view.name) if name):
-        raise NotFusableError("the rank of a tensor changes with the input")
+        raise CannotRewrite("the rank of a tensor changes with the input")
     if not all(view.shape(output).all() for output in range(len(view.node.output))):
-        raise NotFusableError("it gives an empty tensor")
+        raise CannotRewrite("it gives an empty tensor")
     # A Cast to or from 8 bits is no quantisation, and integers do not add like their real values.
     keeps_scale = view.node.op_type in MOVING - {"Cast"} or "Linear" in view.node.op_type
     dtypes = {view.info.dtypes[name] for name in (view.name, view.node.input[0])}
     if any(dtype != np.float32 and not (keeps_scale and dtype in EIGHT_BITS) for dtype in dtypes):
-        raise NotFusableError("it does not compute in float32")
+        raise CannotRewrite("it does not compute in float32")
     return RULES[view.node.op_type](view)
 
 
@@ -103,7 +103,6 @@ def _as_map(name: str, info: TensorInfo) -> IndexMap | None:
     if not info.is_map(name) or info.dtypes[name] not in (np.float32, *EIGHT_BITS):
         return None
     shape = info.shapes[name]
-    grid, width = Grid.of(shape), fixed(shape[1])
-    axes = Segment.of_map(grid, np.empty(width)).axes
-    expr = DenseTensor(name, width, grid, axes, (1, width, 1, 1), is_map=True)
+    grid, width = CellGrid.of(shape), fixed(shape[1])
+    expr = DenseTensor(name, width, grid, grid.map_axes(width), is_map=True)
     return IndexMap((Segment.of_map(grid, expr.columns),))

@@ -17,7 +17,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import image_input
 from onnxpost.model.structure import inlined
-from onnxpost.rewrite.resizing.axes import NotResizableError, Side
+from onnxpost.rewrite.axes import CannotRewrite, Side
 from onnxpost.rewrite.resizing.proof import prove
 from onnxpost.rewrite.resizing.rewrite import (
     Rewrite,
@@ -61,9 +61,9 @@ def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
         rewrite = make_dynamic(inlined(model), image, feeds, free)
         _refuse_indivisible(rewrite, before, after)
         if rewrite.clips and any(map(operator.gt, options.size or (), image.size)):
-            raise NotResizableError(f"{rewrite.clips[0]}: it cuts boxes off at the exported size")
+            raise CannotRewrite(f"{rewrite.clips[0]}: it cuts boxes off at the exported size")
         prove(model, rewrite, image, feeds, after)
-    except NotResizableError as error:
+    except CannotRewrite as error:
         flags = {
             "--batch": before.get("B") != after.get("B"),
             "--fit tight": options.fit == "tight",

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.graphs import Graph, Value, ops
-from onnxpost.rewrite.resizing.axes import (
+from onnxpost.rewrite.axes import (
     Axis,
+    CannotRewrite,
     Concatenated,
     Dims,
     Factor,
-    NotResizableError,
     Side,
     length,
 )
@@ -50,7 +50,7 @@ def continued(
         return grid.reshape(*(length(axis, dims) for axis in own))
 
     if values.dtype.kind in "iu" and values.dtype.itemsize == 1 and np.ptp(values):
-        raise NotResizableError("its grid is stored in 8 bits, which a larger one would not fit")
+        raise CannotRewrite("its grid is stored in 8 bits, which a larger one would not fit")
     return build(values.astype(float), axes).astype(values.dtype)
 
 
@@ -73,11 +73,11 @@ def _one_level(
     for at, side in sides.items():
         steps, count = edge(at) - edge(None), values.shape[at]
         if isinstance(side, Side) and side.dim != "B" and count == 1:
-            raise NotResizableError("a level of one cell does not show how its grid continues")
+            raise CannotRewrite("a level of one cell does not show how its grid continues")
         if not steps.any():
             continue
         if not isinstance(side, Side):
-            raise NotResizableError("its constant has a value of its own for each row")
+            raise CannotRewrite("its constant has a value of its own for each row")
         shape = [-1 if axis == at else 1 for axis in range(rank)]
         old = np.arange(count).reshape(shape)
         centred = old - old.mean()
@@ -89,7 +89,7 @@ def _one_level(
         beyond = (new - stored).astype(np.float32) + _drift(new, side, slope, exported, dims)
         grid = grid + (graph.constant(steps).take(stored, at) + beyond.reshape(*shape) * slope)
     if not np.abs(fitted - values).max() <= slack:
-        raise NotResizableError(
+        raise CannotRewrite(
             "its constant is no regular grid; it may be a position embedding, made for one size"
         )
     return ops.broadcast_to(grid, *(length((factor,), dims) for factor in factors))

@@ -7,7 +7,7 @@ import onnx
 
 from onnxpost.model.interface import ImageInput
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
-from onnxpost.rewrite.resizing.axes import BATCH, NotResizableError, length
+from onnxpost.rewrite.axes import BATCH, CannotRewrite, length
 from onnxpost.rewrite.resizing.rewrite import Rewrite, dim_axes
 
 _OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
@@ -20,7 +20,7 @@ def prove(
     feeds: Tensors,
     wanted: Mapping[str, int],
 ) -> None:
-    """Raise NotResizableError unless all of these hold.
+    """Raise CannotRewrite unless all of these hold.
 
     On `feeds`, the model gives the original's outputs. At the `wanted` size, or at another one if
     it is to take any, they have the shapes that the rewrite derived. Each image of a batch gets
@@ -42,7 +42,7 @@ def prove(
             found = run(feeds_for(other))
             for name in found.keys() & rewrite.axes.keys():
                 if [*found[name].shape] != [length(axis, other) for axis in rewrite.axes[name]]:
-                    raise NotResizableError(f"The shape of {name} does not follow the input's")
+                    raise CannotRewrite(f"The shape of {name} does not follow the input's")
             if not image.fixed_size:
                 _compare(found, expected(feeds_for(other)), "at another size")
         if rewrite.axes[image.name][0] == (BATCH,):
@@ -54,20 +54,20 @@ def prove(
             stacked = {name: np.concatenate([each[name] for each in alone]) for name in alone[0]}
             _compare(run(together), stacked, "in a batch")
     except RuntimeRefusal as refusal:
-        raise NotResizableError(f"Once rewritten, {refusal}") from None
+        raise CannotRewrite(f"Once rewritten, {refusal}") from None
 
 
 def _compare(found: Tensors, expected: Tensors, where: str) -> None:
     for name, values in expected.items():
         gained_batch_axis = found[name].shape == (1, *values.shape)
         if not same_but_for_rounding(found[name][0] if gained_batch_axis else found[name], values):
-            raise NotResizableError(f"Once rewritten, its output {name} is wrong {where}")
+            raise CannotRewrite(f"Once rewritten, its output {name} is wrong {where}")
 
 
 def _refuse_mixed_batch(rewrite: Rewrite) -> None:
     for node in rewrite.model.graph.node:
         if node.op_type == "DynamicQuantizeLinear":
-            raise NotResizableError(
+            raise CannotRewrite(
                 f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "
                 "image would change the detections of the others"
             )

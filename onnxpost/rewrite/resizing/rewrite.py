@@ -1,13 +1,13 @@
 """Making an export take any batch or size, and fixing it again at another."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxpost.graphs import Graph
+from onnxpost.graphs import Graph, Value, ops
 from onnxpost.model.interface import ImageInput
 from onnxpost.model.prune import prune
 from onnxpost.model.runtime import Session, Tensors
@@ -25,8 +25,17 @@ from onnxpost.model.structure import (
     upstream,
 )
 from onnxpost.model.tensors import input_dependent, tensor_reader
-from onnxpost.rewrite.resizing.axes import BATCH, Axis, NotResizableError, Side, length, varies
-from onnxpost.rewrite.resizing.batch_axis import with_batch_axis
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import (
+    BATCH,
+    Axis,
+    CannotRewrite,
+    Concatenated,
+    Dims,
+    Side,
+    length,
+    varies,
+)
 from onnxpost.rewrite.resizing.rules import RULES, inferred
 from onnxpost.rewrite.resizing.tracer import Tracer
 
@@ -54,6 +63,7 @@ def make_dynamic(
     """A copy of a model that runs on `feeds`, in which the dims that are `free` take any length."""
     model, graph = copy_of(original), Graph(opset_of(original))
     prune(model.graph)
+    view = GraphView(model.graph, "resized")
     from_pixels = input_dependent(model.graph, through_shapes=False)
     nodes = [node for node in model.graph.node if from_pixels.intersection(node.output)]
     names = {name for node in nodes for name in (*node.input, *node.output) if name} | {*feeds}
@@ -62,12 +72,12 @@ def make_dynamic(
     pixels = graph.existing(image.name, [None] * len(image.shape), image.dtype)
     exported = {dim: feeds[image.name].shape[axis] for dim, axis in dim_axes(image).items()}
     dims = {dim: pixels.size(axis) for dim, axis in dim_axes(image).items()}
-    tracer = Tracer(graph, tensors, exported, dims, all_names(model.graph))
+    tracer = Tracer(graph, tensors, exported, dims, view)
     for name, array in feeds.items():
         tracer.traced[name] = _input_axes(name, array.shape, image, exported, free)
     # What the export derives from shapes keeps its value, unless a rule replaces it.
     for name in sorted(names & input_dependent(model.graph, through_shapes=True) - from_pixels):
-        _store(model.graph, name, tensors)
+        _store(view, name, tensors)
     for node in list(model.graph.node):
         tracer.nodes.append(node)
         if from_pixels.intersection(node.output):
@@ -76,7 +86,7 @@ def make_dynamic(
         _give_batch_axis(tracer, value.name)
 
     # These nodes belong to the detector, so their names must not mark them as post-processing.
-    added = graph.to_graph(taken=tracer.taken)
+    added = graph.to_graph(taken=view.taken)
     inner = set(producers(added)) - {value.name for value in added.output}
     rename(added, {name: tracer.new_name(name.split("/")[-1]) for name in sorted(inner)})
     for node in added.node:
@@ -98,8 +108,9 @@ def make_fixed(rewrite: Rewrite, image: ImageInput, shape: list[int]) -> onnx.Mo
     model, used = copy_of(rewrite.model), all_names(rewrite.model.graph)
     if names := [name for name in rewrite.constants if name in used]:
         tensors = Session(extract(model, names))({image.name: np.zeros(shape, image.dtype)})
+        view = GraphView(model.graph)
         for name in names:
-            _store(model.graph, name, tensors)
+            _store(view, name, tensors)
     prune(model.graph)
     return model
 
@@ -143,12 +154,12 @@ def _apply_rule(tracer: Tracer, node: onnx.NodeProto) -> None:
     if not any(varies(axis) for name in reads(node) for axis in tracer.traced.get(name, ())):
         results = [tracer.axes(name) for name in outputs]
     elif any(subgraphs(node)):
-        raise NotResizableError(f"{label}: lengths cannot be followed through its subgraph")
+        raise CannotRewrite(f"{label}: lengths cannot be followed through its subgraph")
     else:
         try:
             results = RULES.get(node.op_type, inferred)(tracer, node)
-        except NotResizableError as error:
-            raise NotResizableError(f"{label}: {error}") from None
+        except CannotRewrite as error:
+            raise CannotRewrite(f"{label}: {error}") from None
     # The outputs of MaxPool share one shape.
     tracer.traced |= zip(outputs, results + results[-1:], strict=False)
 
@@ -161,9 +172,9 @@ def _give_batch_axis(tracer: Tracer, name: str) -> None:
         names[:] = [inner if each == name else each for each in names]
     mixed = tracer.graph.existing(inner, [None] * len(axes), tracer.tensors[name].dtype)
     try:
-        value, tracer.traced[name] = with_batch_axis(mixed, axes, tracer.dims)
-    except NotResizableError as error:
-        raise NotResizableError(f"The output {name}: {error}") from None
+        value, tracer.traced[name] = _with_batch_axis(mixed, axes, tracer.dims)
+    except CannotRewrite as error:
+        raise CannotRewrite(f"The output {name}: {error}") from None
     tracer.graph.output(name, value)
 
 
@@ -180,8 +191,38 @@ def _clips(tracer: Tracer) -> list[str]:
     return found
 
 
-def _store(graph: onnx.GraphProto, name: str, tensors: Tensors) -> None:
+def _store(view: GraphView, name: str, tensors: Tensors) -> None:
     """Make the node that computes a tensor a Constant."""
-    for node in (node for node in graph.node if list(node.output) == [name]):
-        value = numpy_helper.from_array(tensors[name])
-        node.CopyFrom(helper.make_node("Constant", [], [name], node.name, value=value))
+    if (node := view.source(name)).output == [name]:
+        view.become(node, "Constant", value=numpy_helper.from_array(tensors[name]))
+
+
+def _with_batch_axis(value: Value, axes: Sequence[Axis], dims: Dims) -> tuple[Value, list[Axis]]:
+    """`value` with the images, which lie somewhere in its `axes`, on a new first axis.
+
+    Exports for one image often drop the batch axis, so a batch would be mixed into another axis.
+    """
+    for at, axis in enumerate(axes):
+        match axis:
+            case (Concatenated(levels),) if all(BATCH in level for level in levels):
+                parts, kept, end = [], [], length((0,), dims)
+                for level in levels:
+                    start, end = end, end + length(level, dims)
+                    part = value[(*[slice(None)] * at, slice(start, end))]
+                    parts.append(
+                        _with_batch_axis(part, [*axes[:at], level, *axes[at + 1 :]], dims)[0]
+                    )
+                    kept.append(_without_batch(level))
+                joined = (Concatenated(tuple(kept)),)
+                return ops.concat(parts, at + 1), [(BATCH,), *axes[:at], joined, *axes[at + 1 :]]
+    factors = [factor for axis in axes for factor in axis]
+    if factors.count(BATCH) != 1:
+        raise CannotRewrite("it mixes the images of a batch")
+    before = length(tuple(factors[: factors.index(BATCH)]), dims)
+    result: list[Axis] = [(BATCH,), *map(_without_batch, axes)]
+    images_first = value.reshape(before, dims["B"], -1).transpose(1, 0, 2)
+    return images_first.reshape(*(length(axis, dims) for axis in result)), result
+
+
+def _without_batch(axis: Axis) -> Axis:
+    return tuple(factor for factor in axis if factor != BATCH)

@@ -18,12 +18,12 @@ from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
 from onnxpost.model.operators import QUANTISED_OPERANDS
 from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
-from onnxpost.rewrite.resizing.axes import (
+from onnxpost.rewrite.axes import (
     BATCH,
     AtMost,
     Axis,
+    CannotRewrite,
     Concatenated,
-    NotResizableError,
     length,
     rescaled,
     reshaped,
@@ -173,7 +173,7 @@ def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
                 kept = levels[first:last]
                 return start, end, kept[0] if len(kept) == 1 else (Concatenated(kept),)
     if taken.step < 0 or 2 * len(taken) * taken.step <= whole:
-        raise NotResizableError("it takes a fixed range of cells")
+        raise CannotRewrite("it takes a fixed range of cells")
     end = length(axis, tracer.dims) - (whole - taken.stop)
     return taken.start, end, rescaled(axis, Fraction(1, taken.step), len(taken), tracer.exported)
 
@@ -198,7 +198,7 @@ def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     axis = tracer.axes(source)[at]
     if varies(axis) and indices not in tracer.traced:
         if tracer.shape(source)[at] > 1:
-            raise NotResizableError("it takes cells by their numbers")
+            raise CannotRewrite("it takes cells by their numbers")
         return reshape(tracer, node)  # it drops a batch axis
     result = inferred(tracer, node)
     per_image = node.op_type == "Gather" and tracer.axes(indices)[:1] == [(BATCH,)]
@@ -239,7 +239,7 @@ def scatter(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     if node.input[1] in tracer.traced or any(
         (indices[..., a] != coordinates[a]).any() for a in varying
     ):
-        raise NotResizableError("it writes to cells by their numbers")
+        raise CannotRewrite("it writes to cells by their numbers")
     first = indices[tuple(slice(1 if varies(axis) else None) for axis in counts)]
     rebuilt = tracer.graph.constant(first, np.int64)
     for at in varying:
@@ -260,7 +260,7 @@ def matrix_product(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     rows = 0 if node.op_type == "Gemm" and tracer.parameter(node, "transA", 0) else -1
     columns = -1 if tracer.parameter(node, "transB", 0) or len(right) == 1 else -2
     if varies(left[rows]) != varies(right[columns]):
-        raise NotResizableError("it is a dense layer, with a weight for each cell")
+        raise CannotRewrite("it is a dense layer, with a weight for each cell")
     return inferred(tracer, node)
 
 

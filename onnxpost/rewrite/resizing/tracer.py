@@ -1,7 +1,6 @@
 """The state of a rewrite: each tensor's axes so far, and the graph that computes new constants."""
 
 from collections.abc import Mapping, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from onnxpost.graphs import Graph, Value
 from onnxpost.graphs.core.value import Size
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import attributes_of
-from onnxpost.rewrite.resizing.axes import Axis, Dims, length, varies
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import Axis, Dims, length, varies
 from onnxpost.rewrite.resizing.grids import continued
 
 
@@ -29,10 +29,10 @@ class Tracer:
         tensors: Tensors,
         exported: Mapping[str, int],
         dims: Dims,
-        taken: set[str],
+        model: GraphView,
     ) -> None:
         self.graph, self.tensors, self.exported, self.dims = graph, tensors, exported, dims
-        self.taken = taken
+        self.new_name = model.new_name
         self.traced: dict[str, list[Axis]] = {}  # the tensors that depend on the pixels
         self.added: dict[Value, str] = {}  # the outputs of `graph`
         self.grids: list[str] = []  # those of them that differ from cell to cell
@@ -55,12 +55,6 @@ class Tracer:
             return attributes[name]
         source = node.input[index] if 0 < index < len(node.input) else ""
         return self.tensors[source].tolist() if source else default
-
-    def new_name(self, label: str) -> str:
-        """A free name for a tensor or a node. The model may have been resized before."""
-        name = next(n for index in count() if (n := f"resized/{label}_{index}") not in self.taken)
-        self.taken.add(name)
-        return name
 
     def name_of(self, value: Value | Sequence[Size]) -> str:
         """The name under which the model's nodes can read a Value, or a vector of lengths."""

@@ -75,8 +75,7 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
 def restore_for(original: onnx.ModelProto, spliced: onnx.ModelProto) -> Restored:
     """The detector that `spliced` was built on, from the model that `attach` was given."""
     recipe = read_recipe(spliced)
-    # Only 0.1 stored no replaced metadata, and it changed nothing in a detector.
-    if recipe.options.standalone or recipe.chain or recipe.replaced_metadata is None:
+    if recipe.options.standalone or recipe.chain or recipe.from_0_1:
         return Restored(original, recipe.outputs)
     return restore(original, recipe.outputs)
 

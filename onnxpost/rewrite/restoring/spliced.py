@@ -1,25 +1,24 @@
 """Taking our own post-processing off a model again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.interface import class_names
 from onnxpost.model.prune import keep
 from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.options import FRAME_INPUT, OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
+from onnxpost.spec.schema import given
 from onnxpost.spec.vocabularies import UNUSED
 
 _PREFIX = "onnxpost/"
 # What carries over to the next `attach`: the thresholds, and what the detector expects of images.
 _KEPT_THRESHOLDS = ("score", "iou", "sigma", "max_det")
 _KEPT_OPTIONS = (*_KEPT_THRESHOLDS, "size", "stride", "fit", "fill", "channels", "mean", "std")
-_PREDICTOR_KEYS = ("stride", "imgsz", "batch", "channels", "end2end", "task", "kpt_shape")
 
 
 def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
@@ -39,7 +38,8 @@ def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto
     for values in (graph.input, graph.initializer):
         keep(values, lambda value: value.name not in added and not value.name.startswith(_PREFIX))
     read = {name for node in graph.node for name in reads(node)}
-    _declare_inputs(graph, model, read - tensor_names(graph))
+    declared = onnx.shape_inference.infer_shapes(model).graph if recipe.from_0_1 else graph
+    _declare_inputs(graph, declared.value_info, read - tensor_names(graph))
     # The detector's outputs were kept as descriptions of tensors.
     ours = set(map(recipe.spliced_name, recipe.outputs))
     described = {value.name: value for value in graph.value_info}
@@ -47,7 +47,8 @@ def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto
     del graph.output[:]
     graph.output.extend(described[name] for name in ends if name in tensor_names(graph))
     rename(graph, {new: old for old, new in recipe.renamed.items()})
-    helper.set_model_props(detector, _own_metadata(model, recipe))
+    metadata = metadata_of(model) | recipe.replaced_metadata | {RECIPE_KEY: None}
+    helper.set_model_props(detector, given(metadata))
     return detector
 
 
@@ -85,24 +86,11 @@ def given_names(recipe: Recipe) -> list[str] | None:
     return [recipe.names.get(label, UNUSED) for label in range(count)]
 
 
-def _declare_inputs(graph: onnx.GraphProto, spliced: onnx.ModelProto, names: set[str]) -> None:
+def _declare_inputs(
+    graph: onnx.GraphProto, described: Iterable[onnx.ValueInfoProto], names: set[str]
+) -> None:
     """Make inputs again of the tensors that our preprocessing computed."""
-    described = list(graph.value_info)
-    if not names <= {value.name for value in described}:  # 0.1 kept no description of the image
-        described = list(onnx.shape_inference.infer_shapes(spliced).graph.value_info)
     inputs = [value for value in described if value.name in names] + list(graph.input)
     del graph.input[:]
     graph.input.extend(inputs)
     keep(graph.value_info, lambda value: value.name not in names)
-
-
-def _own_metadata(model: onnx.ModelProto, recipe: Recipe) -> dict[str, str]:
-    metadata = metadata_of(model)
-    before = recipe.replaced_metadata
-    if before is None and recipe.options.output_layout.for_ultralytics:  # 0.1 did not record them
-        before = {"end2end": str(recipe.head.has("label"))}
-        if metadata.get("author") != "Ultralytics":
-            numbered = all(str(label) == name for label, name in class_names(model).items())
-            before = dict.fromkeys([*_PREDICTOR_KEYS, *["names"] * numbered])
-    restored = metadata | (before or {}) | {RECIPE_KEY: None}
-    return {key: value for key, value in restored.items() if value is not None}

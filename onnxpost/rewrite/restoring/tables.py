@@ -29,7 +29,7 @@ _SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
 
 
 @dataclass(frozen=True)
-class Rows:
+class PerAnchor:
     """A tensor with a row for each anchor."""
 
     name: str
@@ -94,7 +94,7 @@ class Tables:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
         return Head.parse(fields), outputs
 
-    def _level(self, names: list[str]) -> tuple[Rows, list[Rows]]:
+    def _level(self, names: list[str]) -> tuple[PerAnchor, list[PerAnchor]]:
         first = max((self._values[name] for name in names[1:]), key=lambda v: v.shape[-1] == 4)
         sides = [length for length in first.shape[self._batch > 1 :] if length > 1]
         if not first.size or not sides:
@@ -104,8 +104,8 @@ class Tables:
 
     def _geometry(
         self,
-        scores: Rows,
-        reported: list[Rows],
+        scores: PerAnchor,
+        reported: list[PerAnchor],
         fields: dict[str, Any],
         settings: Settings,
     ) -> dict[str, tuple[int, list[int]]]:
@@ -144,11 +144,11 @@ class Tables:
 
     def _scored(
         self,
-        scores: Rows,
-        tables: dict[str, Rows],
+        scores: PerAnchor,
+        tables: dict[str, PerAnchor],
         fields: dict[str, Any],
         settings: Settings,
-    ) -> dict[str, Rows]:
+    ) -> dict[str, PerAnchor]:
         """A level's tables, with those of its scores."""
         if not settings.logits and not are_probabilities(scores.rows):
             raise Unreadable("the scores that it compares are not between 0 and 1")
@@ -182,7 +182,7 @@ class Tables:
         fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
         return tables | {"classes": scores}
 
-    def _table(self, name: str, anchors: int) -> Rows:
+    def _table(self, name: str, anchors: int) -> PerAnchor:
         """The first tensor with these values, which spares the detector copies and transposes."""
         value, batch = self._values[name], self._batch
         if value.size % (batch * anchors):
@@ -199,13 +199,13 @@ class Tables:
             for order, same in (("BNC", rows), ("BCN", rows.T)):
                 each = self._values[other]
                 if each.ndim == 3 and np.array_equal(each[0], same, equal_nan=True):
-                    return Rows(other, order, rows, self._watcher.dtypes[other])
+                    return PerAnchor(other, order, rows, self._watcher.dtypes[other])
         shape[0] = 0 if value.ndim > 1 and len(value) == batch else batch  # 0 keeps a dynamic batch
-        return Rows(
+        return PerAnchor(
             self._old.add("Reshape", name, np.array(shape)), axes, rows, self._watcher.dtypes[name]
         )
 
-    def _columns(self, table: Rows, order: list[int]) -> Rows:
+    def _columns(self, table: PerAnchor, order: list[int]) -> PerAnchor:
         if order == list(range(table.rows.shape[1])):
             return table
         name = self._old.add("Gather", table.name, np.array(order), axis=table.axes.index("C"))
@@ -227,13 +227,13 @@ class Tables:
         return self._unreduced(node.input[0]) if one_image or node.op_type == "ReduceMax" else name
 
 
-def _declared(table: Rows, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
+def _declared(table: PerAnchor, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
     lengths = {"B": batch, "N": len(table.rows) if fixed else None, "C": table.rows.shape[1]}
     dtype = helper.np_dtype_to_tensor_dtype(table.dtype)
     return helper.make_tensor_value_info(table.name, dtype, [lengths[axis] for axis in table.axes])
 
 
-def _is_geometry(table: Rows, scores: Rows) -> Array:
+def _is_geometry(table: PerAnchor, scores: PerAnchor) -> Array:
     """For each column, whether it holds anything but scores or whole numbers, such as labels."""
     rows = np.nan_to_num(table.rows)
     is_score = np.isin(rows[:_SAMPLE], scores.rows[:_SAMPLE]).all(0) & (rows < 1).all(0)

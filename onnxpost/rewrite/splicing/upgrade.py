@@ -8,7 +8,7 @@ from onnxpost.graphs.core.builder import OLDEST_OPSET
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import Session, same_but_for_rounding
-from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of, required_inputs
+from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of
 
 
 def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
@@ -23,6 +23,8 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
         raise OnnxpostError(
             f"cannot convert the model from opset {opset_of(model)}: {error}\n{advice}"
         ) from None
+    # Weights listed as inputs would be overridable, which stops onnxruntime from folding them.
+    converted = freeze(converted)
     _tidy(converted, model)
     feeds = made_up_feeds(model)
     before, after = Session(freeze(model))(feeds), Session(converted)(feeds)
@@ -38,10 +40,6 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
 def _tidy(converted: onnx.ModelProto, original: onnx.ModelProto) -> None:
     least_ir = helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
     converted.ir_version = max(original.ir_version, least_ir)
-    # Weights listed as inputs would be overridable, which stops onnxruntime from folding them.
-    inputs = required_inputs(converted.graph)
-    del converted.graph.input[:]
-    converted.graph.input.extend(inputs)
     # The converter leaves its nodes unnamed, which some onnxruntime versions refuse.
     taken = all_names(converted.graph)
     nodes = [node for graph in all_graphs(converted.graph) for node in graph.node]

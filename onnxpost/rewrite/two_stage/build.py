@@ -21,8 +21,7 @@ from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
 from onnxpost.rewrite.splicing.outputs import publish
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.rewrite.two_stage.fit import Parts
-from onnxpost.rewrite.two_stage.graph import ChainGraph
-from onnxpost.rewrite.two_stage.part import Part
+from onnxpost.rewrite.two_stage.part import ChainGraph, Part
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT
 

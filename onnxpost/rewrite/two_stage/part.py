@@ -1,16 +1,30 @@
-"""A network that is run on pooled regions: the box head or the mask head."""
+"""A network that is run on pooled regions, the box head or the mask head, and calling it."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx import helper
 
 from onnxpost.errors import OnnxpostError, shape_text
+from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.core.emit import Node
+from onnxpost.graphs.core.value import quotient
 from onnxpost.model.interface import dtype_of
 from onnxpost.model.runtime import RuntimeRefusal, Session
-from onnxpost.model.structure import copy_of, declared_shape, inlined, producers, required_inputs
+from onnxpost.model.structure import (
+    all_graphs,
+    all_names,
+    copy_of,
+    declared_shape,
+    inlined,
+    rename,
+    required_inputs,
+)
+from onnxpost.model.view import GraphView
 from onnxpost.rewrite.splicing.upgrade import upgrade
 
 _TRIAL_REGIONS = 3
@@ -88,17 +102,77 @@ class Part:
 def _giving_logits(model: onnx.ModelProto, role: str, activation: str) -> onnx.ModelProto:
     """A copy without local functions, read before a last `activation`: we apply our own."""
     model = copy_of(inlined(model))
-    made_by = producers(model.graph)
+    view = GraphView(model.graph)
     for value in model.graph.output:
-        name = value.name
-        while name in made_by and made_by[name].op_type in ("Identity", "Cast"):
-            name = made_by[name].input[0]
-        if (node := made_by.get(name)) and node.op_type in ("Softmax", "Sigmoid"):
+        node = view.source(value.name, ("Identity", "Cast"))
+        if node.op_type in ("Softmax", "Sigmoid"):
             if node.op_type != activation:
                 raise OnnxpostError(
                     f"the {role} ends in a {node.op_type}, but the {role} of an R-CNN takes a "
                     f"{activation}, which would give other scores: give such a detector's parts"
                 )
-            node.op_type = "Identity"
-            del node.attribute[:]
+            view.become(node, "Identity", node.input[0])
     return model
+
+
+class ChainGraph(Graph):
+    """A Graph in which parts can be called. Their nodes and weights are copied in unchanged."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        self._parts: dict[str, Part] = {}
+
+    def call(self, part: Part, regions: Value) -> list[Value]:
+        """The part's outputs as float32, for one region or more."""
+        with self.scope(part.role.replace(" ", "_")):
+            regions, rows = regions.astype(part.dtype), part.rows
+            if rows is None:
+                return self._placeholder(part, regions)
+            count = self.pack([regions.size()])
+
+            def trip(chunk: Value) -> list[Value]:
+                places = (ops.arange(self, rows) + chunk * rows) % count
+                return self._placeholder(part, regions[places])
+
+            stacks = self.loop(trip, [], quotient(count + rows - 1, rows))
+            return [
+                stack.reshape(-1, *sample.shape[1:])[:count]
+                for stack, sample in zip(stacks, part.samples, strict=True)
+            ]
+
+    def _placeholder(self, part: Part, regions: Value) -> list[Value]:
+        """One node, named for the part's role, which `to_graph` replaces by the part."""
+        self._parts[part.role] = part
+        outputs = [self._value("output", s.dtype, (None, *s.shape[1:])) for s in part.samples]
+        self._bodies[-1].nodes.append(Node(part.role, [regions], outputs, {}))
+        return [output.astype(np.float32) for output in outputs]
+
+    def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
+        graph = super().to_graph(taken)
+        for body in all_graphs(graph):
+            for index in reversed(range(len(body.node))):
+                if part := self._parts.get(body.node[index].op_type):
+                    call = body.node.pop(index)
+                    inner = _prefixed(part.model, f"{call.output[0]}/")
+                    graph.initializer.extend(inner.initializer)
+                    for offset, node in enumerate(_wired(inner, call.input, call.output)):
+                        body.node.insert(index + offset, node)
+        return graph
+
+
+def _prefixed(model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
+    graph = copy_of(model).graph
+    rename(graph, {name: prefix + name for name in all_names(graph) if name})
+    for index, node in enumerate(node for each in all_graphs(graph) for node in each.node):
+        node.name = f"{prefix}{index}_{node.name or node.op_type}"
+    return graph
+
+
+def _wired(
+    graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]
+) -> list[onnx.NodeProto]:
+    def link(source: str, target: str) -> onnx.NodeProto:
+        return helper.make_node("Identity", [source], [target], f"{target}/link")
+
+    entry = link(inputs[0], required_inputs(graph)[0].name)
+    return [entry, *graph.node, *map(link, (value.name for value in graph.output), outputs)]

@@ -10,7 +10,7 @@ from onnx import helper
 import onnxpost
 from onnxpost.check.verification.overrides import override_input, tagged_nodes, with_overrides
 from onnxpost.graphs import ops
-from onnxpost.rewrite.fusing.tags import FEW
+from onnxpost.rewrite.fusing.table import FEW
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.workflows.attach import attach_and_report

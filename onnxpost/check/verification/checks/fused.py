@@ -26,7 +26,7 @@ from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.decode.tables import as_table
 from onnxpost.reference.suppression.candidates import shorter_sides
-from onnxpost.rewrite.fusing.tags import ANCHORS, FEW, ROWS
+from onnxpost.rewrite.fusing.table import ANCHORS, FEW, ROWS
 from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe
 

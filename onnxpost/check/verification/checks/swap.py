@@ -1,7 +1,6 @@
 """Checking that a detector, with hard NMS at its old thresholds, finds what it found before."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +17,7 @@ from onnxpost.model.structure import (
     set_outputs,
     stored_tensors,
 )
+from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of, read_columns
 from onnxpost.reference.detections import suppress
@@ -27,6 +27,7 @@ from onnxpost.reference.suppression.candidates import Pairs, ranks, select
 from onnxpost.reference.suppression.pairwise import overlaps_with
 from onnxpost.rewrite.restoring import Restored
 from onnxpost.rewrite.restoring.nms import Swap
+from onnxpost.rewrite.restoring.selection import is_nms
 from onnxpost.rewrite.restoring.settings import Settings
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import MOST_DETECTIONS, Options
@@ -104,23 +105,14 @@ def _add_ceiling(graph: onnx.GraphProto, settings: Settings, options: Options) -
     if settings.indices:
         set_outputs(graph, [settings.indices])
 
-    def before(
-        node: onnx.NodeProto, at: int, op_type: str, *inputs: str, **attributes: Any
-    ) -> onnx.NodeProto:
-        node.input[at] = name = f"onnxpost/{op_type}/{at}/{node.output[0]}"
-        return helper.make_node(op_type, inputs, [name], name, **attributes)
-
-    for body in all_graphs(graph):
-        for position, node in reversed([*enumerate(body.node)]):
-            added = [
-                before(node, at, "Constant", value=numpy_helper.from_array(value))
-                for at, (name, value) in enumerate(zip(node.input[2:], values, strict=False), 2)
-                if node.op_type == "NonMaxSuppression" and name in fed
-            ]
-            if at := readers.get(node.output[0]):
-                added.append(before(node, at, "Min", node.input[at], _CEILING))
-            for new in reversed(added):
-                body.node.insert(position, new)
+    for depth, body in enumerate(all_graphs(graph)):
+        view = GraphView(body, f"onnxpost/{depth}")
+        for node in [n for n in body.node if n.output[0] in readers or is_nms(n)]:
+            with view.before(node):
+                for at, (name, value) in enumerate(zip(node.input[2:], values, strict=False), 2):
+                    node.input[at] = view.constant(value) if name in fed else name
+                if at := readers.get(node.output[0], 0):
+                    node.input[at] = view.add("Min", node.input[at], _CEILING)
 
 
 def _compare(

@@ -1,7 +1,8 @@
-"""The length of a tensor's axis, as a formula in the input's batch, height and width.
+"""Where the cells of feature maps lie along a tensor's axes. Resizing and fusing both trace this.
 
-An axis is a product of factors, outermost first. For example, the 8,400 anchors of YOLOv8 are
-one factor that concatenates the axes (H/8, W/8), (H/16, W/16) and (H/32, W/32).
+An axis is a product of factors, outermost first, which are numbers or follow a batch, a height or
+a width. For example, the 8,400 anchors of YOLOv8 are one factor that concatenates the axes
+(H/8, W/8), (H/16, W/16) and (H/32, W/32).
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from typing import overload
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Size, quotient
 
-# The input's lengths under the keys "B", "H" and "W": ints, or Values for a dynamic model.
+# Lengths under the keys "B", "H" and "W": ints, or Values for a dynamic model.
 Dims = Mapping[str, Size]
 
 
-class NotResizableError(Exception):
-    """A node cannot follow the input's shape. The message says why."""
+class CannotRewrite(Exception):
+    """A node cannot follow the input's shape, or run on single cells. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ def varies(axis: Axis) -> bool:
     return not all(isinstance(factor, int) for factor in axis)
 
 
+def dims_of(*axes: Axis) -> str:
+    """Which of B, H and W lie along these axes, in their order."""
+    return "".join(factor.dim for axis in axes for factor in axis if isinstance(factor, Side))
+
+
+def multiple(axis: Axis) -> int:
+    """The product of an axis's plain numbers."""
+    return math.prod(factor for factor in axis if isinstance(factor, int))
+
+
 @overload
 def length(axis: Axis, dims: Mapping[str, int]) -> int: ...
 @overload
@@ -81,19 +92,19 @@ def rescaled(axis: Axis, scale: Fraction, result: int, exported: Mapping[str, in
         return axis
     match [factor for factor in axis if not isinstance(factor, int)]:
         case [Side() as side]:
-            times = scale * math.prod(factor for factor in axis if isinstance(factor, int))
+            times = scale * multiple(axis)
             if (stride := side.stride * side.parts / times).denominator == 1:
                 cells = Fraction(exported[side.dim], int(stride))
                 # Where the stride does not divide the side, the result shows which way it rounds.
                 up = result >= math.ceil(cells)
                 extra = result - (math.ceil(cells) if up else math.floor(cells))
                 return (Side(side.dim, int(stride), int(extra * stride + up * (stride - 1))),)
-    raise NotResizableError("it slides over something that is no side of a feature map")
+    raise CannotRewrite("it slides over something that is no side of a feature map")
 
 
 def reshaped(axes: Sequence[Axis], shape: Sequence[int], exported: Mapping[str, int]) -> list[Axis]:
     """The same factors, in the same order, grouped into axes that had these lengths."""
-    pending, result = _merged([factor for axis in axes for factor in axis]), list[Axis]()
+    pending, result = [*merged([factor for axis in axes for factor in axis])], list[Axis]()
     for at, wanted in enumerate(shape):
         axis: list[Factor] = []
         while pending and _exact(axis, exported) < wanted:
@@ -128,22 +139,22 @@ def _split(
             return replace(factor, parts=factor.parts * int(inner)), int(inner)
         case Concatenated(axes) if inner.denominator == 1:
             # Each level was flattened together with its columns.
-            ends = [(axis[:-1], axis[-1]) for axis in map(_merged, axes)]
+            ends = [(axis[:-1], axis[-1]) for axis in map(merged, axes)]
             levels = [(*a, n // inner) for a, n in ends if isinstance(n, int) and not n % inner]
             if len(levels) == len(axes):
                 return Concatenated(tuple(levels)), int(inner)
-    raise NotResizableError("it cuts across the cells of a feature map")
+    raise CannotRewrite("it cuts across the cells of a feature map")
 
 
-def _merged(factors: Sequence[Factor]) -> list[Factor]:
-    """With each run of plain numbers multiplied out."""
-    merged: list[Factor] = []
+def merged(factors: Sequence[Factor]) -> Axis:
+    """With each run of plain numbers multiplied out, and without ones."""
+    result: list[Factor] = []
     for factor in factors:
-        if merged and isinstance(factor, int) and isinstance(last := merged[-1], int):
-            merged[-1] = last * factor
+        if result and isinstance(factor, int) and isinstance(last := result[-1], int):
+            result[-1] = last * factor
         else:
-            merged.append(factor)
-    return [factor for factor in merged if factor != 1]
+            result.append(factor)
+    return tuple(factor for factor in result if factor != 1)
 
 
 def _exact(factors: Sequence[Factor], exported: Mapping[str, int]) -> Fraction:
