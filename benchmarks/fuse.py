@@ -25,7 +25,7 @@ from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runne
 from onnxpost.model.prune import freeze
 from onnxpost.model.structure import extract
 from onnxpost.reference.frames.preprocess import prepare
-from onnxpost.rewrite.fusing.tags import ANCHORS
+from onnxpost.rewrite.fusing.table import ANCHORS
 from onnxpost.spec.options import Options
 from onnxpost.spec.priors import MOST_LEVELS
 from onnxpost.spec.recipe import read_recipe

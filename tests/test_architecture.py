@@ -16,6 +16,7 @@ LAYERS = [
     {"spec"},
     {"model"},
     {"graphs", "reference"},
+    {"axes"},
     {"heads", "restoring", "resizing"},
     {"splicing"},
     {"fusing", "two_stage", "inference"},

@@ -1,6 +1,5 @@
 """Copies of a fused model in which inner tensors become inputs or outputs."""
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,11 +14,8 @@ from onnxpost.spec.recipe import Recipe
 
 def tagged_nodes(model: onnx.ModelProto, recipe: Recipe, tag: str) -> list[onnx.NodeProto]:
     """The nodes, in any subgraph, whose output has this tag."""
-    nodes = [node for node in all_nodes(model) if node.output]
-    if recipe.tags is None:  # version 0.1 stored no tags, but ended these tensors' names in them
-        pattern = re.compile(rf"onnxpost/(.+/fuse/|select/)?{tag}(_\d+)?")
-        return [node for node in nodes if pattern.fullmatch(node.output[0])]
-    return [node for node in nodes if node.output[0] in recipe.tags.get(tag, ())]
+    names = (recipe.tags or {}).get(tag, ())
+    return [node for node in all_nodes(model) if node.output and node.output[0] in names]
 
 
 def with_overrides(
