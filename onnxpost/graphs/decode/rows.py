@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode import coders
 from onnxpost.graphs.decode.coders import InputSize as InputSize
 from onnxpost.graphs.decode.priors import level_sizes
-from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.spec.head import Column, Head, Tensor
 
 # Room for rounding in a bound: half-precision sums, and sigmoids that dip below 0.
@@ -102,7 +103,8 @@ def _positions(passed: Value) -> Value:
 
 def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
     """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
-    levels = [[table.all_rows() for _, table in level] for level in head.by_level(tables)]
+    dense = cast(Sequence[DenseTable], tables)  # the options that come here exclude --fuse
+    levels = [[table.all_rows() for _, table in level] for level in head.by_level(dense)]
     joined = [ops.concat(part, 1) for part in zip(*levels, strict=True)]
     if blanks:
         joined = [

@@ -29,9 +29,6 @@ class Table(Protocol):
     def rows(self, image: Size, anchors: Value) -> Value:
         """[n, width]: the rows of one image at ascending `anchors`; or an image for each anchor."""
 
-    def all_rows(self) -> Value:
-        """[B, N, width]: every row."""
-
 
 class DenseTable:
     """A table over a tensor that exists whole. It is never transposed or copied."""
@@ -95,6 +92,7 @@ class DenseTable:
         return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
 
     def all_rows(self) -> Value:
+        """[B, N, width]: every row."""
         table = self._tensor
         if not self._columns_last:
             table = self._shaped(self.batch * self._stacked, self._width, self._cells)

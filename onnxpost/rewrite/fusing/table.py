@@ -96,9 +96,6 @@ class FusedTable:
     def rows(self, image: Size, anchors: Value) -> Value:
         return self.group.rows(image, anchors)[self.output]
 
-    def all_rows(self) -> Value:
-        raise NotImplementedError("only --static asks for this, and it is refused with --fuse")
-
     def _largest(self, segment: Segment, span: slice) -> Value:
         logits, steps = split_increasing(segment.columns[0, :, span])
         (stacked, count), inner = logits.shape, segment.adjacent_anchors
