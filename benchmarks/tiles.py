@@ -1,10 +1,12 @@
-"""`--tile` beside SAHI, with yolov8n on 4K mosaics of the COCO photos: accuracy and speed."""
+"""`--tile` beside SAHI, with yolov8n on 4K mosaics of the COCO photos and on enlarged ones."""
 
 import json
 import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,30 +21,42 @@ from benchmarks.harness import in_turns, photos, print_table, zoo
 COLUMNS, ROWS, CELL = 6, 4, (640, 540)
 MOSAICS, SCORE, MOST = 8, 0.05, 1000
 MERGES = [(kind, metric) for kind in ("NMS", "NMM", "GREEDYNMM") for metric in ("IOU", "IOS")]
+WAYS = {"The whole frame alone": {"preprocess": True}, "`--tile 640`": {"tile": 640}}
 Detect = Callable[[np.ndarray], np.ndarray]  # a frame to rows of x1, y1, x2, y2, score, class
 
 
-def mosaics(count: int = MOSAICS) -> tuple[list[np.ndarray], list[dict]]:
-    """Frames of 3840 by 2160 with 24 photos each, and their labels in COCO's form."""
-    labels = json.loads((zoo() / "coco" / "instances.json").read_text("utf-8"))
+def labelled(path: Path, frame: int, gain: float, corner: tuple[int, int] = (0, 0)) -> list[dict]:
+    """A photo's objects in COCO's form, after it was scaled and put at a corner of a frame."""
+    labels = coco_labels()
     classes = sorted(category["id"] for category in labels["categories"])
-    frames = [Image.new("RGB", (3840, 2160), (114,) * 3) for _ in range(count)]
     objects = []
+    for each in (each for each in labels["annotations"] if each["image_id"] == int(path.stem)):
+        box = np.multiply(each["bbox"], gain) + np.array([*corner, 0, 0])
+        placed = {"image_id": frame, "bbox": box, "area": box[2:].prod()}
+        objects.append(each | placed | {"category_id": classes.index(each["category_id"])})
+    return objects
+
+
+@cache
+def coco_labels() -> dict:
+    return json.loads((zoo() / "coco" / "instances.json").read_text("utf-8"))
+
+
+def scaled(path: Path, room: tuple[int, int]) -> tuple[Image.Image, float]:
+    photo = Image.open(path).convert("RGB")
+    gain = min(np.divide(room, photo.size))
+    size = round(photo.width * gain), round(photo.height * gain)
+    return photo.resize(size, Image.Resampling.BILINEAR), gain
+
+
+def mosaics(count: int = MOSAICS) -> tuple[list[np.ndarray], list[dict]]:
+    """Frames of 3840 by 2160 with 24 photos each, and their labels."""
+    frames, objects = [Image.new("RGB", (3840, 2160), (114,) * 3) for _ in range(count)], []
     for index, path in enumerate(photos()[: count * COLUMNS * ROWS]):
         frame, row, column = map(int, np.unravel_index(index, (count, ROWS, COLUMNS)))
-        photo, corner = Image.open(path).convert("RGB"), (column * CELL[0], row * CELL[1])
-        gain = min(np.divide(CELL, photo.size))
-        size = round(photo.width * gain), round(photo.height * gain)
-        frames[frame].paste(photo.resize(size, Image.Resampling.BILINEAR), corner)
-        for each in (each for each in labels["annotations"] if each["image_id"] == int(path.stem)):
-            box = np.multiply(each["bbox"], gain) + np.array([*corner, 0, 0])
-            placed = {
-                "id": len(objects) + 1,
-                "image_id": frame,
-                "bbox": box,
-                "area": box[2:].prod(),
-            }
-            objects.append(each | placed | {"category_id": classes.index(each["category_id"])})
+        (photo, gain), corner = scaled(path, CELL), (column * CELL[0], row * CELL[1])
+        frames[frame].paste(photo, corner)
+        objects += labelled(path, frame, gain, corner)
     return [np.asarray(frame) for frame in frames], objects
 
 
@@ -126,10 +140,9 @@ def accuracy() -> None:
     from sahi.predict import POSTPROCESS_NAME_TO_CLASS
 
     (frames, objects), sahi = mosaics(), Sahi()
-    ways = {"The whole frame alone": {"preprocess": True}, "`--tile 640`": {"tile": 640}}
     rows = [
         [name, average_precision([*map(ours(fuse=True, **options), frames)], objects)]
-        for name, options in ways.items()
+        for name, options in WAYS.items()
     ]
     unmerged = [sahi.objects(frame, "NMS", "IOU", 1.0) for frame in frames]
     for kind, metric in MERGES:
@@ -138,6 +151,20 @@ def accuracy() -> None:
             found = [rows_of(merge(list(each))) for each in unmerged]
             rows.append([f"SAHI, {kind}, {metric} {threshold}", average_precision(found, objects)])
     print_table(["Method", "AP"], rows)
+
+
+def enlarged() -> None:
+    """Large objects, in which tiles must not find others."""
+    frames, objects, rows = [], [], []
+    for index, path in enumerate(photos()[::4]):
+        photo, gain = scaled(path, (1920, 1920))
+        frames.append(np.asarray(photo))
+        objects += labelled(path, index, gain)
+    for name, options in WAYS.items():
+        found = [*map(ours(fuse=True, **options), frames)]
+        confident = sum((each[:, 4] > 0.25).sum() for each in found)
+        rows.append([name, average_precision(found, objects), confident])
+    print_table(["Method", "AP", "Boxes above 0.25"], rows)
 
 
 def speed() -> None:
@@ -155,5 +182,5 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("accuracy", "speed"):
-        {"accuracy": accuracy, "speed": speed}[part]()
+    for part in sys.argv[1:] or ("accuracy", "enlarged", "speed"):
+        {"accuracy": accuracy, "enlarged": enlarged, "speed": speed}[part]()

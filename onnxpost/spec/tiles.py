@@ -9,6 +9,11 @@ from onnxpost.spec.options import YUV_FORMATS, Options
 EDGE_MARGIN = 0.01
 # Boxes of two tiles show one object if their IoU is above this, where both tiles can see.
 SAME_OBJECT_IOU = 0.5
+# The least side of a large box, as a share of the frame's longer side and in a detector's pixels.
+_LARGE_SHARE, _LARGE_PIXELS = 0.08, 50
+# A fragment or a large box is part of a large box of the whole frame that covers this share of
+# it, and has this share of its score.
+PART_COVER, PART_SCORE = 0.3, 0.3
 # A tile's scores before Soft-NMS lowered them, so that the merge lowers each only once.
 RAW_SCORES = "onnxpost/raw_scores"
 _MOST_TILES = 10_000
@@ -19,6 +24,15 @@ def tile_step(options: Options) -> int:
     assert options.tile is not None
     step = options.tile - int(options.overlap * options.tile)
     return step - step % 2 if options.pixels in YUV_FORMATS else step
+
+
+def large_side(options: Options) -> float:
+    """The share of the frame's longer side above which a box is large.
+
+    The run on the whole frame sees such an object well, and a tile sees too little around it. The
+    tile's side stands for the detector's.
+    """
+    return max(_LARGE_SHARE, _LARGE_PIXELS / (options.tile or 1))
 
 
 def refuse_too_many_tiles(size: tuple[int, int], options: Options) -> None:

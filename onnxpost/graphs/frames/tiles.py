@@ -6,12 +6,19 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.detections import Detections, pad, suppress
-from onnxpost.graphs.geometry.iou import extents, overlap, sides
+from onnxpost.graphs.geometry.iou import Sides, extents, overlap, sides
 from onnxpost.graphs.geometry.rotated import with_angles
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
 from onnxpost.spec.conventions import FARTHEST
 from onnxpost.spec.options import Options
-from onnxpost.spec.tiles import EDGE_MARGIN, SAME_OBJECT_IOU, tile_step
+from onnxpost.spec.tiles import (
+    EDGE_MARGIN,
+    PART_COVER,
+    PART_SCORE,
+    SAME_OBJECT_IOU,
+    large_side,
+    tile_step,
+)
 
 # Times these, every coordinate of a box grows outwards, so that Min intersects and Max unites.
 _OUTWARDS = [-1, -1, 1, 1]
@@ -41,7 +48,9 @@ def tile_windows(graph: Graph, size: tuple[Size, Size], options: Options) -> Val
 def merge_tiles(windows: Value, found: Detections, params: NmsParams, classes: int) -> Detections:
     """One frame's padded detections, from those [T, K, ...] of each window, in its own pixels."""
     graph, most, windows = windows.graph, params.options.max_det, windows.astype(np.float32)
-    places = ops.nonzero(found["scores"] > 0)
+    # The first row always counts, if only with the score 0: WebGPU cannot reduce an empty tensor.
+    scores = found["scores"].reshape(-1)
+    places = ops.nonzero((scores > 0) | ops.arange(graph, scores.size()).equals(0))
     rows = {
         name: each.reshape(-1, *(each.size(n) for n in range(2, each.rank)))[places]
         for name, each in found.items()
@@ -61,46 +70,67 @@ def merge_tiles(windows: Value, found: Detections, params: NmsParams, classes: i
     return {name: value[None] for name, value in (pad(kept, most, numbers) | extras).items()}
 
 
-@scoped("fragments")
+@scoped("join")
 def _join_fragments(
     boxes: Value, scores: Value, labels: Value, tiles: Value, windows: Value, params: NmsParams
 ) -> list[Value]:
-    """The boxes and scores without the fragments that a whole box or a better fragment explains.
+    """The boxes and scores, with the score 0 for each box that shows only a part of an object.
 
-    Those get the score 0. A fragment that stays grows to cover the other fragments of its object.
+    Of the fragments of one object, the best may stay, and grows to cover the others.
     """
     graph, margin = boxes.graph, EDGE_MARGIN * (params.options.tile or 0)
     hulls, limits = _upright_hulls(boxes) * _OUTWARDS, windows * _OUTWARDS
-    at_inner_edge = (hulls > limits[tiles] - margin) & (limits < limits[:1])[tiles]
-    is_cut = _any(at_inner_edge)
+    is_cut = _any((hulls > limits[tiles] - margin) & (limits < limits[:1])[tiles])
     hulls = ops.minimum(hulls, limits[tiles])
+    longest = ops.reduce_max(windows[:1], 1) * large_side(params.options)
+    is_large = _any(hulls[:, 2:] + hulls[:, :2] > longest)
+    # Larger for a better box, and equal for no two, so that Max also finds the best fragment.
+    best_first = ops.stable_top_k(scores, scores.size())[1]
+    ranks = ops.put_along(scores, best_first, -ops.arange(graph, scores.size()).astype(np.float32))
 
-    def one_tile(tile: Value, boxes: Value, remaining: Value) -> list[Value]:
-        own = ops.nonzero(is_cut & tiles.equals(tile))
+    def one_tile(tile: Value, own: Value, groups: Value, remaining: Value) -> list[Value]:
         # Only the boxes that reach into this tile are compared, so the cost is linear in tiles.
-        near = ops.nonzero(~_any(hulls + limits[tile][[2, 3, 0, 1]] < 0))
+        near = ops.nonzero(~_any(hulls + limits[tile][[2, 3, 0, 1]] < 0) | tiles.equals(tile))
         mine, theirs, cut = hulls[own][:, None], hulls[near], is_cut[near]
         # A whole box must explain all of a fragment. Two fragments agree where both tiles see.
         seen = ops.minimum(mine, ops.where(cut[:, None], limits[tiles[near]], FARTHEST))
-        pair = (
-            sides(extents(x * _OUTWARDS, False)) for x in (seen, ops.minimum(theirs, limits[tile]))
-        )
+        pair = _sides(seen), _sides(ops.minimum(theirs, limits[tile]))
         same = (overlap(*pair).squeeze(2) > SAME_OBJECT_IOU) & ~tiles[near].equals(tile)
-        same = same & labels[own][:, None].equals(labels[near])
-        score, other = scores[own][:, None], scores[near]
-        better = ~cut | (other > score) | (other.equals(score) & (near < own[:, None]))
-        remaining = ops.put_along(remaining, own, ops.where(_any(same & better), 0, scores[own]))
-        if boxes.shape[1] == 4:  # rotated boxes have no union
-            parts = ops.concat([mine, ops.where(same[..., None], theirs, mine)], 1)
-            united = ops.reduce_max(parts, 1) * _OUTWARDS
-            boxes = graph.op("ScatterND", boxes, own[:, None], united)
-        return [boxes, remaining]
+        same = same & labels[own][:, None].equals(labels[near]) & is_cut[own][:, None]
+        covered = _area(ops.minimum(mine, theirs)) > _area(mine) * PART_COVER
+        covered = covered & (scores[near] > scores[own][:, None] * PART_SCORE)
+        is_part = _any((same & ~cut) | (covered & (is_large & tiles.equals(0))[near]))
+        is_part = is_part | (is_cut[own] & is_large[own] & ~_any(same))
+        linked = ops.where((same & cut)[..., None], groups[near], groups[own][:, None])
+        united = ops.maximum(ops.reduce_max(linked, 1), groups[own])
+        return [
+            graph.op("ScatterND", groups, own[:, None], united),
+            ops.put_along(remaining, own, ops.where(is_part, 0, scores[own])),
+        ]
 
-    def if_any_is_cut(tile: Value, *state: Value) -> list[Value]:
-        wanted = ops.not_empty(ops.nonzero(is_cut & tiles.equals(tile)))
-        return graph.branch(wanted, lambda: one_tile(tile, *state), lambda: state)
+    def if_any_is_in_doubt(tile: Value, *state: Value) -> list[Value]:
+        own = ops.nonzero((is_cut | is_large) & tiles.equals(tile) & (tile > 0))
+        return graph.branch(ops.not_empty(own), lambda: one_tile(tile, own, *state), lambda: state)
 
-    return graph.loop(if_any_is_cut, [boxes, scores], windows.size())
+    def all_tiles(_: Value, groups: Value, remaining: Value) -> list[Value]:
+        """Each pass takes a group's hull and best rank at least one tile further."""
+        grown, remaining = graph.loop(if_any_is_in_doubt, [groups, remaining], windows.size())
+        return [_any((grown > groups).reshape(1, -1)), grown, remaining]
+
+    first = [ops.concat([hulls, ranks[:, None]], 1), scores]
+    groups, remaining = graph.loop(all_tiles, first, scores.size(), graph.constant(True, np.bool_))
+    if boxes.shape[1] == 4:  # rotated boxes have no union
+        boxes = ops.where(is_cut[:, None], groups[:, :4] * _OUTWARDS, boxes)
+    return [boxes, ops.where(groups[:, 4] > ranks, 0, remaining)]
+
+
+def _sides(hulls: Value) -> Sides:
+    return sides(extents(hulls * _OUTWARDS, False))
+
+
+def _area(hulls: Value) -> Value:
+    lengths = ops.relu(hulls[..., 2:] + hulls[..., :2])
+    return lengths[..., 0] * lengths[..., 1]
 
 
 def _upright_hulls(boxes: Value) -> Value:

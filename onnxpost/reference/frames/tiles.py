@@ -5,7 +5,14 @@ import numpy as np
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.spec.options import YUV_FORMATS, Options
-from onnxpost.spec.tiles import EDGE_MARGIN, SAME_OBJECT_IOU, tile_step
+from onnxpost.spec.tiles import (
+    EDGE_MARGIN,
+    PART_COVER,
+    PART_SCORE,
+    SAME_OBJECT_IOU,
+    large_side,
+    tile_step,
+)
 
 
 def tile_windows(size: tuple[int, int], options: Options) -> Array:
@@ -33,25 +40,39 @@ def join_fragments(
     """Boxes [n, 4 or 5] in the frame and their scores, after fragments are dealt with.
 
     `tiles` [n] says in which of `windows` each box was found. A fragment is a box at an inner edge
-    of its tile. Its score becomes 0 if another tile has its object whole, or a better fragment of
-    it. An upright fragment grows to cover the other fragments of its object.
+    of its tile. Of the fragments of one object only the best keeps its score, and if it is upright
+    it grows to cover them all. A box that is only a part of an object gets the score 0 too.
     """
     own, margin = windows[tiles].astype(np.float32), EDGE_MARGIN * (options.tile or 0)
     hulls = _within(_upright_hulls(boxes), own)
     at_edge = np.c_[hulls[:, :2] < own[:, :2] + margin, hulls[:, 2:] > own[:, 2:] - margin]
     cut = (at_edge & (own != windows[0])).any(1)
-    joined, remaining = boxes.copy(), scores.copy()
+    longest = np.float32(large_side(options)) * np.float32(windows[0].max())
+    large = (hulls[:, 2:] - hulls[:, :2]).max(1) > longest
+    joined, remaining, groups = boxes.copy(), scores.copy(), np.arange(len(boxes))
+    for row in np.flatnonzero((cut | large) & (tiles > 0)):
+        wholes = hulls[(tiles == 0) & large & (scores > PART_SCORE * scores[row])]
+        if (_area(_within(wholes, hulls[row])) > PART_COVER * _area(hulls[row])).any():
+            remaining[row] = 0
     for row in np.flatnonzero(cut):
         others = np.flatnonzero((labels == labels[row]) & (tiles != tiles[row]))
         mine = np.where(cut[others, None], _within(hulls[row], own[others]), hulls[row])
         theirs = _within(hulls[others], own[row])
         same = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > SAME_OBJECT_IOU]
-        if any(not cut[other] or (scores[other], row) > (scores[row], other) for other in same):
+        if not cut[same].all() or (large[row] and not len(same)):
             remaining[row] = 0
-        elif boxes.shape[1] == 4:
-            parts = hulls[[row, *same]]
-            joined[row] = *parts[:, :2].min(0), *parts[:, 2:].max(0)
+        groups[np.isin(groups, groups[same[cut[same]]])] = groups[row]
+    for group in np.unique(groups[cut]):
+        rows = np.flatnonzero(groups == group)
+        best = rows[scores[rows].argmax()]
+        remaining[rows[rows != best]] = 0
+        if boxes.shape[1] == 4:
+            joined[best] = *hulls[rows, :2].min(0), *hulls[rows, 2:].max(0)
     return joined, remaining
+
+
+def _area(boxes: Array) -> Array:
+    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(-1)
 
 
 def _upright_hulls(boxes: Array) -> Array:

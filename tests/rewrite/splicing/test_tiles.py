@@ -25,20 +25,23 @@ SCENES = [generate_scene(seed) for seed in range(12)]
 MOSAIC = np.vstack([np.hstack([s.image for s in SCENES[row::3]]) for row in range(3)])
 TRUTH = np.vstack([s.boxes + [i // 3 * 160, i % 3 * 160] * 2 for i, s in enumerate(SCENES)])
 OLD = constant_detector([[[[0, 0, 9, 9], [9, 9, 99, 640]]], [[[0.1, 0.2], [0.1, 0.9]]]], opset=11)
-OPTIONS = Options(tile=100, max_det=4)
-WINDOWS = tile_windows((100, 180), OPTIONS)  # the whole frame, x from 0 to 100, x from 80 to 180
+OPTIONS = Options(tile=1000, max_det=5)
 
 
 def tiled(detector=SHAPES, **options):
     return onnxpost.attach(detector, **{"tile": 160, "verify": False} | options)
 
 
-def merged(*found, nms="hard"):
-    """Each of `found` is a window's number, a box from x1 to x2 in the frame, and its score."""
-    boxes, scores = np.zeros((3, 4, 4), np.float32), np.zeros((3, 4), np.float32)
+def merged(*found, nms="hard", width=180):
+    """Each of `found` is a window's number, a box from x1 to x2 in the frame, and its score.
+
+    The unit is 10 pixels. The windows are the whole frame, and tiles from 0, 80, 160 and so on.
+    """
+    windows = tile_windows((1000, 10 * width), OPTIONS)
+    boxes, scores = (np.zeros((len(windows), 5, *more), np.float32) for more in ([4], []))
     for row, (window, x1, x2, score) in enumerate(found):
-        left = WINDOWS[window, 0]
-        boxes[window, row], scores[window, row] = (x1 - left, 10, x2 - left, 30), score
+        x1, x2 = np.multiply([x1, x2], 10) - windows[window, 0]
+        boxes[window, row], scores[window, row] = (x1, 100, x2, 200), score
 
     def merge(windows, boxes, scores):
         params = NmsParams.of(windows.graph, OPTIONS.replace(nms=nms, score=0.01))
@@ -46,8 +49,8 @@ def merged(*found, nms="hard"):
         each = {"boxes": boxes, "scores": scores, "labels": labels}
         return tiles.merge_tiles(windows, each, params, 1)
 
-    result = evaluate(merge, WINDOWS, boxes, scores)
-    rows = np.c_[result["boxes"][0, :, ::2], result["scores"][0]][: result["count"][0]]
+    result = evaluate(merge, windows, boxes, scores)
+    rows = np.c_[result["boxes"][0, :, ::2] / 10, result["scores"][0]][: result["count"][0]]
     return rows.astype(float).round(3).tolist()
 
 
@@ -60,7 +63,8 @@ def merged(*found, nms="hard"):
         ([(0, 50, 140, 0.4), (1, 50, 100, 0.9), (2, 80, 140, 0.8)], [[50, 140, 0.4]]),
         ([(1, 50, 100, 0.7), (2, 80, 140, 0.8)], [[50, 140, 0.8]]),  # whole nowhere
         ([(1, 50, 100, 0.7), (2, 80, 140, 0.7)], [[50, 140, 0.7]]),
-        ([(1, 50, 100, 0.7)], [[50, 100, 0.7]]),
+        ([(1, 90, 100, 0.7)], [[90, 100, 0.7]]),
+        ([(1, 50, 100, 0.7)], []),  # large, and yet no other run sees anything there
         ([(2, 170, 180, 0.9), (1, 0, 10, 0.8)], [[170, 180, 0.9], [0, 10, 0.8]]),
     ],
 )
@@ -69,7 +73,36 @@ def test_a_fragment_neither_survives_beside_its_object_nor_suppresses_it(found, 
 
 
 def test_a_small_object_does_not_explain_a_large_fragment():
-    assert len(merged((1, 20, 100, 0.7), (2, 83, 98, 0.8))) == 2
+    found = (1, 20, 100, 0.7), (2, 80, 150, 0.6), (2, 83, 98, 0.8)
+    assert merged(*found) == [[83, 98, 0.8], [20, 150, 0.7]]
+
+
+def test_within_an_object_of_the_whole_frame_only_small_whole_boxes_are_objects():
+    whole, small, large, cut = (
+        (0, 5, 175, 0.5),
+        (1, 9, 20, 0.9),
+        (1, 30, 70, 0.8),
+        (2, 80, 90, 0.7),
+    )
+    assert merged(whole, small, large, cut) == [[9, 20, 0.9], [5, 175, 0.5]]
+    assert len(merged(small, large, cut)) == 3
+    assert len(merged((0, 5, 175, 0.1), small, large, cut)) == 4  # too doubtful to overrule them
+
+
+@pytest.mark.parametrize("scores", [(9, 8, 7, 6, 5), (5, 6, 7, 8, 9), (9, 5, 8, 5, 9)])
+def test_fragments_join_across_any_number_of_tiles(scores):
+    found = [
+        (n + 1, max(80 * n, 20), min(80 * n + 100, 400), score / 10)
+        for n, score in enumerate(scores)
+    ]
+    assert merged(*found, width=420) == [[20, 400, 0.9]]
+
+
+def test_tiles_invent_nothing_inside_a_bus_or_its_passengers(zoo):
+    photo = Image.open(zoo / "images/bus.jpg")
+    model = tiled(zoo / "models/yolov8n.onnx", tile=640, fuse=True)
+    found = Detector(model)(photo.resize((2 * photo.width, 2 * photo.height)))
+    assert sorted(found.labels) == [0, 0, 0, 0, 5]
 
 
 @settings(max_examples=25)
@@ -146,11 +179,11 @@ def test_verify_sees_other_settings(built):
     assert not onnxpost.verify(SHAPES, model)
 
 
-@pytest.mark.parametrize("number", [0.5, 1.6])  # the IoU of one object's boxes; the edge's margin
+@pytest.mark.parametrize("number", [0.5, 1.6, 50 / 160, 0.3])  # the numbers of spec/tiles.py
 def test_verify_sees_a_wrong_merge(number):
     model, changed = tiled(), 0
     for node in (node for graph in all_graphs(model.graph) for node in graph.node):
-        if node.op_type == "Constant" and "/fragments/" in node.name:
+        if node.op_type == "Constant" and "/join/" in node.name:
             tensor = node.attribute[0].t
             if np.array_equal(numpy_helper.to_array(tensor), np.float32(number)):
                 tensor.CopyFrom(numpy_helper.from_array(np.float32(number * 1.9)))

@@ -9,6 +9,7 @@ from onnxpost.check.verification.compare.outputs import compare_extras
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.synthetic.post_processor import PostProcessor
+from onnxpost.errors import OnnxpostError
 from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.interface import dtype_of
@@ -48,6 +49,11 @@ def check_crops(driver: Driver) -> None:
 
 def check_merge(driver: Driver) -> None:
     """The nodes after the Loop merge objects that we cut along the tiles ourselves."""
+    if any("/merge/fragments/" in node.name for node in driver.model.graph.node):
+        raise OnnxpostError(
+            "onnxpost 0.2 wrote this tiled model, and its merge reports parts of large objects as "
+            "objects: attach to it again with the same options, and verify the result"
+        )
     stacks, rng = _stacks(driver.model), np.random.default_rng(0)
     session = PostProcessor(driver.model, {name: dtype_of(each) for name, each in stacks.items()})
     for options, thresholds in driver.settings():
@@ -125,7 +131,9 @@ def _cut_objects(
     for tile, window in enumerate(windows):
         boxes = np.c_[centres - halves, centres + halves] + rng.normal(0, side / 400, (_OBJECTS, 4))
         boxes = (boxes - np.tile(window[:2], 2)).clip(0, np.tile(window[2:] - window[:2], 2))
-        visible = (boxes[:, 2:] > boxes[:, :2] + 1).all(1) & (rng.random(_OBJECTS) < 0.6)
+        # Boxes of the whole frame overrule those of tiles, so many would leave little to join.
+        found_share = 0.1 if tile == 0 < len(windows) - 1 else 0.7
+        visible = (boxes[:, 2:] > boxes[:, :2] + 1).all(1) & (rng.random(_OBJECTS) < found_share)
         seen = np.flatnonzero(visible)[: options.max_det]
         columns = {
             "boxes": boxes[seen],
