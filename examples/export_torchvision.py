@@ -30,14 +30,16 @@ class Backbone(nn.Module):
 
 
 def export_parts(
-    model: nn.Module, folder: Path, size: tuple[int, int] = (800, 1088), names: Sequence[str] = ()
+    model: nn.Module, folder: Path, size: tuple[int, int] | None = None, names: Sequence[str] = ()
 ) -> None:
     """Write backbone.onnx, box_head.onnx, any mask_head.onnx, and style.toml.
 
-    The backbone takes any size; `size` is the one that `onnxpost run` and `--preprocess` use.
+    The backbone takes any size; `size` is the one that `onnxpost run` and `--preprocess` use. By
+    default it is the size to which the model itself brings a photo of 4:3.
     """
     folder.mkdir(parents=True, exist_ok=True)
     heads, backbone = model.eval().roi_heads, Backbone(model).eval()
+    size = size or tuple(model.transform([torch.zeros(3, 480, 640)])[0].tensors.shape[2:])
     images, levels = torch.zeros(1, 3, 128, 128), len(model.rpn.anchor_generator.sizes)
     counts = {
         "features": len(backbone(images)) - 2 * levels,

@@ -27,6 +27,12 @@ def chain(
         ),
     ] = None,
     names: NamesFlag = None,
+    images: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="The photos of --expect.")
+    ] = None,
+    expect: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What your own code detects in --images.")
+    ] = None,
     verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
@@ -43,12 +49,15 @@ def chain(
         output=output,
         outputs=split_list(outputs),
         names=names,
+        images=images or None,
+        expect=expect,
         verify=verify,
         **options,
     )
     recipe = result.recipe
     if as_json:
-        say_json({"output": output, "recipe": recipe, "verification": result.verification})
+        checks = {"verification": result.verification, "expected": result.reproduction}
+        say_json({"output": output, "recipe": recipe, **checks})
         return
     assert recipe.chain is not None
     style_and_classes = describe_head(recipe.head.name, recipe.head.num_classes)
@@ -59,6 +68,7 @@ def chain(
             *option_fields(recipe.options),
             unused_field(options, recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
+            ("Expected", result.reproduction or ""),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)

@@ -54,22 +54,26 @@ class Watcher:
     """Gives any tensors of a model, as a float32 reader spliced after them sees them.
 
     That is not always the stored value: onnxruntime skips a rounding to float16 where it can.
+    The tensors `as_they_are` come from the same run, in their own types.
     """
 
-    def __init__(self, model: onnx.ModelProto, names: Sequence[str]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, names: Sequence[str], as_they_are: Sequence[str] = ()
+    ) -> None:
         known = tensor_names(model.graph)
         for name in names:
             if name not in known:
                 similar = get_close_matches(name, known) or [v.name for v in model.graph.output]
                 raise OnnxpostError(f"the model has no tensor {name!r}; try {', '.join(similar)}")
-        part = extract(model, names)
+        part = extract(model, [*names, *as_they_are])
         view = GraphView(part.graph)
         self._seen = {name: view.add("Cast", name, to=onnx.TensorProto.FLOAT) for name in names}
-        set_outputs(part.graph, [*self._seen, *self._seen.values()])
-        self._session = Session(part)
+        set_outputs(part.graph, [*self._seen, *self._seen.values(), *as_they_are])
+        self._session, self._as_they_are = Session(part), as_they_are
         self.dtypes: dict[str, np.dtype[Any]] = {}
 
     def __call__(self, feeds: Tensors) -> Tensors:
         results = self._session(feeds)
         self.dtypes = {name: results[name].dtype for name in self._seen}
-        return {name: results[seen] for name, seen in self._seen.items()}
+        own = {name: results[name] for name in self._as_they_are}
+        return own | {name: results[seen] for name, seen in self._seen.items()}

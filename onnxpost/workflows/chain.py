@@ -7,7 +7,11 @@ from typing import Unpack
 import onnx
 
 from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.check.verification.report import Verification
+from onnxpost.errors import OnnxpostError
+from onnxpost.heads.expected import read_expected
+from onnxpost.heads.reproduction import Reproduction
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.rewrite.splicing.classes import without_class_options
 from onnxpost.rewrite.splicing.recipe import checked_choices
@@ -18,6 +22,7 @@ from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import Style, load_style
 from onnxpost.utils.files import PathLike, check_destination, files_among
+from onnxpost.utils.images import ImageSource
 from onnxpost.workflows.save import save_if_verified
 
 
@@ -26,6 +31,7 @@ class Chained:
     model: onnx.ModelProto
     recipe: Recipe
     verification: Verification | None
+    reproduction: Reproduction | None  # of the expected detections
 
 
 def chain(
@@ -37,6 +43,8 @@ def chain(
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
+    expect: PathLike | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
@@ -50,6 +58,8 @@ def chain(
         output: Where to write the result, if anywhere.
         outputs: The backbone's tensors, level by level: feature map, objectness, deltas.
         names: Class names to store: a list, a text or YAML file, or "coco91".
+        images: The photos, or their folders, that `expect` is about.
+        expect: A file of what your own code detects in them. The result must detect the same.
         verify: Whether to compare the result with the NumPy reference.
         options: See `Options`. One that is left out, or None, gets the style's value.
 
@@ -63,7 +73,15 @@ def chain(
     """
     sources = [backbone, box_head] if mask_head is None else [backbone, box_head, mask_head]
     return chain_and_report(
-        sources, style=style, output=output, outputs=outputs, names=names, verify=verify, **options
+        sources,
+        style=style,
+        output=output,
+        outputs=outputs,
+        names=names,
+        images=images,
+        expect=expect,
+        verify=verify,
+        **options,
     ).model
 
 
@@ -74,6 +92,8 @@ def chain_and_report(
     output: PathLike | None = None,
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
+    images: Sequence[ImageSource] | ImageSource | None = None,
+    expect: PathLike | None = None,
     verify: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Chained:
@@ -83,10 +103,19 @@ def chain_and_report(
     conventions.options(without_class_options(chosen))  # conflicts need no model to be refused
     if output is not None:
         models = [path for source in sources for path in files_of(source)]
-        check_destination(output, models + files_among(style, names))
+        check_destination(output, models + files_among(style, names, expect))
+    if images is not None and expect is None:
+        raise OnnxpostError("--images are the photos of --expect: add it, or give them to `verify`")
+    expected = None if expect is None else read_expected(expect, images)
     named = [outputs] if isinstance(outputs, str) else outputs or ()
     parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named, names)
     model = build(parts, recipe)
     verification = verify_model(parts.backbone, model, parts=parts) if verify else None
+    reproduction = None if expected is None else check_expected(model, expected)
+    if reproduction is not None and not reproduction:
+        raise OnnxpostError(
+            f"the chained model does not give the detections in {expect}: {reproduction}\n"
+            "Compare the style's anchors, weights and [defaults], and --size, with your own code"
+        )
     save_if_verified(model, verification, output)
-    return Chained(model, recipe, verification)
+    return Chained(model, recipe, verification, reproduction)

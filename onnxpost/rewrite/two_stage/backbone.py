@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 from onnxpost.errors import OnnxpostError, shape_text
-from onnxpost.model.interface import image_input
 from onnxpost.model.probe import Probe
 from onnxpost.rewrite.two_stage.part import Part
 from onnxpost.spec.style import Chain, Style
@@ -35,7 +34,7 @@ def read_backbone(
         )
     by_size = sorted(shapes, key=lambda name: shapes[name][2:], reverse=True)
     groups = [list(names) for _, names in groupby(by_size, lambda name: shapes[name][2:])]
-    strides = _strides(probe, [shapes[names[0]] for names in groups], style)
+    strides = _strides(probe, [names[0] for names in groups], style)
     levels = [
         _Level(stride, *_sort_out(names, shapes, box_head, ordered))
         for stride, names in zip(strides, groups, strict=True)
@@ -58,10 +57,11 @@ def read_backbone(
     )
 
 
-def _strides(probe: Probe, maps: Sequence[tuple[int, ...]], style: Style) -> Sequence[float]:
-    image = image_input(probe.model)
-    assert image is not None
-    ratios = [max(image.size) / max(shape[2:]) for shape in maps]
+def _strides(probe: Probe, maps: Sequence[str], style: Style) -> Sequence[float]:
+    assert probe.image is not None
+    sample = probe.samples[-1]  # if the backbone takes any size, every stride divides this one's
+    longest = max(probe.image.size_in(sample.feeds))
+    ratios = [longest / max(sample.tensors[name].shape[2:]) for name in maps]
     if style.strides is None:
         return [2 ** round(math.log2(ratio)) for ratio in ratios]
     if len(style.strides) != len(maps):

@@ -4,11 +4,13 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxpost
 from onnxpost.graphs.two_stage.anchors import match_anchors
 from onnxpost.graphs.two_stage.roi import roi_align, roi_pool
+from onnxpost.model.structure import metadata_of
 from tests.graphs.test_roi import RAMP, pyramid
 from tests.support.helpers import OPSETS, crowd, evaluate, session
 
@@ -114,7 +116,9 @@ def test_the_same_weights_give_the_same_detections(architecture, tmp_path):
     model = architecture().eval()
     for weights in model.rpn.parameters():
         torch.nn.init.normal_(weights, std=0.06)
+    model.transform.min_size = (320,)
     runpy.run_path(str(EXPORTER))["export_parts"](model, tmp_path)
+    assert metadata_of(onnx.load(tmp_path / "backbone.onnx"))["imgsz"] == "[320, 448]"
     style = "torchvision" if architecture is mask_rcnn else tmp_path / "style.toml"
     run = session(onnxpost.chain(*sorted(tmp_path.glob("*.onnx")), style=style, verify=False))
     for batch, size in ((1, (288, 352)), (2, (96, 160))):
