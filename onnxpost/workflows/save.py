@@ -13,6 +13,10 @@ def save_if_verified(
 ) -> None:
     """Write the model if there is an `output`, but never one that failed its verification."""
     if verification is not None and not verification.ok:
-        raise VerificationError(str(verification))
+        raise VerificationError(
+            f"{verification}\nNothing was written. Unless a line above says what to do, this is a "
+            "fault of onnxpost or onnxruntime: try other options, and report it with this message. "
+            "--no-verify writes the model all the same, for you to test"
+        )
     if output is not None:
         save_model(model, output)
