@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """`graph_snapshot(model, name=None, post_processing=False, ignore=())` fails on any change.
+    """`graph_snapshot(model, name=None, ...)` is `assert_matches_snapshot`, with its options.
 
     The text is kept in snapshots/MODULE/ beside the test, under `name` or the test's own.
     """
@@ -44,7 +44,8 @@ def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
         try:
             assert_matches_snapshot(model, path, update=update, **options)
         except AssertionError as error:
-            raise AssertionError(f"{error}\nIf that is meant, run pytest with {_FLAG}") from None
+            advice = f"\nIf that is meant, run pytest with {_FLAG}" * (str(path) in str(error))
+            raise AssertionError(f"{error}{advice}") from None
 
     return check
 

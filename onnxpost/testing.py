@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import onnx
 from numpy.typing import NDArray
 
-from onnxpost.check.graphdiff.canonical import canonical_models
+from onnxpost.check.graphdiff.canonical import FORMAT_VERSION, canonical_models
 from onnxpost.check.graphdiff.compare import compare
 from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.check.graphdiff.literals import Tolerance
@@ -17,10 +18,12 @@ from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.text import capped
-from onnxpost.workflows.diff import diff
+from onnxpost.workflows.diff import diff, refusal_of
 from onnxpost.workflows.dump import dump_lines
+from onnxpost.workflows.evaluate import Evaluation, evaluate
 
 __all__ = [
+    "assert_accuracy",
     "assert_detections_close",
     "assert_graphs_equal",
     "assert_host_unchanged",
@@ -40,21 +43,27 @@ def assert_graphs_equal(
     atol: float = 0.0,
     rtol: float = 0.0,
     ignore: Sequence[str] = (),
+    must_load: bool = True,
 ) -> None:
     """The models differ in nothing but inner names and node order. Options are those of `diff`.
 
+    Here and below, onnxruntime must load the model. Turn `must_load` off for custom operators.
+
     >>> onnxpost.testing.assert_graphs_equal(onnxpost.attach("yolov8n.onnx"), "detector.onnx")
     """
+    actual = _loaded(actual, must_load)
     if difference := diff(expected, actual, atol=atol, rtol=rtol, ignore=ignore):
         raise AssertionError(f"The graphs differ (expected → actual). {difference}")
 
 
-def assert_host_unchanged(original: ModelSource, spliced: ModelSource) -> None:
+def assert_host_unchanged(
+    original: ModelSource, spliced: ModelSource, *, must_load: bool = True
+) -> None:
     """`spliced` holds every node and weight of `original`, wired alike and at the same opset.
 
     >>> onnxpost.testing.assert_host_unchanged("yolov8n.onnx", "detector.onnx")
     """
-    old, new = canonical_models(load_model(original), load_model(spliced))
+    old, new = canonical_models(load_model(original), _loaded(spliced, must_load))
     if old.spliced and not new.spliced:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     # The second may have been extended with `onnxpost.graphs`, which stores no recipe.
@@ -102,25 +111,61 @@ def assert_matches_snapshot(
     update: bool = False,
     post_processing: bool = False,
     ignore: Sequence[str] = (),
+    must_load: bool = True,
 ) -> None:
     """The model's `dump` is the text in `path`. With `update`, that text is written instead.
 
-    `post_processing` and `ignore` are those of `dump`.
+    `post_processing` and `ignore` are those of `dump`. A snapshot of an earlier release is compared
+    in its own format, until it is updated.
 
     >>> onnxpost.testing.assert_matches_snapshot("detector.onnx", "snapshot.txt", update=True)
     >>> onnxpost.testing.assert_matches_snapshot("detector.onnx", "snapshot.txt")
     """
-    path, lines = Path(path), dump_lines(model, post_processing, ignore)
-    stored = read_snapshot(path)
+    path, model = Path(path), _loaded(model, must_load)
+    stored, version = read_snapshot(path)
+    lines = dump_lines(
+        model, post_processing, ignore, version=FORMAT_VERSION if update else version
+    )
     if stored == [line.text for line in lines]:
         return
     if update:
         write_snapshot(path, lines)
-    elif stored is None:
+    elif not stored:
         raise AssertionError(f"There is no snapshot {path}")
     else:
         changes = capped(line_changes(stored, lines), _MOST_SNAPSHOT_LINES)
         raise AssertionError("\n".join([f"The graph differs from the snapshot {path}", *changes]))
+
+
+def assert_accuracy(
+    model: ModelSource,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
+    *,
+    baseline: ModelSource | None = None,
+    min_ap: float | None = None,
+    **options: Any,
+) -> Evaluation:
+    """The box AP is not below the `baseline` model's beyond noise, and is `min_ap` or more.
+
+    The arguments and the result are those of `evaluate`.
+
+    >>> result = onnxpost.testing.assert_accuracy("detector.onnx", "photos", min_ap=0.5)
+    """
+    if baseline is None and min_ap is None:
+        raise OnnxpostError("there is nothing to assert: give a baseline, a min_ap or both")
+    result = evaluate(model, images, labels, baseline=baseline, min_ap=min_ap, **options)
+    if result.failures:
+        moved = result.baseline.moved() if result.baseline else []
+        raise AssertionError("\n".join([*result.failures, *moved]))
+    return result
+
+
+def _loaded(source: ModelSource, must_load: bool) -> onnx.ModelProto:
+    model = load_model(source)
+    if must_load and (refusal := refusal_of(model)):
+        raise AssertionError(f"{refusal}\nIf it is for another runtime, pass must_load=False")
+    return model
 
 
 def _results(detections: Detections) -> list[Result]:

@@ -4,6 +4,7 @@ After a deliberate change: pytest tests/test_snapshots.py --update-graph-snapsho
 """
 
 import random
+from pathlib import Path
 
 import onnx
 import pytest
@@ -11,6 +12,7 @@ from onnx import helper
 
 import onnxpost
 from onnxpost import OnnxpostError
+from onnxpost.testing import assert_matches_snapshot
 from tests.check.graphdiff.test_diff import adding, edited
 from tests.support.helpers import SHAPES, boxes_detector
 from tests.support.mutations import disguised
@@ -72,8 +74,23 @@ unused float32[9] #ab9c5f1bce35b274
 """
 
 
-def test_format_1_stays_as_it_is():
-    assert onnxpost.dump(edited()) == FORMAT_1
+def test_each_format_stays_as_it_is(tmp_path):
+    assert onnxpost.dump(edited()) == FORMAT_1.replace("format 1", "format 2")
+    (path := tmp_path / "a.txt").write_text(FORMAT_1)
+    assert_matches_snapshot(edited(), path, must_load=False)
+    with pytest.raises(AssertionError, match=r"\+ .*alpha=0\.3"):
+        assert_matches_snapshot(edited("0.25", "0.3"), path, must_load=False)
+    assert_matches_snapshot(edited(), path, must_load=False, update=True)
+    assert path.read_text() == onnxpost.dump(edited())
+
+
+@pytest.mark.parametrize("post_processing", [False, True])
+def test_a_snapshot_of_format_1_is_compared_in_that_format(post_processing):
+    """Release 0.2 wrote these, when "weights" left nothing out."""
+    folder = Path(__file__).parent / "stored/1"
+    path = folder / f"fused-snapshot{'-post-processing' * post_processing}.txt"
+    options = {"post_processing": post_processing, "ignore": ["weights"]}
+    assert_matches_snapshot(folder / "fused.onnx", path, **options)
 
 
 def test_numbers_have_one_spelling():

@@ -34,7 +34,7 @@ def attached(detector=SHAPES, **options):
 
 def test_graphs_equal():
     model = attached(boxes_detector())
-    assert_graphs_equal(disguised(model, random.Random(0)), model)
+    assert_graphs_equal(model, disguised(model, random.Random(0)))
     with pytest.raises(AssertionError, match=r"iou: 0\.7 → 0\.5"):
         assert_graphs_equal(attached(boxes_detector(), iou=0.5), model)
 
@@ -110,6 +110,23 @@ def test_a_chain_keeps_its_backbone_and_its_heads_are_the_detector():
     assert onnxpost.diff_runs(old, new).changes
 
 
+def test_a_model_that_does_not_load_fails(tmp_path):
+    good, path = attached(), tmp_path / "a.txt"
+    inner = (bad := copy_of(good)).graph.node[1].output[0]
+    bad.graph.value_info.append(helper.make_tensor_value_info(inner, onnx.TensorProto.INT64, None))
+    assert "in onnxruntime: loads → refused (" in str(onnxpost.diff(good, bad))
+    for check in (
+        lambda: assert_graphs_equal(bad, bad),
+        lambda: assert_graphs_equal(good, bad),
+        lambda: assert_host_unchanged(SHAPES, bad),
+        lambda: assert_matches_snapshot(bad, path, update=True),
+    ):
+        with pytest.raises(AssertionError, match="cannot load"):
+            check()
+    assert not path.exists()
+    assert_graphs_equal(bad, bad, must_load=False)
+
+
 def test_detections_close():
     boxes, scores = crowd(0, batch=2)
     run = session(attached(boxes_detector()))
@@ -135,7 +152,7 @@ def test_a_snapshot_as_git_and_editors_keep_it(tmp_path):
     assert text == onnxpost.dump(model)
     path.write_bytes(text.rstrip().replace("\n", " \r\n").encode("utf-8-sig"))
     assert_matches_snapshot(model, path)
-    for contents, message in (("notes", "no snapshot"), (text.replace("t 1", "t 2"), "upgrade")):
+    for contents, message in (("notes", "no snapshot"), (text.replace("t 2", "t 3"), "upgrade")):
         path.write_text(contents)
         with pytest.raises(OnnxpostError, match=message):
             assert_matches_snapshot(model, path, update=True)

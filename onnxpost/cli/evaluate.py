@@ -13,6 +13,7 @@ from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
     from onnxpost.check.evaluation.metrics import Metrics
+    from onnxpost.workflows.evaluate import Evaluation
 
 _RATES = ("precision", "recall", "F1")
 ImagesFlag = Annotated[
@@ -36,6 +37,13 @@ def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
     folder: ImagesFlag = None,
     labels: LabelsFlag = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL", help="Exit with 1 if AP is below this model's beyond noise."),
+    ] = None,
+    min_ap: Annotated[
+        float | None, typer.Option(metavar="NUMBER", help="Exit with 1 if AP is below this.")
+    ] = None,
     split: SplitFlag = None,
     names: NamesFlag = None,
     skip_missing: SkipMissingFlag = False,
@@ -65,6 +73,8 @@ def evaluate(
         model,
         folder,
         labels,
+        baseline=baseline,
+        min_ap=min_ap,
         split=split,
         names=names,
         skip_missing=skip_missing,
@@ -79,7 +89,12 @@ def evaluate(
     )
     if as_json:
         say_json(result)
-        return
+    else:
+        _report(result, [path for path in (save, plot) if path])
+    raise typer.Exit(1 if result.failures else 0)
+
+
+def _report(result: "Evaluation", wrote: list[Path]) -> None:
     kinds = {"boxes": result, "masks": result.masks, "keypoints": result.keypoints}
     measured = {kind: metrics for kind, metrics in kinds.items() if metrics}
     for table in (_by_class(measured), _overall(measured)):
@@ -92,8 +107,12 @@ def evaluate(
         f"score {result.score:g}{' or the class-score' if result.options.class_score else ''}"
     )
     say_fields([("In an app", f"{rates} (above {threshold}, at IoU 0.5)"), ("Data", counts)])
-    wrote = [path for path in (save, plot) if path]
     say_fields([*option_fields(result.options), ("Note", result.notes), ("Wrote", wrote)])
+    if old := result.baseline:
+        verdict = "within" if old.difference.low <= 0 <= old.difference.high else "more than"
+        summary = f"AP {old.AP:.3f}; the difference is {old.difference:+}, {verdict} noise"
+        say_fields([("Baseline", summary), ("Moved most", old.moved())])
+    say_fields([("Failed", result.failures)])
 
 
 def _by_class(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:

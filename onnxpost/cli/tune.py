@@ -33,6 +33,9 @@ def tune(
     labels: LabelsFlag = None,
     split: SplitFlag = None,
     output: Annotated[Path | None, output_flag("Write the chosen model.")] = None,
+    save_options: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the choice for attach's --options.")
+    ] = None,
     goal: Annotated[
         str | None, typer.Option(metavar="ap|f1", help="What to make highest. Default: ap.")
     ] = None,
@@ -69,6 +72,7 @@ def tune(
         goal=goal,
         precision=precision,
         recall=recall,
+        save_options=save_options,
         seed=seed,
         names=names,
         skip_missing=skip_missing,
@@ -87,14 +91,16 @@ def tune(
     say_table(_rows(result, len(result.trials) if every else _BEST_FEW))
     say("")
     parts = f"{result.choosing_images} images choose and {result.held_out_images} are held out"
+    overall = " and ".join(f"{each:.3f} {role}" for role, each in result.on_all_images.items())
     say_fields(
         [
             ("Goal", f"{result.goal}; {len(result.trials)} settings tried; {parts}"),
-            ("Held out", [f"{name} {_interval(each)}" for name, each in result.held_out.items()]),
+            ("Held out", [f"{name} {each}" for name, each in result.held_out.items()]),
             ("Gain", _verdicts(result)),
+            ("All images", f"{result.goal.figure} {overall}, as eval measures it"),
             ("Attach", command),
             ("Note", result.notes),
-            ("Wrote", [path for path in (output, plot) if path]),
+            ("Wrote", [path for path in (output, save_options, plot) if path]),
         ]
     )
 
@@ -120,21 +126,14 @@ def _rows(result: "Tuning", most: int) -> list[Sequence[object]]:
     return rows
 
 
-def _interval(estimate: "Estimate", sign: str = "") -> str:
-    low, high = f"{estimate.low:{sign}.3f}", f"{estimate.high:{sign}.3f}"
-    return f"{estimate.value:{sign}.3f} (95% interval {low} to {high})"
-
-
 def _verdicts(result: "Tuning") -> list[str]:
-    def verdict(gain: "Estimate", source: str, kept: bool, otherwise: str) -> str:
-        doubt = "within noise" if gain.low <= 0 <= gain.high else "not confirmed"
-        outcome = "more than noise" if kept else f"{doubt}, so {otherwise} is kept"
-        return f"{result.goal.figure} {_interval(gain, '+')} {source}: {outcome}"
+    def verdict(gain: "Estimate", source: str, doubt: str, otherwise: str) -> str:
+        outcome = f"{doubt}, so {otherwise} is kept" if doubt else "more than noise"
+        return f"{result.goal.figure} {gain:+} {source}: {outcome}"
 
     lines = ["the default cannot meet the goal" if result.best else "none: the default is best"]
     if result.gain:
-        lines = [verdict(result.gain, "over the default", result.clear_gain, "the default")]
-    if result.class_gain:
-        kept = result.chosen == len(result.trials) - 1
-        lines.append(verdict(result.class_gain, "from class thresholds", kept, "one threshold"))
+        lines = [verdict(result.gain, "over the default", result.doubt, "the default")]
+    if gain := result.class_gain:
+        lines.append(verdict(gain, "from class thresholds", result.class_doubt, "one threshold"))
     return lines

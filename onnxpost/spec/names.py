@@ -19,7 +19,7 @@ from onnxpost.utils.text import some
 # A file, a built-in list such as "coco80", "a,b,c", or the names themselves.
 Names: TypeAlias = PathLike | Sequence[str]
 YAML_SUFFIXES = (".yaml", ".yml")
-_FILE_SUFFIXES = (*YAML_SUFFIXES, ".json", ".txt", ".names", ".labels")
+_FILE_SUFFIXES = (*YAML_SUFFIXES, ".json", ".txt", ".names", ".labels", ".toml")
 _LARGEST_FILE = 1 << 22
 _NUMBERED = re.compile(
     r"""(?P<number>\d{1,9})(?: *(?P<mark>[:,;=\t])| )\s*(?P<quote>['"]?)(?P<name>.+?)(?P=quote),?"""
@@ -32,7 +32,7 @@ def load_names(source: Names) -> dict[int, str]:
         names = dict(enumerate(str(name).strip() for name in source))
     elif built_in := BUILT_IN.get(str(source).strip().lower()):
         names = dict(enumerate(built_in))
-    elif _is_file_name(source):
+    elif is_file_name(source):
         names = read_names(Path(source))
     else:
         return load_names(str(source).strip("[], ").split(","))
@@ -44,7 +44,7 @@ def load_names(source: Names) -> dict[int, str]:
     return names
 
 
-def _is_file_name(source: PathLike) -> bool:
+def is_file_name(source: PathLike) -> bool:
     is_path = not isinstance(source, str) or source.lower().endswith(_FILE_SUFFIXES)
     return is_path or bool(files_among(source))
 

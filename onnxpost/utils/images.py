@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.utils.files import PathLike, visible_files
+from onnxpost.utils.progress import tracked
 from onnxpost.utils.text import plain
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -58,10 +59,15 @@ def named_images(
             yield NamedImage(os.fspath(source), source, Path(Path(source).name))
 
 
-def readable_images(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, Pixels]]:
-    """The title and the pixels of each image. A damaged file among others is only warned of."""
+def readable_images(
+    images: ImageSource | Iterable[ImageSource], progress: str = ""
+) -> Iterator[tuple[str, Pixels]]:
+    """The title and the pixels of each image. A damaged file among others is only warned of.
+
+    `progress` is the label of a progress bar, if there is to be one.
+    """
     named, failures = list(named_images(images)), 0
-    for title, source, _ in named:
+    for title, source, _ in tracked(named, progress, bool(progress)):
         try:
             yield plain(title), read_image(source)
         except OnnxpostError as error:

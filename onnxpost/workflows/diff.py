@@ -1,12 +1,16 @@
 """What differs between two graphs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
 
 from onnxpost.check.graphdiff.canonical import canonical_models
 from onnxpost.check.graphdiff.compare import compare
-from onnxpost.check.graphdiff.literals import Tolerance
-from onnxpost.check.graphdiff.report import Difference
+from onnxpost.check.graphdiff.literals import Tolerance, type_text
+from onnxpost.check.graphdiff.report import Change, Difference
 from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.structure import all_graphs
 
 
 def diff(
@@ -20,11 +24,36 @@ def diff(
     """The changes that lead from `a` to `b`, whatever their inner names and node order.
 
     Floats within `atol + rtol * |a|` count as equal. `ignore` holds patterns of fields to leave
-    out, such as "metadata.date" or "producer_*". The result is true if the models differ.
+    out, such as "metadata.date" or "producer_*", and "weights" for the values of trained weights.
+    The result is true if the models differ.
 
     >>> found = onnxpost.diff("yolov8n.onnx", "detector.onnx")
     >>> found.equal, found.detector_unchanged
     (False, True)
     """
-    old, new = canonical_models(load_model(a), load_model(b), ignore=ignore)
-    return compare(old, new, Tolerance(atol, rtol))
+    models = load_model(a), load_model(b)
+    old, new = canonical_models(*models, ignore=ignore)
+    found = compare(old, new, Tolerance(atol, rtol))
+    # The declared types of inner tensors mean nothing, unless one is so wrong that loading fails.
+    types = [_declared_types(model) for model in models] if found.equal else [set(), set()]
+    for own, states in ((0, ("refused", "loads")), (1, ("loads", "refused"))):
+        refusal = refusal_of(models[own]) if types[own] - types[1 - own] else ""
+        if refusal and not refusal_of(models[1 - own]):
+            return replace(found, changes=[Change("changed", "in onnxruntime", *states, refusal)])
+    return found
+
+
+def refusal_of(model: onnx.ModelProto) -> str:
+    """Why onnxruntime does not load a model. Empty if it does."""
+    from onnxpost.model.runtime import RuntimeRefusal, Session  # most diffs need no runtime
+
+    try:
+        Session(model, threads=1)
+    except RuntimeRefusal as error:
+        return str(error).splitlines()[0]
+    return ""
+
+
+def _declared_types(model: onnx.ModelProto) -> set[tuple[str, str]]:
+    values = (value for graph in all_graphs(model.graph) for value in graph.value_info)
+    return {(value.name, type_text(value.type, axis_names=False)) for value in values}

@@ -1,6 +1,6 @@
 """What differs between the detections of two models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx
 from PIL import Image
@@ -9,16 +9,18 @@ from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifferen
 from onnxpost.check.graphdiff.report import Change
 from onnxpost.check.graphdiff.synthetic import synthetic_results
 from onnxpost.errors import OnnxpostError
+from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.inference.detector import Detector
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import flag_of
 from onnxpost.spec.recipe import find_recipe, read_recipe
-from onnxpost.utils.images import ImageSource, named_images, read_image
-from onnxpost.utils.progress import tracked
+from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_images
 from onnxpost.utils.text import counted
+from onnxpost.workflows.attach import attach
 from onnxpost.workflows.diff import diff
+from onnxpost.workflows.evaluate import NMS_OPTIONS
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
 _IMAGE_OPTIONS = {
@@ -38,23 +40,23 @@ def diff_runs(
     score: float = SCORE,
     progress: bool = False,
 ) -> DetectionDifference:
-    """The detections of two spliced models on files, folders or arrays, matched in any order.
+    """The detections of two models on files, folders or arrays, matched in any order.
 
-    A detection is kept if it stays within `pixels` and `score`. With no images, generated scenes
-    and synthetic head outputs take their place. Raises OnnxpostError if nothing could be compared.
+    A bare detector is attached to first. A detection is kept if it stays within `pixels` and
+    `score`. With no images, generated scenes and synthetic head outputs take their place.
+    Raises OnnxpostError if nothing could be compared.
 
     >>> onnxpost.diff_runs("detector.onnx", "detector.onnx", "photos").equal
     True
     """
     found = DetectionDifference(pixels, score)
-    old, new = load_model(a), load_model(b)
-    for which, model in (("first", old), ("second", new)):
-        if find_recipe(model) is None:
-            raise OnnxpostError(
-                f"the {which} model gives no detections yet: run `onnxpost attach` on it first"
-            )
-    if named := [(each.title, each.source) for each in named_images(images)]:
-        _add_images(found, old, new, tracked(named, "Comparing", progress))
+    sources = [each.source for each in named_images(images)]
+    old, new = _spliced(load_model(a), load_model(b), sources)
+    was, now = class_names(old), class_names(new)
+    changed = (label for label in was if was[label] != now.get(label))
+    found.renamed = [f"{label} from {was[label]!r} to {now.get(label)!r}" for label in changed]
+    if sources:
+        _add_images(found, old, new, readable_images(sources, "Comparing" * progress))
     else:
         _add_generated(found, old, new)
     if not (found.kept or found.changes):
@@ -65,15 +67,30 @@ def diff_runs(
     return found
 
 
+def _spliced(
+    old: onnx.ModelProto, new: onnx.ModelProto, images: list[ImageSource]
+) -> Iterator[onnx.ModelProto]:
+    """A bare detector gets its usual post-processing, with the other's NMS if that has one."""
+    recipe = find_recipe(old) or find_recipe(new)
+    nms = {name: getattr(recipe.options, name) for name in NMS_OPTIONS} if recipe else {}
+    for model in (old, new):
+        try:
+            yield model if find_recipe(model) else attach(model, verify=False, **nms)
+        except UndecidedHead:
+            if not images:
+                raise
+            yield attach(model, images=images, verify=False, **nms)
+
+
 def _add_images(
     found: DetectionDifference,
     old: onnx.ModelProto,
     new: onnx.ModelProto,
-    images: Iterable[tuple[str, ImageSource]],
+    images: Iterable[tuple[str, Pixels]],
 ) -> None:
     before, after = Detector(old), Detector(new)
-    for name, source in images:
-        image = Image.fromarray(read_image(source))  # RGB to both, whatever their `pixels`
+    for name, rgb in images:
+        image = Image.fromarray(rgb)  # RGB to both, whatever their `pixels`
         found.add(name, before(image), after(image))
 
 

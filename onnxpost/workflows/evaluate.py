@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 import onnx
 
 from onnxpost.check.evaluation import require
+from onnxpost.check.evaluation.baseline import Baseline
 from onnxpost.check.evaluation.entries import Kept, Kind
 from onnxpost.check.evaluation.labels import LabelFiles
 from onnxpost.check.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
 from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
 from onnxpost.check.evaluation.plots import check_plot, plot_precision_recall
+from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE
 from onnxpost.check.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
@@ -33,6 +35,7 @@ from onnxpost.spec.options import TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
 from onnxpost.utils.progress import tracked
+from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach_and_report
 
 T = TypeVar("T")
@@ -40,7 +43,9 @@ T = TypeVar("T")
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
-_FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
+FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
+# What a bare detector takes over from the spliced model that it is compared with.
+NMS_OPTIONS = ("nms", "score", "iou", "sigma", "max_det", "multi_label", "agnostic")
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Evaluation(Metrics):
     detections: int
     options: Options  # as AP was measured
     notes: list[str]
+    baseline: Baseline | None
+    failures: list[str]  # why the model fails against `baseline` or `min_ap`; empty if it passes
 
 
 def evaluate(
@@ -65,6 +72,8 @@ def evaluate(
     images: PathLike | None = None,
     labels: PathLike | None = None,
     *,
+    baseline: ModelSource | None = None,
+    min_ap: float | None = None,
     split: str | None = None,
     names: Names | None = None,
     skip_missing: bool = False,
@@ -85,6 +94,8 @@ def evaluate(
         images: The folder of images. It is not needed with a data.yaml.
         labels: A data.yaml, a COCO JSON file, or a folder of YOLO or Pascal VOC files. It is not
             needed if the labels are in `images`.
+        baseline: An earlier model. A box AP below its own, beyond noise, is among the `failures`.
+        min_ap: A box AP below this is among the `failures`.
         split: Which part of a divided data set to use. The default is "val".
         names: The model's classes in its own order, in the labels' words.
         skip_missing: Leave out labels whose image is not there, or does not open.
@@ -101,14 +112,23 @@ def evaluate(
     if plot is not None:
         check_plot(plot)
     choices, files = checked_choices(options), LabelFiles(images, labels, split, skip_missing)
-    check_destinations([save, plot], files_of(model) + files_among(head, names) + files.inputs())
-    loaded = load_model(model)
-    if find_recipe(loaded):
-        subject = _spliced_subject(loaded, head, outputs, choices)
-    else:
-        subject = _bare_subject(loaded, head, outputs, names, choices, files)
-    detector = Detector(subject.model, providers=providers, **subject.thresholds)
-    task, notes = Task(detector.recipe, detector.names, files, names), subject.notes
+    if min_ap is not None and not 0 <= min_ap <= 1:
+        raise OnnxpostError(f"--min-ap is {min_ap:g} but should be a fraction, as 0.35")
+    sources = [model] if baseline is None else [model, baseline]
+    inputs = [path for source in sources for path in files_of(source)] + files_among(head, names)
+    check_destinations([save, plot], inputs + files.inputs())
+    subject, *others = _subjects([*map(load_model, sources)], head, outputs, names, choices, files)
+
+    def start(subject: _Subject) -> tuple[Detector, Task]:
+        detector = Detector(subject.model, providers=providers, **subject.thresholds)
+        return detector, Task(detector.recipe, detector.names, files, names)
+
+    (detector, task), notes = start(subject), subject.notes
+    if others and (count := len(task.dataset.images)) < FEWEST_TO_JUDGE:
+        raise OnnxpostError(
+            f"{counted(count, 'image')} cannot tell a loss from noise: label {FEWEST_TO_JUDGE} or "
+            "more, or use --min-ap"
+        )
     sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
     unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
     kept, outcomes, has_masks = _detect(
@@ -128,6 +148,15 @@ def evaluate(
         measured["keypoints"] = measure(task, kept, "keypoints", sigmas)
     if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
         notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")
+    compared, failures = None, []
+    for old_detector, old_task in map(start, others):
+        old_outcomes = _detect(old_detector, old_task, False, progress)[1]
+        notes += [f"Baseline: {note}" for note in old_task.notes() if note not in notes]
+        compared = Baseline.of((task, outcomes), (old_task, old_outcomes))
+        if compared.difference.high < 0:
+            failures.append(f"AP is below the baseline's beyond noise: {compared.difference:+}")
+    if min_ap is not None and (ap := measured["boxes"].AP or 0) < min_ap:
+        failures.append(f"AP is {ap:.4f}, below the floor of {min_ap:g}")
     if save is not None:
         _save(save, task, kept)
     if plot is not None:
@@ -141,6 +170,8 @@ def evaluate(
         detections=sum(len(each.scores) for each in kept),
         options=subject.measured,
         notes=notes,
+        baseline=compared,
+        failures=failures,
     )
 
 
@@ -152,6 +183,28 @@ class _Subject(NamedTuple):
     deployed: Options  # for precision, recall and F1
     thresholds: dict[str, Any]  # to feed to the model
     notes: list[str]
+
+
+def _subjects(
+    models: list[onnx.ModelProto],
+    head: HeadSource,
+    outputs: Sequence[str] | None,
+    names: Names | None,
+    choices: dict[str, Any],
+    files: LabelFiles,
+) -> Iterator[_Subject]:
+    """Each model under the NMS of a spliced one among them, as far as its own can change."""
+    built = [recipe.options for recipe in map(find_recipe, models) if recipe]
+    fixed: dict[str, Any] = next(({"score": each.score} for each in built if not each.tunable), {})
+    shared = {
+        name: getattr(each, name) for each in built for name in NMS_OPTIONS if name != "score"
+    }
+    for model in models:
+        if not (recipe := find_recipe(model)):
+            yield _bare_subject(model, head, outputs, names, shared | fixed | choices, files)
+        else:
+            own = (fixed if recipe.options.tunable else {}) | choices
+            yield _spliced_subject(model, head, outputs, own)
 
 
 def _spliced_subject(
@@ -188,7 +241,7 @@ def _bare_subject(
     files: LabelFiles,
 ) -> _Subject:
     """The detector with the post-processing that is fair for AP."""
-    fair: dict[str, Any] = _FAIR_OPTIONS | choices
+    fair: dict[str, Any] = FAIR_OPTIONS | choices
     attach = partial(attach_and_report, model, head=head, outputs=outputs, names=names, **fair)
     attached, _ = with_photos_if_needed(attach, files)
     recipe, restored = attached.recipe, attached.prepared.restored

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.plots import check_plot, plot_search
 from onnxpost.check.evaluation.postprocessors import PostProcessors
 from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
@@ -32,7 +32,8 @@ from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.progress import tracked
 from onnxpost.utils.text import some
 from onnxpost.workflows.attach import attach
-from onnxpost.workflows.evaluate import with_photos_if_needed
+from onnxpost.workflows.evaluate import FAIR_OPTIONS, with_photos_if_needed
+from onnxpost.workflows.option_files import write_options
 from onnxpost.workflows.prepare import prepare
 
 _SEARCHED = ("nms", "score", "iou", "sigma", "multi_label")
@@ -64,6 +65,7 @@ def tune(
     goal: str | None = None,
     precision: float | None = None,
     recall: float | None = None,
+    save_options: PathLike | None = None,
     seed: int = 0,
     names: Names | None = None,
     skip_missing: bool = False,
@@ -83,6 +85,7 @@ def tune(
         goal: "ap", the default, or "f1", which also chooses the score thresholds.
         precision: Instead of `goal`: find the best recall at this precision or more.
         recall: Instead of `goal`: find the best precision at this recall or more.
+        save_options: Where to write the chosen options, as a file for `attach(options=...)`.
         seed: Decides which images are held out.
         options: Those of `attach`. One that is given is not searched.
 
@@ -98,9 +101,10 @@ def tune(
     if fixed.get("tile"):
         raise OnnxpostError(_NO_TILES)
     files = LabelFiles(images, labels, split, skip_missing)
-    check_destinations([output, plot], files_of(model) + files_among(head, names) + files.inputs())
+    inputs = files_of(model) + files_among(head, names) + files.inputs()
+    check_destinations([output, plot, save_options], inputs)
     loaded = load_model(model)
-    fair = {"score": FAIR_SCORE} | ({"max_det": COCO_DETECTIONS} if aim.figure == "AP" else {})
+    fair = FAIR_OPTIONS if aim.figure == "AP" else {"score": FAIR_SCORE}  # AP is that of eval
     prepared, photos = with_photos_if_needed(
         partial(prepare, loaded, fair | fixed, head, outputs, names), files
     )
@@ -136,6 +140,9 @@ def tune(
     )
     if output is not None:
         attach(loaded, output, head=head, outputs=outputs, **keywords)
+    if save_options is not None:
+        known = recipe.names or class_names(loaded)
+        write_options(save_options, keywords | {"head": head, "outputs": outputs}, known)
     if plot is not None:
         plot_search(plot, result, aim)
     return result

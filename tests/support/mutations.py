@@ -1,6 +1,7 @@
 """Random graphs, disguises that change nothing in them, and mutations that change one thing."""
 
 import itertools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -206,3 +207,24 @@ def _mutate(body, index, kind, rng):
     else:
         return None
     return name
+
+
+def with_tensor(model, name, change):
+    """A copy in which `change` has given the initializer or Constant `name` other values."""
+    model = copy_of(model)
+    constants = {n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"}
+    tensor = (constants | {tensor.name: tensor for tensor in model.graph.initializer})[name]
+    values = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(values), values.dtype), tensor.name))
+    return model
+
+
+def retrained(model, spread=0.001, names=r"weight|bias|onnx::Conv"):
+    """A copy with noise on the tensors that the exporter named as parameters, but for a DFL's."""
+    model, rng = copy_of(model), np.random.default_rng(0)
+    for tensor in model.graph.initializer:
+        if re.search(names, tensor.name) and not re.search("dfl|shape", tensor.name):
+            values = numpy_helper.to_array(tensor)
+            noisy = np.asarray(values * rng.normal(1, spread, values.shape), values.dtype)
+            tensor.CopyFrom(numpy_helper.from_array(noisy, tensor.name))
+    return model

@@ -68,19 +68,21 @@ class Outcomes:
 
     def average_precision(self, weights: Weights) -> Figures:
         """COCO's AP in each draw, over the classes that have objects in it."""
+        return class_mean(np.array([*self.class_precisions(weights).values()]))
+
+    def class_precisions(self, weights: Weights) -> dict[int, Figures]:
+        """By class index, the AP in each draw. It is NaN where the class has no objects."""
         counted = np.flatnonzero(~self._records["surplus"] & (weights.sum(0)[self._images] > 0))
         order = counted[np.lexsort((-self._records["score"][counted], self._classes[counted]))]
-        classes = self._classes[order]
-        total, present = np.zeros((2, len(weights)))
-        for index in np.unique(self.objects.classes):
+        classes, figures = self._classes[order], {}
+        for index in np.unique(self.objects.classes).tolist():
             rows = order[slice(*np.searchsorted(classes, [index, index + 1]))]
             wanted = weights[:, self.objects.images[self.objects.classes == index]].sum(1)
             step = _VALUES_AT_ONCE // (len(_BITS) * len(rows) + 1) + 1
-            for start in range(0, len(weights), step):
-                draws = slice(start, start + step)
-                total[draws] += self._area(rows, weights[draws], wanted[draws])
-            present += wanted > 0
-        return total / np.maximum(present, 1)
+            parts = (slice(start, start + step) for start in range(0, len(weights), step))
+            areas = np.concatenate([self._area(rows, weights[at], wanted[at]) for at in parts])
+            figures[index] = np.where(wanted > 0, areas, np.nan)
+        return figures
 
     def _area(self, rows: NDArray[np.int64], weights: Weights, wanted: Figures) -> Figures:
         """One class's AP, from its `rows` best first. Plain misses only add to a running count."""
@@ -129,6 +131,11 @@ def rates(right: Figures, found: Figures, wanted: Figures) -> dict[str, Figures]
     """From the numbers of right detections, of all detections, and of labelled objects."""
     parts = {"F1": (found + wanted) / 2, "precision": found, "recall": wanted}
     return {name: right / np.maximum(whole, 1) for name, whole in parts.items()}
+
+
+def class_mean(figures: Figures) -> Figures:
+    """Of [classes, draws], over the classes that are in each draw."""
+    return np.nansum(figures, 0) / np.maximum(np.isfinite(figures).sum(0), 1)
 
 
 def _owners(parts: Sequence[Sized]) -> NDArray[np.int64]:

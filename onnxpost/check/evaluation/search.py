@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnxpost.check.evaluation.outcomes import Figures, Objects, Outcomes, Weights
-from onnxpost.check.evaluation.settings import (
-    Goal,
-    best_scores,
-)
+from onnxpost.check.evaluation.settings import Goal, best_scores
 from onnxpost.check.evaluation.task import CHECK_PREPARATION
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import Options
@@ -22,7 +20,7 @@ FEWEST_TO_JUDGE = 10
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure on the held-out images, with its 95% interval."""
+    """A figure with its 95% interval."""
 
     value: float
     low: float
@@ -31,8 +29,20 @@ class Estimate:
     @classmethod
     def of(cls, figures: Figures, least: float = 0.0) -> "Estimate":
         """From the figure itself, followed by its values on resampled images."""
-        value, margin = float(figures[0]), float(_STANDARD_ERRORS * figures[1:].std(ddof=1))
+        value, margin = float(figures[0]), float(_STANDARD_ERRORS * np.nanstd(figures[1:], ddof=1))
         return cls(value, max(value - margin, least), min(value + margin, 1.0))
+
+    def __format__(self, sign: str) -> str:
+        value, low, high = (f"{each:{sign}.3f}" for each in (self.value, self.low, self.high))
+        return f"{value} (95% interval {low} to {high})"
+
+
+def bootstrap(chosen: NDArray[np.int64], images: int, rng: np.random.Generator) -> Weights:
+    """The `chosen` among so many images, and then samples of them."""
+    draws = np.zeros((1 + _DRAWS, images))
+    draws[0, chosen] = 1
+    draws[1:, chosen] = rng.multinomial(len(chosen), np.full(len(chosen), 1 / len(chosen)), _DRAWS)
+    return draws
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,7 @@ class Halves:
             )
         order = rng.permutation(images)
         held = order[np.argsort(~labelled[order], kind="stable")][1::2]
-        draws = np.zeros((1 + _DRAWS, images))
-        draws[0, held] = 1
-        draws[1:, held] = rng.multinomial(len(held), np.full(len(held), 1 / len(held)), _DRAWS)
+        draws = bootstrap(held, images, rng)
         return cls(1 - draws[:1], draws[:1], draws)
 
 
@@ -84,6 +92,9 @@ class Choice:
     gain: Estimate | None  # of the best over the default, in the goal's figure
     clear_gain: bool  # whether the held-out images confirm that gain
     class_gain: Estimate | None  # of a threshold for each class, over one for all
+    doubt: str  # why `gain` is not confirmed; empty if it is, or if there is none
+    class_doubt: str
+    on_all_images: dict[str, float]  # the goal's figure of the default and the chosen trial
 
 
 def choose(
@@ -117,28 +128,41 @@ def choose(
     if trials[best].merit(goal.figure) == 0:
         raise OnnxpostError(f"no setting finds any labelled object. {CHECK_PREPARATION}")
     drawn = figures(best, trials[best].options, halves.draws)
-    gain, clear, class_gain = None, False, None
+    gain, class_gain, doubt, class_doubt = None, None, "", ""
     if best and trials[0].choosing:
         default = figures(0, trials[0].options, halves.draws)
-        gain, clear = _gain(drawn, default, goal, halves)
-        chosen, drawn = (best, drawn) if clear else (0, default)
+        gain, doubt = _gain(drawn, default, goal, halves)
+        chosen, drawn = (0, default) if doubt else (best, drawn)
+    measured = {"default": 0, "chosen": chosen}  # the settings that those trials are of
     # Under agnostic NMS, one class's threshold changes what is suppressed in the others.
     free = not (goal.figure == "AP" or settings[0].agnostic or settings[0].class_score)
     several = outcomes(0).objects.indices.max() > 0
     if free and several and (by_class := trial(chosen, trials[chosen].options.score)).choosing:
         trials.append(by_class)
         own = figures(chosen, by_class.options, halves.draws)
-        class_gain, confirmed = _gain(own, drawn, goal, halves)
-        chosen, drawn = (len(trials) - 1, own) if confirmed else (chosen, drawn)
+        class_gain, class_doubt = _gain(own, drawn, goal, halves)
+        chosen, drawn = (chosen, drawn) if class_doubt else (len(trials) - 1, own)
     held_out = {name: Estimate.of(each) for name, each in drawn.items()}
-    return Choice(trials, best, chosen, held_out, gain, clear, class_gain)
+    everything = halves.choosing + halves.held_out
+    overall = {
+        role: float(figures(index, trials[at].options, everything)[goal.figure][0])
+        for (role, index), at in zip(measured.items(), (0, chosen), strict=True)
+    }
+    clear = bool(gain and not doubt)
+    return Choice(
+        trials, best, chosen, held_out, gain, clear, class_gain, doubt, class_doubt, overall
+    )
 
 
 def _gain(
     new: Mapping[str, Figures], old: Mapping[str, Figures], goal: Goal, halves: Halves
-) -> tuple[Estimate, bool]:
-    """The gain on the held-out images, and whether it is real. Shared draws cancel shared noise."""
-    gain = Estimate.of(new[goal.figure] - old[goal.figure], least=-1)
-    name = goal.constraint  # a gain must not be bought by missing the requirement
-    fair = name is None or new[name][0] >= min(old[name][0], goal.required)
-    return gain, bool(gain.low > 0 and fair and halves.held_out.sum() >= FEWEST_TO_JUDGE)
+) -> tuple[Estimate, str]:
+    """The gain on the held-out images, and any reason to doubt it. Shared draws cancel noise."""
+    gain, name = Estimate.of(new[goal.figure] - old[goal.figure], least=-1), goal.constraint
+    if gain.low <= 0:
+        return gain, "a loss on the held-out images" if gain.high < 0 else "within noise"
+    if name and new[name][0] < min(old[name][0], goal.required):
+        return gain, f"held-out {name} falls to {new[name][0]:.3f}, below {goal.required:g}"
+    if halves.held_out.sum() < FEWEST_TO_JUDGE:
+        return gain, f"fewer than {FEWEST_TO_JUDGE} images are held out"
+    return gain, ""

@@ -4,7 +4,6 @@ A node put between two others is one change, though its reader reads something e
 constant with five readers, and a whole stage that was added.
 """
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -15,9 +14,6 @@ from onnxpost.check.graphdiff.literals import Literal
 from onnxpost.check.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
 from onnxpost.check.graphdiff.report import Change, Kind
 from onnxpost.utils.text import counted, some
-
-# Operators whose constants come from training or calibration, even if they are only a few numbers.
-_TRAINED = re.compile(r"Conv|Gemm|MatMul|Norm|PRelu|[Qq]uantize|QLinear")
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
@@ -72,7 +68,7 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
     for attribute in edit.attributes if old.op == new.op else ():
         renamed = attribute == "key" and not old.is_operator
         aspect = ("position" if old.owner else "name") if renamed else attribute.strip("()")
-        values = old.attributes.get(attribute), new.attributes.get(attribute)
+        values = old.attribute(attribute), new.attribute(attribute)
         yield None, _value_change(f"{_title(new)} {aspect}", *values)
     if _are_swapped(operands, edits):
         rewired = operands
@@ -80,10 +76,9 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
         rewired = list(filter(_is_wiring, operands))
         for port, before, after in operands:
             if isinstance(before, Literal) and isinstance(after, Literal):
-                change = _value_change(f"{new.op} input {port}", before, after)
-                trained = not new.stage and bool(before.hashed or _TRAINED.search(new.op))
-                change.is_weight = trained and before.form == after.form
-                yield (before, after), change
+                # Weights that were left out look alike, so each is a change of its own.
+                key = None if before.trained and not before.values else (before, after)
+                yield key, _value_change(f"{new.op} input {port}", before, after)
     if rewired:
         ports = some([str(operand.port) for operand in rewired])
         subject = _title(new)
@@ -112,12 +107,21 @@ def _are_swapped(operands: Sequence[Operand], edits: Edits) -> bool:
 def _value_change(subject: str, before: Literal | None, after: Literal | None) -> Change:
     was, now = (each.text if each else "unset" for each in (before, after))
     change = Change("changed", subject, was, now)
-    if not (before and after and before.form == after.form and before.values and after.values):
+    if not (before and after and before.shape == after.shape and before.form and after.form):
         return change
+    trained = before.trained and after.trained
+    fault = after.fault if after.fault != before.fault else ""
+    change.note = fault if after.values else ""  # where they are left out, the text has it
+    if before.form != after.form:
+        if before.shape is not None and not fault and (trained or _is_rounded(before, after)):
+            types = (each.form.partition("[")[0] for each in (before, after))
+            change.summary = f"~ type of constants: {' → '.join(types)}"
+        return change
+    change.is_weight = trained and bool(after.values) and not fault
     if not before.hashed:
         change.before = change.before.removeprefix(f"{before.form} ")
     change.after = change.after.removeprefix(f"{after.form} ")
-    if before.hashed:
+    if before.hashed and before.values and after.values and not fault:
         old, new = before.values(), after.values()
         with np.errstate(all="ignore"):
             both_nan = (old != old) & (new != new)
@@ -127,6 +131,14 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
                 gaps = abs(old[differs].astype(float) - new[differs].astype(float))
                 change.note += f", by up to {gaps.max():.3g}"
     return change
+
+
+def _is_rounded(before: Literal, after: Literal) -> bool:
+    """Whether a constant in another type has the same values, as nearly as float16 holds them."""
+    if not (before.values and after.values) or "string" in before.form + after.form:
+        return False
+    old, new = before.values().astype(complex), after.values().astype(complex)
+    return np.allclose(new, old, 1e-3, 1e-7, equal_nan=True)
 
 
 def _groups(nodes: Sequence[Node]) -> list[list[Node]]:

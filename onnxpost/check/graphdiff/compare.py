@@ -89,9 +89,9 @@ def _unused_changes(
     old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance
 ) -> Iterator[Change]:
     """Constants that nothing reads. One that only lost or gained its reader is reported there."""
-    removed = [each for each in old.unused_constants() if each not in new.constants]
+    removed = [each for each in old.unused if each not in new.constants]
     added: dict[str, list[Literal]] = {}
-    for after in reversed(new.unused_constants()):
+    for after in reversed(new.unused):
         if after not in old.constants:
             added.setdefault(after.form, []).append(after)
     for before in removed:

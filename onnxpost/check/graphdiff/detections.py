@@ -12,7 +12,7 @@ from onnxpost.inference.result import Result
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.spec.layouts import EXTRAS
-from onnxpost.utils.text import capped, counted
+from onnxpost.utils.text import capped, counted, some
 
 PIXELS, SCORE = 0.1, 1e-3  # the default tolerances
 _SAME_OBJECT_IOU, _SAME_MASK_IOU = 0.5, 0.99
@@ -59,6 +59,7 @@ class DetectionDifference:
     kept: int = 0
     changes: list[DetectionChange] = field(default_factory=list)
     unlike: list[str] = field(default_factory=list)  # extras that the two give in different forms
+    renamed: list[str] = field(default_factory=list)  # classes that lost or changed their names
     source: str = ""  # what was run, if not the user's images
 
     def __post_init__(self) -> None:
@@ -67,7 +68,7 @@ class DetectionDifference:
     @property
     def equal(self) -> bool:
         """Agreement on no detections proves nothing."""
-        return self.kept > 0 and not (self.changes or self.unlike)
+        return self.kept > 0 and not (self.changes or self.unlike or self.renamed)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -128,6 +129,8 @@ class DetectionDifference:
             yield f"Equal: {counted(self.kept, 'detection')} in {source}"
         else:
             yield f"{self.kept:,} kept, {counts} in {source}"
+        if self.renamed:
+            yield f"~ class names: {some(self.renamed, 6)}"
         yield from (f"~ {name}: given by only one, or in another shape" for name in self.unlike)
         yield from capped([str(change) for change in self.changes], most)
 

@@ -68,9 +68,9 @@ def _changed(nodes: list[Node], pairs: Pairs, tolerance: Tolerance) -> Iterator[
         if (new := pairs.get(old)) is None:
             continue
         keys = old.attributes | new.attributes
-        attributes = [
-            key for key in keys if not same(old.attributes.get(key), new.attributes.get(key))
-        ]
+        if old.defaults is not new.defaults:  # another opset may have another default
+            keys |= {key: each for key, each in old.defaults.items() if key in new.defaults}
+        attributes = [key for key in keys if not same(old.attribute(key), new.attribute(key))]
         both = enumerate(zip_longest(old.operands, new.operands, fillvalue=ABSENT))
         operands = [Operand(port, a, b) for port, (a, b) in both if not same(a, b)]
         moved = old.branch != new.branch or bool(old.owner and pairs.get(old.owner) != new.owner)

@@ -41,6 +41,9 @@ class Literal:
     form: str = field(default="", compare=False)
     values: Callable[[], NDArray[Any]] | None = field(default=None, compare=False)
     hashed: bool = field(default=False, compare=False)  # too large to spell out
+    shape: tuple[int, ...] | None = field(default=None, compare=False)  # of a tensor
+    trained: bool = field(default=False, compare=False)  # where it is read as a weight
+    fault: str = field(default="", compare=False)  # of a weight, such as "all zeros"
 
 
 GRAPH = Literal("graph")  # a body, whose nodes are compared one by one
@@ -61,7 +64,8 @@ class Tolerance:
             return True
         if not (self.atol or self.rtol) or before.form != after.form or "float" not in before.form:
             return False
-        assert before.values and after.values
+        if not (before.values and after.values):
+            return False
         with np.errstate(all="ignore"):
             old, new = before.values().astype(float), after.values().astype(float)
             return bool(np.allclose(new, old, self.rtol, self.atol, equal_nan=True))
@@ -90,8 +94,9 @@ def word(text: str | bytes) -> str:
 def tensor_literal(tensor: TensorProto) -> Literal:
     dtype = _type_name(tensor.data_type)
     form = dtype + (_listed(map(str, tensor.dims)) if tensor.dims else "")
+    shape = tuple(tensor.dims)
     if tensor.data_location == TensorProto.EXTERNAL:
-        return Literal(f"{form} external", form)
+        return Literal(f"{form} external", form, shape=shape)
 
     def values() -> NDArray[Any]:
         try:
@@ -104,12 +109,12 @@ def tensor_literal(tensor: TensorProto) -> Literal:
     if math.prod(tensor.dims) <= _MOST_SPELLED_VALUES and _SPELLED_TYPES.fullmatch(dtype):
         items = map(quote, tensor.string_data) if dtype == "string" else map(number, values().flat)
         text = f"{form} {_listed(items) if tensor.dims else ''.join(items)}"
-        return Literal(text, form, values)
+        return Literal(text, form, values, shape=shape)
     if dtype == "string":
         contents = _listed(map(quote, tensor.string_data)).encode()
     else:
         contents = tensor.raw_data or numpy_helper.from_array(values()).raw_data
-    return Literal(f"{form} #{digest(contents)}", form, values, hashed=True)
+    return Literal(f"{form} #{digest(contents)}", form, values, hashed=True, shape=shape)
 
 
 def sparse_literal(sparse: onnx.SparseTensorProto) -> Literal:

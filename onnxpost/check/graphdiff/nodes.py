@@ -7,8 +7,9 @@ initializer or a Constant, which body holds it, or whether its readers share one
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import onnx
@@ -30,6 +31,7 @@ from onnxpost.model.support import is_ours
 OPERATOR, INPUT, OUTPUT = "operator", "input", "output"
 PARAMETER, RESULT, FUNCTION = "parameter", "result", "function"
 ABSENT = Literal("none")
+_SAME_ON_EACH_AXIS = {"strides": "1", "dilations": "1", "pads": "0", "output_padding": "0"}
 
 
 class Wire(NamedTuple):
@@ -49,6 +51,7 @@ class Node:
     branch: str = ""  # which of the owner's bodies
     operands: list[Wire | Literal] = field(default_factory=list)
     members: Sequence[Node] = ()  # the nodes of its own bodies
+    defaults: Mapping[str, Literal] = field(default_factory=dict)  # of the attributes it lacks
     readers: list[tuple[Node, int]] = field(default_factory=list)  # and at which operand
 
     def wires(self) -> list[tuple[int, Wire]]:
@@ -57,6 +60,9 @@ class Node:
     def literals(self) -> Iterator[Literal]:
         yield from self.attributes.values()
         yield from (each for each in self.operands if isinstance(each, Literal))
+
+    def attribute(self, key: str) -> Literal | None:
+        return self.attributes.get(key) or self.defaults.get(key)
 
     def label(self) -> str:
         """Equal for nodes that differ only in which nodes they read."""
@@ -85,13 +91,16 @@ Scope = ChainMap[str, Wire | Literal]
 class Reader:
     """`nodes` are those of a model, in no set order, and `constants` its stored tensors.
 
-    `fixed` names the weights that are constants even if they are listed as inputs.
+    `fixed` names the weights that are constants even if they are listed as inputs. An attribute
+    at its default is left out, unless `as_written`.
     """
 
-    def __init__(self, model: onnx.ModelProto, fixed: Collection[str]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, fixed: Collection[str], as_written: bool = False
+    ) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[Literal, str] = {}
-        self._fixed = fixed
+        self._fixed, self._as_written, self._opset = fixed, as_written, opsets(model).get("opset")
         self._read_graph(model.graph, ChainMap(), None, "")
         for function in model.functions:
             self._read_function(function)
@@ -131,6 +140,7 @@ class Reader:
         attributes |= {name: Literal(text) for name, text in opsets(function).items()}
         attributes = {"key": Literal(key), **dict(sorted(attributes.items()))}
         owner = self._add(Node(FUNCTION, FUNCTION, key, attributes))
+        self._opset = opsets(function).get("opset")
 
         def port(role: str, position: int, name: str) -> Node:
             return self._add(Node(role, role, name, {"key": Literal(str(position))}, owner, "body"))
@@ -167,6 +177,8 @@ class Reader:
             operators.append((node, proto))
         for node, proto in operators:
             _connect(node, proto.input[:], scope)
+            if self._opset and not self._as_written:
+                _drop_defaults(node, int(self._opset))
             for attribute in proto.attribute if node.attributes else ():
                 if attribute.HasField("g"):
                     self._read_graph(attribute.g, scope, node, word(attribute.name))
@@ -190,6 +202,32 @@ def _connect(node: Node, names: list[str], scope: Scope) -> None:
         raise OnnxpostError(
             f"{node.name!r} reads the tensor {error}, which nothing makes. Export the model again"
         ) from None
+
+
+def _drop_defaults(node: Node, opset: int) -> None:
+    """Those of the schema, and those that the spec states in words for convolutions and pools."""
+    defaults = _schema_defaults(node.op, opset)
+    if "Conv" in node.op or node.op.endswith("Pool"):
+        defaults = defaults.copy()
+        for key in node.attributes.keys() & _SAME_ON_EACH_AXIS:
+            axes = node.attributes[key].text.count(",") + 1
+            defaults[key] = Literal(f"[{','.join(_SAME_ON_EACH_AXIS[key] * axes)}]")
+        kernel = node.operands[1] if node.op.startswith("Conv") and node.operands[1:] else None
+        if isinstance(kernel, Literal) and kernel.shape:
+            defaults["kernel_shape"] = Literal(f"[{','.join(map(str, kernel.shape[2:]))}]")
+    node.defaults = defaults
+    node.attributes = {k: each for k, each in node.attributes.items() if each != defaults.get(k)}
+
+
+@cache
+def _schema_defaults(op: str, opset: int) -> dict[str, Literal]:
+    try:
+        attributes = onnx.defs.get_schema(op, opset).attributes.items()
+    except (onnx.defs.SchemaError, TypeError):
+        return {}
+    return {
+        key: attribute_literal(a.default_value) for key, a in attributes if a.default_value.type
+    }
 
 
 def fixed_weights(model: onnx.ModelProto) -> set[str]:

@@ -1,11 +1,14 @@
 """What a comparison of two models found, and how it reads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
 from os.path import commonprefix
 from typing import Literal
 
-from onnxpost.utils.text import capped, counted, some
+from onnxpost.utils.text import counted, some
 
 Kind = Literal["added", "removed", "changed", "rewired", "moved"]
 SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": "~", "moved": "~"}
@@ -28,6 +31,7 @@ class Change:
     stage: str | None = None  # the step of onnxpost's that it belongs to
     in_detector: bool = False
     is_weight: bool = False  # a weight that has other values, and the same shape and type
+    summary: str = ""  # what it shares with others that are listed in one line, if not its values
 
     def __str__(self) -> str:
         before, after = _shortened(self.before, self.after)
@@ -55,7 +59,7 @@ class Difference:
         return not self.changes
 
     def lines(self, most: int | None = MOST_LINES) -> Iterator[str]:
-        """The report. Unless `most` is None, it is cut there, and weights are only counted."""
+        """The report. Unless `most` is None, equal changes share a line, and it is cut there."""
         if self.equal:
             yield f"Equal: {counted(self.nodes[0], 'node')}"
             return
@@ -67,17 +71,47 @@ class Difference:
         else:
             inside = sum(change.in_detector for change in self.changes)
             yield f"Detector changed: {total}, {inside:,} in the detector"
+        if most is None:
+            yield from map(str, self.changes)
+            return
         listed, weights = self.changes, sum(change.is_weight for change in self.changes)
-        if most is not None and weights > _MOST_LISTED_WEIGHTS:
+        if weights > _MOST_LISTED_WEIGHTS:
             yield f"~ weights: {weights:,} tensors have other values"
             listed = [change for change in listed if not change.is_weight]
-        yield from capped(list(map(str, listed)), most)
+        yield from _rare_first(listed, most)
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
     def __bool__(self) -> bool:
         return not self.equal
+
+
+def _rare_first(changes: list[Change], most: int) -> Iterator[str]:
+    """A line for each group of equal changes. Every kind gets one before any gets a second."""
+    groups: dict[Hashable, list[Change]] = {}
+    for each in changes:
+        key = each.summary or (each.kind, each.subject, each.before, each.after)
+        groups.setdefault(key, []).append(each)
+    sizes, turns = Counter(map(_kind, changes)), defaultdict[Hashable, Iterator[int]](count)
+    ordered = sorted(groups.values(), key=lambda g: (not g[0].in_detector, sizes[_kind(g[0])]))
+    turn_of = [next(turns[_kind(group[0])]) for group in ordered]
+    by_turn = sorted(range(len(ordered)), key=turn_of.__getitem__)
+    shown = sorted(by_turn[: max(most, len(sizes))])
+    for first, *others in (ordered[index] for index in shown):
+        if others:
+            line = first.summary or replace(first, note="", places=[])
+            places = some(each.places[0] for each in (first, *others) if each.places)
+            yield f"{line} ({len(others) + 1:,} times) at {places}"
+        else:
+            yield str(first)
+    if left := len(changes) - sum(len(ordered[index]) for index in shown):
+        yield f"... and {left:,} more"
+
+
+def _kind(change: Change) -> Hashable:
+    """Such as a new Cast or another stride, whatever the values."""
+    return change.summary or (change.kind, re.sub(r"\(.*|\d+", "", change.subject))
 
 
 def _shortened(*values: str) -> Iterator[str]:

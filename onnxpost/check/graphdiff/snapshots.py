@@ -5,18 +5,19 @@ from difflib import SequenceMatcher
 from os.path import commonprefix
 from pathlib import Path
 
-from onnxpost.check.graphdiff.text import FIRST_WORDS, FORMAT_VERSION, Line
+from onnxpost.check.graphdiff.canonical import FORMAT_VERSION
+from onnxpost.check.graphdiff.text import FIRST_WORDS, Line
 from onnxpost.errors import OnnxpostError
 from onnxpost.utils.files import make_folder, reading, replacing
 
 _CONTEXT = 2
 
 
-def read_snapshot(path: Path) -> list[str] | None:
-    """Its lines, however git or an editor ends them; None if there is no such file."""
+def read_snapshot(path: Path) -> tuple[list[str], int]:
+    """Its lines, however git or an editor ends them, and its format. A missing file has none."""
     with reading(path):
         if not path.exists():
-            return None
+            return [], FORMAT_VERSION
         text = path.read_text("utf-8-sig", errors="replace")
     lines = [line.rstrip() for line in text.strip().split("\n")]
     if not (first := re.fullmatch(rf"{FIRST_WORDS} (\d{{1,9}})", lines[0])):
@@ -29,7 +30,7 @@ def read_snapshot(path: Path) -> list[str] | None:
             f"{path} has format {first[1]}, and this onnxpost reads up to {FORMAT_VERSION}: "
             "upgrade onnxpost"
         )
-    return lines
+    return lines, int(first[1])
 
 
 def write_snapshot(path: Path, lines: list[Line]) -> None:

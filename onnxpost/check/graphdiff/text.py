@@ -15,7 +15,6 @@ from onnxpost.check.graphdiff.canonical import CanonicalModel
 from onnxpost.check.graphdiff.literals import GRAPH, Literal, digest, quote
 from onnxpost.check.graphdiff.nodes import FUNCTION, INPUT, OUTPUT, PARAMETER, RESULT, Node, Wire
 
-FORMAT_VERSION = 1
 FIRST_WORDS = "onnxpost graph, format"
 _NAMING_DEPTH = 3
 _NAME_DIGITS = 3
@@ -34,13 +33,13 @@ def lines_of(model: CanonicalModel) -> list[Line]:
     writer = _Writer(model.nodes)
     top = [node for node in model.nodes if not node.owner]
     sections = [
-        [Line(f"{FIRST_WORDS} {FORMAT_VERSION}")],
+        [Line(f"{FIRST_WORDS} {model.version}")],
         [Line(f"{key} = {text}") for key, text in model.fields.items()],
         writer.write([port for port in model.ports if port.role == INPUT]),
         writer.write([node for node in top if node.is_operator]),
         writer.write([port for port in model.ports if port.role == OUTPUT]),
         *(writer.write([node]) for node in top if node.role == FUNCTION),
-        [Line(f"unused {literal.text}") for literal in model.unused_constants()],
+        [Line(f"unused {literal.text}") for literal in model.unused],
     ]
     return [line for section in sections if section for line in (Line(""), *section)][1:]
 

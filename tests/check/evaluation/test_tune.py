@@ -14,7 +14,7 @@ from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.check.evaluation.matching import Truth
 from onnxpost.check.evaluation.metrics import measure
 from onnxpost.check.evaluation.outcomes import Objects, Outcomes, judge
-from onnxpost.check.evaluation.search import Halves, choose
+from onnxpost.check.evaluation.search import Halves, _gain, choose
 from onnxpost.check.evaluation.settings import Goal, best_scores, settings_to_try
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
@@ -123,6 +123,19 @@ def test_a_given_class_threshold_is_left_out_of_the_search():
     assert trial.held_out["precision"] == pytest.approx(2 / 3)
 
 
+def test_a_gain_that_is_not_confirmed_has_a_reason():
+    def doubt(recall, precision, images=40):
+        halves = SimpleNamespace(held_out=np.ones(images))
+        old = {"recall": np.full(9, 0.5), "precision": np.full(9, 0.9)}
+        new = {"recall": np.full(9, recall), "precision": np.full(9, precision)}
+        return _gain(new, old, Goal("recall", "precision", 0.9), halves)[1]
+
+    assert doubt(0.6, 0.9) == ""
+    assert doubt(0.6, 0.85) == "held-out precision falls to 0.850, below 0.9"
+    assert "10 images" in doubt(0.6, 0.9, images=5)
+    assert "a loss" in doubt(0.4, 0.9)
+
+
 def test_noise_is_not_sold_as_a_gain():
     """Four equally good settings: the best on one half must seldom seem better on the other."""
     rng, image = np.random.default_rng(0), image_with([LabelledObject(0, (0, 0, 10, 10))])
@@ -160,6 +173,8 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     assert {trial.options.nms for trial in result.trials} >= {"hard", "soft-linear", "matrix"}
     assert len(result.trials) == 50 and all(trial.milliseconds > 0 for trial in result.trials)
     chosen = result.trials[result.chosen]
+    bare = onnxpost.evaluate(SHAPES, *data)
+    assert result.on_all_images["default"] == pytest.approx(bare.AP, abs=1e-6)
     assert result.trials[result.best].choosing["AP"] == max(
         trial.choosing["AP"] for trial in result.trials
     )
@@ -240,7 +255,11 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     pytest.importorskip("matplotlib")
     model, line = tmp_path / "a b.onnx", ["tune", SHAPES, "--images", data[0], "--labels", data[1]]
     line += ["--goal", "f1", "--nms", "hard", "--classes", "0,2", "--layout", "flat"]
-    status, out, _ = cli(*line, "-o", model, "--plot", tmp_path / "search.svg")
+    line += ["--class-score", "triangle=0.4", "--max-det", "99", "--head", "yolov8"]
+    saved = tmp_path / "options.toml"
+    status, out, _ = cli(
+        *line, "-o", model, "--plot", tmp_path / "search.svg", "--save-options", saved
+    )
     assert len(out.partition("\n\n")[0].splitlines()) <= 8
     assert status == 0 and "chosen" in out and "95% interval" in out
     assert "held-out" in (tmp_path / "search.svg").read_text()
@@ -248,6 +267,9 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     model.unlink()
     command = next(row for row in out.splitlines() if row.startswith("Attach"))
     assert cli(*shlex.split(command)[2:]).status == 0 and model.read_bytes() == written
+    assert 'classes = ["circle", "triangle"]\n' in saved.read_text()
+    assert "max_det = 99\n" in saved.read_text()
+    assert onnxpost.attach(SHAPES, options=saved, verify=False).SerializeToString() == written
     report = json.loads(cli(*line, "--json").out)
     assert f"--score {report['options']['score']} " in command
 

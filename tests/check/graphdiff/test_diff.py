@@ -47,7 +47,7 @@ def edited(*replacements):
     [
         (("= Sub", "= Pow"), "~ operator: Sub → Pow at c"),
         (("0.25", "0.3"), "~ LeakyRelu alpha: 0.25 → 0.3 at b"),
-        (("<alpha = 0.25>", ""), "~ LeakyRelu alpha: 0.25 → unset at b"),
+        (("<alpha = 0.25>", ""), "~ LeakyRelu alpha: 0.25 → 0.01 at b"),
         (("Sub(b, a)", "Sub(a, b)"), "~ Sub inputs 0, 1: b, a → a, b (swapped) at c"),
         (("Sub(b, a)", "Sub(b, x)"), "~ Sub input 1: a → x at c"),
         (("(left)", "(right)"), "~ local::Scale input 0: left[0] → left[1] at z"),
@@ -186,6 +186,56 @@ def test_ignored_fields():
     new = edited("monday", "friday", '"test"', '"other"')
     assert onnxpost.diff(edited(), new, ignore=["date", "producer_*"]).equal
     assert len(onnxpost.diff(edited(), new, ignore="metadata.date").changes) == 1
+    assert onnxpost.diff(new, new, ignore=["metadata.absent", "recipe.*", "doc_string"]).equal
+    for name in ("auto_pad", "weight", "producer", "recipe.options.scroe", ""):
+        with pytest.raises(OnnxpostError, match="no field"):
+            onnxpost.diff(new, new, ignore=[name])
+
+
+def test_an_attribute_at_its_default_is_no_change():
+    def model(op, opset=17, **attributes):
+        kernel = numpy_helper.from_array(np.ones((2, 2, 3, 3), np.float32), "w")
+        made = model_of([helper.make_node(op, ["x", "w"], ["y"], **attributes)], constants=[kernel])
+        made.opset_import[0].version = opset
+        return made
+
+    spelled = {"auto_pad": "NOTSET", "group": 1, "pads": [0] * 4, "kernel_shape": [3, 3]}
+    assert onnxpost.dump(model("Conv", **spelled, strides=[1, 1])) == onnxpost.dump(model("Conv"))
+    assert "strides: [1,1] → [1,2]" in str(
+        onnxpost.diff(model("Conv", strides=[1, 1]), model("Conv", strides=[1, 2]))
+    )
+    found = onnxpost.diff(model("Resize"), model("Resize", mode="linear"))
+    assert 'mode: "nearest" → "linear"' in str(found)
+    assert len(onnxpost.diff(model("Softmax", 12, axis=1), model("Softmax", axis=1)).changes) == 1
+    assert len(onnxpost.diff(model("Softmax", 12, axis=1), model("Softmax")).changes) == 2
+
+
+def test_equal_changes_share_a_line_and_no_kind_is_cut_off():
+    def model(alphas, mode):
+        nodes = [
+            helper.make_node("Elu" if n < 60 else "Selu", [f"t{n}"], [f"t{n + 1}"], alpha=alpha)
+            for n, alpha in enumerate(alphas)
+        ]
+        return model_of([*nodes, helper.make_node("Pad", ["t130"], ["y"], mode=mode)], ["t0"])
+
+    new = model([*np.arange(3.0, 63).tolist(), *[3.0] * 70], "edge")
+    total, rare, *many, common, rest = str(onnxpost.diff(model([2.0] * 130, "wrap"), new)).split(
+        "\n"
+    )
+    assert (total, rare, len(many)) == ("131 changes", '~ Pad mode: "wrap" → "edge" at y', 38)
+    assert common == "~ Selu alpha: 2.0 → 3.0 (70 times) at t61, t62, t63 and 67 more"
+    assert rest == "... and 22 more"
+
+
+def test_a_conversion_to_float16_is_one_line_and_hides_no_other_value():
+    constants = np.linspace(0.1, 9, 60).reshape(20, 3)
+    halves = constants.astype(np.float16)
+    halves[7] += 0.5
+    _, moved, retyped = str(onnxpost.diff(adding(*np.float32(constants)), adding(*halves))).split(
+        "\n"
+    )
+    assert moved.startswith("~ Sum input 8: float32[3]")
+    assert retyped.startswith("~ type of constants: float32 → float16 (19 times)")
 
 
 def test_weights_listed_as_inputs_are_inner_only_below_ir_4():

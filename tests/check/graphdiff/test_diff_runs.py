@@ -15,6 +15,7 @@ from onnxpost.inference.result import Result
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.style import load_style
 from tests.support.helpers import SHAPES, boxes_detector, floats
+from tests.support.mutations import retrained
 
 
 def result(*rows, **extras):
@@ -123,6 +124,20 @@ def test_other_weights_show_without_images():
     assert found.source == "6 generated scenes"
 
 
+def test_two_bare_detectors():
+    photo, detector = generate_scene(0).image, onnx.load(SHAPES)
+    assert onnxpost.diff_runs(SHAPES, detector, photo).kept == len(
+        onnxpost.Detector(attached())(photo)
+    )
+    assert onnxpost.diff_runs(SHAPES, retrained(detector, 0.05), photo).counts["moved"]
+
+
+def test_exchanged_class_names_differ():
+    found = onnxpost.diff_runs(attached(), attached(names="square,circle,triangle"))
+    assert found
+    assert "class names: 0 from 'circle' to 'square', 1 from 'square' to 'circle'" in str(found)
+
+
 def test_synthetic_outputs_do_not_vouch_for_what_they_skip():
     blind = {"score": 0.9999}
     with pytest.raises(OnnxpostError, match="only photos"):
@@ -167,5 +182,5 @@ def test_the_command(cli, tmp_path, monkeypatch):
     report = json.loads(out)
     assert (status, report["equal"], report["images"]) == (1, False, 3)
     assert report["new"] > 0 < report["kept"]
-    assert "the first model gives no detections" in cli("diff", SHAPES, "hard.onnx", "--run").err
+    assert cli("diff", SHAPES, "soft.onnx", "--run", "photos").status == 0
     assert cli("diff", "hard.onnx", "soft.onnx", "--run", "none.png").status == 2

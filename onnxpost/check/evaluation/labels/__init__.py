@@ -77,6 +77,7 @@ class LabelFiles:
 
     def read(self, keypoints: tuple[int, int] | None = None) -> Dataset:
         """`keypoints`, how many and of how many numbers, tells YOLO's keypoints from polygons."""
+        self.folder.forget_claims()
         with reading(self._source):
             dataset = self._read(self._source, self.folder, keypoints)
         if all(each.crowd for each in dataset.objects()):

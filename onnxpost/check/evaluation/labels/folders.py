@@ -36,13 +36,16 @@ class ImageFolder:
         self._skip_missing, self.size_of = skip_missing, cache(_upright_size)
         if skip_missing:
             self.paths = list(filter(self._opens, self.paths))
-        self._missing = sorted(map(str, set(paths) - set(self.paths)))
-        self._owners: dict[Path, str] = {}
+        self._absent = sorted(map(str, set(paths) - set(self.paths)))
+        self.forget_claims()
         self._by_ending = defaultdict[tuple[str, ...], list[Path]](list)
         for path in self.paths:
             parts = _parts(self._below_root(path))
             for start in range(len(parts)):
                 self._by_ending[parts[start:]].append(path)
+
+    def forget_claims(self) -> None:
+        self._missing, self._owners = self._absent.copy(), dict[Path, str]()
 
     def _opens(self, path: Path) -> bool:
         try:

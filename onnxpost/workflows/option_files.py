@@ -1,0 +1,116 @@
+"""`--options`: the choices of a build, kept in a TOML file or taken from an earlier model."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+from pydantic_core import to_jsonable_python
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.model.interface import class_names
+from onnxpost.model.load import parse_model
+from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_options
+from onnxpost.spec.names import is_file_name, labels_of, load_names
+from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import read_recipe
+from onnxpost.spec.schema import Schema, check_version, given, read_toml
+from onnxpost.spec.vocabularies import UNUSED
+from onnxpost.utils.files import PathLike, files_among, replacing
+
+OptionsSource: TypeAlias = PathLike | onnx.ModelProto
+_VERSION = 1
+
+
+class _OtherKeys(Schema):
+    """What a file holds beside plain options."""
+
+    head: str | dict[str, Any] | None = None
+    outputs: list[str] | None = None
+    names: str | list[str] | None = None
+    classes: str | list[int | str] | None = None
+    class_score: dict[str, float] | None = None
+
+
+def with_stored_options(source: OptionsSource | None, **keywords: Any) -> dict[str, Any]:
+    """A command's `keywords`, with those that are None or "auto" taken from `source`.
+
+    The command passes `head`, `outputs` and `names` if it has them.
+    """
+    if source is None:
+        return keywords
+    if isinstance(source, onnx.ModelProto) or Path(source).suffix.lower() == ".onnx":
+        model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
+        recipe = read_recipe(model)
+        stored = _by_name(dict(recipe.options), class_names(model))
+        if recipe.names:
+            labels = range(recipe.head.known_classes or max(recipe.names) + 1)
+            stored["names"] = [recipe.names.get(label, UNUSED) for label in labels]
+    else:
+        stored = _read(Path(source))
+    if "head" in stored and "head" not in keywords:
+        raise OnnxpostError(f"{source} names a head, which this command does not take: remove it")
+    chosen = {name: value for name, value in given(keywords).items() if value != "auto"}
+    return keywords | stored | chosen
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """Keys are spelled as flags or as keywords, and paths start at the file's folder."""
+    table = read_toml(file)
+    keys = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(keys) < len(table):
+        raise OnnxpostError(f"{file} has a key both with - and with _: keep one")
+    check_version(keys.pop("version", _VERSION), _VERSION, file)
+    others = {key: keys[key] for key in keys.keys() & _OtherKeys.model_fields}
+    _OtherKeys.parse(others, str(file))
+    Options.parse({key: value for key, value in keys.items() if key not in others}, str(file))
+    for key in ("head", "names"):
+        value = keys.get(key)
+        if isinstance(value, str) and (is_file_name(value) or files_among(file.parent / value)):
+            keys[key] = file.parent / value
+    return keys
+
+
+def write_options(path: PathLike, keywords: Mapping[str, Any], names: Mapping[int, str]) -> None:
+    """A file with these keywords of `attach`, for a model whose classes have these `names`."""
+    keys: dict[str, Any] = {"version": _VERSION} | given(
+        _by_name(with_class_numbers(keywords, names), names)
+    )
+    keys.pop("images", None)
+    typed = keys.keys() & Options.model_fields.keys() - _OtherKeys.model_fields.keys()
+    parsed = Options.parse({key: keys[key] for key in typed})  # a flag's value is still text
+    keys |= {key: getattr(parsed, key) for key in typed}
+    if "names" in keys:
+        listed = load_names(keys["names"])
+        keys["names"] = [listed.get(number, UNUSED) for number in range(max(listed) + 1)]
+    if (head := keys.pop("head", "auto")) != "auto":
+        keys["head"] = os.path.relpath(head, Path(path).parent) if files_among(head) else head
+    lines = [f"{key} = {_toml(value)}\n" for key, value in to_jsonable_python(keys).items()]
+    with replacing(path) as stream:
+        stream.write("".join(lines).encode())
+
+
+def _by_name(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
+    """With names for class numbers, so that the choices survive another order of the classes."""
+
+    def name(label: int) -> str:
+        is_unique = label in names and labels_of(names[label], names) == [label]
+        return names[label] if is_unique else str(label)
+
+    classes = [name(int(label)) for label in choices.get("classes") or ()]
+    scores = {name(int(label)): float(score) for label, score in choices.get("class_score") or ()}
+    return without_class_options(choices) | {
+        "classes": classes or None,
+        "class_score": scores or None,
+    }
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{_toml(key)} = {_toml(each)}" for key, each in given(value).items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
