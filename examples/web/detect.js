@@ -1,10 +1,13 @@
-// Needs two files beside it, which these commands write:
+// Needs a model beside it, which this command writes:
 const ATTACH = "onnxpost attach MODEL -o detector.onnx --preprocess --pixels rgba";
-const INSPECT = "onnxpost inspect detector.onnx --json > detector.json";
+const RUNTIME = ["ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm"].map(
+  (name) => `./node_modules/onnxruntime-web/dist/${name}`,
+);
 
-import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
 import { draw } from "./draw.js";
+import { classNames } from "./names.js";
 
+let ort;
 const [picker, note, result, canvas, table] = ["#photo", "#note", "#result", "canvas", "tbody"].map(
   (selector) => document.querySelector(selector),
 );
@@ -31,43 +34,42 @@ async function detect(session, { data, width, height }) {
 }
 
 async function download(name, command) {
+  const interrupted = (error) => {
+    throw new Error(`The download of ${name} failed (${error.message}). Check the connection, and reload.`);
+  };
   // Past the browser's cache, which would go on serving a model that you have replaced.
-  const response = await fetch(name, { cache: "no-store" });
-  if (!response.ok) throw new Error(`${name} is missing. Write it with: ${command}`);
-  return response;
+  const response = await fetch(name, { cache: "no-store" }).catch(interrupted);
+  if (response.status === 404) throw new Error(`${name} is missing. Run: ${command}`);
+  if (!response.ok) throw new Error(`The server answered ${response.status} for ${name}. See its log, and reload.`);
+  return new Uint8Array(await response.arrayBuffer().catch(interrupted));
 }
 
-async function loadModel() {
-  const bytes = await (await download("detector.onnx", ATTACH)).arrayBuffer();
+// The browser does not say why a module failed, but a download of the same files does.
+async function explainRuntime(error) {
+  for (const file of RUNTIME) await download(file, "npm install");
+  throw new Error(`onnxruntime-web did not start (${error.message}). Reload the page.`);
+}
+
+async function loadModel(bytes) {
+  ort = await import(RUNTIME[0]).catch(explainRuntime);
   const session = await ort.InferenceSession.create(bytes).catch((error) => {
+    if (error.message.includes("no available backend")) return explainRuntime(error);
     throw new Error(`detector.onnx does not load (${error.message}). Write it with: ${ATTACH}`);
   });
-  const [{ type, shape }, ...others] = session.inputMetadata;
-  const takesFrames = session.inputNames[0] === "image" && type === "uint8";
+  const [{ type, shape }] = session.inputMetadata;
+  const [first, ...others] = session.inputNames;
+  const takesFrames = first === "image" && type === "uint8";
   const isPadded = session.outputNames.includes("count");
   const problem = [
     [!takesFrames && !isPadded, "has no post-processing, or none that this page can read"],
     [!takesFrames || shape[3] !== 4, "does not take a canvas's RGBA pixels"],
     [!isPadded, "was written with a --layout that this page does not read"],
-    [others.length || shape[0] > 1, "needs more than one photo as its input"],
+    [others.includes("score_threshold"), "was written with --require-thresholds, and this page feeds none"],
+    [others.length, `has the input ${others[0]}, which this page does not feed`],
+    [shape[0] > 1, `takes ${shape[0]} photos at once`, " --batch 1"],
   ].find(([applies]) => applies);
-  if (problem) throw new Error(`detector.onnx ${problem[1]}. Write it with: ${ATTACH}`);
+  if (problem) throw new Error(`detector.onnx ${problem[1]}. Write it with: ${ATTACH}${problem[2] ?? ""}`);
   return session;
-}
-
-// onnxruntime-web does not give a model's metadata, so the class names come in a file of their own.
-async function loadNames() {
-  const file = await (await download("detector.json", INSPECT)).blob();
-  // Unlike Blob.text, a FileReader heeds the byte order mark of PowerShell's UTF-16.
-  const reader = new FileReader();
-  reader.readAsText(file);
-  await new Promise((resolve) => (reader.onloadend = resolve));
-  try {
-    return JSON.parse(reader.result).names ?? {};
-  } catch {
-    const problem = reader.result?.trim() ? "is not valid JSON" : "is empty";
-    throw new Error(`detector.json ${problem}. Write it again with: ${INSPECT}`);
-  }
 }
 
 async function readPixels(file) {
@@ -80,10 +82,10 @@ async function readPixels(file) {
   return pen.getImageData(0, 0, canvas.width, canvas.height);
 }
 
-function list(detections, names) {
+function list(detections) {
   table.replaceChildren();
-  for (const { box, score, label, angle } of detections) {
-    const cells = [names[label] ?? label, score.toFixed(3), ...box.map((x) => x.toFixed(1))];
+  for (const { box, score, name, angle } of detections) {
+    const cells = [name, score.toFixed(3), ...box.map((x) => x.toFixed(1))];
     if (angle !== undefined) cells.push(`${((angle * 180) / Math.PI).toFixed(1)}°`);
     const row = table.insertRow();
     for (const cell of cells) row.insertCell().textContent = cell;
@@ -91,27 +93,33 @@ function list(detections, names) {
   document.querySelector("#angle").hidden = detections[0]?.angle === undefined;
 }
 
-async function onPick(session, names) {
-  const [file] = picker.files;
-  if (!file) return;
-  [picker.disabled, result.hidden, note.textContent] = [true, true, "Detecting…"];
+async function show(file, session, names) {
+  [result.hidden, note.textContent] = [true, "Detecting…"];
   try {
     const pixels = await readPixels(file);
     const start = performance.now();
     const found = await detect(session, pixels);
     note.textContent = `${file.name}: ${found.length} found in ${Math.round(performance.now() - start)} ms`;
-    draw(pen, found, names);
-    list(found, names);
+    if (found.some(({ label }) => !names[label])) note.append(". To name the classes, attach with --names");
+    const named = found.map((each) => ({ ...each, name: names[each.label] ?? `class ${each.label}` }));
+    draw(pen, named);
+    list(named);
     result.hidden = false;
   } catch (error) {
     note.textContent = `${file.name}: ${error.message}`;
   }
-  picker.disabled = false;
 }
 
 try {
-  const [session, names] = [await loadModel(), await loadNames()];
-  picker.addEventListener("change", () => onPick(session, names));
+  const bytes = await download("detector.onnx", ATTACH);
+  const [session, names] = [await loadModel(bytes), classNames(bytes)];
+  // Photos wait their turn, since a picker that is disabled meanwhile loses the keyboard's focus.
+  let shown = Promise.resolve();
+  picker.addEventListener("change", () => {
+    const [file] = picker.files;
+    picker.value = ""; // or the same file, picked again after an edit, would be no change
+    if (file) shown = shown.then(() => show(file, session, names));
+  });
   [picker.disabled, note.textContent] = [false, "Pick a photo."];
 } catch (error) {
   note.textContent = error.message;

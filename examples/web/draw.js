@@ -5,24 +5,27 @@ const COLOURS = [
   [0, 125, 150], [190, 30, 150], [100, 115, 0], [90, 70, 220], [140, 70, 40],
 ];
 const LEAST_KEYPOINT_SCORE = 0.5;
+const MOST_HIDDEN = 0.1; // of a box, by a caption
 // The limbs between COCO's 17 keypoints, as chains: face, arms and shoulders, legs and hips, sides.
 const BODY = [[3, 1, 0, 2, 4], [9, 7, 5, 6, 8, 10], [15, 13, 11, 12, 14, 16], [5, 11], [6, 12]];
 
 const colourOf = (label) => COLOURS[label % COLOURS.length];
+const area = ([x1, y1, x2, y2]) => Math.max(x2 - x1, 0) * Math.max(y2 - y1, 0);
+const shared = (a, b) => a.map((value, index) => (index < 2 ? Math.max : Math.min)(value, b[index]));
 
-export function draw(pen, detections, names) {
+export function draw(pen, detections) {
   const size = Math.max(pen.canvas.width, pen.canvas.height, 400) / 40;
-  Object.assign(pen, { lineWidth: size / 7, font: `${size}px system-ui`, textBaseline: "middle" });
+  Object.assign(pen, { font: `${size}px system-ui`, textBaseline: "middle" });
   const bestLast = detections.toReversed();
   if (detections[0]?.mask) tintMasks(pen, bestLast);
-  for (const { box, score, label, keypoints, angle } of bestLast) {
+  for (const { box, label, keypoints, angle } of bestLast) {
     pen.strokeStyle = pen.fillStyle = `rgb(${colourOf(label)})`;
+    pen.lineWidth = Math.max(Math.min(size / 7, Math.sqrt(area(box)) / 25), 2);
     const outline = corners(box, angle);
     stroke(pen, [...outline, ...outline.slice(0, 2)]);
     if (keypoints) drawKeypoints(pen, keypoints);
-    const top = outline.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
-    caption(pen, ` ${names[label] ?? label} ${score.toFixed(2)} `, top, 1.4 * size);
   }
+  drawCaptions(pen, detections, 1.4 * size);
 }
 
 // A rotated box is its upright box, turned clockwise by `angle` radians about its centre.
@@ -70,10 +73,20 @@ function drawKeypoints(pen, points) {
   }
 }
 
-function caption(pen, text, [x, y], height) {
-  const { width } = pen.measureText(text);
-  const [left, top] = [Math.max(Math.min(x, pen.canvas.width - width), 0), Math.max(y - height, 0)];
-  pen.fillRect(left, top, width, height);
-  pen.fillStyle = "white";
-  pen.fillText(text, left, top + height / 2);
+// Best first. A caption that would hide an object or another caption is left to the table.
+function drawCaptions(pen, detections, height) {
+  const taken = detections.map(({ box }) => box);
+  for (const { box, score, label, name, angle } of detections) {
+    const text = ` ${name} ${score.toFixed(2)} `;
+    const { width } = pen.measureText(text);
+    const [x, y] = corners(box, angle).reduce((top, corner) => (corner[1] < top[1] ? corner : top));
+    const [left, top] = [Math.max(Math.min(x, pen.canvas.width - width), 0), Math.max(y - height, 0)];
+    const place = [left, top, left + width, top + height];
+    if (taken.some((other) => area(shared(place, other)) > MOST_HIDDEN * area(other))) continue;
+    taken.push(place);
+    pen.fillStyle = `rgb(${colourOf(label)})`;
+    pen.fillRect(left, top, width, height);
+    pen.fillStyle = "white";
+    pen.fillText(text, left, top + height / 2);
+  }
 }

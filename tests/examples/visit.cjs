@@ -1,7 +1,7 @@
 // node visit.cjs CHROMIUM STEPS: uses the example page at a phone's width, and prints as JSON what it
 // shows after each step. STEPS is a JSON list of objects with any of these keys, acted on in this
-// order: `copy` (a folder and where its files go), `open` (a URL), `pick` (a photo), `canvas` and
-// `screenshot` (PNG files to write).
+// order: `copy` (a folder and where its files go), `fail` (the end of a URL, and a status or "abort"),
+// `open` (a URL), `pick` (a photo), `canvas` and `screenshot` (PNG files to write).
 const fs = require("node:fs");
 const path = require("node:path");
 const { chromium } = require("playwright-core");
@@ -22,6 +22,8 @@ const shown = (page) =>
     rows: [...document.querySelectorAll("#result:not([hidden]) tbody tr")].map((row) =>
       [...row.cells].map((cell) => cell.textContent),
     ),
+    focused: document.activeElement.id,
+    picked: document.querySelector("#photo").value,
     overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
   }));
 
@@ -39,11 +41,17 @@ const settled = (page, start) =>
     page.setDefaultTimeout(120_000);
     const [requests, views] = [[], []];
     page.on("request", (request) => requests.push(request.url()));
-    for (const { copy, open, pick, canvas, screenshot } of JSON.parse(steps)) {
+    for (const { copy, fail, open, pick, canvas, screenshot } of JSON.parse(steps)) {
       if (copy) fs.cpSync(...copy, { recursive: true, preserveTimestamps: true });
+      await page.unrouteAll();
+      if (fail) {
+        const [end, status] = fail;
+        await page.route(`**/*${end}`, (route) => (status === "abort" ? route.abort() : route.fulfill({ status })));
+      }
       if (open) await page.goto(open);
       if (pick) {
         await settled(page, "");
+        await page.focus("#photo");
         await page.setInputFiles("#photo", pick);
       }
       await settled(page, pick ? path.basename(pick) : "");
