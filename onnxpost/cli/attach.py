@@ -8,6 +8,7 @@ from onnxpost.cli.flags import (
     AsJson,
     HeadFlag,
     NamesFlag,
+    OptionsFlag,
     OutputsFlag,
     PhotosFlag,
     VerifyFlag,
@@ -35,6 +36,7 @@ def attach(
     outputs: OutputsFlag = None,
     names: NamesFlag = None,
     images: PhotosFlag = None,
+    stored: OptionsFlag = None,
     verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
@@ -54,6 +56,7 @@ def attach(
         names=names,
         images=images,
         verify=verify,
+        options=stored,
         **options,
     )
     recipe, fusion = result.recipe, result.fusion

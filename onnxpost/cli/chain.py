@@ -4,7 +4,15 @@ from typing import Annotated, Any
 import typer
 
 from onnxpost.cli.describe import describe_head, option_fields, unused_field
-from onnxpost.cli.flags import AsJson, NamesFlag, VerifyFlag, output_flag, split_list, with_options
+from onnxpost.cli.flags import (
+    AsJson,
+    NamesFlag,
+    OptionsFlag,
+    VerifyFlag,
+    output_flag,
+    split_list,
+    with_options,
+)
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -33,6 +41,7 @@ def chain(
     expect: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What your own code detects in --images.")
     ] = None,
+    stored: OptionsFlag = None,
     verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
@@ -52,6 +61,7 @@ def chain(
         images=images or None,
         expect=expect,
         verify=verify,
+        options=stored,
         **options,
     )
     recipe = result.recipe

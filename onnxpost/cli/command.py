@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 from onnxpost.errors import OnnxpostError
 
 _GROUPS = {
-    "Common options": "output nms score iou max_det preprocess",
+    "Common options": "output stored nms score iou max_det preprocess",
     "Classes and sizes": "names classes class_score multi_label agnostic min_size",
     "Frames": "pixels fit stride tile overlap",
     "Speed": "fuse size batch",

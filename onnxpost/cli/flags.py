@@ -43,10 +43,18 @@ PhotosFlag = Annotated[
     list[Path] | None,
     typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
 ]
+OptionsFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--options",
+        metavar="FILE.toml|MODEL.onnx",
+        help="Take options from a file, or from a model that onnxpost wrote. Flags override them.",
+    ),
+]
 VerifyFlag = Annotated[bool, typer.Option(help="Prove the result before writing it.")]
 IgnoreFlag = Annotated[
     list[str] | None,
-    typer.Option(metavar="FIELD", help="Leave out a field, as metadata.date or 'producer_*'."),
+    typer.Option(metavar="FIELD", help="Leave out weights, or a field such as metadata.date."),
 ]
 
 _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {

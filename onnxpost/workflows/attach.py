@@ -6,12 +6,13 @@ from typing import Unpack
 
 import onnx
 
+from onnxpost.check.graphdiff.weights import refuse_nan_weights
 from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.timing import Timing, time_models
 from onnxpost.heads import HeadSource
-from onnxpost.model.load import ModelSource, files_of
+from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.build import build
@@ -22,6 +23,7 @@ from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource
+from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Prepared, prepare
 from onnxpost.workflows.save import save_if_verified
 
@@ -59,7 +61,8 @@ def attach(
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
     verify: bool = True,
-    **options: Unpack[OptionKeywords],
+    options: OptionsSource | None = None,
+    **keywords: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
     """Add box decoding and NMS to a detector, and return the result.
 
@@ -71,7 +74,8 @@ def attach(
         names: Class names to store: a list, a text or YAML file, or "coco80".
         images: Unlabelled photos or folders, on which to confirm the head and the preparation.
         verify: Whether to compare the result with the NumPy reference.
-        options: See `Options`. One that is left out, or None, gets the detector's own value.
+        options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
+        keywords: See `Options`. One that is left out, or None, gets the detector's own value.
 
     Raises OnnxpostError for bad input, and VerificationError if the result differs from the
     reference. Nothing is written then.
@@ -88,7 +92,8 @@ def attach(
         names=names,
         images=images,
         verify=verify,
-        **options,
+        options=options,
+        **keywords,
     ).model
 
 
@@ -101,13 +106,17 @@ def attach_and_report(
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
     verify: bool = True,
-    **options: Unpack[OptionKeywords],
+    options: OptionsSource | None = None,
+    **keywords: Unpack[OptionKeywords],
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
-    choices = checked_choices(options)
+    merged = with_stored_options(options, head=head, outputs=outputs, names=names, **keywords)
+    head, outputs, names = map(merged.pop, ("head", "outputs", "names"))
+    choices = checked_choices(merged)
     if output is not None:
         photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
-        check_destination(output, files_of(model) + files_among(head, names) + photos)
+        check_destination(output, files_of(model) + files_among(head, names, options) + photos)
+    refuse_nan_weights(model := load_model(model))
     prepared = prepare(model, choices, head, outputs, names, images)
     detector, recipe = prepared.detector, prepared.recipe
     if recipe.options.fuse:

@@ -6,6 +6,7 @@ from typing import Unpack
 
 import onnx
 
+from onnxpost.check.graphdiff.weights import refuse_nan_weights
 from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.check.verification.report import Verification
@@ -23,6 +24,7 @@ from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import Style, load_style
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource
+from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.save import save_if_verified
 
 
@@ -46,7 +48,8 @@ def chain(
     images: Sequence[ImageSource] | ImageSource | None = None,
     expect: PathLike | None = None,
     verify: bool = True,
-    **options: Unpack[OptionKeywords],
+    options: OptionsSource | None = None,
+    **keywords: Unpack[OptionKeywords],
 ) -> onnx.ModelProto:
     """Join the networks of a Fast, Faster or Mask R-CNN into one model, and return it.
 
@@ -61,7 +64,8 @@ def chain(
         images: The photos, or their folders, that `expect` is about.
         expect: A file of what your own code detects in them. The result must detect the same.
         verify: Whether to compare the result with the NumPy reference.
-        options: See `Options`. One that is left out, or None, gets the style's value.
+        options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
+        keywords: See `Options`. One that is left out, or None, gets the style's value.
 
     Raises OnnxpostError for bad input, and VerificationError if the result differs from the
     reference. Nothing is written then.
@@ -81,7 +85,8 @@ def chain(
         images=images,
         expect=expect,
         verify=verify,
-        **options,
+        options=options,
+        **keywords,
     ).model
 
 
@@ -95,20 +100,26 @@ def chain_and_report(
     images: Sequence[ImageSource] | ImageSource | None = None,
     expect: PathLike | None = None,
     verify: bool = True,
-    **options: Unpack[OptionKeywords],
+    options: OptionsSource | None = None,
+    **keywords: Unpack[OptionKeywords],
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
     conventions = load_style(style)
-    chosen = checked_choices(options)
+    merged = with_stored_options(options, outputs=outputs, names=names, **keywords)
+    outputs, names = map(merged.pop, ("outputs", "names"))
+    chosen = checked_choices(merged)
     conventions.options(without_class_options(chosen))  # conflicts need no model to be refused
     if output is not None:
         models = [path for source in sources for path in files_of(source)]
-        check_destination(output, models + files_among(style, names, expect))
+        check_destination(output, models + files_among(style, names, options, expect))
     if images is not None and expect is None:
         raise OnnxpostError("--images are the photos of --expect: add it, or give them to `verify`")
     expected = None if expect is None else read_expected(expect, images)
     named = [outputs] if isinstance(outputs, str) else outputs or ()
-    parts, recipe = fit([*map(load_model, sources)], conventions, chosen, named, names)
+    networks = [*map(load_model, sources)]
+    for network in networks:
+        refuse_nan_weights(network)
+    parts, recipe = fit(networks, conventions, chosen, named, names)
     model = build(parts, recipe)
     verification = verify_model(parts.backbone, model, parts=parts) if verify else None
     reproduction = None if expected is None else check_expected(model, expected)
