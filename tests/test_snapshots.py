@@ -116,6 +116,13 @@ def test_the_post_processing_does_not_depend_on_the_detector():
         onnxpost.dump(longer, post_processing=True)
 
 
+def test_the_post_processing_covers_the_inputs_and_the_class_names():
+    model = onnxpost.attach(SHAPES, verify=False)
+    text = onnxpost.dump(model, post_processing=True)
+    assert "\ninput images float32[batch,3,height,width]\n" in text
+    assert "\nmetadata.names = \"{0: 'circle', 1: 'square', 2: 'triangle'}\"\n" in text
+
+
 def test_the_command_prints_plain_ascii(cli, tmp_path):
     model = edited("monday", "lundi é")
     model.graph.node[0].name = "\x1b[2J\n"

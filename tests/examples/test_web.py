@@ -62,7 +62,7 @@ def test_the_page_shows_what_detector_finds(page, tmp_path):
     (damaged := tmp_path / "damaged.jpg").write_text("not a photo")
     Image.new("RGBA", (50, 50)).save(blank := tmp_path / "blank.png")
     soft = page.install("soft", nms="soft-gaussian", **FOR_THE_PAGE)
-    odd = "<b>" * 40 + "l'été, 1: \"a\\b\"\u00a0c"
+    odd = "<b>" * 40 + 'l\'été, 1: "a\\b"\u00a0c'
     single = page.install("single", max_det=1, names=[odd] * 3, **FOR_THE_PAGE)
     picks = ({"pick": each} for each in (photo, damaged, blank, photo))
     _, first, refused, empty, again, replaced = page.visit(soft, *picks, single | {"pick": photo})
