@@ -1,6 +1,7 @@
 """What differs between the detections of two models."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import onnx
 from PIL import Image
@@ -9,7 +10,6 @@ from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifferen
 from onnxpost.check.graphdiff.report import Change
 from onnxpost.check.graphdiff.synthetic import synthetic_results
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.load import ModelSource, load_model
@@ -20,7 +20,7 @@ from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_im
 from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach
 from onnxpost.workflows.diff import diff
-from onnxpost.workflows.evaluate import NMS_OPTIONS
+from onnxpost.workflows.evaluate import NMS_OPTIONS, with_photos_if_needed
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
 _IMAGE_OPTIONS = {
@@ -74,12 +74,8 @@ def _spliced(
     recipe = find_recipe(old) or find_recipe(new)
     nms = {name: getattr(recipe.options, name) for name in NMS_OPTIONS} if recipe else {}
     for model in (old, new):
-        try:
-            yield model if find_recipe(model) else attach(model, verify=False, **nms)
-        except UndecidedHead:
-            if not images:
-                raise
-            yield attach(model, images=images, verify=False, **nms)
+        step = partial(attach, model, verify=False, **nms)
+        yield model if find_recipe(model) else with_photos_if_needed(step, images or None)[0]
 
 
 def _add_images(

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, Unpack
 
 import onnx
@@ -39,6 +38,7 @@ from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach_and_report
 
 T = TypeVar("T")
+P = TypeVar("P")
 
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
@@ -243,7 +243,7 @@ def _bare_subject(
     """The detector with the post-processing that is fair for AP."""
     fair: dict[str, Any] = FAIR_OPTIONS | choices
     attach = partial(attach_and_report, model, head=head, outputs=outputs, names=names, **fair)
-    attached, _ = with_photos_if_needed(attach, files)
+    attached, _ = with_photos_if_needed(attach, files.folder.root)
     recipe, restored = attached.recipe, attached.prepared.restored
     usual = dict(Options()) | recipe.head.defaults | restored.options(choices)
     deployed = recipe.options.replace(score=usual["score"])
@@ -271,12 +271,12 @@ def _detect(
     return kept, Outcomes(records, task.objects), has_masks
 
 
-def with_photos_if_needed(step: Callable[..., T], files: LabelFiles) -> tuple[T, Path | None]:
-    """`step()`, or if that cannot tell the head, `step(images=...)` with the folder it got."""
+def with_photos_if_needed(step: Callable[..., T], photos: P) -> tuple[T, P | None]:
+    """`step()`, or if that cannot tell the head, `step(images=...)` with the photos that it got."""
     try:
         return step(), None
     except UndecidedHead:
-        return step(images=files.folder.root), files.folder.root
+        return step(images=photos), photos
 
 
 def _unfairness(task: Task, options: Options) -> list[str]:

@@ -52,7 +52,9 @@ def with_stored_options(source: OptionsSource | None, **keywords: Any) -> dict[s
         stored = _read(Path(source))
     if "head" in stored and "head" not in keywords:
         raise OnnxpostError(f"{source} names a head, which this command does not take: remove it")
-    chosen = {name: value for name, value in given(keywords).items() if value != "auto"}
+    chosen = given(keywords)
+    if chosen.get("head") == "auto":
+        del chosen["head"]
     return keywords | stored | chosen
 
 

@@ -106,7 +106,7 @@ def tune(
     loaded = load_model(model)
     fair = FAIR_OPTIONS if aim.figure == "AP" else {"score": FAIR_SCORE}  # AP is that of eval
     prepared, photos = with_photos_if_needed(
-        partial(prepare, loaded, fair | fixed, head, outputs, names), files
+        partial(prepare, loaded, fair | fixed, head, outputs, names), files.folder.root
     )
     recipe = prepared.recipe
     if recipe.options.tile:  # from a head file
