@@ -19,6 +19,7 @@ from onnxpost.reference import convert_boxes
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.rewrite.splicing.frames import declare_frames
 from onnxpost.spec.options import Options
+from onnxpost.spec.pixels import Camera
 from onnxpost.utils.images import read_image
 
 CANVAS = (640, 640)
@@ -141,7 +142,7 @@ def resizing(bare: onnx.ModelProto) -> None:
     for height, width in FRAMES:
         frames = frames_of_size(height, width)
         rgb = in_turns(of_rgb, frames)
-        nv12 = in_turns(of_nv12, [from_rgb(frame, "nv12") for frame in frames])
+        nv12 = in_turns(of_nv12, [from_rgb(frame, Camera("nv12")) for frame in frames])
         rows.append([f"{width}×{height}", *map(np.median, [*rgb.values(), *nv12.values()])])
     header = ["Frame", "RGB: ours, ms", "OpenCV", "onnxruntime-extensions"]
     print_table([*header, "NV12: ours, ms", "OpenCV"], rows)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from onnxpost.graphs import Value, ops
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.greedy import log_weights
 from onnxpost.graphs.suppression.pairwise import PairwiseIou
-from onnxpost.graphs.suppression.weightings import weights
 
 
 def one_pick_soft_nms(found: Candidates, params: NmsParams, stop_early: bool) -> Candidates:
@@ -20,7 +20,9 @@ def one_pick_soft_nms(found: Candidates, params: NmsParams, stop_early: bool) ->
         best = ops.argmax(scores, 0, keepdims=True)
         overlaps = pairwise.overlaps(pairwise.as_rows(pairwise.table[best].squeeze(0)), columns)
         final = ops.put_along(final, best, final[best] + scores[best])
-        scores = ops.put_along(scores * weights(overlaps, params), best, scores.like([0]))
+        scores = ops.put_along(
+            scores * ops.exp(log_weights(overlaps, params)), best, scores.like([0])
+        )
         go_on = ops.reduce_max(scores, 0) > params.score if stop_early else ops.not_empty(scores)
         return [go_on, scores, final]
 

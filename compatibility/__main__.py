@@ -1,62 +1,92 @@
-"""python -m compatibility [WORD]: the table, or its rows that contain WORD.
+"""python -m compatibility [--part] [--runtime NAME]... [WORD]: the table, or its rows with WORD.
 
-Exits with 1 unless every graph is right on every runtime. OpenCV need run only the static ones.
+Exits with 1 unless each runtime gets right the graphs that the manual promises for it.
 """
 
+import argparse
 import json
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 
 from benchmarks.harness import print_table
 from compatibility.cases import Case, build_cases
-from compatibility.runtimes import Runtime, installed
-from compatibility.verdicts import RIGHT, Verdict, judge
+from compatibility.runtimes import GRAPHS, Runtime, installed
+from compatibility.verdicts import BUILDS, RIGHT, Verdict, judge
 from compatibility.worker import encode
 
+# With --part, the emulators and converters get one model of each of these rows.
+_PART = (
+    "hard NMS",
+    "soft-gaussian NMS",
+    "`--preprocess`",
+    "`--static`, hard NMS",
+    "`--portable`, hard NMS",
+    "`--portable`, soft-gaussian NMS",
+    "`--portable`, `--frame`",
+)
 
-def try_all(runtime: Runtime, cases: Sequence[Case]) -> list[Verdict]:
+
+def try_all(runtime: Runtime, cases: Sequence[Case], part: bool) -> dict[str, list[Verdict]]:
+    """The verdicts on each row that the runtime is promised to get right."""
+    cases = [case for case in cases if case.graph in runtime.graphs]
+    if part and runtime.slow:
+        cases = [*{case.row: case for case in cases[::-1] if case.row in _PART}.values()]
+    verdicts = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(index)) for index in range(len(cases))]
         for folder, case in zip(folders, cases, strict=True):
             folder.mkdir()
             (folder / "model.onnx").write_bytes(case.model.SerializeToString())
             task = {"outputs": list(case.expected[0]), "frames": list(map(encode, case.frames))}
+            # On an NPU, none of these may be left to the CPU; of the others, no convolution.
+            task["whole"] = case.graph == "portable" and not case.recipe.options.frame
             (folder / "case.json").write_text(json.dumps(task))
-        return list(map(judge, cases, runtime.answers(folders)))
+        for case, answer in zip(cases, runtime.answers(folders), strict=True):
+            verdicts[case.row].append(verdict := judge(case, answer, runtime.float16))
+            if verdict.word not in (RIGHT, BUILDS):
+                place = f"{runtime.name} {runtime.version}, {case.row}, {case.variant}"
+                print(f"{place}: {verdict.word}: {verdict.detail}", file=sys.stderr, flush=True)
+    return verdicts
 
 
-def main(word: str = "") -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("word", nargs="?", default="")
+    parser.add_argument("--part", action="store_true")
+    parser.add_argument("--runtime", action="append")
+    asked = parser.parse_args()
     if not os.environ.get("ONNXPOST_RUNTIMES"):
         sys.exit("Run .ci/runtimes, or set ONNXPOST_RUNTIMES to a folder that it has filled.")
     runtimes = installed(Path(os.environ["ONNXPOST_RUNTIMES"]).absolute())
-    with ProcessPoolExecutor(2) as builders:
-        cases = [*chain.from_iterable(builders.map(build_cases, (False, True), (word, word)))]
+    runtimes = [each for each in runtimes if each.name in (asked.runtime or [each.name])]
+    with ProcessPoolExecutor(os.cpu_count()) as builders:
+        cases = [*chain.from_iterable(builders.map(build_cases, GRAPHS, repeat(asked.word)))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         # The slowest runtimes come last in the table, and start first.
-        columns = list(pool.map(lambda runtime: try_all(runtime, cases), runtimes[::-1]))[::-1]
+        tried = pool.map(lambda runtime: try_all(runtime, cases, asked.part), runtimes[::-1])
+        columns = list(tried)[::-1]
     titles = [f"{each.name} {'.'.join(each.version.split('.')[:2])}" for each in runtimes]
-    rows: dict[str, list[str]] = {case.row: [RIGHT] * len(runtimes) for case in cases}
-    broken = 0
-    for index, (runtime, verdicts) in enumerate(zip(runtimes, columns, strict=True)):
-        for case, verdict in zip(cases, verdicts, strict=True):
-            if verdict.word == RIGHT:
-                continue
-            if rows[case.row][index] != "wrong":  # which is worse than any refusal
-                rows[case.row][index] = verdict.word
-            promised = case.static or not runtime.needs_static
-            broken += promised
-            if promised:
-                place = f"{titles[index]}, {case.row}, {case.variant}"
-                print(f"{place}: {verdict.word}: {verdict.detail}", file=sys.stderr)
-    print_table(["Graph", *titles], ([row, *cells] for row, cells in rows.items()))
-    print(f"{len(cases)} models on {len(runtimes)} runtimes; {broken} broken promises.")
-    sys.exit(1 if broken or not cases else 0)
+    rows = dict.fromkeys(case.row for case in cases)
+    print_table(
+        ["Graph", *titles], ([row, *(_cell(each[row]) for each in columns)] for row in rows)
+    )
+    verdicts = [each.word for column in columns for row in column.values() for each in row]
+    broken = sum(word not in (RIGHT, BUILDS) for word in verdicts)
+    print(f"{len(verdicts)} trials of {len(cases)} models; {broken} broken promises.")
+    sys.exit(1 if broken or not verdicts else 0)
+
+
+def _cell(verdicts: Sequence[Verdict]) -> str:
+    """A wrong result is worse than any refusal."""
+    words = [verdict.word for verdict in verdicts]
+    return max(words, key=lambda word: (word == "wrong", word not in (RIGHT, BUILDS)), default="")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

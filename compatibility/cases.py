@@ -11,9 +11,11 @@ import onnx
 import onnxpost
 from compatibility import detectors
 from compatibility.detectors import SIDE, BareDetector
+from onnxpost.inference.frames import from_rgb
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.spec.recipe import read_recipe
+from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import Recipe, read_recipe
 
 _KINDS = ("hard", "soft-linear", "soft-gaussian", "matrix")
 # The lowest that we write, those at which operators changed, and the highest of onnxruntime 1.16.
@@ -30,7 +32,8 @@ _THRESHOLDS = {
     "iou_threshold": np.array(0.9, np.float32),
 }
 
-Variants = dict[str, tuple[BareDetector, dict[str, Any]]]
+Variant = tuple[BareDetector, dict[str, Any]]
+Variants = dict[str, Variant]
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,31 @@ class Case:
     model: onnx.ModelProto
     frames: list[Tensors]
     expected: list[Tensors]
-    static: bool
+    graph: str  # default, static or portable
+    recipe: Recipe
 
 
-def build_cases(static: bool, word: str = "") -> list[Case]:
-    """Those of the default rows, or of the static ones, whose title contains `word`."""
+def build_cases(graph: str, word: str = "") -> list[Case]:
+    """Those rows of one kind of graph whose title contains `word`."""
     cases = []
-    for title, variants in _rows(static):
-        row = f"`--static`, {title}" if static else title
+    for title, variants in _rows(graph):
+        row = title if graph == "default" else f"`--{graph}`, {title}"
         for variant, (detector, options) in variants.items() if word in row else ():
             join = onnxpost.chain if detector.heads else onnxpost.attach
-            cap = {"top_k": 200} if static and options.get("nms") == "matrix" else {}
-            options = {"iou": 0.5, "static": static, "verify": False} | cap | options
+            options = {"iou": 0.5, "verify": False} | _switches(graph, options) | options
             model = join(detector.model, *detector.heads, **options)
             fed = _THRESHOLDS if options.get("require_thresholds") else {}
             frames = [frame | fed for frame in detector.frames]
             expected = _proven(detector._replace(frames=frames), model)
-            cases.append(Case(row, variant, model, frames, expected, static))
+            cases.append(Case(row, variant, model, frames, expected, graph, read_recipe(model)))
     return cases
+
+
+def _switches(graph: str, options: dict[str, Any]) -> dict[str, Any]:
+    needs_cap = graph == "portable" or (graph == "static" and options.get("nms") == "matrix")
+    return {name: graph == name for name in ("static", "portable")} | (
+        {"top_k": 200} if needs_cap else {}
+    )
 
 
 def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
@@ -70,42 +80,50 @@ def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
     return answers
 
 
-def _rows(static: bool) -> Iterator[tuple[str, Variants]]:
+def _rows(graph: str) -> Iterator[tuple[str, Variants]]:
+    is_default, is_portable = graph == "default", graph == "portable"
     for kind in _KINDS:
-        yield f"{kind} NMS", _suppression(kind, static)
-    yield "equal scores", _equal_scores()
-    yield "a crowd", _crowd()
-    yield "`--preprocess`", _preprocessing()
-    yield "`--pixels nv12`, `grey`", _camera_frames()
-    tight = {"preprocess": True, "fit": "tight", "size": (SIDE, SIDE)}
-    yield (
-        "`--fit tight`",
-        {f"batch {n}": (detectors.shapes_on_frames(batch=n), tight) for n in (1, None)},
-    )
+        yield f"{kind} NMS", _suppression(kind, not is_default)
+    yield "equal scores", _equal_scores(is_portable)
+    yield "`--frame`", _fixed_frames()
+    if not is_portable:
+        yield "a crowd", _crowd()
+        yield "`--preprocess`", _preprocessing()
+        tight = {"preprocess": True, "fit": "tight", "size": (SIDE, SIDE)}
+        variants = {f"batch {n}": (detectors.shapes_on_frames(batch=n), tight) for n in (1, None)}
+        yield "`--fit tight`", variants
+    yield "`--pixels`", _camera_frames(is_portable)
     for extra in ("keypoints", "angles", "masks"):
-        yield extra, _with_extra(extra)
-    if not static:
+        yield extra, _with_extra(extra, is_portable)
+    if is_default:
         yield "`--fuse`", _fused()
         yield "`chain`", _chained()
         yield "`--tile`", {"tiles": (detectors.shapes_on_mosaics(), {"tile": SIDE, "max_det": 50})}
-    yield (
-        "`--size`, `--batch`",
-        {"resized": (detectors.shapes_resized(), {"size": (96, 128), "batch": 2})},
-    )
+    resized = detectors.shapes_resized(), {"size": (96, 128), "batch": 2}
+    yield "`--size`, `--batch`", {"resized": resized}
     yield "a replaced NMS", {"swapped": (detectors.shapes_with_nms(), {"nms": "soft-linear"})}
-    layouts = ["ultralytics", "efficientnms"] + ["flat"] * (not static)
-    yield (
-        "`--layout`",
-        {layout: (detectors.shapes(), {"layout": layout}) for layout in layouts},
-    )
+    layouts = ["ultralytics", "efficientnms"] + ["flat"] * is_default
+    yield "`--layout`", {layout: (detectors.shapes(), {"layout": layout}) for layout in layouts}
     if os.environ.get("ONNXPOST_ZOO"):
         real = {name: detectors.real(name, photo) for name, photo in _REAL.items()}
+        options = {"top_k": 512} if is_portable else {}
         yield (
             "other heads",
-            {name: (detector, {"preprocess": True}) for name, detector in real.items()},
+            {name: _framed(each, is_portable, options) for name, each in real.items()},
         )
     yield "`--require-thresholds`", {"hard": (detectors.shapes(), {"require_thresholds": True})}
-    yield "`--class-score`, `--min-size`", _own_thresholds()
+    yield "`--class-score`, `--min-size`", _own_thresholds(is_portable)
+
+
+def _framed(detector: BareDetector, is_fixed: bool, options: dict[str, Any]) -> Variant:
+    """With `--preprocess`, or with `--frame` and only the frames of the first one's size."""
+    if not is_fixed:
+        return detector, options | {"preprocess": True}
+    height, width = (first := detector.photos[0]).shape[:2]
+    frame = (width, height) if options.get("rotate", 0) % 180 else (height, width)
+    camera = Options.choose(options | {"frame": frame}).camera
+    frames = [{"image": from_rgb(rgb, camera)[None]} for rgb in (first, first * 0 + 200, first)]
+    return detector._replace(frames=frames), options | {"frame": frame}
 
 
 def _suppression(kind: str, static: bool) -> Variants:
@@ -117,14 +135,16 @@ def _suppression(kind: str, static: bool) -> Variants:
     }
 
 
-def _equal_scores() -> Variants:
+def _equal_scores(is_portable: bool) -> Variants:
     """As a quantised detector gives them: at each cap, and among overlapping boxes."""
     detector, variants = detectors.synthetic(17, 3, ties=True), {}
     for kind in _KINDS:
-        variants[kind] = detector, {"nms": kind, "multi_label": True, "top_k": 51}
-    variants["capped"] = detector, {"top_k": 30, "max_det": 7}
-    variants["per class"] = detector, {"multi_label": True, "top_k": 11, "top_k_per": "class"}
+        cap = {} if is_portable else {"top_k": 51}
+        variants[kind] = detector, {"nms": kind, "multi_label": True} | cap
     variants["none"] = detector, {"nms": "none", "max_det": 7}
+    if not is_portable:  # which at its cap would call the image incomplete
+        variants["capped"] = detector, {"top_k": 30, "max_det": 7}
+        variants["per class"] = detector, {"multi_label": True, "top_k": 11, "top_k_per": "class"}
     return variants
 
 
@@ -138,10 +158,10 @@ def _crowd() -> Variants:
     }
 
 
-def _own_thresholds() -> Variants:
+def _own_thresholds(is_fixed: bool) -> Variants:
     own = {"score": 0.5, "class_score": {0: 0.3, 2: 0.7}, "min_size": 20}
     return {
-        "hard": (detectors.shapes_on_frames(), own | {"preprocess": True}),
+        "hard": _framed(detectors.shapes_on_frames(), is_fixed, own),
         "soft": (detectors.synthetic(11), own | {"nms": "soft-gaussian", "multi_label": True}),
     }
 
@@ -156,10 +176,22 @@ def _preprocessing() -> Variants:
     }
 
 
-def _camera_frames() -> Variants:
-    return {
-        pixels: (detectors.shapes_on_frames(pixels), {"preprocess": True, "pixels": pixels})
-        for pixels in ("nv12", "grey")
+def _fixed_frames() -> Variants:
+    """Each size takes its own path."""
+    detector = detectors.shapes_on_frames()
+    photos = {"{}x{}".format(*each.shape): each for each in detector.photos[::-1] if each.std() > 1}
+    return {name: _framed(detector._replace(photos=[x]), True, {}) for name, x in photos.items()}
+
+
+def _camera_frames(is_fixed: bool) -> Variants:
+    variants = {
+        pixels: _framed(detectors.shapes_on_frames(pixels), is_fixed, {"pixels": pixels})
+        for pixels in ("nv12", "grey", "i420", "yuyv")
+    }
+    doubled = detectors.shapes_on_frames().photos[3]
+    phone = {"pixels": "nv21", "rotate": 90, "pitch": 384}
+    return variants | {
+        "a phone": _framed(detectors.shapes_on_frames()._replace(photos=[doubled]), True, phone)
     }
 
 
@@ -184,11 +216,10 @@ def _chained() -> Variants:
     }
 
 
-def _with_extra(extra: str) -> Variants:
+def _with_extra(extra: str, is_fixed: bool) -> Variants:
     return {
         "a batch": (detectors.shapes(3, extra), {"max_det": 12, "nms": "soft-gaussian"}),
-        "preprocessed": (
-            detectors.shapes_on_frames("rgb", extra),
-            {"max_det": 12, "preprocess": True},
+        "preprocessed": _framed(
+            detectors.shapes_on_frames("rgb", extra), is_fixed, {"max_det": 12}
         ),
     }

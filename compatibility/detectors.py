@@ -15,7 +15,8 @@ from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import metadata_of, opset_of
 from onnxpost.rewrite.splicing.append import append
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import Options, PixelFormat
+from onnxpost.spec.options import Options
+from onnxpost.spec.pixels import Camera, PixelFormat
 from onnxpost.utils.images import read_image
 from onnxpost.workflows.demo import bundled_detector
 from tests.rewrite.restoring import forms
@@ -88,7 +89,7 @@ def shapes_on_frames(
     sized = [crowded[:122], empty[:50, :50], other[:130, :140]]
     sized += [other.repeat(times, 0).repeat(times, 1)[:, : 126 * times] for times in (2, 3, 6)]
     sized.append(other.repeat(5, 0).repeat(5, 1)[::2, :640:2])
-    frames = [{"image": from_rgb(photo, pixels)[None]} for photo in sized]
+    frames = [{"image": from_rgb(photo, Camera(pixels))[None]} for photo in sized]
     return BareDetector(shapes_model(batch, extra), frames, sized)
 
 

@@ -1,6 +1,11 @@
-"""The two exceptions that onnxpost raises."""
+"""The exceptions and the warning that onnxpost raises."""
 
 from collections.abc import Iterable
+
+INCOMPLETE = (
+    "this image has more candidates or overlaps than this portable model has room for, so its "
+    "detections may be wrong. Attach with a higher --top-k or --score"
+)
 
 
 class OnnxpostError(ValueError):
@@ -9,6 +14,10 @@ class OnnxpostError(ValueError):
 
 class VerificationError(AssertionError):
     """A model does not compute what its recipe says."""
+
+
+class IncompleteWarning(UserWarning):
+    """An image had more candidates, or needed more rounds, than a portable model has room for."""
 
 
 def shape_text(shape: Iterable[int | str | None]) -> str:

@@ -25,8 +25,6 @@ Examples:
       --nms soft-gaussian --classes person,car
 """
 
-_TIGHT = "--fit tight skips the padding, which is 44% of this square for a 16:9 frame"
-
 
 @with_options
 def attach(
@@ -81,8 +79,23 @@ def attach(
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),
             ("Time", [timing] if timing else []),
-            ("Faster", [_TIGHT] if result.pads_to_square else []),
+            ("Faster", _less_padding(result.tight_size, recipe.options.frame)),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)
     say(f"Wrote {output}")
+
+
+def _less_padding(size: tuple[int, int] | None, frame: tuple[int, int] | None) -> list[str]:
+    if size is None:
+        return []
+    advice = "--size {},{} skips the padding of {}".format(
+        *size, "these frames" if frame else "16:9 frames"
+    )
+    if frame:
+        return [advice]
+    return [
+        f"{advice}, and --frame H,W suits a camera of one size",
+        "--fit tight skips it for any frame, but makes the detector dynamic, which most "
+        "accelerators refuse",
+    ]

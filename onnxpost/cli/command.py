@@ -5,18 +5,31 @@ from typing import Any
 from typer.core import TyperCommand
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.options import Options
 
+# The first four are what most users come for.
 _GROUPS = {
-    "Common options": "output stored nms score iou max_det preprocess",
-    "Classes and sizes": "names classes class_score multi_label agnostic min_size",
-    "Frames": "pixels fit stride tile overlap",
-    "Speed": "fuse size batch",
-    "What the detector gives and takes": "head outputs images channels mean std fill",
-    "More about suppression": "sigma top_k top_k_per plus_one",
-    "The written model": "layout tunable require_thresholds static standalone",
-    "Reporting": "verify as_json help",
+    "Attach": [
+        "output",
+        "nms",
+        *Options.with_role("threshold"),
+        "preprocess",
+        "names",
+        "stored",
+    ],
+    "Match your own code": ["expect", "images", "labels"],
+    "Run on your device": ["frame", "pixels", "top_k", *Options.with_role("device")],
+    "Go faster": ["size", *Options.with_role("speed")],
+    "Classes and sizes": Options.with_role("classes"),
+    "More about frames": Options.with_role("frames"),
+    "What the detector gives and takes": ["head", "outputs", *Options.with_role("scaling", "fit")],
+    "More about suppression": Options.with_role("nms"),
+    "The written model": Options.with_role("ports"),
+    "Reporting": ["verify", "as_json", "help"],
 }
-_GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.split()}
+_GROUP_OF: dict[str, str] = {}
+for _title, _names in _GROUPS.items():
+    _GROUP_OF |= {name: _title for name in _names if name not in _GROUP_OF}
 
 
 class GroupedCommand(TyperCommand):

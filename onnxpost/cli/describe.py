@@ -50,6 +50,10 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
     frames = {
         "pixels": options.pixels if options.preprocess else None,
+        "yuv": options.yuv if options.camera.is_yuv else None,
+        "frame": options.frame,
+        "pitch": options.pitch,
+        "rotate": options.rotate or None,
         "size": options.size,
         "stride": options.stride,
         "batch": options.batch,

@@ -51,6 +51,10 @@ OptionsFlag = Annotated[
         help="Take options from a file, or from a model that onnxpost wrote. Flags override them.",
     ),
 ]
+PROVIDER_OPTION = typer.Option(
+    metavar="NAME[:KEY=VALUE,...]",
+    help="An execution provider of onnxruntime, as cuda or qnn, and any options for it.",
+)
 VerifyFlag = Annotated[bool, typer.Option(help="Prove the result before writing it.")]
 IgnoreFlag = Annotated[
     list[str] | None,
@@ -61,6 +65,8 @@ _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
     "classes": "A,B,...",
     "class_score": "A=SCORE,...",
     "size": "H,W",
+    "frame": "H,W",
+    "rotate": "90|180|270",
     "fill": "GREY|A,B,C|mean",
     "batch": "N|any",
 }
@@ -94,7 +100,7 @@ def _joined_pairs(texts: list[str] | None) -> dict[str, str] | None:
 _REPEATABLE = {"classes": _joined_list, "class_score": _joined_pairs}
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     **_REPEATABLE,
-    **dict.fromkeys(["size", "fill", "mean", "std"], split_list),
+    **dict.fromkeys(["size", "frame", "fill", "mean", "std"], split_list),
 }
 
 

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson
+from onnxpost.cli.flags import PROVIDER_OPTION, AsJson
 from onnxpost.cli.output import complain, plain, say, say_json, say_table
+from onnxpost.errors import INCOMPLETE, IncompleteWarning
 from onnxpost.utils.text import counted
 
 if TYPE_CHECKING:
     from onnxpost.workflows.run import ImageReport
 
 Threshold = Annotated[str | None, typer.Option(metavar="NUMBER", help="For a --tunable model.")]
-ProviderFlag = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="onnxruntime's execution provider, as cuda. Default: cpu."),
-]
+ProviderFlag = Annotated[list[str] | None, PROVIDER_OPTION]
 
 
 def run(
@@ -39,6 +37,7 @@ def run(
     thresholds: dict[str, Any] = {"score": score, "iou": iou, "sigma": sigma}  # Options parses them
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # about large photos and odd metadata
+        warnings.filterwarnings("ignore", category=IncompleteWarning)  # each image says so below
         reports = onnxpost.run(
             model, images, draw=draw, progress=True, providers=provider, **thresholds
         )
@@ -58,12 +57,14 @@ def _say_report(report: "ImageReport") -> None:
     found = counted(len(report.detections), "detection") if report.detections else "no detections"
     drawn = f", drawn in {report.drawn}" if report.drawn else ""
     say(f"{report.image} ({report.width}x{report.height}): {found}{drawn}")
+    if not report.complete:
+        say(f"  Incomplete: {INCOMPLETE}")
     if rows := [_cells(detection) for detection in report.detections]:
         say_table([list(rows[0]), *(list(row.values()) for row in rows)], indent="  ")
 
 
 def _cells(detection: dict[str, Any]) -> dict[str, str]:
-    name = " ".join(plain(detection["name"] or detection["label"]).split())
+    name = plain(" ".join(str(detection["name"] or detection["label"]).split()))
     cells = {"class": name, "score": f"{detection['score']:.3f}"}
     for corner, value in zip(("x1", "y1", "x2", "y2"), detection["box"], strict=True):
         cells[corner] = f"{value:.1f}"

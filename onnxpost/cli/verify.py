@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson
+from onnxpost.cli.flags import PROVIDER_OPTION, AsJson
 from onnxpost.cli.output import say, say_json
 
 
@@ -14,10 +14,14 @@ def verify(
     images: Annotated[
         list[Path] | None, typer.Argument(help="Photos or folders, to try too.")
     ] = None,
+    provider: Annotated[str | None, PROVIDER_OPTION] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a spliced model against the NumPy reference."""
-    report = onnxpost.verify(original, spliced, images or ())
+    """Check a spliced model against the NumPy reference.
+
+    With --provider, it also runs on that device, and is compared with the CPU.
+    """
+    report = onnxpost.verify(original, spliced, images or (), provider=provider)
     if as_json:
         say_json(report, ok=report.ok)
     else:

@@ -20,9 +20,11 @@ from onnxpost.graphs.decode.rows import (
     prefilter,
 )
 from onnxpost.graphs.decode.tables import DenseTable, Table
+from onnxpost.graphs.frames.preprocess import Placement, to_frames
 from onnxpost.graphs.geometry.rotated import with_angles
 from onnxpost.graphs.suppression import hard, matrix, soft
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
+from onnxpost.graphs.suppression.portable import detect_portable
 from onnxpost.graphs.suppression.static import detect_static
 from onnxpost.spec.conventions import Decay
 from onnxpost.spec.head import Head, Tensor
@@ -43,7 +45,8 @@ def nms(boxes: Value, scores: Value, **options: Unpack[NmsKeywords[float | Value
     Boxes [B, N, 5] are rotated by their last column, in radians, and overlap by `rotated_iou`.
 
     The result has `boxes` [B, K, 4], `scores`, `labels` and `anchors` [B, K], best first, and
-    `count` [B]. K is `max_det`. Rows past `count` are 0, with label and anchor -1.
+    `count` [B]. K is `max_det`. Rows past `count` are 0, with label and anchor -1. With `portable`
+    it also has `complete` [B].
 
     >>> graph = Graph()
     >>> boxes, scores = graph.input("boxes", [1, 100, 4]), graph.input("scores", [1, 100, 3])
@@ -109,11 +112,20 @@ def dense_tables(head: Head, tensors: Sequence[Value]) -> list[Table]:
 
 
 def detect(
-    head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize = None
+    head: Head,
+    tables: Sequence[Table],
+    params: NmsParams,
+    size: InputSize = None,
+    placement: Placement | None = None,
 ) -> Detections:
-    """The detections of each image of a batch, from the tables of a head."""
-    if params.options.static:
-        return detect_static(head, tables, params, size)
+    """The detections of each image of a batch, from the tables of a head.
+
+    With a `placement`, they are in the frames' pixels.
+    """
+    if params.options.fixed_shapes:
+        in_slots = detect_portable if params.options.portable else detect_static
+        found = in_slots(head, tables, params, size)
+        return to_frames(found, placement) if placement else found
     prefiltered = prefilter(head, tables, params.lowest(head.width("classes")))
     options, one_class = params.options, head.foreground.stop - head.foreground.start == 1
     plain = options.nms_kind.is_hard and not head.has("angle") and options.top_k is None
@@ -127,52 +139,64 @@ def detect(
         boxes = with_angles(boxes, decode_extras(head, rows, size))
         levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
         if plain:
-            kept = hard.select_and_suppress(boxes, scores, params)
-            kept = kept.if_more_than(0, lambda some: _rank(some.by_id(), most))
+            kept = _rank(hard.select_and_suppress(boxes, scores, params), most)
         else:
             kept = suppress(select(boxes, scores, params, levels), params)
-        padded = pad(kept, most, rows.anchors)
+        found = _listed(kept, rows.anchors)
         if params.options.tile:  # tiles are merged by the scores that they had before any decay
-            padded["raw_scores"] = ops.pad_rows(ops.take_along(scores.reshape(-1), kept.ids), most)
+            found["raw_scores"] = ops.take_along(scores.reshape(-1), kept.ids)
         with kept.graph.scope("extras"):
-            extras = decode_extras(head, rows[kept.rows], size)
-            extras = {name: ops.pad_rows(x, most, 0, kept.ids.size()) for name, x in extras.items()}
-        return padded | extras
+            found |= decode_extras(head, rows[kept.rows], size)
+        found = _padded(placement.detections_to_frame(found) if placement else found, most)
+        with kept.graph.scope("pad"):
+            return found | {"count": (found["scores"] > 0).astype(np.int32)}
 
-    return for_each_image(params.score.graph, tables[0].batch, one_image)
+    found = for_each_image(params.score.graph, tables[0].batch, one_image)
+    # A count from a Shape would have a fixed shape, and an accelerator would be called just for it.
+    with params.score.graph.scope("pad"):
+        return found | {"count": ops.reduce_sum(found["count"], 1)}
 
 
 def suppress(found: Candidates, params: NmsParams) -> Candidates:
     """The detections of one image, best first."""
     kind, most = params.options.nms_kind, params.options.max_det
 
-    def among_some(found: Candidates) -> Candidates:
-        if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
-            kept = hard.hard_nms(found, params).by_id()
-        elif kind.algorithm == "greedy":
-            kept = soft.soft_nms(found, params)
-        elif kind.algorithm == "matrix":
-            kept = matrix.matrix_nms(found, params)
-        else:
-            kept = found.capped(most)
-        return _rank(kept, most)
-
-    return found.if_more_than(0, among_some)
+    if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
+        kept = hard.hard_nms(found, params)
+    elif kind.algorithm == "greedy":
+        kept = soft.soft_nms(found, params)
+    elif kind.algorithm == "matrix":
+        kept = matrix.matrix_nms(found, params)
+    else:
+        kept = found.capped(most)
+    return _rank(kept, most)
 
 
 @scoped("rank")
 def _rank(kept: Candidates, most: int) -> Candidates:
-    return kept.best(most)
+    return kept.ranked(most)
+
+
+def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
+    """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
+    with kept.graph.scope("pad"):
+        count = kept.graph.pack([kept.ids.size()]).astype(np.int32).squeeze(0)
+    return _padded(_listed(kept, anchors), rows) | {"count": count}
 
 
 @scoped("pad")
-def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
-    """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
-    count = kept.graph.pack([kept.ids.size()])
+def _listed(kept: Candidates, anchors: Value) -> Detections:
     return {
-        "boxes": ops.pad_rows(kept.boxes[kept.rows, :4], rows, 0, count),
-        "scores": ops.pad_rows(kept.scores, rows, 0, count),
-        "labels": ops.pad_rows(kept.labels.astype(np.int32), rows, -1, count),
-        "count": count.astype(np.int32).squeeze(0),
-        "anchors": ops.pad_rows(anchors[kept.rows], rows, -1, count),
+        "boxes": kept.boxes[:, :4][kept.rows],
+        "scores": kept.scores,
+        "labels": kept.labels.astype(np.int32),
+        "anchors": anchors[kept.rows],
     }
+
+
+def _padded(found: Detections, rows: int) -> Detections:
+    with found["scores"].graph.scope("pad"):
+        return {
+            name: ops.pad_rows(values, rows, -1 if values.dtype.kind == "i" else 0)
+            for name, values in found.items()
+        }

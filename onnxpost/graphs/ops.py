@@ -6,6 +6,7 @@ Axes are emitted non-negative: some onnxruntime versions misread a negative axis
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,14 +15,24 @@ from onnx import numpy_helper
 from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Operand, Shape, Size, Value
 
+__all__ = [
+    *("exp", "log", "sqrt", "relu", "sigmoid", "softmax", "floor", "ceil"),
+    *("maximum", "minimum", "clip", "where"),
+    *("reduce_sum", "reduce_prod", "reduce_mean", "reduce_max", "reduce_min", "any", "argmax"),
+    *("nonzero", "top_k", "sort", "take_along", "put_along"),
+    *("concat", "stack", "split", "broadcast_to", "pad", "full", "full_like", "arange"),
+]
+
 
 def _unary(op_type: str) -> Callable[[Value], Value]:
-    return lambda x: x.graph.op(op_type, x)
+    return lambda x: x.graph.op(op_type, _of_kind(x, "f"))
 
 
-def _reduction(op_type: str) -> Callable[..., Value]:
+def _reduction(op_type: str, kinds: str = "if") -> Callable[..., Value]:
     def reduce(x: Value, axis: int, keepdims: bool = False) -> Value:
-        return x.graph.op_on_axes(op_type, x, [axis % x.rank], keepdims=int(keepdims))
+        return x.graph.op_on_axes(
+            op_type, _of_kind(x, kinds), [x.axis(axis)], keepdims=int(keepdims)
+        )
 
     return reduce
 
@@ -33,22 +44,30 @@ relu = _unary("Relu")
 sigmoid = _unary("Sigmoid")
 floor = _unary("Floor")
 ceil = _unary("Ceil")
+# On WebGPU, a reduction fails if its tensor is empty.
 reduce_sum = _reduction("ReduceSum")
 reduce_prod = _reduction("ReduceProd")
+reduce_mean = _reduction("ReduceMean", "f")
 reduce_max = _reduction("ReduceMax")  # the axis must not be empty
 reduce_min = _reduction("ReduceMin")  # the axis must not be empty
 
 
-def maximum(a: Value, b: Operand) -> Value:
-    if a.dtype.kind != "f" and a.graph.opset < 12:
+def any(x: Value, axis: int, keepdims: bool = False) -> Value:
+    return reduce_sum(x.astype(np.bool_).astype(np.float32), axis, keepdims) > 0
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    a, b = _alike(a, b)
+    if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
         return where(a > b, a, b)
-    return a.graph.op("Max", a, a.like(b))
+    return a.graph.op("Max", a, b)
 
 
-def minimum(a: Value, b: Operand) -> Value:
-    if a.dtype.kind != "f" and a.graph.opset < 12:
+def minimum(a: Operand, b: Operand) -> Value:
+    a, b = _alike(a, b)
+    if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
         return where(a < b, a, b)
-    return a.graph.op("Min", a, a.like(b))
+    return a.graph.op("Min", a, b)
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
@@ -58,28 +77,36 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    """Plain numbers take the other side's type, or float32. Neither side may be bool."""
-    graph = condition.graph
-    dtype = next((side.dtype for side in (a, b) if isinstance(side, Value)), np.float32)
-    like = graph.constant(0, dtype).like
-    return graph.op("Where", condition, like(a), like(b))
+    """Plain numbers take the other side's type, or float32."""
+    graph = _of_kind(condition, "b").graph
+    like = next((side for side in (a, b) if isinstance(side, Value)), graph.constant(0)).like
+    parts = [condition, like(a), like(b)]
+    if parts[1].dtype == np.bool_:  # for which onnxruntime has no Where
+        return (condition & parts[1]) | (~condition & parts[2])
+    result = graph.op("Where", *parts)
+    if None in result.shape:
+        return result
+    # The converter for LiteRT takes no Where that broadcasts.
+    return graph.op("Where", *(broadcast_to(x, *cast(list[int], result.shape)) for x in parts))
 
 
 def softmax(x: Value) -> Value:
     """Over the last axis, the only one on which all opsets agree."""
-    return x.graph.op("Softmax", x, axis=x.rank - 1)
+    return x.graph.op("Softmax", _of_kind(x, "f"), axis=x.axis(-1))
 
 
 def argmax(x: Value, axis: int, keepdims: bool = False) -> Value:
     """The first of equal maxima. The axis must not be empty."""
-    return x.graph.op("ArgMax", x, axis=axis % x.rank, keepdims=int(keepdims))
+    x = x.astype(np.float32) if x.dtype == np.bool_ else x
+    return x.graph.op("ArgMax", x, axis=x.axis(axis), keepdims=int(keepdims))
 
 
 def nonzero(x: Value) -> Value:
     """The ascending positions, in the flattened tensor, of what is true."""
-    if x.rank != 1:
+    if not x.rank or {*x.shape[:-1]} - {1}:
         x = x.reshape(-1)
-    return x.graph.op("NonZero", x, shape=(1, None)).squeeze(0)
+    positions = x.graph.op("NonZero", x, shape=(x.rank, None))
+    return positions.squeeze(0) if x.rank == 1 else positions[x.rank - 1]
 
 
 def not_empty(x: Value) -> Value:
@@ -89,16 +116,27 @@ def not_empty(x: Value) -> Value:
 def top_k(x: Value, k: Size, largest: bool = True, axis: int = -1) -> tuple[Value, Value]:
     """The best `k` of an axis, or all if there are fewer, and their positions.
 
-    The axis must not be empty, and `x` must hold no NaN. On the last axis, OpenVINO orders equal
-    values in its own way; where that matters, use `stable_top_k` or `best_positions`.
+    The axis must not be empty, and `x` must hold no NaN. OpenVINO, MNN and Qualcomm's NPU order
+    equal values in their own ways; where that matters, use `stable_top_k` or `best_positions`.
     """
-    axis %= x.rank
+    axis = x.axis(axis)
     k = least(k, x.size(axis))
     shape = (*x.shape[:axis], k if isinstance(k, int) else None, *x.shape[axis + 1 :])
     values, positions = x.graph.op_with_outputs(
-        "TopK", [x, x.graph.pack([k])], [shape, shape], axis=axis, largest=int(largest)
+        "TopK",
+        [_of_kind(x, "if"), x.graph.pack([k])],
+        [shape, shape],
+        axis=axis,
+        largest=int(largest),
     )
     return values, positions
+
+
+def best_first(x: Value, k: int) -> tuple[Value, Value]:
+    """`top_k` of a vector. Down a column, OpenVINO too keeps a few equal values in order."""
+    inputs, shapes = [x[:, None], x.graph.pack([least(k, x.size())])], [(None, 1)] * 2
+    values, positions = x.graph.op_with_outputs("TopK", inputs, shapes, axis=0)
+    return values.squeeze(1), positions.squeeze(1)
 
 
 def stable_top_k(x: Value, k: Size) -> tuple[Value, Value]:
@@ -134,24 +172,39 @@ def group_order(groups: Value) -> Value:
     return argsort(groups * groups.size() + arange(groups.graph, groups.size()))
 
 
-def least(a: Size, b: Size) -> Size:
-    """The smaller of two lengths."""
-    if isinstance(a, Value):
+def least(a: Any, b: Any) -> Any:
+    """The smaller of two lengths, or of integers that may be Values or arrays."""
+    if isinstance(a, Value) or isinstance(b, Value):
         return a if a is b else minimum(a, b)
-    return minimum(b, a) if isinstance(b, Value) else min(a, b)
+    return min(a, b) if isinstance(a, int) else np.minimum(a, b)
+
+
+def most(a: Any, b: Any) -> Any:
+    """The larger, likewise."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return maximum(a, b)
+    return max(a, b) if isinstance(a, int) else np.maximum(a, b)
 
 
 def concat(parts: Sequence[Operand], axis: int = 0) -> Value:
-    first = next(part for part in parts if isinstance(part, Value))
-    if len(parts) == 1:
-        return first
-    return first.graph.op("Concat", *map(first.like, parts), axis=axis % first.rank)
+    first, *others = _alike(*parts)
+    axis = first.axis(axis)
+    return first.graph.op("Concat", first, *others, axis=axis) if others else first
+
+
+def stack(parts: Sequence[Operand], axis: int = 0) -> Value:
+    values = _alike(*parts)
+    before = [slice(None)] * values[0][None].axis(axis)
+    return concat([value[(*before, None)] for value in values], axis)
 
 
 def split(x: Value, lengths: Sequence[int], axis: int = -1) -> list[Value]:
+    """Parts of these lengths, which add up to that of the axis."""
+    axis = x.axis(axis)
+    if x.shape[axis] not in (None, sum(lengths)) or min(lengths, default=-1) < 0:
+        raise TypeError(f"axis {axis} of {x} cannot be split into the lengths {list(lengths)}")
     if len(lengths) == 1:
         return [x]
-    axis %= x.rank
     shapes = [(*x.shape[:axis], length, *x.shape[axis + 1 :]) for length in lengths]
     if x.graph.opset >= 13:
         return x.graph.op_with_outputs("Split", [x, x.graph.pack(lengths)], shapes, axis=axis)
@@ -159,13 +212,22 @@ def split(x: Value, lengths: Sequence[int], axis: int = -1) -> list[Value]:
 
 
 def take_along(x: Value, positions: Value, axis: int = 0) -> Value:
-    return x.graph.op("GatherElements", x, positions, axis=axis % x.rank)
+    """NumPy's `take_along_axis`. On the other axes, `positions` is as long as `x`."""
+    _check_along(x, positions, axis)
+    return x.graph.op("GatherElements", x, positions, axis=x.axis(axis))
 
 
 def take_rows(x: Value, positions: Value) -> Value:
-    """[B, m, F], [B, p] -> [B, p, F]: each image's own rows."""
-    first_rows = (arange(x.graph, x.size(0)) * x.size(1))[:, None]
-    return x.reshape(-1, x.size(2))[positions + first_rows]
+    """[B, m, ...], [B, p] -> [B, p, ...]: each image's own rows."""
+    rest = [x.size(axis) for axis in range(2, x.rank)]
+    return x.reshape(-1, *rest)[flat_positions(positions, x.size(1))]
+
+
+def flat_positions(positions: Value, count: Size) -> Value:
+    """`positions` [B, p] among each image's `count` rows, as positions among all rows."""
+    if positions.shape[0] == 1:
+        return positions
+    return positions + (arange(positions.graph, positions.size(0)) * count)[:, None]
 
 
 def swap_last_axes(x: Value) -> Value:
@@ -174,11 +236,19 @@ def swap_last_axes(x: Value) -> Value:
 
 def put_along(x: Value, positions: Value, updates: Value, axis: int = 0) -> Value:
     """A copy of `x` with `updates` at `positions`, which must not repeat."""
-    return x.graph.op("ScatterElements", x, positions, updates, axis=axis % x.rank)
+    _check_along(x, positions, axis)
+    updates = x.like(updates).shaped(*positions.shape)
+    return x.graph.op("ScatterElements", x, positions, updates, axis=x.axis(axis))
 
 
 def broadcast_to(x: Value, *sizes: Size) -> Value:
-    return x.graph.op("Expand", x, x.graph.pack(sizes), shape=_static(sizes))
+    shape = _static(sizes)
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.rank > len(shape) or not all(a in (1, b) or None in (a, b) for a, b in pairs):
+        raise TypeError(f"{x} cannot be broadcast to {list(shape)}")
+    if x.shape == shape and None not in shape:
+        return x
+    return x.graph.op("Expand", x, x.graph.pack(sizes), shape=shape)
 
 
 def full(graph: Graph, sizes: Sequence[Size], fill: float, dtype: DTypeLike = np.float32) -> Value:
@@ -187,7 +257,7 @@ def full(graph: Graph, sizes: Sequence[Size], fill: float, dtype: DTypeLike = np
 
 
 def full_like(x: Value, fill: float) -> Value:
-    value = numpy_helper.from_array(np.array([fill], x.dtype))
+    value = numpy_helper.from_array(np.array([x.like(fill).known]))
     return x.graph.op("ConstantOfShape", x.graph.op("Shape", x), value=value, shape=x.shape)
 
 
@@ -199,11 +269,18 @@ def arange(graph: Graph, stop: Size) -> Value:
 
 
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Value:
-    """`fill` around `x`, by so many entries on each axis."""
+    """`fill` around `x`, by so many entries on each axis. On WebGPU, `x` must not be empty."""
     if x.dtype == np.bool_ and x.graph.opset < 13:
         return pad(x.astype(np.uint8), before, after, fill).astype(np.bool_)
-    margins = x.graph.pack([*before, *after])
-    return x.graph.op("Pad", x, margins, x.like(fill), shape=(None,) * x.rank)
+    shape: Shape = (None,) * x.rank
+    if len(margins := _static([*before, *after])) == 2 * x.rank:
+        sums = zip(x.shape, margins[: x.rank], margins[x.rank :], strict=True)
+        shape = tuple(None if None in each else sum(n or 0 for n in each) for each in sums)
+    elif None not in margins:  # one Value may hold several margins
+        raise TypeError(f"give a margin before and a margin after for each axis of {x}")
+    if set(margins) == {0}:
+        return x
+    return x.graph.op("Pad", x, x.graph.pack([*before, *after]), x.like(fill), shape=shape)
 
 
 def resize(planes: Value, height: Size, width: Size) -> Value:
@@ -214,20 +291,47 @@ def resize(planes: Value, height: Size, width: Size) -> Value:
     return graph.op("Resize", *inputs, mode="linear", shape=_static(sizes))
 
 
-def repeat_pixels(planes: Value, times: int) -> Value:
-    """[B, C, h, w] to [B, C, h * times, w * times]."""
-    graph, shape = planes.graph, (*planes.shape[:2], None, None)
-    unused = graph.constant([]) if graph.opset < 13 else None
-    inputs = planes, unused, graph.constant([1, 1, times, times])
+def repeat_pixels(planes: Value, down: int, across: int) -> Value:
+    """[B, C, h, w] to [B, C, h * down, w * across]."""
+    if down == across == 1:
+        return planes
+    graph, times = planes.graph, [1, 1, down, across]
+    shape = tuple(n and n * each for n, each in zip(planes.shape, times, strict=True))
+    inputs = planes, graph.constant([]) if graph.opset < 13 else None, graph.constant(times)
     nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return graph.op("Resize", *inputs, shape=shape, **nearest)
 
 
-def pad_rows(x: Value, rows: int, fill: float = 0, count: Size | None = None) -> Value:
-    """`x`, then rows of `fill`, `rows` in all. Tensors of one length can share its `count`."""
-    none: list[Size] = [0] * x.rank
-    missing = rows - (x.size(0) if count is None else count)
-    return pad(x, none, [missing, *none[1:]], fill).shaped(rows, *x.shape[1:])
+def pad_rows(x: Value, rows: int, fill: float = 0, axis: int = 0) -> Value:
+    """`x`, then rows of `fill`, `rows` in all. Unlike Pad, this takes an empty `x` on WebGPU."""
+    if x.shape[axis] == rows:
+        return x
+    sizes = [rows if at == axis else x.size(at) for at in range(x.rank)]
+    longer = concat([x, full(x.graph, sizes, fill, x.dtype)], axis)
+    return longer[(*[slice(None)] * axis, slice(rows))].shaped(*_static(sizes))
+
+
+def _of_kind(x: Value, kinds: str) -> Value:
+    if not isinstance(x, Value) or x.dtype.kind not in kinds:
+        wanted = "a comparison, as in x > 0" if kinds == "b" else "x.astype(np.float32)"
+        raise TypeError(f"this function does not take {x!r:.60}: give it {wanted}")
+    return x
+
+
+def _alike(*operands: Operand) -> list[Value]:
+    """All as Values of the type of the first that is one."""
+    if (first := next((x for x in operands if isinstance(x, Value)), None)) is None:
+        raise TypeError("one argument at least must be a Value: use NumPy for plain numbers")
+    return [*map(first.like, operands)]
+
+
+def _check_along(x: Value, positions: Value, axis: int) -> None:
+    others = [at for at in range(x.rank) if at != x.axis(axis)]
+    if positions.rank != x.rank or not all(
+        x.shape[at] == positions.shape[at] or None in (x.shape[at], positions.shape[at])
+        for at in others
+    ):
+        raise TypeError(f"{positions} must be as long as {x} but for axis {axis}: use broadcast_to")
 
 
 def _static(sizes: Sequence[Size]) -> Shape:

@@ -1,12 +1,13 @@
 """Images in, detections out."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, overload
 
 import numpy as np
 import onnx
 
-from onnxpost.errors import OnnxpostError
+from onnxpost.errors import INCOMPLETE, IncompleteWarning, OnnxpostError
 from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.preparer import Preparer
@@ -15,7 +16,7 @@ from onnxpost.model.interface import class_names, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
 from onnxpost.model.structure import all_nodes
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import COMPLETE_OUTPUT, Options
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
 from onnxpost.utils.images import ImageSource
@@ -33,7 +34,8 @@ class Detector:
         score: With `iou` and `sigma`, the thresholds to use in a model that is tunable.
         threads: How many threads onnxruntime uses; 0 lets it choose.
         providers: onnxruntime's execution providers, best first, as in ["cuda"] or
-            [("CUDAExecutionProvider", {"device_id": 1})]. One that is missing is an error.
+            [("CUDAExecutionProvider", {"device_id": 1})]. One that is missing is an error, and so
+            is a first one that takes no node.
         session_options: An `onnxruntime.SessionOptions` for the model's session.
 
     >>> detector = onnxpost.Detector("detector.onnx")
@@ -63,7 +65,11 @@ class Detector:
         self._session = Session(loaded, threads, providers, session_options)
         # Dynamic quantisation finds one scale for a whole batch, so images would affect each other.
         mixes_images = any(node.op_type == "DynamicQuantizeLinear" for node in all_nodes(loaded))
-        self._batch = 1 if mixes_images else self.prepare.fixed_batch or _LARGEST_BATCH
+        own = self.recipe.options.reserved_names
+        self._added = [value.name for value in loaded.graph.output if value.name not in own]
+        # An output that `splice` added need not have a batch axis.
+        alone = mixes_images or self._added
+        self._batch = 1 if alone else self.prepare.fixed_batch or _LARGEST_BATCH
 
     @overload
     def __call__(self, images: ImageSource) -> Result: ...
@@ -74,7 +80,7 @@ class Detector:
 
         An image is a path, a Pillow image or a uint8 array. An array is in the format that the
         model's `--pixels` names, which is RGB [H, W, 3] by default. A list runs in batches if the
-        model takes them.
+        model takes them. A result that is not `complete` comes with an IncompleteWarning.
         """
         if not isinstance(images, list | tuple):
             return self([images])[0]
@@ -87,12 +93,17 @@ class Detector:
                 results |= self._run(waiting.pop(shapes))
         for batch in waiting.values():
             results |= self._run(batch)
+        if not all(result.complete for result in results.values()):
+            warnings.warn(INCOMPLETE, IncompleteWarning, stacklevel=2)
         return [results[index] for index in range(len(images))]
 
     def infer(self, feeds: Tensors, batch: int = 1) -> Tensors:
         """The model's outputs for the feeds of so many images, in the padded layout."""
         outputs = self._session(feeds | self._thresholds)
-        return to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch)
+        others = {
+            name: outputs[name] for name in (COMPLETE_OUTPUT, *self._added) if name in outputs
+        }
+        return others | to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch)
 
     def _run(self, batch: _Batch) -> dict[int, Result]:
         each = [feeds for feeds, _ in batch.values()]
@@ -101,7 +112,12 @@ class Detector:
             if len(each) > 1 and first.ndim > 1:  # a fixed batch keeps copies of the first image
                 feeds[name] = np.concatenate([*(one[name][:1] for one in each), first[len(each) :]])
         padded = self.infer(feeds, len(each))
-        return {index: batch[index][1].result(padded, row) for row, index in enumerate(batch)}
+        added = {name: padded.pop(name) for name in self._added}
+        images = padded["count"].shape
+        added = {name: x[0] if x.shape[:1] == images else x for name, x in added.items()}
+        return {
+            index: batch[index][1].result(padded, row, added) for row, index in enumerate(batch)
+        }
 
 
 def _runnable_recipe(model: onnx.ModelProto) -> Recipe:

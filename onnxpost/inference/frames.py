@@ -1,66 +1,92 @@
-"""Images as frames in the format that a model's `--pixels` names, and back."""
+"""Images as the frames that a model takes, and back."""
 
 import numpy as np
 from PIL import Image
 
 from onnxpost.errors import OnnxpostError, shape_text
-from onnxpost.spec.options import YUV_FORMATS, PixelFormat
-from onnxpost.utils.images import ImageSource, Pixels, read_image
+from onnxpost.spec.pixels import YUV_MATRICES, Camera, Plane
+from onnxpost.utils.images import Pixels, read_image
 
-# Pillow's YCbCr spans 0 to 255. Cameras give Y from 16 to 235, and U and V from 16 to 240.
-_YUV_GAINS = np.array([219, 224, 224], np.float32) / 255
-_YUV_OFFSETS = np.array([16, 128, 128], np.float32) - _YUV_GAINS * (0, 128, 128)
+_UNUSED_BYTE = 255  # in alpha, and in the padding of rows
 
 
-def read_frame(image: ImageSource, pixels: PixelFormat) -> tuple[Pixels, tuple[int, int]]:
-    """An image as a frame, and its height and width. An array is in that format already."""
-    if not isinstance(image, np.ndarray):
-        rgb = read_image(image)
-        return from_rgb(rgb, pixels), (rgb.shape[0], rgb.shape[1])
-    if pixels not in ("grey", *YUV_FORMATS):
-        frame = read_image(image)  # which checks the array, and keeps the order of its channels
-        if pixels == "rgba":
-            frame = image if image.shape[2:] == (4,) else from_rgb(frame, pixels)
-        return frame, frame_size(frame, pixels)
-    frame = image[..., 0] if image.shape[2:] == (1,) else image
-    flat = frame.dtype == np.uint8 and frame.ndim == 2 and frame.size
-    if not flat or (pixels != "grey" and (frame.shape[0] % 3 or frame.shape[1] % 2)):
-        wanted = "[height, width]"
-        if pixels != "grey":
-            wanted = "[height * 3 / 2, width], with an even height and an even width"
-        raise OnnxpostError(
-            f"the frame is {image.dtype} {shape_text(image.shape)}, and this model takes {pixels}: "
-            f"give uint8 {wanted}, or a file or a Pillow image"
-        )
-    return frame, frame_size(frame, pixels)
+def checked_frame(array: Pixels, camera: Camera) -> Pixels:
+    """An array that the user gives as one of the camera's frames."""
+    if camera.pixels in ("rgb", "bgr", "rgba") and not camera.pitch:
+        if camera.pixels != "rgba" or array.shape[2:] != (4,):
+            # Reading checks the array, and keeps the order of its channels.
+            array = read_image(array)
+            array = from_rgb(array, Camera("rgba")) if camera.pixels == "rgba" else array
+    elif array.shape[2:] == (1,):
+        array = array[..., 0]
+    if array.dtype == np.uint8 and array.ndim > 1 and array.size:
+        height, width = camera.turned(frame_size(array, camera))
+        is_even = height % camera.planes[-1].down == width % camera.planes[-1].across == 0
+        if is_even and array.shape == camera.shape(height, width):
+            return array
+    wanted = shape_text(camera.shape(*camera.size or (0, 0)))
+    if camera.size is None:
+        sides = ["height * 3 / 2" if camera.is_stacked else "height", "width"]
+        wanted = f"[{', '.join([*sides, *map(str, camera.shape(0, 0)[2:])])}]"
+        wanted += ", with an even height and an even width" * camera.is_yuv
+    raise OnnxpostError(
+        f"the frame is {array.dtype} {shape_text(array.shape)}, and this model takes "
+        f"{camera.pixels}: give uint8 {wanted}, or a file or a Pillow image"
+    )
 
 
-def frame_size(frame: Pixels, pixels: PixelFormat) -> tuple[int, int]:
-    """The height and width of the picture in a frame."""
-    return (len(frame) * 2 // 3 if pixels in YUV_FORMATS else len(frame)), frame.shape[1]
+def frame_size(frame: Pixels, camera: Camera) -> tuple[int, int]:
+    """The height and width of the picture in a frame, once it is upright."""
+    height = len(frame) * 2 // 3 if camera.is_stacked else len(frame)
+    return camera.turned(camera.size or (height, frame.shape[1]))
 
 
-def from_rgb(rgb: Pixels, pixels: PixelFormat) -> Pixels:
-    """RGB [H, W, 3] in another format. For NV12 and NV21, an odd side grows by one pixel."""
-    if pixels == "grey":
-        return np.asarray(Image.fromarray(rgb).convert("L"))
-    if pixels in YUV_FORMATS:
-        even = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")
-        picture = Image.fromarray(even).convert("YCbCr")
-        luma = np.asarray(picture.getchannel(0)) * _YUV_GAINS[0] + _YUV_OFFSETS[0]
-        pairs = np.asarray(picture.reduce(2))[..., 1:] * _YUV_GAINS[1] + _YUV_OFFSETS[1]
-        chroma = pairs[..., :: 1 if pixels == "nv12" else -1].reshape(len(pairs), -1)
-        return np.vstack([luma, chroma]).round().astype(np.uint8)
-    # A model ignores alpha, so any channel will do for that.
-    return rgb if pixels == "rgb" else rgb.take(["rgb".find(channel) for channel in pixels], 2)
+def from_rgb(rgb: Pixels, camera: Camera) -> Pixels:
+    """An upright picture [H, W, 3] as the camera would give it.
+
+    A side grows by one pixel where it is odd and the format needs an even one.
+    """
+    if camera == Camera(size=camera.size):
+        return rgb
+    last = camera.planes[-1]
+    rgb = np.rot90(rgb, camera.rotate // 90)
+    margins = [(0, rgb.shape[0] % last.down), (0, rgb.shape[1] % last.across), (0, 0)]
+    picture = Image.fromarray(np.pad(rgb, margins, "edge"))
+    if camera.is_yuv:
+        rows, black = YUV_MATRICES[camera.yuv]
+        picture = picture.convert("RGB", tuple(np.c_[np.linalg.inv(rows), black].flat))
+    channels = picture.convert("L").split() if camera.pixels == "grey" else picture.split()
+    by_letter = dict(zip(_letters(camera), channels, strict=False))
+    frame = np.full(camera.shape(picture.height, picture.width), _UNUSED_BYTE, np.uint8)
+    for plane in camera.planes:
+        samples = _samples(frame, plane, (picture.height, picture.width), camera)
+        for at, letter in enumerate(plane.sample):
+            if letter in by_letter:
+                samples[..., at] = np.asarray(by_letter[letter].reduce((plane.across, plane.down)))
+    return frame
 
 
-def to_rgb(frame: Pixels, pixels: PixelFormat) -> Pixels:
-    """A frame as RGB [H, W, 3], to be drawn on."""
-    if pixels not in YUV_FORMATS:
-        return read_image(frame)[..., :: -1 if pixels == "bgr" else 1]
-    height, width = frame_size(frame, pixels)
-    pairs = frame[height:].reshape(height // 2, -1, 2)[..., :: 1 if pixels == "nv12" else -1]
-    yuv = np.dstack([frame[:height], pairs.repeat(2, 0).repeat(2, 1)])
-    full = ((yuv - _YUV_OFFSETS) / _YUV_GAINS).round().clip(0, 255).astype(np.uint8)
-    return np.asarray(Image.frombytes("YCbCr", (width, height), full.tobytes()).convert("RGB"))
+def to_rgb(frame: Pixels, camera: Camera) -> Pixels:
+    """A frame as an upright picture [H, W, 3], to be drawn on."""
+    size, by_letter = camera.turned(frame_size(frame, camera)), dict[str, Pixels]()
+    for plane in camera.planes:
+        pixels = _samples(frame, plane, size, camera).repeat(plane.down, 0).repeat(plane.across, 1)
+        by_letter |= zip(plane.sample, np.moveaxis(pixels, 2, 0), strict=True)
+    picture = Image.fromarray(np.dstack([by_letter[letter] for letter in _letters(camera)]))
+    if camera.is_yuv:
+        rows, black = YUV_MATRICES[camera.yuv]
+        picture = picture.convert("RGB", tuple(np.c_[rows, -np.dot(rows, black)].flat))
+    return np.rot90(np.asarray(picture), -camera.rotate // 90)
+
+
+def _letters(camera: Camera) -> str:
+    return "yuv" if camera.is_yuv else "yyy" if camera.pixels == "grey" else "rgb"
+
+
+def _samples(frame: Pixels, plane: Plane, size: tuple[int, int], camera: Camera) -> Pixels:
+    """A view [rows, columns, bytes] of one plane of a frame."""
+    rows, columns, step = size[0] // plane.down, size[1] // plane.across, len(plane.sample)
+    shorter = len(camera.planes[0].sample) * plane.across // step
+    first = size[0] * plane.start * shorter // 4
+    lines = frame.reshape(len(frame) * shorter, -1)
+    return lines[first : first + rows, : columns * step].reshape(rows, columns, step)

@@ -22,18 +22,36 @@ class Framing:
     corner: tuple[int, int]  # of the image on the canvas
     size: tuple[int, int]  # of the image on the canvas
 
-    def result(self, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Result:
-        """One image of a batch in the padded layout, in that image's own pixels."""
-        found = Result.of(padded, index)
-        boxes = self._points(found.boxes.reshape(-1, 2)).reshape(-1, 4)
-        if found.angles is None:
-            boxes = boxes.clip(0, np.array(self.image[::-1] * 2, np.float32))
+    def result(
+        self,
+        padded: Mapping[str, NDArray[Any]],
+        index: int = 0,
+        added: Mapping[str, NDArray[Any]] | None = None,
+    ) -> Result:
+        """One image of a batch in the padded layout, in that image's own pixels.
+
+        `added` has that image's part of any further outputs.
+        """
+        boxes = self._points(padded["boxes"][index].reshape(-1, 2)).reshape(-1, 4)
+        clipped = boxes.clip(0, np.array(self.image[::-1] * 2, np.float32))
+        # A box wholly in the padding is no detection.
+        count = padded["count"][index]
+        shown = np.flatnonzero((clipped[:count, 2:] > clipped[:count, :2]).all(1))
+        rows = shown if len(shown) < count else slice(count)
+        found, boxes = (
+            Result.of(padded, index, rows),
+            (boxes if "angles" in padded else clipped)[rows],
+        )
         keypoints = None if found.keypoints is None else self._points(found.keypoints)
         masks = None if found.masks is None else self._resized(found.masks)
         if masks is None and "prototypes" in padded:
-            coefficients = padded["coefficients"][index, : len(found)]
+            coefficients = padded["coefficients"][index, rows]
             masks = self._cropped(np.tensordot(coefficients, padded["prototypes"][index], 1), boxes)
-        return replace(found, boxes=boxes, keypoints=keypoints, masks=masks)
+        lengths = padded["scores"].shape[1:]
+        extras = {
+            name: x[rows] if x.shape[:1] == lengths else x for name, x in (added or {}).items()
+        }
+        return replace(found, boxes=boxes, keypoints=keypoints, masks=masks, extras=extras)
 
     def _points(self, points: Floats) -> Floats:
         mapped = points.copy()

@@ -1,11 +1,14 @@
 """One image's detections."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from onnxpost.spec.layouts import EXTRAS
+from onnxpost.spec.options import COMPLETE_OUTPUT
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -25,16 +28,23 @@ class Result:
     keypoints: Floats | None = None  # [n, P, 2 or 3]: x, y and perhaps a score
     angles: Floats | None = None  # [n], radians clockwise about the centre of the box
     masks: NDArray[np.bool_] | None = None  # [n, H, W]
+    # False if the cap or the rounds of a portable model may have changed these detections.
+    complete: bool = True
+    # The outputs that `splice` added, as the model gives them for this image. One that has a row
+    # for each padded detection is cut to n rows.
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     @classmethod
-    def of(cls, padded: Mapping[str, NDArray[Any]], index: int = 0) -> Self:
-        """One image of a batch in the padded layout, as it is."""
-        count = padded["count"][index]
-        names = cls.__dataclass_fields__.keys() & padded.keys()
-        return cls(**{name: padded[name][index, :count] for name in names})
+    def of(cls, padded: Mapping[str, NDArray[Any]], index: int = 0, rows: Any = None) -> Self:
+        """One image of a batch in the padded layout, as it is; or only its `rows`."""
+        rows = slice(padded["count"][index]) if rows is None else rows
+        names = padded.keys() & {"boxes", "scores", "labels", *EXTRAS}
+        complete = COMPLETE_OUTPUT not in padded or bool(padded[COMPLETE_OUTPUT][index])
+        own: dict[str, Any] = {name: padded[name][index, rows] for name in names}
+        return cls(**own, complete=complete)
 
     def to_dicts(self, names: Mapping[int, str] | None = None) -> list[dict[str, Any]]:
         """A dict of plain values for each detection, ready for JSON.

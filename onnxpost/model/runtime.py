@@ -1,5 +1,7 @@
 """Running a model in onnxruntime. Nothing else in the package imports it."""
 
+import importlib
+import importlib.util
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +23,8 @@ import onnxruntime
 Tensors = dict[str, NDArray[Any]]
 Provider = str | tuple[str, Mapping[str, Any]]  # a name, or a name with its options
 SessionOptions: TypeAlias = onnxruntime.SessionOptions
+_CPU = "CPUExecutionProvider"
+_PLUGINS: dict[str, str] = {}  # the full names of those that we have registered
 _FATAL_ONLY = 4
 _MOST_THREADS = 1024
 
@@ -31,6 +35,10 @@ class RuntimeRefusal(OnnxpostError):
 
 class RunFailure(RuntimeRefusal):
     """A model loaded, but does not run on the inputs that it was given."""
+
+
+class IdleProvider(OnnxpostError):
+    """A provider took none of a model's nodes."""
 
 
 class Session:
@@ -49,16 +57,22 @@ class Session:
     ) -> None:
         if not 0 <= threads <= _MOST_THREADS:
             raise OnnxpostError(f"threads is {threads}: give 1 to {_MOST_THREADS}, or 0 for any")
-        chosen = _available([providers] if isinstance(providers, str) else providers or ["cpu"])
+        chosen = dict(
+            map(_provider, [providers] if isinstance(providers, str) else providers or ["cpu"])
+        )
+        self.provider = next(iter(chosen))
         if options is None:
             options = SessionOptions()
             options.log_severity_level = _FATAL_ONLY
             # Idle threads that spin would take the cores from the next session.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         options.intra_op_num_threads = threads or options.intra_op_num_threads
+        if self.provider != _CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with _loadable(model) as source:
             try:
-                self._session = onnxruntime.InferenceSession(source, options, [*chosen.items()])
+                listed = _as_arguments(chosen, options)
+                self._session = onnxruntime.InferenceSession(source, options, listed)
             except Exception as error:  # its exceptions share no narrower base
                 raise RuntimeRefusal(
                     f"onnxruntime {onnxruntime.__version__} cannot load the model: {error}\n"
@@ -71,8 +85,22 @@ class Session:
                 f"onnxruntime could not start {failed[0]}: check that its driver and libraries are "
                 "installed, or choose another provider"
             )
+        if (
+            self.provider != _CPU
+            and (nodes := self.nodes())
+            and self.provider not in nodes.values()
+        ):
+            raise IdleProvider(
+                f"{self.provider} took none of this model's nodes, so all would run on the CPU: "
+                "choose another provider. Most NPUs need fixed shapes, which --portable gives"
+            )
         self._inputs = {value.name for value in model.graph.input}
         self._outputs = [value.name for value in model.graph.output]
+
+    def nodes(self) -> dict[str, str]:
+        """The provider of each node that is left after optimising. Older releases do not tell."""
+        parts: list[Any] = getattr(self._session, "get_provider_graph_assignment_info", list)()
+        return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Tensors:
         """The outputs by name. Feeds that the model has no input for are left out."""
@@ -84,21 +112,56 @@ class Session:
             raise RunFailure(f"the model does not run on {shapes}: {error}") from None
 
 
-def _available(providers: Sequence[Provider]) -> dict[str, dict[str, Any]]:
-    """Each provider's full name, as CUDAExecutionProvider for cuda, and its options."""
-    names = {name.lower(): name for name in onnxruntime.get_available_providers()}
-    chosen = {}
-    for provider in providers:
-        name, options = (provider, {}) if isinstance(provider, str) else provider
-        if (
-            full := names.get(name.lower()) or names.get(f"{name.lower()}executionprovider")
-        ) is None:
-            raise OnnxpostError(
-                f"this onnxruntime has no provider {name!r:.60}: choose from "
-                f"{', '.join(names.values())}, or install a build that has it"
-            )
-        chosen[full] = dict(options)
-    return chosen
+def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
+    """The full name and the options of a provider, given as cuda or as qnn:soc_model=57,..."""
+    text, options = (provider, {}) if isinstance(provider, str) else provider
+    name, _, settings = text.partition(":")
+    pairs = [setting.partition("=") for setting in settings.split(",") if setting]
+    if not all(key and value for key, _, value in pairs):
+        raise OnnxpostError(
+            f"give a provider's options as in qnn:soc_model=57, not as {text!r:.60}"
+        )
+    options = {key: value for key, _, value in pairs} | dict(options)
+    short = name.lower().removesuffix("executionprovider")
+    if _full_name(short) is None and short.isidentifier():
+        _register_plugin(short)
+    if (full := _full_name(short)) is None:
+        raise OnnxpostError(
+            f"this onnxruntime has no provider {name!r:.60}: choose from "
+            f"{', '.join(onnxruntime.get_available_providers())}, or install a build or a plugin "
+            "that has it"
+        )
+    return full, options
+
+
+def _full_name(short: str) -> str | None:
+    names = onnxruntime.get_available_providers()
+    return _PLUGINS.get(short) or {name.lower(): name for name in names}.get(
+        f"{short}executionprovider"
+    )
+
+
+def _register_plugin(short: str) -> None:
+    """A plugin is a package such as onnxruntime-qnn or onnxruntime-ep-webgpu."""
+    for package in filter(
+        importlib.util.find_spec, (f"onnxruntime_ep_{short}", f"onnxruntime_{short}")
+    ):
+        if hasattr(plugin := importlib.import_module(package), "get_ep_name"):
+            name = _PLUGINS[short] = plugin.get_ep_name()
+            onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
+            return
+
+
+def _as_arguments(chosen: dict[str, dict[str, Any]], options: SessionOptions) -> list[Any] | None:
+    """The providers as a session takes them. A plugin can be chosen only through its devices."""
+    name, settings = next(iter(chosen.items()))
+    if name == _CPU or not hasattr(onnxruntime, "get_ep_devices"):
+        return [*chosen.items()]
+    plugged = [each for each in onnxruntime.get_ep_devices() if "library_path" in each.ep_metadata]
+    if not (devices := [each for each in plugged if each.ep_name == name]):
+        return [*chosen.items()]
+    options.add_provider_for_devices(devices[:1], {key: str(v) for key, v in settings.items()})
+    return None
 
 
 @contextmanager

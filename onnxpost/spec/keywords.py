@@ -10,7 +10,8 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LayoutName
 from onnxpost.spec.nms_kinds import NmsName
-from onnxpost.spec.options import Fit, PixelFormat
+from onnxpost.spec.options import Fit
+from onnxpost.spec.pixels import PixelFormat, YuvStandard
 from onnxpost.spec.schema import given
 
 Threshold = TypeVar("Threshold")  # a float; the graph functions also take a scalar Value
@@ -32,6 +33,7 @@ class SelectionKeywords(TypedDict, Generic[Threshold], total=False):
     top_k_per: Literal["image", "level", "class"] | None
     plus_one: bool | None
     static: bool | None
+    portable: bool | None
 
 
 class NmsKeywords(SelectionKeywords[Threshold], Generic[Threshold], total=False):
@@ -49,7 +51,11 @@ class OptionKeywords(NmsKeywords[float], total=False):
     standalone: bool | None
     fuse: bool | None
     preprocess: bool | None
+    frame: Sequence[int] | None
     pixels: PixelFormat | None
+    yuv: YuvStandard | None
+    pitch: int | None
+    rotate: Literal[0, 90, 180, 270] | None
     size: Sequence[int] | None
     batch: int | Literal["any"] | None
     tile: int | None

@@ -40,7 +40,8 @@ LAYOUTS: dict[LayoutName, Layout] = {
         ("output",),
         batched=False,
         conflicts={
-            "static": "the flat layout has a row for each detection, so it cannot be --static"
+            name: f"the flat layout has a row for each detection, so it cannot be --{name}"
+            for name in ("static", "portable")
         },
     ),
 }

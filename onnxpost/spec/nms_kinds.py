@@ -15,10 +15,12 @@ class NmsKind:
     algorithm: Literal["greedy", "matrix", "none"]
     # The option that it reads besides `score`. With "iou", lower overlaps must have no effect.
     parameter: Literal["iou", "sigma"] | None = None
-    # Its function in graphs/suppression/weightings.py and reference/suppression/weightings.py.
+    # Its function in graphs/suppression/greedy.py and reference/suppression/weightings.py.
     weighting: str = ""
     # The values of `parameter` that `tune` tries.
     search: tuple[float, ...] = ()
+    # How many rounds of a greedy kind a portable graph unrolls.
+    rounds: int = 0
 
     @property
     def thresholds(self) -> tuple[str, ...]:
@@ -31,9 +33,9 @@ class NmsKind:
 
 
 NMS_KINDS: dict[NmsName, NmsKind] = {
-    "hard": NmsKind("greedy", "iou", "hard", (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8)),
-    "soft-linear": NmsKind("greedy", "iou", "linear", (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)),
-    "soft-gaussian": NmsKind("greedy", "sigma", "gaussian", (0.05, 0.1, 0.2, 0.3, 0.5, 0.8)),
+    "hard": NmsKind("greedy", "iou", "hard", (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8), 6),
+    "soft-linear": NmsKind("greedy", "iou", "linear", (0.2, 0.3, 0.4, 0.5, 0.6, 0.7), 6),
+    "soft-gaussian": NmsKind("greedy", "sigma", "gaussian", (0.05, 0.1, 0.2, 0.3, 0.5, 0.8), 12),
     "matrix": NmsKind("matrix", "sigma", search=(0.1, 0.3, 0.5, 1.0)),
     "none": NmsKind("none"),
 }

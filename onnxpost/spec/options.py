@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.conflicts import first_conflict
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
 from onnxpost.spec.nms_kinds import NMS_KINDS, NmsKind, NmsName
+from onnxpost.spec.pixels import Camera, PixelFormat, YuvStandard
 from onnxpost.spec.schema import Schema
 
 MOST_DETECTIONS = 100_000
 MOST_CANDIDATES = 10_000_000
-# Static Matrix NMS holds the IoU of every pair of its candidates.
-MOST_STATIC_CANDIDATES = 10_000
 LONGEST_SIDE = 16_384
 LARGEST_BATCH = 1024
 _LEAST_STD = 0.05  # of pixels from 0 to 1; ncnn and MNN state smaller numbers, as factors
@@ -22,6 +22,8 @@ _LARGEST_LEVEL = 65_535
 _FORMS = {
     "fill": "a grey from 0 to 255, three such values, or mean",
     "size": f"the height and the width, each from 1 to {LONGEST_SIDE}, as in 384,640",
+    "frame": f"the height and the width, each from 1 to {LONGEST_SIDE}, as in 1080,1920",
+    "rotate": "90, 180 or 270",
     "classes": "one or more names or numbers from 0, as in person,car or 0,2",
     "class_score": "classes with scores from 0 to below 1, as in person=0.5,car=0.3",
     "batch": f"a number from 1 to {LARGEST_BATCH}, or any",
@@ -31,9 +33,15 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Grey = Annotated[int, Field(ge=0, le=255)]
 Level = Annotated[float, Field(ge=0, le=255)]
-PixelFormat = Literal["rgb", "bgr", "rgba", "nv12", "nv21", "grey"]
-YUV_FORMATS = ("nv12", "nv21")
 Fit = Literal["letterbox", "corner", "stretch", "tight"]
+# What an option is about. "scaling" and "fit" together say how the detector takes an image.
+Role = Literal[
+    "threshold", "nms", "classes", "scaling", "fit", "frames", "device", "speed", "ports"
+]
+
+
+def _option(role: Role, default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"role": role}, **limits)
 
 
 class Options(Schema):
@@ -46,94 +54,120 @@ class Options(Schema):
     """
 
     # Stored recipes hold every field, so a new one needs a default that changes nothing.
-    nms: NmsName = Field(default="hard", description="The kind of suppression.")
-    score: float = Field(
-        default=0.25, ge=0, lt=1, description="A detection scores above this fraction, as 0.25."
+    score: Fraction = _option("threshold", 0.25, "A detection scores above this fraction, as 0.25.")
+    iou: float = _option(
+        "threshold", 0.7, "Overlap above this fraction, as 0.45, suppresses.", ge=0, le=1
     )
-    iou: float = Field(
-        default=0.7, ge=0, le=1, description="Overlap above this fraction, as 0.45, suppresses."
+    sigma: float = _option(
+        "threshold", 0.5, "The Gaussian weight is exp(-IoU²/sigma).", ge=1e-6, le=1e6
     )
-    sigma: float = Field(
-        default=0.5, ge=1e-6, le=1e6, description="The Gaussian weight is exp(-IoU²/sigma)."
+    max_det: int = _option(
+        "threshold", 300, "The most detections in an image.", ge=1, le=MOST_DETECTIONS
     )
-    max_det: int = Field(
-        default=300, ge=1, le=MOST_DETECTIONS, description="The most detections in an image."
-    )
-    multi_label: bool = Field(
-        default=False, description="Every class above the threshold, or each anchor's best."
-    )
-    agnostic: bool = Field(
-        default=False, description="Boxes suppress those of any class, or only of their own."
-    )
-    classes: tuple[NonNegativeInt, ...] | None = Field(
-        default=None, min_length=1, description="The classes to report, as 0,2 or person,car."
-    )
-    top_k: int | None = Field(
-        default=None, ge=1, le=MOST_CANDIDATES, description="The most candidates to suppress among."
-    )
-    top_k_per: Literal["image", "level", "class"] = Field(
-        default="image", description="What the cap on candidates counts within."
-    )
-    class_score: tuple[tuple[NonNegativeInt, Fraction], ...] = Field(
-        default=(), description="Score thresholds of single classes, as person=0.5,car=0.3."
-    )
-    min_size: float = Field(
-        default=0, ge=0, le=1e6, description="Drop boxes with a side shorter than so many pixels."
-    )
-    plus_one: bool = Field(default=False, description="Inclusive pixels: width = x2 - x1 + 1.")
-    layout: LayoutName = Field(default="padded", description="The form of the outputs.")
-    tunable: bool = Field(default=False, description="Make the thresholds optional inputs.")
-    require_thresholds: bool = Field(
-        default=False, description="Make the thresholds inputs that must be fed. Implies --tunable."
-    )
-    standalone: bool = Field(
-        default=False, description="Write only the post-processing, without the detector."
-    )
-    fuse: bool = Field(
-        default=False, description="Compute the detector's last layers only where a score passes."
-    )
-    static: bool = Field(default=False, description="No shape depends on the data.")
 
-    preprocess: bool = Field(
-        default=False, description="Take uint8 frames of any size, and answer in their pixels."
+    nms: NmsName = _option("nms", "hard", "The kind of suppression.")
+    multi_label: bool = _option(
+        "nms", False, "Every class above the threshold, or each anchor's best."
     )
-    pixels: PixelFormat = Field(
-        default="rgb", description="The channels of the frames that --preprocess takes."
+    agnostic: bool = _option(
+        "nms", False, "Boxes suppress those of any class, or only of their own."
     )
-    size: tuple[Side, Side] | None = Field(
-        default=None,
-        description="The detector's height and width. A fixed export is rewritten for it.",
+    top_k: int | None = _option(
+        "nms", None, "The most candidates to suppress among.", ge=1, le=MOST_CANDIDATES
     )
-    batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = Field(
-        default=None, description="Rewrite the detector for this batch size, or for any."
+    top_k_per: Literal["image", "level", "class"] = _option(
+        "nms", "image", "What the cap on candidates counts within."
     )
-    tile: Annotated[int, Field(ge=32, le=LONGEST_SIDE)] | None = Field(
-        default=None, description="Also detect in tiles of this side. Implies --preprocess."
+    plus_one: bool = _option("nms", False, "Inclusive pixels: width = x2 - x1 + 1.")
+
+    classes: tuple[NonNegativeInt, ...] | None = _option(
+        "classes", None, "The classes to report, as 0,2 or person,car.", min_length=1
     )
-    overlap: float = Field(
-        default=0.2, ge=0, le=0.9, description="The fraction by which neighbouring tiles overlap."
+    class_score: tuple[tuple[NonNegativeInt, Fraction], ...] = _option(
+        "classes", (), "Score thresholds of single classes, as person=0.5,car=0.3."
     )
-    fit: Fit = Field(
-        default="letterbox",
-        description="Pad a frame on both sides, or right and below; stretch it; or pad it only to "
-        "a multiple of the stride.",
+    min_size: float = _option(
+        "classes", 0, "Drop boxes with a side shorter than so many pixels.", ge=0, le=1e6
     )
-    stride: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        default=None, description="--fit tight pads to multiples of this. Default: measured."
+
+    layout: LayoutName = _option("ports", "padded", "The form of the outputs.")
+    tunable: bool = _option("ports", False, "Make the thresholds optional inputs.")
+    require_thresholds: bool = _option(
+        "ports", False, "Make the thresholds inputs that must be fed. Implies --tunable."
     )
-    fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = Field(
-        default=114, description="The padding: a grey, three values like --mean, or mean."
+    standalone: bool = _option(
+        "ports", False, "Write only the post-processing, without the detector."
     )
-    channels: Literal["rgb", "bgr"] = Field(
-        default="rgb", description="The channel order that the detector takes."
+
+    portable: bool = _option(
+        "device", False, "Fixed shapes and no control flow, for NPUs and converters. Needs --top-k."
     )
-    mean: tuple[float, float, float] = Field(
-        default=(0.0, 0.0, 0.0),
-        description="Subtracted from pixels, in the detector's order: as 123.675 or as 0.485.",
+    static: bool = _option("device", False, "No shape depends on the data, for OpenCV.")
+    batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = _option(
+        "device", None, "Rewrite the detector for this batch size, or for any."
     )
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
-        default=(255.0, 255.0, 255.0), description="What those values are then divided by."
+    fuse: bool = _option(
+        "speed", False, "Compute the detector's last layers only where a score passes."
     )
+
+    preprocess: bool = _option(
+        "frames", False, "Take uint8 frames of any size, and answer in their pixels."
+    )
+    frame: tuple[Side, Side] | None = _option(
+        "frames", None, "Take frames of this one height and width. Implies --preprocess."
+    )
+    pixels: PixelFormat = _option("frames", "rgb", "The format of the frames.")
+    yuv: YuvStandard = _option(
+        "frames", "bt601", "The colours of YUV frames. Default: jfif for nv21, else bt601."
+    )
+    pitch: int | None = _option(
+        "frames", None, "With --frame: the bytes in a padded row.", ge=1, le=8 * LONGEST_SIDE
+    )
+    rotate: Annotated[int, Field(ge=0, le=270, multiple_of=90)] = _option(
+        "frames", 0, "Turn each frame clockwise by so many degrees, and answer upright."
+    )
+    tile: Annotated[int, Field(ge=32, le=LONGEST_SIDE)] | None = _option(
+        "frames", None, "Also detect in tiles of this side. Implies --preprocess."
+    )
+    overlap: float = _option(
+        "frames", 0.2, "The fraction by which neighbouring tiles overlap.", ge=0, le=0.9
+    )
+
+    size: tuple[Side, Side] | None = _option(
+        "fit", None, "The detector's height and width. A fixed export is rewritten for it."
+    )
+    fit: Fit = _option(
+        "fit",
+        "letterbox",
+        "Pad a frame on both sides, or right and below; stretch it; or pad it only to a multiple "
+        "of the stride, for which the detector must take any size.",
+    )
+    stride: Annotated[int, Field(ge=1, le=1024)] | None = _option(
+        "fit", None, "--fit tight pads to multiples of this. Default: measured."
+    )
+    fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option(
+        "fit", 114, "The padding: a grey, three values like --mean, or mean."
+    )
+
+    channels: Literal["rgb", "bgr"] = _option(
+        "scaling", "rgb", "The channel order that the detector takes."
+    )
+    mean: tuple[float, float, float] = _option(
+        "scaling",
+        (0.0, 0.0, 0.0),
+        "Subtracted from pixels, in the detector's order: as 123.675 or as 0.485.",
+    )
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = _option(
+        "scaling", (255.0, 255.0, 255.0), "What those values are then divided by."
+    )
+
+    @classmethod
+    def with_role(cls, *roles: Role) -> tuple[str, ...]:
+        """The names of the options that have one of these roles."""
+        extras = [{"role": role} for role in roles]
+        return tuple(
+            n for n, field in cls.model_fields.items() if field.json_schema_extra in extras
+        )
 
     @field_validator("class_score", mode="before")
     @classmethod
@@ -161,48 +195,36 @@ class Options(Schema):
         options = cls.parse({**(defaults or {}), **in_pixel_units(choices)})
         options = options.replace(
             tunable=options.tunable or options.require_thresholds,
-            preprocess=options.preprocess or options.tile is not None,
+            preprocess=options.preprocess or bool(options.tile or options.frame),
             class_score=sorted(options.class_score),
         )
+        if options.pixels == "nv21" and "yuv" not in choices:  # as Android delivers it
+            options = options.replace(yuv="jfif")
         # Even a detector that needs no NMS finds an object again in the next tile.
         if options.tile and options.nms == "none" and "nms" not in choices:
             options = options.replace(nms="hard")
-        if conflict := options._conflict():
+        if conflict := first_conflict(options):
             raise OnnxpostError(conflict)
         return options
 
-    def _conflict(self) -> str | None:
-        if self.static and self.nms_kind.algorithm == "matrix" and self.top_k is None:
-            return (
-                "--static Matrix NMS compares a fixed number of candidates, and loses any beyond "
-                "it: choose that number, as in --top-k 1000, or use another kind of NMS"
-            )
-        for name, reason in self.output_layout.conflicts.items():
-            if getattr(self, name):
-                return reason
-        if self.top_k is None and self.top_k_per != "image":
-            return f"--top-k-per {self.top_k_per} says what --top-k counts within: add --top-k N"
-        if len(dict(self.class_score)) < len(self.class_score):
-            return "--class-score names a class twice: give each one threshold"
-        if self.preprocess and self.standalone:
-            return "--preprocess goes before the detector, which --standalone leaves out: drop one"
-        if self.fuse and self.standalone:
-            return "--fuse rewrites the detector, which --standalone leaves out: drop one"
-        if self.fuse and self.static:
-            return "--fuse works on the anchors that pass, whose number --static forbids: drop one"
-        if self.tile and self.static:
-            return "--tile runs a number of tiles that follows the frame, unlike --static: drop one"
-        if self.tile and self.nms == "none":
-            return "--tile finds objects in several tiles, and needs NMS to merge them: drop --nms"
-        if self.tile and self.batch not in (None, 1):
-            return "--tile takes one frame at a time: leave out --batch"
-        if self.tile and self.tile % 2 and self.pixels in YUV_FORMATS:
-            return f"{self.pixels} frames are cut at even pixels: give an even --tile"
-        if self.pixels != "rgb" and not self.preprocess:
-            return (
-                "--pixels describes the frames that --preprocess takes: add it, or use --channels"
-            )
-        return None
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether no shape may depend on the data."""
+        return self.static or self.portable
+
+    @property
+    def for_photos(self) -> Self:
+        """Only the options that say how the detector takes an image."""
+        return self.parse({name: getattr(self, name) for name in self.with_role("scaling", "fit")})
+
+    @property
+    def of_a_tile(self) -> Self:
+        """The options of the model that `--tile` runs on each window of a frame."""
+        return self.replace(layout="padded", frame=None, pitch=None) if self.tile else self
+
+    @property
+    def camera(self) -> Camera:
+        return Camera(self.pixels, self.yuv, self.frame, self.pitch, self.rotate)
 
     @property
     def fill_colour(self) -> tuple[float, float, float]:
@@ -228,6 +250,8 @@ class Options(Schema):
     def reserved_names(self) -> list[str]:
         """The names of our inputs and outputs, which no tensor of the detector may keep."""
         names = [*self.output_layout.outputs, *self.output_layout.optional]
+        if self.portable:
+            names.append(COMPLETE_OUTPUT)
         if self.preprocess:
             names.append(FRAME_INPUT)
         if self.tunable:
@@ -280,3 +304,5 @@ TUNABLE_INPUTS = {"score": "score_threshold", "iou": "iou_threshold", "sigma": "
 SIZE_INPUT = "input_size"
 # The input of a model with preprocessing.
 FRAME_INPUT = "image"
+# The last output of a portable model.
+COMPLETE_OUTPUT = "complete"

@@ -38,6 +38,8 @@ class Recipe(Schema):
     names: dict[int, str] | None = None  # of the classes, where the user gave them
     # The original's metadata that ours replaced. None stands for a key that it did not have.
     replaced_metadata: dict[str, str | None] = Field(default_factory=dict)
+    # Whether a box with no area on the frame is dropped. Releases before 0.3 kept it.
+    drops_empty: bool = False
     # In a fused model: for each tag, the tensors that verification sets or watches.
     tags: dict[str, tuple[str, ...]] | None = None
     # Release 0.1 spliced onto the file as it was, and kept no description of its image input.

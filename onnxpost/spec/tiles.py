@@ -3,7 +3,7 @@
 import math
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.spec.options import YUV_FORMATS, Options
+from onnxpost.spec.options import Options
 
 # A box is a fragment if it comes within this share of a tile's side of an inner edge of its tile.
 EDGE_MARGIN = 0.01
@@ -23,7 +23,7 @@ def tile_step(options: Options) -> int:
     """The distance between neighbouring tiles. NV12 can be cut only at even pixels."""
     assert options.tile is not None
     step = options.tile - int(options.overlap * options.tile)
-    return step - step % 2 if options.pixels in YUV_FORMATS else step
+    return step - step % 2 if options.camera.is_yuv else step
 
 
 def large_side(options: Options) -> float:

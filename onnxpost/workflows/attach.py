@@ -11,21 +11,33 @@ from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.timing import Timing, time_models
+from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.probe import Probe
+from onnxpost.reference.decode.coders import decode
+from onnxpost.reference.frames import preprocess
+from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.reference.suppression.candidates import select
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.rewrite.splicing.tiles import with_tiles
+from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.utils.files import PathLike, check_destination, files_among
-from onnxpost.utils.images import ImageSource
+from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Prepared, prepare
 from onnxpost.workflows.save import save_if_verified
+
+_NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
+_USUAL_FRAME, _USUAL_STRIDE = (1080, 1920), 32
 
 
 @dataclass(frozen=True)
@@ -44,12 +56,14 @@ class Attachment:
         return time_models(exported.probe, detector.probe, self.model, self.recipe)
 
     @property
-    def pads_to_square(self) -> bool:
-        """Whether frames are padded to a square, which `--fit tight` would avoid."""
+    def tight_size(self) -> tuple[int, int] | None:
+        """A `size` with less padding for the frames, or for frames of 16:9, if there is one."""
         options, image = self.recipe.options, self.prepared.detector.probe.image
         padded = options.preprocess and options.fit in ("letterbox", "corner")
-        square = image is not None and image.size[0] == image.size[1]
-        return padded and square and not (options.static or options.tile)
+        if not padded or options.tile or options.size or image is None:
+            return None
+        size = _trimmed(image.size, options)
+        return None if size == image.size else size
 
 
 def attach(
@@ -117,8 +131,14 @@ def attach_and_report(
         photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
         check_destination(output, files_of(model) + files_among(head, names, options) + photos)
     refuse_nan_weights(model := load_model(model))
+    if choices.get("portable") and "top_k" not in choices and images is None:
+        raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
     prepared = prepare(model, choices, head, outputs, names, images)
     detector, recipe = prepared.detector, prepared.recipe
+    if recipe.options.portable and "top_k" not in choices and images is not None:
+        raise OnnxpostError(f"{_NEEDS_TOP_K}. {_top_k_advice(detector.probe, recipe, images)}")
+    if (fixed := with_fixed_shapes(detector.probe, recipe.options)) is not detector.probe:
+        detector = replace(detector, model=fixed.model, probe=fixed)
     if recipe.options.fuse:
         detector, recipe = before_top_k(detector, recipe)
         prepared = replace(prepared, detector=detector, recipe=recipe)
@@ -131,3 +151,20 @@ def attach_and_report(
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
     return Attachment(spliced, recipe, verification, fusion, prepared)
+
+
+def _trimmed(canvas: tuple[int, int], options: Options) -> tuple[int, int]:
+    frame = options.camera.turned(options.frame or _USUAL_FRAME)
+    return Placement.of(frame, canvas, "tight", options.stride or _USUAL_STRIDE).canvas
+
+
+def _top_k_advice(probe: Probe, recipe: Recipe, images: Sequence[ImageSource] | ImageSource) -> str:
+    """Room for twice as many candidates as the fullest of the photos has."""
+    options, most = recipe.options.replace(top_k=None), 0
+    size = canvas_input(probe.model, options).size
+    for _, rgb in readable_images(images):
+        tensors = probe(probe.feeds(preprocess.prepare(rgb, size, options)))
+        boxes, scores = decode(recipe.head, [tensors[name] for name in recipe.outputs], size)
+        most = max(most, len(select(boxes[0], scores[0], options).scores))
+    room = min(max(-(-2 * most // 64), 1) * 64, MOST_PAIRED_CANDIDATES)
+    return f"These photos have up to {most:,}: try --top-k {room}"

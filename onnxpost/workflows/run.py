@@ -13,7 +13,7 @@ from PIL import Image
 from onnxpost import drawing
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
-from onnxpost.inference.frames import read_frame, to_rgb
+from onnxpost.inference.frames import checked_frame, to_rgb
 from onnxpost.model.load import ModelSource
 from onnxpost.model.runtime import Provider
 from onnxpost.utils.files import PathLike, make_folder, replacing
@@ -32,6 +32,7 @@ class ImageReport:
     height: int | None = None
     detections: Sequence[dict[str, Any]] = ()
     drawn: Path | None = None
+    complete: bool = True  # see `Result`
     error: str | None = None  # why the image could not be read
 
 
@@ -71,10 +72,10 @@ def run(
 
 
 def _report(detector: Detector, job: NamedImage, target: Path | None) -> ImageReport:
-    source, pixels = job.source, detector.prepare.pixels
+    source, camera = job.source, detector.prepare.camera
     try:
         if isinstance(source, np.ndarray):
-            rgb = to_rgb(read_frame(source, pixels)[0], pixels)
+            rgb = to_rgb(checked_frame(source, camera), camera)
         else:
             source = Image.fromarray(rgb := read_image(source))
     except OnnxpostError as error:
@@ -83,7 +84,9 @@ def _report(detector: Detector, job: NamedImage, target: Path | None) -> ImageRe
     if target is not None:
         _save(drawing.draw(rgb, found, detector.names), target)
     height, width = rgb.shape[:2]
-    return ImageReport(job.title, width, height, found.to_dicts(detector.names), target)
+    return ImageReport(
+        job.title, width, height, found.to_dicts(detector.names), target, found.complete
+    )
 
 
 def _targets(jobs: Sequence[NamedImage], folder: Path) -> Sequence[Path | None]:

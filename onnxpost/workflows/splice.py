@@ -6,6 +6,7 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value
+from onnxpost.model.interface import dtype_of
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session
@@ -13,6 +14,7 @@ from onnxpost.model.save import fits_one_file, save_model
 from onnxpost.model.structure import declared_shape, opset_of
 from onnxpost.rewrite.splicing.append import append, make_room
 from onnxpost.rewrite.splicing.upgrade import upgrade
+from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.utils.files import PathLike, check_destination
 
 
@@ -26,7 +28,7 @@ def splice(
     Args:
         model: A path or a ModelProto. It can be a bare detector, or one that `attach` wrote.
         build: Gets the model's outputs as `Value`s by name, and returns the new outputs by name.
-            It can declare further inputs with `value.graph.input`.
+            `value.graph.inputs` has the model's inputs, and `value.graph.input` declares another.
         output: Where to write the result, if anywhere.
 
     >>> best = lambda found: {"best": graphs.ops.reduce_max(found["scores"], 1)}
@@ -40,6 +42,12 @@ def splice(
     base, graph = probe.model, Graph(opset_of(base))
     shapes = {value.name: _true_shape(value, probe) for value in base.graph.output}
     given = {name: graph.existing(name, shape, probe.dtype(name)) for name, shape in shapes.items()}
+    weights = {tensor.name for tensor in base.graph.initializer} - {*TUNABLE_INPUTS.values()}
+    graph.inputs |= {
+        value.name: graph.existing(value.name, declared_shape(value), dtype_of(value))
+        for value in base.graph.input
+        if value.name not in weights
+    }
     results = build(dict(given))
     if not _are_named_values(results, graph):
         raise OnnxpostError(
@@ -50,12 +58,9 @@ def splice(
 
     added = graph.to_graph()
     inputs, outputs = ([value.name for value in each] for each in (added.input, added.output))
-    ports = [*inputs, *outputs, *(value.name for value in base.graph.input)]
-    if twice := [name for name in ports if ports.count(name) > 1]:
-        raise OnnxpostError(f"the model has an input {twice[0]!r} already: choose another name")
     renamed = make_room(base.graph, inputs + outputs)
     for name, value in given.items():
-        value.name = renamed.get(name, name)
+        value.edge.name = renamed.get(name, name)
     spliced = append(base, graph, renamed)
     _check(spliced)
     if output is not None:

@@ -10,16 +10,22 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
+from onnxpost.model.runtime import Provider
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
 from onnxpost.rewrite.restoring import restore_for
+from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.workflows.prepare import resize_if_asked
 
 
 def verify(
-    original: ModelSource, spliced: ModelSource, images: ImageSource | Iterable[ImageSource] = ()
+    original: ModelSource,
+    spliced: ModelSource,
+    images: ImageSource | Iterable[ImageSource] = (),
+    *,
+    provider: Provider | None = None,
 ) -> Verification:
     """Check that a spliced model is its original followed by what its recipe says.
 
@@ -27,6 +33,7 @@ def verify(
         original: The model that `attach` was given, or the backbone that `chain` was given.
         spliced: The model that it wrote.
         images: Files, folders or arrays to try, besides the synthetic objects.
+        provider: An execution provider on which to run it too, as for `Detector`.
 
     The report is true if detections were compared and all of them agree with the reference.
 
@@ -49,7 +56,8 @@ def verify(
     probe = Probe(detector, recipe.outputs, recipe.options.size)
     if (resized := resize_if_asked(probe.model, recipe.options)) is not probe.model:
         probe = Probe(resized, recipe.outputs, recipe.options.size)
-    report = verify_model(probe, model, sources)
+    probe = with_fixed_shapes(probe, recipe.options)
+    report = verify_model(probe, model, sources, provider=provider)
     check_swap(restored, report, sources)
     return report
 

@@ -15,6 +15,7 @@ from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import prepare
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
+from onnxpost.spec.recipe import read_recipe
 from onnxpost.utils.images import read_image
 from tests.support import parts
 from tests.support.helpers import SHAPES, boxes_detector, constant_detector, floats, session
@@ -109,13 +110,13 @@ def test_files_arrays_and_pillow_images_agree(tmp_path):
 @pytest.mark.parametrize("pixels", ["bgr", "rgba", "nv12", "nv21", "grey"])
 def test_an_array_means_what_it_means_to_the_model(pixels):
     model = onnxpost.attach(SHAPES, preprocess=True, pixels=pixels, score=0.1, verify=False)
-    frame = from_rgb(photo := PHOTO[:, :422], pixels)
+    frame = from_rgb(photo := PHOTO[:, :422], camera := read_recipe(model).options.camera)
     found = Detector(model)(frame)
     assert_same(found, onnxpost.Result.of(session(model)(image=frame[None])))
     assert_same(found, Detector(model)(Image.fromarray(photo)))
     assert onnxpost.run(model, frame)[0].detections == found.to_dicts(Detector(model).names)
     if pixels != "grey":
-        assert abs(to_rgb(frame, pixels) - photo.astype(int)).mean() < 4
+        assert abs(to_rgb(frame, camera) - photo.astype(int)).mean() < 4
 
 
 @pytest.mark.parametrize("options", [{}, {"preprocess": True}, {"layout": "flat"}])

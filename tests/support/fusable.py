@@ -148,8 +148,7 @@ def _decoded(net, branch=tower, joined=False, expectation="conv", after=lambda x
     start, end = points - sides[:, :2], points + sides[:, 2:]
     box = ops.concat([(start + end) / 2, end - start], 1) * strides
     output = ops.concat([box, ops.sigmoid(logit)], 1)
-    output.shape = (net.image.shape[0], 4 + CLASSES, None)
-    return output
+    return output.shaped(net.image.shape[0], 4 + CLASSES, None)
 
 
 def anchor_head(net):

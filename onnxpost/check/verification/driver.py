@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import onnx
+from PIL import Image
 
 from onnxpost.check.verification import tolerances
 from onnxpost.check.verification.report import Fault, Verification
@@ -17,11 +18,12 @@ from onnxpost.model.probe import Probe, Sample
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import tensor_names
 from onnxpost.model.tensors import Watcher
-from onnxpost.reference.frames.preprocess import Placement, prepare
+from onnxpost.reference.frames.preprocess import Placement, prepare_frame
 from onnxpost.rewrite.splicing.frames import canvas_input
 from onnxpost.rewrite.two_stage.fit import Parts
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, YUV_FORMATS, Options
+from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, Options
+from onnxpost.spec.pixels import Camera
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT
 from onnxpost.utils.images import ImageSource, Pixels, readable_images
@@ -104,6 +106,12 @@ class Driver:
             return [self._on(sample) for sample in self.original.samples]
         height, width = canvas = canvas_input(self.original.model, options).size
         rng = np.random.default_rng(0)
+        if options.frame:
+            return [
+                self.on_image(
+                    rng.integers(0, 256, (*options.camera.turned(options.frame), 3), np.uint8)
+                )
+            ]
         for size in _resizing_sizes(canvas, options) if options.preprocess else ():
             self._prepare(rng.integers(0, 256, (*size, 3), np.uint8))
         # Enlarged, with an odd gap; taken as it is; shrunk.
@@ -119,22 +127,29 @@ class Driver:
         run = Run(self.renamed(feeds) | frames, self.original(feeds), placed.canvas, placed)
         return self._completed(run)
 
+    def frames_of(self, rgb: Pixels, camera: Camera) -> Pixels:
+        """A batch of the camera's frames that show a picture, stretched if they have one size."""
+        if camera.size:
+            rgb = np.asarray(Image.fromarray(rgb).resize(camera.turned(camera.size)[::-1]))
+        image = canvas_input(self.original.model, self.recipe.options)
+        return np.repeat(from_rgb(rgb, camera)[None], image.least_batch, 0)
+
     def _prepare(self, rgb: Pixels) -> tuple[Tensors, Tensors, Placement]:
         """The original's feeds, those of a model that preprocesses, and the way back to `rgb`."""
         options = self.recipe.options
-        image, frame = canvas_input(self.original.model, options), from_rgb(rgb, options.pixels)
-        size = frame_size(frame, options.pixels)
+        image, batch = (
+            canvas_input(self.original.model, options),
+            self.frames_of(rgb, options.camera),
+        )
+        size = frame_size(batch[0], options.camera)
         placed = Placement.of(size, image.size, options.fit, options.stride)
-        pixels = prepare(frame if frame.ndim == 2 else rgb, image.size, options)
-        feeds = image.feed(pixels, placed.region)
+        feeds = image.feed(prepare_frame(batch[0], image.size, options), placed.region)
         if not options.preprocess:
             return feeds, {}, placed
-        if options.pixels == "rgba":  # an alpha that equals no colour
-            frame = np.dstack([rgb, ~rgb[..., 0]])
-        frames = {FRAME_INPUT: np.repeat(frame[None], image.least_batch, 0)}
+        frames = {FRAME_INPUT: batch}
         prepared = self._prepared(frames)
         averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]
-        is_yuv = options.pixels in YUV_FORMATS
+        is_yuv = options.camera.is_yuv
         rounding = averaged * (tolerances.YUV_MEAN_SLACK if is_yuv else tolerances.MEAN_SLACK)
         for name, wanted in feeds.items():
             actual, slack = prepared[self.recipe.spliced_name(name)], 0.0

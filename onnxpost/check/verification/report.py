@@ -10,6 +10,34 @@ class Fault(Exception):
 
 
 @dataclass
+class OnProvider:
+    """How a model did on an execution provider, beside the CPU."""
+
+    name: str
+    precision: str  # as measured
+    detector_nodes: tuple[int, int]  # those that ran there, and all, once they are optimised
+    our_nodes: tuple[int, int]
+    compared: int = 0  # detections
+    box_error: float = 0.0
+    score_error: float = 0.0
+
+    def placement(self) -> str:
+        if not self.our_nodes[1]:
+            return f"Upgrade onnxruntime to see which nodes run on {self.name}"
+        detector, ours = (
+            "{} of {}".format(*each) for each in (self.detector_nodes, self.our_nodes)
+        )
+        return f"{self.name} runs {detector} nodes of the detector, and {ours} of onnxpost"
+
+    def __str__(self) -> str:
+        return (
+            f"Verified on {self.name}: {self.compared:,} detections equal the CPU's within "
+            f"{self.precision} rounding; largest error {self.box_error:.1e} px, "
+            f"{self.score_error:.1e} in score"
+        )
+
+
+@dataclass
 class Verification:
     """The result of `verify`. It is true if detections were compared and none was wrong."""
 
@@ -20,6 +48,7 @@ class Verification:
     box_error: float = 0.0  # the largest, in pixels
     score_error: float = 0.0
     faults: list[str] = field(default_factory=list)
+    provider: OnProvider | None = None
 
     @property
     def ok(self) -> bool:
@@ -30,6 +59,12 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
+        if self.provider is None:
+            return self._on_the_cpu()
+        verdict = [str(self.provider)] if self.ok else []
+        return "\n".join([self._on_the_cpu(), *verdict, self.provider.placement()])
+
+    def _on_the_cpu(self) -> str:
         if self.faults:
             return "\n".join(["Differs from the reference:", *capped(self.faults, 5)])
         if not self.compared:

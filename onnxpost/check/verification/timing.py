@@ -12,6 +12,7 @@ from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.scenes import generate_scene
+from onnxpost.spec.options import FRAME_INPUT
 from onnxpost.spec.recipe import Recipe
 
 _SECONDS, _SECONDS_A_TURN = 1.5, 0.04
@@ -54,12 +55,16 @@ def time_models(exported: Probe, detector: Probe, model: onnx.ModelProto, recipe
 
     `detector` is the one inside that model, which may have been resized.
     """
-    driver, given = Driver(detector, per_tile_model(model), recipe), "its input"
+    of_a_tile = recipe.replace(options=recipe.options.of_a_tile)
+    driver, given = Driver(detector, per_tile_model(model), of_a_tile), "its input"
     if detector.image:
         # A fused model's work depends on what it sees, so noise would not do.
         frame = generate_scene(0, 640).image[140:500].repeat(3, 0).repeat(3, 1)
         feeds = driver.on_image(frame).feeds
-        given = "a 1920×1080 frame" if recipe.options.preprocess else given
+        if recipe.options.preprocess:
+            given = "a {1}×{0} frame".format(*recipe.options.frame or frame.shape)
+        if recipe.options.tile:
+            feeds = feeds | {FRAME_INPUT: driver.frames_of(frame, recipe.options.camera)}
     else:
         feeds = driver.noise[0].feeds
     contenders = [

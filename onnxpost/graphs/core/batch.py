@@ -26,7 +26,7 @@ def for_each_image(
 
     stacks = graph.loop(trip, [], batch)
     for stack in stacks:  # afterwards, so that the nodes inside keep the names of their stages
-        stack.scope += "/batch"
+        stack.edge.scope += "/batch"
     with graph.scope("batch"):
         return {name: _restated(stack, batch) for name, stack in zip(names, stacks, strict=True)}
 
@@ -34,4 +34,6 @@ def for_each_image(
 def _restated(stack: Value, batch: Size) -> Value:
     """ONNX's reference evaluator joins the trips' results along their own first axis."""
     lengths = [length for length in stack.shape[1:] if length]
-    return stack.reshape(batch, *lengths) if len(lengths) == stack.rank - 1 else stack
+    if len(lengths) < stack.rank - 1:
+        return stack
+    return stack.graph.op("Reshape", stack, stack.graph.pack([batch, *lengths]), shape=stack.shape)

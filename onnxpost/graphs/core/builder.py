@@ -15,13 +15,19 @@ from onnx import helper, numpy_helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.emit import Body, Emitter, Node, tensor_type
-from onnxpost.graphs.core.value import Operand, Shape, Size, Value
+from onnxpost.graphs.core.fence import fenced
+from onnxpost.graphs.core.value import Edge, Operand, Shape, Size, Value
 from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
 
 OLDEST_OPSET = 11
 PREFIX = "onnxpost"
 # The opset from which an operator takes its axes as an input; 18 for the other reductions.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
+_REFUSALS = (
+    onnx.defs.SchemaError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +51,9 @@ class Graph:
             raise OnnxpostError(f"opset {opset} is not supported: use {OLDEST_OPSET} to {newest}")
         self.opset = opset
         self.tags: dict[str, list[str]] = {}  # the names that `to_graph` gave tagged tensors
+        self.inputs: dict[str, Value] = {}  # by name; in `splice`, the model's own too
         self._bodies = [Body()]
+        self._is_appended = False
         self._scopes = [PREFIX]
         self._defaults: list[onnx.TensorProto] = []
         self._declared_shapes: dict[str, Sequence[int | str | None]] = {}
@@ -58,9 +66,9 @@ class Graph:
         default: float | None = None,
     ) -> Value:
         """Declare an input. Strings in `shape` name dynamic axes. A default makes it optional."""
-        value = self.existing(name, shape, dtype)
+        self._declare(name, shape)
+        value = self.inputs[name] = self._named(name, shape, dtype)
         self._bodies[0].inputs.append(value)
-        self._declared_shapes[name] = shape
         if default is not None:
             self._defaults.append(numpy_helper.from_array(np.array(default, dtype), name))
         return value
@@ -69,25 +77,29 @@ class Graph:
         self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike = np.float32
     ) -> Value:
         """Refer to a tensor of the model that this graph will be appended to."""
-        lengths = tuple(length if isinstance(length, int) else None for length in shape)
-        return Value(self, np.dtype(dtype), lengths, name, name=name)
+        self._is_appended |= len(self._bodies) == 1
+        return self._named(name, shape, dtype)
 
     def output(
         self, name: str, value: Value, shape: Sequence[int | str | None] | None = None
     ) -> None:
         """Declare an output; `shape` states lengths and axis names that cannot be inferred."""
-        while value.name is not None or value.known is not None:  # the copy may be an output too
+        if len(self._bodies) > 1:
+            raise TypeError(f"return {name!r} from the Loop or the If, and then declare it")
+        self._check_readable([value])
+        value = value if shape is None else value.shaped(*_lengths(shape))
+        self._declare(name, value.shape if shape is None else shape)
+        while value.edge.name is not None or value.known is not None:  # the copy may be an output
             value = self.op("Identity", value)
-        value.name = name
+        value.edge.name = name
         self._bodies[0].outputs.append(value)
-        self._declared_shapes[name] = value.shape if shape is None else shape
 
     def constant(self, contents: Operand, dtype: DTypeLike = np.float32) -> Value:
         """`contents` as a Value. One that is a Value already is returned as it is."""
         if isinstance(contents, Value):
             return contents
-        array = np.asarray(contents, dtype)
-        return Value(self, array.dtype, array.shape, "constant", self._scope, known=array)
+        array = np.array(contents, dtype)
+        return Value(self, array.dtype, array.shape, Edge("constant", self._scope), array)
 
     def pack(self, sizes: Sequence[Size]) -> Value:
         """Lengths as the int64 vector that Reshape, Expand and Slice take."""
@@ -112,6 +124,7 @@ class Graph:
         **attributes: Any,
     ) -> list[Value]:
         """Any standard operator, with one output for each of `shapes` (None: infer it)."""
+        self._check_readable(inputs)
         names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]
         outputs = [f"out{index}" for index in range(len(shapes))]
         proto = helper.make_node(op_type, names, outputs, **attributes)
@@ -157,21 +170,18 @@ class Graph:
         carried values, and any values to stack over the trips. The loop returns the last carried
         values, then the stacks. A carried value may change the lengths that its shape has as None.
         """
-        trip, going = self._value("trip", np.int64, ()), self._value("going", np.bool_, ())
-        states = [self._value(value.label, value.dtype, value.shape) for value in carried]
-        with self._body([trip, going, *states]) as body:
-            results = list(step(trip, *states))
+        with self._body() as body:
+            trip, going = self._value("trip", np.int64, ()), self._value("going", np.bool_, ())
+            body.inputs = [trip, going, *map(self._like, carried)]
+            results = list(step(trip, *body.inputs[2:]))
             go_on = going if condition is None else _scalar(results.pop(0))
             self._return([go_on, *results])
+        _check_alike(carried, results[: len(carried)], "the Loop carries", "its step returns")
         length = trips if isinstance(trips, int) and condition is None else None
-        finals = [self._value(value.label, value.dtype, value.shape) for value in carried] + [
-            self._value(value.label, value.dtype, (length, *value.shape))
-            for value in results[len(carried) :]
-        ]
+        stacks = [self._like(value, (length, *value.shape)) for value in results[len(carried) :]]
         first = self.constant(True, np.bool_) if condition is None else _scalar(condition)
         inputs = [_scalar(self.constant(trips, np.int64)), first, *carried]
-        self._bodies[-1].nodes.append(Node("Loop", inputs, finals, {"body": body}))
-        return finals
+        return self._add(Node("Loop", inputs, [*map(self._like, carried), *stacks], {"body": body}))
 
     def scan(self, step: Callable[..., Value], *over: Value) -> Value:
         """Stack `step(*items)` along the first axis of `over`, which must not be empty.
@@ -179,14 +189,12 @@ class Graph:
         Unlike a Loop, this writes its results in place. OpenVINO loads it only if `step` reads
         nothing but its items and constants, and holds no other Scan outside an If.
         """
-        items = [self._value(each.label, each.dtype, each.shape[1:]) for each in over]
-        with self._body(items) as body:
-            self._return([step(*items)])
-        (result,) = body.outputs
-        stack = self._value(result.label, result.dtype, (over[0].shape[0], *result.shape))
+        with self._body() as body:
+            body.inputs = [self._like(each, each.shape[1:]) for each in over]
+            self._return([step(*body.inputs)])
+        stack = self._like(body.outputs[0], (over[0].shape[0], *body.outputs[0].shape))
         attributes = {"body": body, "num_scan_inputs": len(over)}
-        self._bodies[-1].nodes.append(Node("Scan", over, [stack], attributes))
-        return stack
+        return self._add(Node("Scan", over, [stack], attributes))[0]
 
     def branch(
         self,
@@ -195,16 +203,19 @@ class Graph:
         otherwise: Callable[[], Sequence[Value]],
     ) -> list[Value]:
         """Run one of two callbacks, whose results agree in type and rank."""
-        bodies = {}
-        for attribute, callback in (("then_branch", then), ("else_branch", otherwise)):
-            with self._body([]) as bodies[attribute]:
-                self._return(callback())
-        results = []
-        for a, b in zip(*(body.outputs for body in bodies.values()), strict=True):
-            shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
-            results.append(self._value(a.label, a.dtype, shape))
-        self._bodies[-1].nodes.append(Node("If", [condition], results, dict(bodies)))
-        return results
+        with self._body() as first:
+            self._return(then())
+        with self._body() as second:
+            self._return(otherwise())
+        _check_alike(first.outputs, second.outputs, "one branch returns", "the other")
+        results = [
+            self._like(
+                a, tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
+            )
+            for a, b in zip(first.outputs, second.outputs, strict=True)
+        ]
+        bodies = {"then_branch": first, "else_branch": second}
+        return self._add(Node("If", [_single(condition)], results, bodies))
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -226,20 +237,55 @@ class Graph:
     def to_model(self) -> onnx.ModelProto:
         """A model of its own, at the oldest IR version that holds its opset."""
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model_gen_version(
+        model = helper.make_model_gen_version(
             self.to_graph(), opset_imports=opsets, producer_name=PREFIX
         )
+        try:
+            onnx.checker.check_model(model, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise OnnxpostError(f"ONNX's checker refuses this graph: {error}") from None
+        return model
 
     @property
     def _scope(self) -> str:
         return "/".join(self._scopes)
 
+    def _declare(self, name: str, shape: Sequence[int | str | None]) -> None:
+        if not name or name in self._declared_shapes or name in self.inputs:
+            port = "input" if name in self.inputs else "output"
+            raise OnnxpostError(f"the model has an {port} {name!r} already: choose another name")
+        self._declared_shapes[name] = shape
+
+    def _named(self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike) -> Value:
+        edge = Edge(name, body=self._bodies[0], name=name)
+        return Value(self, np.dtype(dtype), _lengths(shape), edge)
+
     def _value(self, label: str, dtype: DTypeLike, shape: Shape) -> Value:
-        return Value(self, np.dtype(dtype), shape, label, self._scope)
+        return Value(self, np.dtype(dtype), shape, Edge(label, self._scope, self._bodies[-1]))
+
+    def _like(self, value: Value, shape: Shape | None = None) -> Value:
+        return self._value(value.edge.label, value.dtype, value.shape if shape is None else shape)
+
+    def _check_readable(self, values: Iterable[Value | None]) -> None:
+        for value in (each for each in values if each is not None):
+            if not isinstance(value, Value):
+                raise TypeError(f"{value!r:.40} is no Value: write graph.constant(...) around it")
+            if value.graph is not self:
+                raise TypeError(f"{value} belongs to another Graph")
+            if value.known is None and value.edge.body not in self._bodies:
+                raise TypeError(f"{value} exists only inside its Loop or If: return it from there")
+
+    def _add(self, node: Node) -> list[Value]:
+        """Record a node that has subgraphs, and give its results."""
+        self._check_readable(node.inputs)
+        self._bodies[-1].nodes.append(node)
+        if self._is_appended and len(self._bodies) == 1:
+            return fenced(node, self._bodies[0])
+        return list(node.outputs)
 
     @contextmanager
-    def _body(self, inputs: list[Value]) -> Iterator[Body]:
-        self._bodies.append(Body(inputs))
+    def _body(self) -> Iterator[Body]:
+        self._bodies.append(Body())
         try:
             yield self._bodies[-1]
         finally:
@@ -247,11 +293,12 @@ class Graph:
 
     def _return(self, results: Sequence[Value]) -> None:
         """Each output of a subgraph must come from a node of its own inside it."""
+        self._check_readable(results)
         body = self._bodies[-1]
-        local = {output for node in body.nodes for output in node.outputs}
         for result in results:
-            if result not in local or result in set(body.outputs):
-                source, result = result, self._value(result.label, result.dtype, result.shape)
+            ports = [value.edge for value in (*body.inputs, *body.outputs)]
+            if result.edge.body is not body or result.edge in ports:
+                source, result = result, self._like(result)
                 body.nodes.append(Node("Identity", [source], [result], {}))
             body.outputs.append(result)
 
@@ -262,12 +309,16 @@ class Graph:
             for name, value in inputs.items()
             if value.known is not None and value.known.size <= LARGEST_SHAPE_CONSTANT
         }
-        # GreaterOrEqual and LessOrEqual lack an inference of their own in many versions.
-        schema = onnx.defs.get_schema(node.op_type.removesuffix("OrEqual"), self.opset)
         opsets = [helper.make_opsetid("", self.opset)]
-        return onnx.shape_inference.infer_node_outputs(
-            schema, node, types, contents, opset_imports=opsets
-        )
+        try:
+            # GreaterOrEqual and LessOrEqual lack an inference of their own in many versions.
+            schema = onnx.defs.get_schema(node.op_type.removesuffix("OrEqual"), self.opset)
+            return onnx.shape_inference.infer_node_outputs(
+                schema, node, types, contents, opset_imports=opsets
+            )
+        except _REFUSALS as error:
+            given = ", ".join(map(repr, inputs.values()))
+            raise TypeError(f"{node.op_type} does not take {given}: {error}") from None
 
 
 def scoped(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -289,13 +340,28 @@ def scoped(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 
 def _identity(value: Value | None) -> object:
-    if value is None or value.known is None:
-        return value
-    return value.dtype, value.shape, value.known.tobytes()
+    if value is None:
+        return None
+    return value.dtype, value.shape, value.edge if value.known is None else value.known.tobytes()
+
+
+def _lengths(shape: Sequence[int | str | None]) -> Shape:
+    return tuple(None if n is None or isinstance(n, str) else int(n) for n in shape)
+
+
+def _single(value: Value) -> Value:
+    if any(length not in (1, None) for length in value.shape):
+        raise TypeError(f"a condition or a count is a single value, and not {value}")
+    return value
 
 
 def _scalar(value: Value) -> Value:
-    return value.squeeze(*range(value.rank)) if value.rank else value
+    return _single(value).squeeze(range(value.rank))
+
+
+def _check_alike(a: Sequence[Value], b: Sequence[Value], first: str, second: str) -> None:
+    if [(each.dtype, each.rank) for each in a] != [(each.dtype, each.rank) for each in b]:
+        raise TypeError(f"{first} {list(a)} and {second} {list(b)}: make types and ranks agree")
 
 
 def _snake_case(op_type: str) -> str:

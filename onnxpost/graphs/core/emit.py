@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.core.value import Edge, Value
 
 
 @dataclass
@@ -21,8 +21,20 @@ class Node:
     outputs: list[Value]
     attributes: dict[str, Any]
 
+    def reads(self) -> list[Value]:
+        """Its inputs, and then what its subgraphs read from outside them."""
+        bodies = [each for each in self.attributes.values() if isinstance(each, Body)]
+        inner = [
+            value
+            for body in bodies
+            for node in body.needed_nodes()
+            for value in node.reads()
+            if value.edge.body is not body
+        ]
+        return [value for value in (*self.inputs, *inner) if value is not None]
 
-@dataclass
+
+@dataclass(eq=False)
 class Body:
     """The main graph, or the inside of a Loop or an If."""
 
@@ -31,19 +43,14 @@ class Body:
     outputs: list[Value] = field(default_factory=list)
     computed: dict[object, list[Value]] = field(default_factory=dict)
 
-    def prune(self) -> set[Value | None]:
-        """Drop the nodes that no output needs, and return every value that is needed."""
-        needed: set[Value | None] = set(self.outputs)
-        kept = []
+    def needed_nodes(self) -> list[Node]:
+        """Those that the outputs depend on."""
+        needed, kept = {value.edge for value in self.outputs}, []
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
+            if any(value.edge in needed for value in node.outputs):
                 kept.append(node)
-                needed.update(node.inputs)
-                for attribute in node.attributes.values():
-                    if isinstance(attribute, Body):
-                        needed |= attribute.prune()
-        self.nodes = kept[::-1]
-        return needed
+                needed.update(value.edge for value in node.reads())
+        return kept[::-1]
 
 
 def tensor_type(dtype: np.dtype[Any], shape: Sequence[int | str | None]) -> onnx.TypeProto:
@@ -56,18 +63,17 @@ class Emitter:
     def __init__(self, taken: set[str], shapes: Mapping[str, Sequence[int | str | None]]) -> None:
         self._taken = taken
         self._shapes = shapes
-        self._names: dict[Value, str] = {}
+        self._names: dict[Edge, str] = {}
         self._uses = Counter[str]()
         self.tags: dict[str, list[str]] = {}
 
     def emit(self, body: Body, name: str) -> onnx.GraphProto:
-        body.prune()
         graph = onnx.GraphProto(name=name)
         graph.input.extend(map(self._describe, body.inputs))
         constants: dict[object, str] = {}
-        for node in body.nodes:
+        for node in body.needed_nodes():
             inputs = [self._read(value, graph, constants) for value in node.inputs]
-            first = node.outputs[0]
+            first = node.outputs[0].edge
             if first.name is None and len(node.outputs) == 1:
                 node_name = self._name(first)
             else:
@@ -77,7 +83,7 @@ class Emitter:
                 key: self.emit(value, f"{node_name}/{key}") if isinstance(value, Body) else value
                 for key, value in node.attributes.items()
             }
-            outputs = [self._name(value) for value in node.outputs]
+            outputs = [self._name(value.edge) for value in node.outputs]
             graph.node.append(
                 helper.make_node(node.op_type, inputs, outputs, node_name, **attributes)
             )
@@ -89,28 +95,28 @@ class Emitter:
         if value is None:
             return ""
         if value.known is None:
-            return self._name(value)
-        key = (value.label, value.dtype, value.shape, value.known.tobytes())
+            return self._name(value.edge)
+        key = (value.edge.label, value.dtype, value.shape, value.known.tobytes())
         if key not in made:
-            name = made[key] = self._new_name(value)
+            name = made[key] = self._new_name(value.edge)
             tensor = numpy_helper.from_array(value.known)
             graph.node.append(helper.make_node("Constant", [], [name], name, value=tensor))
         return made[key]
 
     def _describe(self, value: Value) -> onnx.ValueInfoProto:
-        name = self._name(value)
+        name = self._name(value.edge)
         shape = self._shapes.get(name, value.shape)
         return helper.make_value_info(name, tensor_type(value.dtype, shape))
 
-    def _name(self, value: Value) -> str:
-        if value not in self._names:
-            self._names[value] = value.name or self._new_name(value)
-        return self._names[value]
+    def _name(self, edge: Edge) -> str:
+        if edge not in self._names:
+            self._names[edge] = edge.name or self._new_name(edge)
+        return self._names[edge]
 
-    def _new_name(self, value: Value) -> str:
-        name = self._unique(f"{value.scope}/{value.label}")
-        if value.tag:
-            self.tags.setdefault(value.tag, []).append(name)
+    def _new_name(self, edge: Edge) -> str:
+        name = self._unique(f"{edge.scope}/{edge.label}")
+        if edge.tag:
+            self.tags.setdefault(edge.tag, []).append(name)
         return name
 
     def _unique(self, stem: str) -> str:

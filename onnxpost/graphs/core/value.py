@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
@@ -23,12 +25,23 @@ Index: TypeAlias = "Value | int | slice | list[int] | EllipsisType | None"
 _END = np.iinfo(np.int64).max
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False)
+class Edge:
+    """A tensor as the graph records it. Values are views of it, and only its naming can change."""
+
+    label: str
+    scope: str = ""
+    body: object = None  # the graph or subgraph that holds it; None for a constant
+    name: str | None = None  # set where the outside world knows the tensor by name
+    tag: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """A tensor of known type and rank. `shape` has None where a length is found at run time.
 
-    Each operator gives what NumPy gives, or raises a TypeError that says what to write. Types are
-    never promoted: convert with `astype` first.
+    Each operator and method gives what NumPy gives, or raises a TypeError that says what to write.
+    Types are never promoted: convert with `astype` first. A Value never changes.
 
     >>> x = Graph().input("x", ["n", 4], "int64")
     >>> x[:, :2].astype("float32") * 1.5
@@ -38,16 +51,13 @@ class Value:
     graph: Graph
     dtype: np.dtype[Any]
     shape: Shape
-    label: str
-    scope: str = ""
-    name: str | None = None  # set where the outside world knows the tensor by name
+    edge: Edge
     known: NDArray[Any] | None = None  # the contents of a constant
-    tag: str | None = None
 
     __array_ufunc__ = None  # makes `array * value` come here
 
     def __repr__(self) -> str:
-        return f"Value({self.name or self.label}: {self.dtype}{list(self.shape)})"
+        return f"Value({self.edge.name or self.edge.label}: {self.dtype}{list(self.shape)})"
 
     def __bool__(self) -> bool:
         raise TypeError("a Value has no truth while the graph is built; use Graph.branch or where")
@@ -66,52 +76,84 @@ class Value:
 
     def named(self, label: str) -> Value:
         """Name the tensor and its node for whoever reads the graph."""
-        self.label = label
+        self.edge.label = label
         return self
 
     def tagged(self, tag: str) -> Value:
         """Name the tensor, and list it under that tag in `Graph.tags` once it is written."""
-        self.tag = tag
+        self.edge.tag = tag
         return self.named(tag)
 
     def shaped(self, *shape: int | None) -> Value:
-        """State lengths that ONNX cannot infer. This emits nothing."""
-        self.shape = shape
-        return self
+        """The same tensor, with lengths that ONNX cannot infer. This emits nothing."""
+        pairs = zip(self.shape, shape, strict=False)
+        if len(shape) != self.rank or any(None not in (a, b) and a != b for a, b in pairs):
+            raise TypeError(f"{self} cannot have the shape {list(shape)}: use reshape")
+        return replace(self, shape=shape)
+
+    def axis(self, axis: int) -> int:
+        """An axis, counted from the front."""
+        if not -self.rank <= axis < self.rank:
+            raise TypeError(f"{self} has no axis {axis}")
+        return axis % self.rank
 
     def size(self, axis: int = 0) -> Size:
         """The length of an axis."""
-        if (length := self.shape[axis]) is not None:
+        if (length := self.shape[self.axis(axis)]) is not None:
             return length
         lengths = self.graph.op("Shape", self)
-        return lengths if self.rank == 1 else lengths[[axis % self.rank]]
+        return lengths if self.rank == 1 else lengths[[self.axis(axis)]]
 
     def astype(self, dtype: DTypeLike) -> Value:
         if np.dtype(dtype) == self.dtype:
             return self
         return self.graph.op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def reshape(self, *sizes: Size) -> Value:
-        """As in NumPy, but mind that ONNX reads a length of 0 as "keep this axis"."""
-        shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
-        inferred = all(isinstance(size, int) for size in sizes)
-        pack = self.graph.pack(sizes)
-        return self.graph.op("Reshape", self, pack, shape=None if inferred else shape)
+    def reshape(self, *sizes: Size | Sequence[Size]) -> Value:
+        """As in NumPy, but as in ONNX a length of 0 keeps that axis, even if it is computed."""
+        lengths = _unpacked(sizes)
+        shape = [length if isinstance(length, int) else None for length in lengths]
+        shape = [self.shape[self.axis(at)] if n == 0 else n for at, n in enumerate(shape)]
+        given = [n for n in shape if n != -1]
+        fits = len(shape) - len(given) < 2 and all(n is None or n >= 0 for n in given)
+        if fits and None not in (*self.shape, *shape):
+            whole, part = (math.prod(n or 0 for n in each) for each in (self.shape, given))
+            fits = whole == part if given == shape else part > 0 and whole % part == 0
+            shape = [whole // max(part, 1) if n == -1 else n for n in shape]
+        if not fits:
+            raise TypeError(f"{self} cannot be reshaped to {list(lengths)}")
+        if tuple(shape) == self.shape and None not in shape:
+            return self
+        inferred = all(isinstance(length, int) for length in lengths)
+        stated = None if inferred else tuple(None if n == -1 else n for n in shape)
+        return self.graph.op("Reshape", self, self.graph.pack(lengths), shape=stated)
 
-    def transpose(self, *axes: int) -> Value:
-        return self.graph.op("Transpose", self, perm=axes or range(self.rank)[::-1])
+    def transpose(self, *axes: int | Sequence[int]) -> Value:
+        """With its axes in this order, or else reversed."""
+        order = [*map(self.axis, _unpacked(axes) if axes else range(self.rank)[::-1])]
+        if sorted(order) != [*range(self.rank)]:
+            raise TypeError(f"{order} does not name each axis of {self} once")
+        return self if order == sorted(order) else self.graph.op("Transpose", self, perm=order)
 
-    def squeeze(self, *axes: int) -> Value:
-        return self.graph.op_on_axes("Squeeze", self, [axis % self.rank for axis in axes])
+    def squeeze(self, *axes: int | Sequence[int]) -> Value:
+        """Without these axes, or else without all axes of length 1."""
+        if not axes and None in self.shape:
+            raise TypeError(f"the axes of {self} that have length 1 are not known: name them")
+        ones = [at for at, length in enumerate(self.shape) if length == 1]
+        dropped = sorted(map(self.axis, _unpacked(axes) if axes else ones))
+        if len({*dropped}) < len(dropped) or any(self.shape[at] not in (1, None) for at in dropped):
+            raise TypeError(f"{self} cannot lose the axes {dropped}: each must have length 1")
+        return self.graph.op_on_axes("Squeeze", self, dropped) if dropped else self
 
     def take(self, indices: Operand, axis: int = 0) -> Value:
+        """The entries at `indices` along an axis."""
         if _kind(indices) not in "iu":
             raise TypeError("indices must be integers: for a mask, write x[ops.nonzero(mask)]")
-        indices, length = self.graph.constant(indices, np.int64), self.shape[axis]
+        indices, length = self.graph.constant(indices, np.int64), self.shape[self.axis(axis)]
         known = np.zeros(0) if indices.known is None else indices.known
         if length is not None and ((known < -length) | (known >= length)).any():
             raise IndexError(f"{known} is out of range for axis {axis} of {self}")
-        return self.graph.op("Gather", self, indices, axis=axis % self.rank)
+        return self.graph.op("Gather", self, indices, axis=self.axis(axis))
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
         """Slices, None, an ellipsis and integers, and one list or Value of indices."""
@@ -133,12 +175,12 @@ class Value:
 
     def _slice(self, span: slice, axis: int) -> Value:
         if span.step is not None and span.step <= 0:
-            raise ValueError("slices step forwards only")
+            raise TypeError("slices step forwards only: index with a list of positions")
         start = 0 if span.start is None else span.start
         stop = _END if span.stop is None else span.stop
         if span.start is None and span.stop is None and span.step is None:
             return self
-        length, whole = None, self.shape[axis]
+        length, whole = None, self.shape[self.axis(axis)]
         if whole is not None and isinstance(start, int) and isinstance(stop, int):
             length = len(range(whole)[span])
             if length == whole:
@@ -192,11 +234,16 @@ class Value:
 
     def __floordiv__(self, other: Operand) -> Value:
         self._require("iu", "ops.floor(x / y)")
-        return quotient(self - self % other, other)  # ONNX's Div rounds towards 0
+        return quotient(self - self % other, other)
 
     def __mod__(self, other: Operand) -> Value:
         self._require("iu", "x - y * ops.floor(x / y)")
-        return self._binary("Mod", other)
+        # The first sum stops onnxruntime from fusing (1 / b) * b, and the second gives b's sign.
+        return remainder(remainder(self + other, other) + other, other)
+
+    def __pow__(self, other: Operand) -> Value:
+        self._require("f", "x.astype(np.float32) first")
+        return self._numeric("Pow", other, 1)
 
     def __matmul__(self, other: Operand) -> Value:
         return self._numeric("MatMul", other)
@@ -215,6 +262,9 @@ class Value:
 
     def __rmod__(self, other: Operand) -> Value:
         return self.like(other) % self
+
+    def __rpow__(self, other: Operand) -> Value:
+        return self.like(other) ** self
 
     def __rmatmul__(self, other: Operand) -> Value:
         return self.like(other) @ self
@@ -248,11 +298,14 @@ class Value:
 
     def __and__(self, other: Operand) -> Value:
         self._require("b", "a comparison first, as in (x > 0) & y")
-        return self._binary("And", other)
+        return self if other is True else self._binary("And", other)
 
     def __or__(self, other: Operand) -> Value:
         self._require("b", "a comparison first, as in (x > 0) | y")
         return self._binary("Or", other)
+
+    __rand__ = __and__
+    __ror__ = __or__
 
     def __invert__(self) -> Value:
         self._require("b", "a comparison first, as in ~(x > 0)")
@@ -268,6 +321,22 @@ def quotient(a: Any, b: Any) -> Any:
     if isinstance(a, Value):
         return a._numeric("Div", b, 1)
     return quotient(b.like(a), b) if isinstance(b, Value) else a // b
+
+
+@overload
+def remainder(a: Value, b: Operand) -> Value: ...
+@overload
+def remainder(a: Size, b: Size) -> Size: ...
+def remainder(a: Any, b: Any) -> Any:
+    """`a % b` for integers that are not negative. Qualcomm's NPU computes Mod in float16."""
+    return a - quotient(a, b) * b
+
+
+def _unpacked(arguments: Sequence[Any]) -> Sequence[Any]:
+    """Integers and Values, given one by one or as one sequence."""
+    if len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray):
+        arguments = [*arguments[0]]
+    return [each if isinstance(each, Value) else operator.index(each) for each in arguments]
 
 
 def _kind(operand: Operand) -> str:

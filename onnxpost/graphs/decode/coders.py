@@ -101,11 +101,6 @@ def _factor(head: Head, column: Column, values: Value) -> Value:
     return _squashed(head, values)
 
 
-def power(values: Value, exponent: float) -> Value:
-    """`values` to the power of `exponent`."""
-    return values.graph.op("Pow", values, values.like(exponent), shape=values.shape)
-
-
 def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
     """[n, C]; a background scores 0."""
     classes = np.arange(head.width("classes"))
@@ -119,7 +114,7 @@ def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
         result = _squashed(head, columns["classes"])
     factors = [_factor(head, factor, columns[factor]) for factor in FACTORS if factor in columns]
     if head.powers != (1, 1):
-        factors, result = [power(f, head.powers[0]) for f in factors], power(result, head.powers[1])
+        factors, result = [f ** head.powers[0] for f in factors], result ** head.powers[1]
     for factor in factors:
         result = result * factor
     if head.background != "none":

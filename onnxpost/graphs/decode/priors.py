@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.graphs.core.value import Size, Value, quotient, remainder
 from onnxpost.spec.head import Head
 from onnxpost.spec.priors import Priors
 
@@ -55,12 +55,10 @@ def _compute(head: Head, priors: Priors, anchors: Value, size: tuple[Size, Size]
 
     if max(per_cell) > 1:
         period = (cells if head.prior_by_prior else anchors.like(per_cell))[level]
-        outer, inner = quotient(cell, period), cell % period
+        outer, inner = quotient(cell, period), remainder(cell, period)
         cell, prior = (inner, outer) if head.prior_by_prior else (outer, inner)
         shape = anchors.like([*accumulate(per_cell, initial=0)])[level] + prior
-    place = ops.concat(
-        [(cell % columns[level])[:, None], quotient(cell, columns[level])[:, None]], 1
-    )
+    place = ops.stack([remainder(cell, columns[level]), quotient(cell, columns[level])], 1)
 
     extent = image.astype(np.float32)
     steps = {

@@ -41,7 +41,7 @@ def prefilter(head: Head, tables: Sequence[Table], threshold: Value) -> list[Val
     with threshold.graph.scope("screen"):
         floor = threshold * threshold if head.square_root else threshold
         if head.powers != (1, 1):
-            floor = coders.power(floor, 1 / head.powers[0])
+            floor = floor ** (1 / head.powers[0])
         # Under a root the absolute margin would let all pass, and a sigmoid is computed exactly.
         exact = head.square_root and (head.activation == "sigmoid" or single)
         floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN * (not exact)
@@ -74,12 +74,18 @@ def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
 
 
 def gather(head: Head, tables: Sequence[Table], prefiltered: Sequence[Value], image: Size) -> Rows:
-    """The rows of one image that passed the prefilter."""
+    """The rows of one image that passed the prefilter, and that of its last anchor.
+
+    So there is always a row: on WebGPU, many operators fail on empty tensors.
+    """
     anchors: list[Value] = []
     first_anchor: Size = 0
     parts: list[list[Value]] = [[] for _ in head.tensors]
     for level, passed in zip(head.by_level(tables), prefiltered, strict=True):
         with passed.graph.scope("gather"):
+            if passed is prefiltered[-1]:
+                count = passed.size(1)
+                passed = passed | ops.arange(passed.graph, count).equals(count - 1)
             local = _positions(passed if isinstance(image, int) else passed[image])
             anchors.append(local + first_anchor)
             for part, (_, table) in zip(parts, level, strict=True):
@@ -104,20 +110,15 @@ def _positions(passed: Value) -> Value:
 def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
     """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
     dense = cast(Sequence[DenseTable], tables)  # the options that come here exclude --fuse
-    levels = [[table.all_rows() for _, table in level] for level in head.by_level(dense)]
-    joined = [ops.concat(part, 1) for part in zip(*levels, strict=True)]
-    if blanks:
-        joined = [
-            ops.concat(
-                [rows, ops.full(rows.graph, [rows.size(0), blanks, rows.size(2)], math.nan)], 1
-            )
-            for rows in joined
-        ]
-    batch, count = joined[0].size(0), joined[0].size(1)
-    anchors = ops.broadcast_to(ops.arange(joined[0].graph, count), batch, count).reshape(-1)
-    widths = map(head.row_width, head.tensors)
-    parts = [[rows.reshape(-1, width)] for rows, width in zip(joined, widths, strict=True)]
-    return join_rows(head, parts, anchors)
+    graph, columns = dense[0].graph, dict[Column, Value]()
+    for level_by_level in zip(*head.by_level(dense), strict=True):
+        for column, span in head.spans(level_by_level[0][0]).items():
+            parts = [table.all_rows(span) for _, table in level_by_level]
+            shape = [parts[0].size(0), blanks, head.width(column)]
+            rows = ops.concat([*parts, *[ops.full(graph, shape, math.nan)] * blanks], 1)
+            columns[column] = rows.reshape(-1, head.width(column))
+    batch, count = rows.size(0), rows.size(1)
+    return Rows(ops.broadcast_to(ops.arange(graph, count), batch, count).reshape(-1), columns)
 
 
 def join_rows(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:

@@ -34,7 +34,7 @@ class DenseTable:
     """A table over a tensor that exists whole. It is never transposed or copied."""
 
     def __init__(self, tensor: Value, axes: Axes, width: int) -> None:
-        self._tensor = tensor.astype(np.float32)
+        self.graph, self._tensor = tensor.graph, tensor.astype(np.float32)
         self._axes, self._width = axes, width
         self._columns_last = "C" not in axes[:-1]
         self.batch: Size = tensor.size(0) if "B" in axes else 1
@@ -75,7 +75,8 @@ class DenseTable:
             bound = ops.log(mask[None] @ ops.exp(table) + TINY)
         else:
             # A sum of probabilities is never below their maximum, and MatMul is 5x as fast.
-            bound = abs(table @ mask[:, None] if self._columns_last else mask[None] @ table)
+            sums = table @ mask[:, None] if self._columns_last else mask[None] @ table
+            return abs(sums.reshape(self.batch, self.anchors))
         return bound.reshape(self.batch, self.anchors)
 
     def rows(self, image: Size, anchors: Value) -> Value:
@@ -85,19 +86,23 @@ class DenseTable:
             return image.graph.op("GatherND", self._tensor, places, shape=(None, self._width))
         if self._columns_last:
             return self._tensor.reshape(-1, self._width)[anchors + image * self.anchors]
+        if self._stacked == 1 and isinstance(image, int) and self._tensor.shape[0] == 1:
+            places = anchors.graph.op("Expand", anchors, anchors.graph.pack([self._width, 1]))
+            return ops.take_along(self._tensor.reshape(self._width, -1), places, 1).transpose()
         if self._stacked > 1:
             anchors = anchors + quotient(anchors, self._cells) * (self._cells * (self._width - 1))
         starts = anchors + image * self.anchors * self._width
         places = starts[:, None] + np.arange(self._width)[None] * self._cells
         return ops.take_along(self._tensor.reshape(-1), places.reshape(-1)).reshape(-1, self._width)
 
-    def all_rows(self) -> Value:
-        """[B, N, width]: every row."""
-        table = self._tensor
-        if not self._columns_last:
-            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
-            table = table.transpose(0, 2, 1)
-        return table.reshape(self.batch, self.anchors, self._width)
+    def all_rows(self, columns: slice) -> Value:
+        """[B, N, n]: these columns of every row."""
+        if self._columns_last:
+            return self._shaped(self.batch, self.anchors, self._width)[..., columns]
+        table = self._shaped(self.batch * self._stacked, self._width, self._cells)[:, columns]
+        return table.transpose(0, 2, 1).reshape(
+            self.batch, self.anchors, columns.stop - columns.start
+        )
 
     def _column(self, index: int) -> Value:
         """[B, N]: one column, where columns come last."""

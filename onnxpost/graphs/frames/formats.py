@@ -1,126 +1,157 @@
 """Reading pixels from frames in the formats that cameras and libraries deliver."""
 
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Size, Value, quotient
-from onnxpost.spec.options import FRAME_INPUT, YUV_FORMATS, PixelFormat
+from onnxpost.spec.options import FRAME_INPUT
+from onnxpost.spec.pixels import YUV_MATRICES, Camera, Plane
 
-# ITU-R BT.601 in limited range, with OpenCV's coefficients. The rows give R, G and B from Y, U, V.
-_FROM_YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
-_YUV_BLACK = (16, 128, 128)
-
-
-def frame_input(graph: Graph, pixels: PixelFormat, batch: int | str) -> Value:
-    """Declare the uint8 input for frames of any size."""
-    height = "frame_height_times_1.5" if pixels in YUV_FORMATS else "frame_height"
-    channels = [len(pixels)] if pixels in ("rgb", "bgr", "rgba") else []
-    return graph.input(FRAME_INPUT, [batch, height, "frame_width", *channels], np.uint8)
+Indices: TypeAlias = Any  # a Value or an array
 
 
-def frames_of(data: Value, pixels: PixelFormat, channels: str = "rgb") -> "Frames":
-    """`data` as frames in the format `pixels`, from which planes come in the order `channels`."""
-    if pixels in YUV_FORMATS:
-        # A graph cannot raise an error of its own, but a runtime names the node that failed.
-        rows, columns = quotient(data.size(1), 3) * 3, quotient(data.size(2), 2) * 2
-        checked = data.reshape(data.size(0), rows, columns)
-        checked.named(f"{pixels}_needs_an_even_height_and_width")
-        to_colours = _FROM_YUV[["rgb".index(colour) for colour in channels]]
-        return YuvFrames(checked, [0, 1] if pixels == "nv12" else [1, 0], to_colours)
-    if pixels == "grey":
-        return PackedFrames(data[..., None], [0])
-    return PackedFrames(data, [pixels.index(colour) for colour in channels])
+def frame_input(graph: Graph, camera: Camera, batch: int | str) -> Value:
+    """Declare the uint8 input for the camera's frames."""
+    shape: list[int | str] = [*camera.shape(*camera.size or (2, 2))]
+    if camera.size is None:
+        shape[:2] = "frame_height_times_1.5" if camera.is_stacked else "frame_height", "frame_width"
+    return graph.input(FRAME_INPUT, [batch, *shape], np.uint8)
 
 
 @dataclass(frozen=True)
-class PackedFrames:
-    """[B, H, W, C], of which the channels `order` are wanted."""
+class Samples:
+    """One plane of each frame, of whose bytes in a sample those at `order` are wanted."""
 
-    data: Value
+    plane: Plane
+    data: Value  # [B, rows, bytes in a row], with other planes' rows and with padding
+    first_row: Size
+    size: tuple[Size, Size]  # in samples
     order: list[int]
+    has_other_rows: bool
+    has_padding: bool
 
     @property
-    def size(self) -> tuple[Size, Size]:
-        return self.data.size(1), self.data.size(2)
+    def step(self) -> int:
+        """The bytes in a sample."""
+        return len(self.plane.sample)
 
-    def planes(self) -> Value:
-        """All pixels, as [B, wanted channels, H, W]."""
-        whole = self.data.transpose(0, 3, 1, 2)
-        return whole if self.order == list(range(whole.shape[1] or 0)) else whole[:, self.order]
+    def rows(self, ys: Indices | None = None) -> Value:
+        """[B, n, bytes in a row]: the rows of samples `ys`, or all of them."""
+        rows = self.data if ys is None else self.data[:, ys + self.first_row]
+        if ys is None and self.has_other_rows:
+            rows = rows[:, self.first_row : self.first_row + self.size[0]]
+        return rows[..., : self.size[1] * self.step] if self.has_padding else rows
 
-    def columns(self, ys: Value | None, xs: Value) -> Value:
+    def whole(self) -> Value:
+        """[B, C, *size]."""
+        planes = self.rows().reshape(0, 0, -1, self.step).transpose(0, 3, 1, 2)
+        return planes if self.order == [*range(self.step)] else planes[:, self.order]
+
+    def columns(self, ys: Indices | None, xs: Indices) -> Value:
         """The pixels at the rows `ys` (None: all) and columns `xs`, as [B, C, *xs.shape, rows].
 
         They are transposed because Gather is fast only on long runs.
         """
-        rows = self.data if ys is None else self.data[:, ys]
-        indices = xs * self.data.size(3) + np.reshape(self.order, (-1, *[1] * xs.rank))
-        return rows.reshape(0, 0, -1).transpose(0, 2, 1)[:, indices]
-
-    def colours(self, planes: Value) -> Value:
-        """Planes [B, C, h, w] of these frames as three colours."""
-        return ops.concat([planes] * (3 // len(self.order)), 1)
-
-    def crop(self, top: Value, left: Value, bottom: Value, right: Value) -> Value:
-        """A window of the frames, in their own format."""
-        window = _window(self.data, top, left, bottom, right)
-        return window.squeeze(3) if len(self.order) == 1 else window
+        if ys is None and self.plane.down > 1:
+            ys = ops.arange(self.data.graph, self.size[0] * self.plane.down)
+        rows = self.rows(None if ys is None else quotient(ys, self.plane.down))
+        wanted = np.reshape(self.order, (-1, *[1] * len(xs.shape)))
+        return rows.transpose(0, 2, 1)[:, quotient(xs, self.plane.across) * self.step + wanted]
 
 
-@dataclass(frozen=True)
-class YuvFrames:
-    """[B, H * 3 / 2, W]: H rows of Y, then rows of U and V in turn, a pair for 2 by 2 pixels.
+class Frames:
+    """A batch of the camera's frames, from which colours come in the order `channels`.
 
-    The methods are those of `PackedFrames`. Planes are Y, U and V, so that only the pixels that
-    remain after resizing are converted.
+    YUV stays YUV until `colours`, so that only the pixels that remain after resizing are converted.
     """
 
-    data: Value
-    order: list[int]  # of U and V in a pair
-    to_colours: NDArray[np.float64]
+    def __init__(self, data: Value, camera: Camera, channels: str = "rgb") -> None:
+        self.graph, self.camera, self._channels = data.graph, camera, channels
+        first, last = camera.planes[0], camera.planes[-1]
+        rows, width = data.size(1), data.size(2)
+        height = quotient(rows, 3) * 2 if camera.is_stacked else rows
+        if camera.is_yuv and camera.size is None:
+            # A graph cannot raise an error of its own, but a runtime names the node that failed.
+            data = data.reshape(
+                data.size(0), *camera.shape(height, quotient(width, 2) * 2, quotient)
+            )
+            data.named(f"{camera.pixels}_needs_an_even_{'height_and_' * (last.down > 1)}width")
+        height, width = camera.size or (height, width)
+        self.size: tuple[Size, Size] = height, width  # as they come, before they are turned
+        pitch = camera.pitch or width * len(first.sample)
+        wanted = "yuv" if "y" in first.sample else channels
 
-    @property
-    def size(self) -> tuple[Size, Size]:
-        return quotient(self.data.size(1), 3) * 2, self.data.size(2)
+        def samples(plane: Plane) -> Samples:
+            shorter = len(first.sample) * plane.across // len(plane.sample)  # than the first's rows
+            return Samples(
+                plane,
+                data.reshape(0, -1, quotient(pitch, shorter))
+                if shorter > 1
+                else data.reshape(0, 0, -1),
+                quotient(height * (plane.start * shorter), 4) if plane.start else 0,
+                (quotient(height, plane.down), quotient(width, plane.across)),
+                [plane.sample.index(letter) for letter in wanted if letter in plane.sample],
+                camera.is_stacked,
+                camera.pitch is not None,
+            )
 
-    @property
-    def luma(self) -> PackedFrames:
-        return PackedFrames(self.data[:, : self.size[0], :, None], [0])
+        self.planes = [*map(samples, camera.planes)]
 
-    @property
-    def chroma(self) -> PackedFrames:
-        """U and V, at half the height and width."""
-        return PackedFrames(self.data[:, self.size[0] :].reshape(0, 0, -1, 2), self.order)
+    def whole(self) -> Value:
+        """All pixels, as [B, C, *size]."""
+        each = [ops.repeat_pixels(p.whole(), p.plane.down, p.plane.across) for p in self.planes]
+        return ops.concat(each, 1)
 
-    def planes(self) -> Value:
-        return ops.concat([self.luma.planes(), ops.repeat_pixels(self.chroma.planes(), 2)], 1)
-
-    def columns(self, ys: Value | None, xs: Value) -> Value:
-        ys = ops.arange(xs.graph, self.size[0]) if ys is None else ys
-        pairs = quotient(xs, 2) * 2 + np.reshape(self.order, (2, *[1] * xs.rank))
-        luma = self.data[:, ys].transpose(0, 2, 1)[:, xs[None]]
-        chroma = self.data[:, quotient(ys, 2) + self.size[0]].transpose(0, 2, 1)[:, pairs]
-        return ops.concat([luma, chroma], 1)
+    def columns(self, ys: Indices | None, xs: Indices) -> Value:
+        """See `Samples.columns`."""
+        return ops.concat([plane.columns(ys, xs) for plane in self.planes], 1)
 
     def colours(self, planes: Value) -> Value:
-        mixed = self.to_colours @ planes.astype(np.float32).reshape(0, 3, -1)
-        colours = ops.clip(mixed - (self.to_colours @ _YUV_BLACK)[:, None], 0, 255)
+        """Planes [B, C, h, w] of these frames, upright and as three colours."""
+        # Only the order of whole rows is ever reversed, which is quick.
+        if self.camera.rotate in (90, 180):
+            planes = ops.swap_last_axes(_upside_down(planes))
+        if self.camera.rotate == 180:
+            planes = ops.swap_last_axes(_upside_down(planes))
+        if self.camera.rotate == 270:
+            planes = _upside_down(ops.swap_last_axes(planes))
+        if not self.camera.is_yuv:
+            return ops.concat([planes] * (3 // len(self.planes[0].order)), 1)
+        rows, black = YUV_MATRICES[self.camera.yuv]
+        matrix = np.array([rows["rgb".index(colour)] for colour in self._channels])
+        mixed = matrix @ planes.astype(np.float32).reshape(0, 3, -1)
+        colours = ops.clip(mixed - (matrix @ black)[:, None], 0, 255)
         return colours.reshape(0, 3, planes.size(2), planes.size(3))
 
     def crop(self, top: Value, left: Value, bottom: Value, right: Value) -> Value:
-        first, last = (quotient(row, 2) + self.size[0] for row in (top, bottom))
-        luma = _window(self.data, top, left, bottom, right)
-        return ops.concat([luma, _window(self.data, first, left, last, right)], 1)
+        """A window of the upright frames, as the camera would give it without a pitch."""
+        height, width = self.camera.turned(self.size)
+        for _ in range(self.camera.rotate // 90):  # back, anticlockwise
+            top, left, bottom, right = width - right, top, width - left, bottom
+            height, width = width, height
+        parts = []
+        for each in self.planes if self.camera.is_stacked else self.planes[:1]:
+            corners = [
+                self.graph.pack(
+                    [
+                        quotient(y, each.plane.down) + each.first_row,
+                        quotient(x, each.plane.across) * each.step,
+                    ]
+                )
+                for y, x in ((top, left), (bottom, right))
+            ]
+            # One Slice, where indexing would copy whole rows first.
+            inputs = each.data, *corners, self.graph.pack([1, 2])
+            window = self.graph.op("Slice", *inputs, shape=(each.data.shape[0], None, None))
+            parts.append(window.reshape(0, -1))
+        shape = self.camera._replace(pitch=None).shape(bottom - top, right - left, quotient)
+        return ops.concat(parts, 1).reshape(0, *shape)
 
 
-Frames = PackedFrames | YuvFrames
-
-
-def _window(data: Value, top: Value, left: Value, bottom: Value, right: Value) -> Value:
-    """One Slice, where indexing would copy whole rows first."""
-    bounds = data.graph.pack([top, left]), data.graph.pack([bottom, right]), data.graph.pack([1, 2])
-    return data.graph.op("Slice", data, *bounds, shape=(data.shape[0], None, None, *data.shape[3:]))
+def _upside_down(planes: Value) -> Value:
+    start, stop, axis, step = (planes.graph.pack([n]) for n in (-1, -(2**31), 2, -1))
+    return planes.graph.op("Slice", planes, start, stop, axis, step, shape=planes.shape)

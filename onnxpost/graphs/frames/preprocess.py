@@ -8,9 +8,10 @@ import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
-from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.graphs.core.value import Size, Value, quotient, remainder
 from onnxpost.graphs.frames.formats import Frames
 from onnxpost.graphs.frames.resize import resize
+from onnxpost.graphs.suppression.slots import where_scored
 from onnxpost.spec.conventions import LUMA
 from onnxpost.spec.options import Options
 
@@ -51,6 +52,13 @@ class Placement:
     def frame(self) -> Value:
         return self._pair(self.x.frame, self.y.frame)
 
+    @property
+    def region(self) -> Value:
+        """The corners [4] of the frames on the canvas."""
+        x, y = self.x, self.y
+        corners = [x.start, y.start, x.start + x.length, y.start + y.length]
+        return self.graph.pack(corners).astype(np.float32)
+
     def to_frame(self, points: Value) -> Value:
         """Canvas coordinates [..., 2] as frame coordinates."""
         return (points - self.start) * self.scale
@@ -60,6 +68,16 @@ class Placement:
         corners = map(self.to_frame, ops.split(boxes[..., :4], [2, 2]))
         rotated = rotated or boxes.shape[-1] == 5
         return ops.concat([at if rotated else ops.clip(at, 0, self.frame) for at in corners], -1)
+
+    @scoped("to_frames")
+    def detections_to_frame(self, detections: dict[str, Value]) -> dict[str, Value]:
+        """The detections with their boxes and keypoints in the frame's pixels."""
+        mapped = {"boxes": self.boxes_to_frame(detections["boxes"], "angles" in detections)}
+        if (keypoints := detections.get("keypoints")) is not None:
+            parts = [self.to_frame(keypoints[..., :2])]
+            parts += [keypoints[..., 2:]] if keypoints.shape[-1] == 3 else []
+            mapped["keypoints"] = ops.concat(parts, -1)
+        return detections | mapped
 
     def stretched(self) -> "Placement":
         """The same frames, stretched over the whole canvas."""
@@ -88,8 +106,8 @@ def place(
         length: Size = most
         room: Size = most
         if options.fit != "stretch":
-            own, other = (graph.pack([sides[each]]) for each in (axis, 1 - axis))
-            length = ops.clip(_rounded_quotient(own * canvas[1 - axis], other), 1, most)
+            scaled = _rounded_quotient(sides[axis] * canvas[1 - axis], sides[1 - axis])
+            length = ops.least(ops.most(scaled, 1), most)
         if options.fit == "tight" and (stride := options.stride):
             room = quotient(length + (stride - 1), stride) * stride
         start = 0 if options.fit in ("corner", "stretch") else quotient(room - length, 2)
@@ -98,11 +116,9 @@ def place(
     return Placement(graph, (rooms[0], rooms[1]), *spans)
 
 
-def _rounded_quotient(a: Value, b: Value) -> Value:
+def _rounded_quotient(a: Size, b: Size) -> Size:
     """Python's round(a / b), with halves going to the even side, in integers alone."""
-    whole = quotient(a, b)
-    is_odd = whole - 2 * quotient(whole, 2)
-    return quotient(2 * a + b - 1 + is_odd, 2 * b)
+    return quotient(2 * a + b - 1 + remainder(quotient(a, b), 2), 2 * b)
 
 
 @scoped("prepare")
@@ -127,7 +143,8 @@ def prepare(frames: Frames, placement: Placement, options: Options, grey: bool =
         planes = ops.pad(_normalise(planes, fill, (1, 1, 1)), before, after)
         return _normalise(planes, np.subtract(mean, fill).tolist(), std)
 
-    pixels = resize(frames, (spans[0].length, spans[1].length), on_canvas, options.static)
+    size = frames.camera.turned((spans[0].length, spans[1].length))
+    pixels = resize(frames, size, on_canvas, options.fixed_shapes)
     if grey:
         pixels = ops.reduce_sum(pixels * np.reshape(LUMA, (3, 1, 1)), 1, keepdims=True)
     return pixels
@@ -144,15 +161,10 @@ def _normalise(planes: Value, mean: Sequence[float], std: Sequence[float]) -> Va
     return planes if {*gains} == {1} else planes * gains.reshape(3, 1, 1)
 
 
-@scoped("to_frames")
 def to_frames(detections: dict[str, Value], placement: Placement) -> dict[str, Value]:
-    """Padded detections in the frames' pixels. Boxes are clipped, unless they are rotated."""
-    result = dict(detections)
-    boxes = placement.boxes_to_frame(detections["boxes"], "angles" in detections)
-    is_detection = (detections["scores"] > 0)[..., None]
-    result["boxes"] = ops.where(is_detection, boxes, 0)
-    if (keypoints := detections.get("keypoints")) is not None:
-        parts = [placement.to_frame(keypoints[..., :2])]
-        parts += [keypoints[..., 2:]] if keypoints.shape[-1] == 3 else []
-        result["keypoints"] = ops.where(is_detection[..., None], ops.concat(parts, -1), 0)
-    return result
+    """`detections_to_frame` for padded detections, whose padding stays 0."""
+    mapped = placement.detections_to_frame(detections)
+    with placement.graph.scope("to_frames"):
+        for name in sorted(mapped.keys() & {"boxes", "keypoints"}):
+            mapped[name] = where_scored(mapped["scores"], mapped[name])
+    return mapped

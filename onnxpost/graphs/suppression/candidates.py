@@ -10,9 +10,11 @@ import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
-from onnxpost.graphs.core.value import Value, quotient
+from onnxpost.graphs.core.value import Value, quotient, remainder
 from onnxpost.spec.conventions import THRESHOLD_RANGES
 from onnxpost.spec.options import Options
+
+_LAST_ID = np.iinfo(np.int32).max  # OpenVINO computes integers in 32 bits
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class NmsParams:
     sigma: Value
     # Maps boxes [n, 4 or 5] to those that the model would report, on which `min_size` is measured.
     to_output: Callable[[Value], Value] = lambda boxes: boxes
+    # The corners [4] of the frame on the canvas. A box with no area within them is no candidate.
+    region: Value | None = None
 
     @classmethod
     def of(cls, graph: Graph, options: Options, **inputs: Value) -> NmsParams:
@@ -74,7 +78,7 @@ class Candidates:
 
     @property
     def labels(self) -> Value:
-        return self.ids % self.num_classes
+        return remainder(self.ids, self.num_classes)
 
     def __getitem__(self, positions: Value) -> Self:
         ids, scores = (ops.take_along(x, positions, -1) for x in (self.ids, self.scores))
@@ -98,15 +102,14 @@ class Candidates:
         """The best `count` at most, by id."""
         return self.if_more_than(count, lambda _: self[ops.best_positions(self.scores, count)])
 
-    def best(self, count: int) -> Self:
-        """The best `count` at most, best first. There must be one at least."""
-        # Down a column, OpenVINO too keeps equal scores in order. For a small count that is quick.
-        scores, order = (x.squeeze(1) for x in ops.top_k(self.scores[:, None], count, axis=0))
-        return replace(self, ids=ops.take_along(self.ids, order), scores=scores)
-
-    def by_id(self) -> Self:
-        ids, order = ops.top_k(self.ids, self.ids.size(-1), largest=False)
-        return replace(self, ids=ids, scores=ops.take_along(self.scores, order, -1))
+    def ranked(self, count: int) -> Candidates:
+        """The best `count` at most, best first. These may be in any order, and may be none."""
+        # TopK needs an entry. This one comes last in both sorts, and is cut off again.
+        ids, scores = ops.concat([self.ids, [_LAST_ID]]), ops.concat([self.scores, [0]])
+        ids, by_id = ops.top_k(ids, ids.size(), largest=False)
+        best = ops.best_first(ops.take_along(scores, by_id), count)
+        scores, order = (x[: self.ids.size()] for x in best)
+        return replace(self, ids=ops.take_along(ids, order), scores=scores)
 
 
 @scoped("select")
@@ -178,14 +181,18 @@ def _best_of_each(found: Candidates, groups: Value, most: int) -> Candidates:
 
 
 def usable_scores(boxes: Value, scores: Value, params: NmsParams) -> Value:
-    """`scores` [n, C], with NaN or 0 for a score or box that is not finite, or a box too small.
+    """`scores` [n, C], with NaN or 0 where a score or a box is not finite, or is dropped.
 
     Infinity times 0 is NaN, and NaN is above no threshold.
     """
     zero_or_nan = ops.reduce_sum(boxes - boxes, 1, keepdims=True)
     scores = (scores + scores * zero_or_nan).named("finite_scores")
+    if params.region is not None:
+        start, end = ops.split(boxes[:, :4], [2, 2])
+        sides = ops.minimum(end, params.region[2:]) - ops.maximum(start, params.region[:2])
+        scores = scores * (ops.reduce_min(sides, 1, True) > 0).astype(np.float32).named("in_frame")
     if params.options.min_size:
-        return scores * large_enough(boxes, params).astype(np.float32)[:, None]
+        scores = scores * large_enough(boxes, params).astype(np.float32)[:, None]
     return scores
 
 

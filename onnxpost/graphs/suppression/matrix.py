@@ -11,21 +11,25 @@ from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value, quotient
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
 from onnxpost.graphs.suppression.pairwise import PairwiseIou
+from onnxpost.graphs.suppression.slots import Slots, above
 from onnxpost.graphs.suppression.top_k_prefilter import with_top_k_prefilter
-from onnxpost.graphs.suppression.weightings import gaussian
 
 # The matrix is computed in bands of this many rows, which keeps memory linear.
 _BAND = 64
 
 
-def squared_with_better(overlaps: Value, row_ranks: Value, column_ranks: Value) -> Value:
-    """IoU² [..., p, m] where the column is better than the row, else 0."""
-    return overlaps * overlaps * (column_ranks < row_ranks[:, None]).astype(np.float32)
+def _weights(squared: Value, compensation: Value, params: NmsParams) -> Value:
+    """[..., p], given the IoU² [..., p, m] with better boxes, and each column's own c² [..., m]."""
+    penalties = ops.relu(ops.reduce_max(squared - compensation[..., None, :], -1))
+    return ops.exp(penalties / -params.sigma).named("weights")
 
 
-def matrix_weights(squared: Value, compensation: Value, params: NmsParams) -> Value:
-    """[..., p], given each column's own c² [..., m]."""
-    return gaussian(ops.relu(ops.reduce_max(squared - compensation[..., None, :], -1)), params)
+def matrix_scores(found: Slots, params: NmsParams) -> Value:
+    """Each slot's final score, or 0, from the whole matrix at once."""
+    overlaps = found.overlaps(params)
+    squared = overlaps * overlaps * found.is_better
+    final = found.scores * _weights(squared, ops.reduce_max(squared, 2), params)
+    return above(final, found.thresholds(params))
 
 
 @scoped("matrix_nms")
@@ -50,9 +54,9 @@ def _decay(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
             pairwise.as_rows(pairwise.table[rows]),
             pairwise.as_columns(pairwise.table[columns].transpose()),
         )
-        squared = squared_with_better(overlaps, ranks[rows], ranks[columns])
+        squared = overlaps * overlaps * (ranks[columns] < ranks[rows][:, None]).astype(np.float32)
         compensation = ops.concat([compensation, ops.reduce_max(squared, 1)])
-        own = matrix_weights(squared, compensation[columns], params)
+        own = _weights(squared, compensation[columns], params)
         return [compensation, ops.concat([weights, own])]
 
     nothing = ranked.scores[:0].shaped(None)

@@ -17,8 +17,12 @@ class PairwiseIou:
         self.rotated = boxes.shape[-1] == 5
         self.per_class = not params.options.agnostic and num_classes > 1
         columns = gaussians(boxes, plus_one) if self.rotated else sides(extents(boxes, plus_one))
-        self._width = len(columns) + 1
-        self.table = ops.concat([*columns, labels.astype(np.float32)[..., None]], -1)
+        self._columns = [*columns, labels.astype(np.float32)[..., None]]
+        self._width, self.table = len(self._columns), ops.concat(self._columns, -1)
+
+    def all_pairs(self) -> Value:
+        """[B, m, m]: `overlaps` of each candidate with each."""
+        return self.overlaps(self._columns, [each.reshape(0, 1, -1) for each in self._columns])
 
     def as_rows(self, table: Value) -> list[Value]:
         """Some of the table, [..., p, F], as F tensors [..., p, 1]."""

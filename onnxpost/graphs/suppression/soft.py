@@ -1,9 +1,4 @@
-"""Soft-NMS on Loop, settling many boxes in each trip.
-
-Scores only fall. So a box that beats every live box that it could decay, or be decayed by, has its
-final score already, and all such boxes can be taken at once. The result is that of the paper's
-one-at-a-time algorithm. With weights of 0 it is hard NMS, which is how rotated boxes get theirs.
-"""
+"""Soft-NMS on Loop, with a round in each trip. Rotated boxes get their hard NMS here too."""
 
 import numpy as np
 
@@ -11,10 +6,10 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.greedy import decayed, log_weights, unbeaten
 from onnxpost.graphs.suppression.hard import native_nms
 from onnxpost.graphs.suppression.pairwise import PairwiseIou
 from onnxpost.graphs.suppression.top_k_prefilter import with_top_k_prefilter
-from onnxpost.graphs.suppression.weightings import gaussian, weights
 
 # A trip compares only so many boxes with the rest, which keeps memory linear.
 _MOST_PROPOSALS = 20
@@ -46,19 +41,14 @@ def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
             pairwise.as_rows(pairwise.table[own]), pairwise.as_columns(others)
         )
         interacts = (overlaps > reach).astype(np.float32).named("interacts")
-
-        # A leader is settled if it is the first best among the boxes that it interacts with.
+        is_earlier = (live < own[:, None]).astype(np.float32)
         own_scores = ops.take_along(scores, leaders)
-        competing = ops.put_along(interacts * scores, leaders[:, None], own_scores[:, None], 1)
-        settled = ops.argmax(competing, 1).equals(leaders).astype(np.float32).named("settled")
+        settled = unbeaten(own_scores, scores, interacts, is_earlier)
         final = ops.put_along(final, own, own_scores * settled)
-        if kind.weighting == "gaussian":  # a product of exps is one exp of a sum
-            scores = scores * gaussian(settled @ (overlaps * overlaps), params)
-        else:
-            scores = scores * ops.reduce_prod(weights(overlaps, params)[ops.nonzero(settled)], 0)
+        scores = decayed(scores, settled, log_weights(overlaps, params), params)
 
         # No score exceeds its final one, so this drops the settled along with the faded.
-        staying = ops.nonzero(scores.named("decayed") > ops.take_along(thresholds + final, live))
+        staying = ops.nonzero(scores > ops.take_along(thresholds + final, live))
         live, scores = ops.take_along(live, staying), ops.take_along(scores, staying)
         return [ops.not_empty(live), live, scores, final]
 

@@ -1,8 +1,4 @@
-"""The post-processing in shapes that no data changes, on the whole batch at once.
-
-Candidates are never taken out of a tensor: those that do not count score 0. Positions and counts
-stay integers, so that the graph survives a conversion to float16.
-"""
+"""The post-processing in shapes that no data changes, with no cap that the user did not set."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
@@ -17,17 +14,18 @@ from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.rows import (
     InputSize,
     Rows,
-    decode,
-    decode_extras,
     gather_all,
     join_rows,
     levels_of,
     prefilter,
 )
 from onnxpost.graphs.decode.tables import Table
-from onnxpost.graphs.geometry.rotated import with_angles
-from onnxpost.graphs.suppression.candidates import NmsParams, passing, usable_scores
-from onnxpost.graphs.suppression.static_nms import Slots, suppress, where_scored
+from onnxpost.graphs.suppression.candidates import NmsParams
+from onnxpost.graphs.suppression.greedy import exceeds_iou, log_weights, weights
+from onnxpost.graphs.suppression.matrix import matrix_scores
+from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
+from onnxpost.graphs.suppression.top_k_prefilter import first_attempt
+from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.head import Head
 
 # While no image has more anchors that can pass, only so many of each level are decoded.
@@ -53,26 +51,11 @@ def detect_static(
 
     def among(rows: Rows, count: Size, only_best: bool, batch: Size = batch) -> Attempt:
         """`rows` has `count` anchors of each image."""
-        boxes, scores = decode(head, rows, size)
-        boxes = with_angles(boxes, decode_extras(head, rows, size))
-        scores = usable_scores(boxes, scores, params).reshape(batch, count, classes)
         levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
-        found = _select(boxes.reshape(batch, count, boxes.size(1)), scores, params, levels)
-        kept, short = suppress(found, params, only_best)
-        chosen = kept.rows + (ops.arange(graph, batch) * count)[:, None]
-        with graph.scope("pad"):
-            detections = {
-                "boxes": where_scored(kept.scores, boxes[:, :4][chosen]),
-                "scores": kept.scores,
-                "labels": where_scored(kept.scores, kept.labels.astype(np.int32), -1),
-                "count": ops.reduce_sum((kept.scores > 0).astype(np.int32), 1),
-                "anchors": where_scored(kept.scores, rows.anchors[chosen], -1),
-            }
-            for name, extra in decode_extras(head, rows[chosen.reshape(-1)], size).items():
-                rest = (extra.size(axis) for axis in range(1, extra.rank))
-                extra = extra.reshape(batch, params.options.max_det, *rest)
-                detections[name] = where_scored(kept.scores, extra)
-        return detections, short
+        found = _cap(slots_of(head, rows, (batch, count), params, size), params, levels)
+        with graph.scope(params.options.nms.replace("-", "_")):
+            kept, short = _suppress(found, params, only_best)
+        return padded(head, kept, rows, params.options.max_det, size), short
 
     def all_rows() -> Rows:
         with graph.scope("gather"):
@@ -160,29 +143,30 @@ def _gather_few(head: Head, tables: Sequence[Table], passed: Sequence[Value]) ->
 
 
 @scoped("select")
-def _select(boxes: Value, scores: Value, params: NmsParams, levels: Sequence[Value]) -> Slots:
-    """The candidates among boxes [B, n, 4 or 5] and scores [B, n, C], by ascending id."""
-    graph, options, (_, _, classes) = scores.graph, params.options, scores.shape
-    assert classes is not None
-    scores, labels, passes = passing(scores, params)
-    scores = ops.where(passes, scores, 0)
-    ids = ops.arange(graph, scores.size(1))[:, None] * classes
-    ids = ids + (labels if labels.rank > 1 else np.arange(classes)[None])
-    ids = ops.broadcast_to(ids, *map(scores.size, range(3)))
-    found = Slots(boxes, ids.reshape(0, -1), scores.reshape(0, -1), classes)
+def _cap(found: Slots, params: NmsParams, levels: Sequence[Value]) -> Slots:
+    """The candidates within `top_k`, by ascending id. `levels` [B * n] say where each row lies."""
+    options, classes = params.options, found.num_classes
     if (most := options.top_k) is None:
         return found
+    shape = found.boxes.size(0), found.boxes.size(1), -1
+    scores = found.scores.reshape(shape)
     if options.top_k_per == "class":
-        table = scores * labels.equals(np.arange(classes)).astype(np.float32)
-        table = ops.swap_last_axes(table)
+        is_own = found.labels.reshape(shape).equals(np.arange(classes)).astype(np.float32)
+        table = ops.swap_last_axes(scores * is_own)
         rows = ops.best_positions(table, most)
         ids = (rows * classes + np.arange(classes)[:, None]).reshape(0, -1)
-        return replace(found, ids=ids, scores=ops.take_along(table, rows, 2).reshape(0, -1)).by_id()
-    if options.top_k_per == "level" and len(levels) > 1:
+        found = replace(found, ids=ids, scores=ops.take_along(table, rows, 2).reshape(0, -1))
+    elif options.top_k_per == "level" and len(levels) > 1:
         each = [_best_on(found, scores, on, most) for on in levels]
         ids, scores = ops.concat([s.ids for s in each], 1), ops.concat([s.scores for s in each], 1)
-        return replace(found, ids=ids, scores=scores).by_id()
-    return found.capped(most)
+        found = replace(found, ids=ids, scores=scores)
+    else:
+        return _capped(found, most)
+    return found[ops.argsort(found.ids)]
+
+
+def _capped(found: Slots, most: int) -> Slots:
+    return found[ops.best_positions(found.scores, most)]
 
 
 def _best_on(found: Slots, scores: Value, level: Value, most: int) -> Slots:
@@ -191,4 +175,63 @@ def _best_on(found: Slots, scores: Value, level: Value, most: int) -> Slots:
     rows = ops.best_positions(ops.reduce_max(scores, 2) * on, most)
     width = scores.size(2)
     pairs = found[(rows[..., None] * width + ops.arange(on.graph, width)).reshape(0, -1)]
-    return replace(pairs, scores=pairs.scores * ops.take_along(on, pairs.rows, 1)).capped(most)
+    return _capped(replace(pairs, scores=pairs.scores * ops.take_rows(on, pairs.rows)), most)
+
+
+def _suppress(found: Slots, params: NmsParams, only_best: bool) -> tuple[Slots, Value | None]:
+    """Each image's detections, best first.
+
+    With `only_best`, hard NMS and Soft-NMS may leave out all but the best candidates, as the top-k
+    prefilter does. The second result then says whether any detection may be missing.
+    """
+    options = params.options
+    if options.nms_kind.algorithm == "none":
+        found = _capped(found, options.max_det)
+        return found[ops.stable_top_k(found.scores, options.max_det)[1]], None
+    if options.nms_kind.algorithm == "matrix":
+        groups = found.num_classes if options.top_k_per == "class" else 1
+        if (most := (options.top_k or 0) * groups) > MOST_PAIRED_CANDIDATES:
+            raise OnnxpostError(
+                f"--static Matrix NMS compares at most {MOST_PAIRED_CANDIDATES:,} candidates, and "
+                f"--top-k {options.top_k} per {options.top_k_per} allows {most:,}: lower --top-k"
+            )
+        return replace(found, scores=matrix_scores(found, params)).ranked(options.max_det), None
+    most, length = first_attempt(params), found.scores.shape[1]
+    if not only_best or (length is not None and length <= 2 * most):
+        return _pick_in_turn(found, params, found.thresholds(params)), None
+    scores, positions = ops.top_k(found.scores, most)
+    floor, best = ops.reduce_min(scores, 1, keepdims=True), found[ops.sort(positions)]
+    best = replace(best, scores=above(best.scores, floor))
+    kept = _pick_in_turn(best, params, ops.maximum(best.thresholds(params), floor))
+    left_out = ops.where(kept.scores[:, -1:] > 0, 0, floor).reshape(-1)
+    return kept, ops.reduce_max(left_out, 0) > 0
+
+
+def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> Slots:
+    """A Loop whose rounds settle only each image's best box, until none is left."""
+    graph, options, batch = found.graph, params.options, found.scores.size(0)
+    pairwise = found.pairwise(params)
+    columns = pairwise.as_columns(ops.swap_last_axes(pairwise.table))
+    table = pairwise.table.reshape(-1, pairwise.table.size(2))
+    first_rows = (ops.arange(graph, batch) * found.scores.size(1))[:, None, None]
+    zeros, first_slots = (ops.full(graph, [batch, 1, 1], 0, t) for t in (np.float32, np.int64))
+    thresholds = thresholds[:, None] if thresholds.rank else thresholds
+
+    def trip(slot: Value, scores: Value, picks: Value, final: Value) -> list[Value]:
+        best, slots = ops.argmax(scores, 2, keepdims=True), first_slots + slot
+        picks = ops.put_along(picks, slots, best, 2)
+        final = ops.put_along(final, slots, ops.take_along(scores, best, 2), 2)
+        overlaps = pairwise.overlaps(
+            pairwise.as_rows(table[(best + first_rows).squeeze(2)]), columns
+        )
+        scores = ops.put_along(scores, best, zeros, 2)
+        if options.nms_kind.is_hard:
+            scores = scores * (1 - exceeds_iou(overlaps, params))
+        else:
+            scores = above(scores * weights(log_weights(overlaps, params), params), thresholds)
+        return [graph.op("ReduceMax", scores, keepdims=0) > 0, scores, picks, final]
+
+    empty = (ops.full(graph, [batch, 1, options.max_det], 0, t) for t in (np.int64, np.float32))
+    carried = [found.scores[:, None], *empty]
+    _, picks, final = graph.loop(trip, carried, options.max_det, graph.constant(True, np.bool_))
+    return replace(found[picks.squeeze(1)], scores=final.squeeze(1))

@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.graphs.core.value import Size, Value, quotient, remainder
 from onnxpost.graphs.geometry.iou import iou
 from onnxpost.spec.style import AnchorStyle
 
@@ -57,14 +57,16 @@ def anchors_at(
     """[..., 4]: only these anchors of one level, whose map is `grid`."""
     graph, shapes = indices.graph, _shapes(style.sizes[level], style)
     cells, columns = quotient(indices, len(shapes)), grid.size(3)
-    places = ops.concat([(cells % columns)[..., None], quotient(cells, columns)[..., None]], -1)
+    places = ops.stack([remainder(cells, columns), quotient(cells, columns)], -1)
     step = graph.constant(stride)
     if style.step == "quotient":
         step = quotient(graph.pack(size[::-1]), graph.pack([columns, grid.size(2)])).astype(
             np.float32
         )
     centres = (places.astype(np.float32) + style.offset) * step
-    return ops.concat([centres, centres], -1) + graph.constant(shapes)[indices % len(shapes)]
+    return (
+        ops.concat([centres, centres], -1) + graph.constant(shapes)[remainder(indices, len(shapes))]
+    )
 
 
 def _shapes(sizes: Sequence[float], style: AnchorStyle) -> np.ndarray:

@@ -8,7 +8,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Size, Value
+from onnxpost.graphs.core.value import Size, Value, remainder
 from onnxpost.graphs.detections import Detections, pad, suppress
 from onnxpost.graphs.geometry.iou import extents
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, large_enough, narrow
@@ -65,7 +65,7 @@ def detect_in_regions(
         pairs = _passing(logits[own], regions[own], style, params)
         owners = own[pairs.rows]
         per_region = columns // 4
-        moves = deltas.reshape(-1, 4)[owners * per_region + pairs.labels % per_region]
+        moves = deltas.reshape(-1, 4)[owners * per_region + remainder(pairs.labels, per_region)]
         boxes, usable = refine(regions[owners], moves, style.weights, bounds, style.min_side)
         if params.options.min_size:
             usable = usable & large_enough(boxes, params)
@@ -116,4 +116,4 @@ def _hard_nms(
     boxes = ops.put_along(blank, ops.broadcast_to(slots[:, None], slots.size(), 4), corners)
     scores, most = table(found.scores).reshape(classes, 1, -1), params.options.max_det
     kept = native_nms(boxes.reshape(classes, -1, 4), scores, most, params.iou)
-    return found[ops.sort(positions[kept[:, 0] * regions + kept[:, 2]])].best(most)
+    return found[positions[kept[:, 0] * regions + kept[:, 2]]].ranked(most)

@@ -9,7 +9,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import Graph, scoped
-from onnxpost.graphs.core.value import Size, Value, quotient
+from onnxpost.graphs.core.value import Size, Value, quotient, remainder
 from onnxpost.graphs.geometry.boxes import decode_boxes
 from onnxpost.graphs.suppression.hard import native_nms
 from onnxpost.graphs.two_stage.anchors import anchors_at, check_levels
@@ -79,7 +79,7 @@ def _best_anchors(
     logits = ops.where(abs(logits) < math.inf, logits, -math.inf)  # NaN would upset TopK
     logits, chosen = ops.top_k(logits, rules.top_k)
 
-    channels = (chosen % shapes)[..., None] * 4 + np.arange(4)
+    channels = remainder(chosen, shapes)[..., None] * 4 + np.arange(4)
     places = channels * (deltas.size(2) * deltas.size(3)) + quotient(chosen, shapes)[..., None]
     moves = ops.take_along(deltas.reshape(0, -1), places.reshape(0, -1), 1).reshape(0, -1, 4)
     anchors = anchors_at(chosen, deltas, level, stride, size, style.anchors)

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array
 from onnxpost.spec.options import Options
+from onnxpost.spec.pixels import YUV_MATRICES
 
 
 class Placement(NamedTuple):
@@ -35,6 +36,12 @@ class Placement(NamedTuple):
         """The rows and columns of the canvas that are not padding."""
         (top, left), (height, width) = self.corner, self.size
         return slice(top, top + height), slice(left, left + width)
+
+    def shows(self, boxes: Array) -> Array:
+        """Whether each of the canvas boxes [..., 4 or 5] has any area on the frame."""
+        start = np.maximum(boxes[..., :2], self.corner[::-1])
+        end = np.minimum(boxes[..., 2:4], np.add(self.corner, self.size)[::-1])
+        return np.asarray((end > start).all(-1))
 
     def points_to_frame(self, points: Array) -> Array:
         """[..., 2 or more]: x and y are mapped, and the rest is kept."""
@@ -66,30 +73,40 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
     return pixels
 
 
-def prepare(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
-    """A uint8 frame resized, padded and normalised, as float32 [height, width, 3].
+def prepare(rgb: Array, canvas: tuple[int, int], options: Options) -> Array:
+    """A picture [H, W, 3] resized, padded and normalised, as float32 [height, width, 3]."""
+    return prepare_frame(rgb, canvas, options.for_photos)
 
-    The frame is RGB [H, W, 3], or else has two axes and is in the format `options.pixels`.
-    """
-    is_yuv = frame.ndim == 2 and options.pixels != "grey"
-    if frame.ndim == 2:
-        frame = _yuv_planes(frame, options.pixels) if is_yuv else np.dstack([frame] * 3)
-    placed = Placement.of(frame.shape[:2], canvas, options.fit, options.stride)
-    resized = resize(frame, placed.size)
-    colours = _yuv_to_rgb(resized) if is_yuv else resized
+
+def prepare_frame(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
+    """Likewise, for a uint8 frame as the options describe it."""
+    upright = np.rot90(_three_channels(frame, options), -options.rotate // 90)
+    placed = Placement.of(upright.shape[:2], canvas, options.fit, options.stride)
+    colours = resize(upright, placed.size)
+    if options.camera.is_yuv:
+        rows, black = YUV_MATRICES[options.yuv]
+        colours = ((colours - black) @ np.transpose(rows)).clip(0, 255)
     pixels = np.full((*placed.canvas, 3), options.fill_colour, np.float32)
     pixels[placed.region] = colours[..., ::-1] if options.channels == "bgr" else colours
     return (pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)
 
 
-def _yuv_planes(frame: Array, pixels: str) -> Array:
-    """NV12 or NV21 [H * 3 / 2, W] as Y, U and V for each pixel, [H, W, 3]."""
-    height = len(frame) * 2 // 3
-    chroma = frame[height:].reshape(height // 2, -1, 2).repeat(2, 0).repeat(2, 1)
-    return np.dstack([frame[:height], chroma if pixels == "nv12" else chroma[..., ::-1]])
-
-
-def _yuv_to_rgb(yuv: Array) -> Array:
-    """ITU-R BT.601 in limited range."""
-    y, u, v = 1.164 * (yuv[..., 0] - 16), yuv[..., 1] - 128, yuv[..., 2] - 128
-    return np.dstack([y + 1.596 * v, y - 0.391 * u - 0.813 * v, y + 2.018 * u]).clip(0, 255)
+def _three_channels(frame: Array, options: Options) -> Array:
+    """R, G and B, or Y, U and V, for each pixel: [H, W, 3]."""
+    pixels, lines = options.pixels, frame.reshape(len(frame), -1)
+    rows = len(frame) * 2 // 3 if pixels in ("nv12", "nv21", "i420") else len(frame)
+    height, width = options.frame or (rows, frame.shape[1])
+    if pixels in ("rgb", "bgr", "rgba"):
+        packed = lines[:, : width * len(pixels)].reshape(height, width, -1)
+        return packed[..., ::-1] if pixels == "bgr" else packed[..., :3]
+    if pixels == "grey":
+        return np.dstack([lines[:, :width]] * 3)
+    if pixels == "yuyv":
+        chroma = [lines[:, start::4].repeat(2, 1) for start in (1, 3)]
+        return np.dstack([each[:, :width] for each in (lines[:, ::2], *chroma)])
+    if pixels == "i420":
+        u, v = lines[height:].reshape(2, height // 2, -1)
+    else:
+        u, v = (lines[height:, start::2] for start in ((0, 1) if pixels == "nv12" else (1, 0)))
+    chroma = [each.repeat(2, 0).repeat(2, 1) for each in (u, v)]
+    return np.dstack([each[:, :width] for each in (lines[:height], *chroma)])

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.iou import iou
-from onnxpost.spec.options import YUV_FORMATS, Options
+from onnxpost.spec.options import Options
 from onnxpost.spec.tiles import (
     EDGE_MARGIN,
     PART_COVER,
@@ -23,15 +23,6 @@ def tile_windows(size: tuple[int, int], options: Options) -> Array:
     )
     tiles = [(x, y, min(x + side, width), min(y + side, height)) for y in ys for x in xs]
     return np.array([(0, 0, width, height), *(tiles if len(tiles) > 1 else [])])
-
-
-def crop(frame: Array, window: Array, options: Options) -> Array:
-    """A window of a frame, in the frame's own format."""
-    left, top, right, bottom = window
-    rows = np.arange(top, bottom)
-    if options.pixels in YUV_FORMATS:
-        rows = np.r_[rows, len(frame) * 2 // 3 + rows[::2] // 2]
-    return frame[rows, left:right]
 
 
 def join_fragments(

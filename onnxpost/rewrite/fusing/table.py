@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from onnxpost.graphs import Value, ops
-from onnxpost.graphs.core.value import Size, quotient
+from onnxpost.graphs.core.value import Size, quotient, remainder
 from onnxpost.rewrite.fusing.costs import break_even_share
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
@@ -144,8 +144,8 @@ def _level_rows(
         positions = cell_by_cell()
         marked = indicator(positions, size * stacked).reshape(size, stacked)
         cells = ops.nonzero(marked @ np.ones((stacked, 1)) > 0)
-        positions = (
-            inverse_index(cells, size)[quotient(positions, stacked)] * stacked + positions % stacked
+        positions = inverse_index(cells, size)[quotient(positions, stacked)] * stacked + remainder(
+            positions, stacked
         )
         return read(SelectedCells(maps, grid, image, cells), positions)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.graphs import Graph, Value, ops
-from onnxpost.graphs.core.value import Size, quotient
+from onnxpost.graphs.core.value import Size, quotient, remainder
 from onnxpost.rewrite.axes import Side, dims_of, multiple
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
@@ -226,7 +226,11 @@ class SelectedCells(Target):
             return table  # one row, which broadcasts
         index = self._cells
         if len(plane) < len(self.grid.varying("HW")):
-            along = {"": index * 0, "H": quotient(index, self.width), "W": index % self.width}
+            along = {
+                "": index * 0,
+                "H": quotient(index, self.width),
+                "W": remainder(index, self.width),
+            }
             index = along[plane]
         if "B" in expr.dims:
             index = index + self._image * self.maps.size(self.grid, plane)

@@ -12,7 +12,7 @@ from onnxpost.graphs.core.builder import OLDEST_OPSET
 from onnxpost.graphs.decode.rows import InputSize
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables, described, detect
-from onnxpost.graphs.frames.preprocess import Placement, to_frames
+from onnxpost.graphs.frames.preprocess import Placement
 from onnxpost.graphs.masks.prototypes import prototype_masks
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.heads import Head, Tensor
@@ -37,7 +37,7 @@ def build(
 
     With `--tile` this is the model for one tile, which `with_tiles` completes.
     """
-    options, head = recipe.options, recipe.head
+    options, head = recipe.options.of_a_tile, recipe.head
     graph = Graph(max(opset_of(detector.model), OLDEST_OPSET))
     declare = graph.input if options.standalone else graph.existing
     shapes = {
@@ -47,6 +47,7 @@ def build(
         declare(recipe.spliced_name(name), shape, detector.probe.dtype(name))
         for name, shape in shapes.items()
     ]
+    placement = None
     if options.preprocess:
         image = canvas_input(detector.model, options)
         pixels, placement = declare_frames(graph, image, options)
@@ -55,16 +56,16 @@ def build(
     else:
         by_level = head.priors and options.top_k and options.top_k_per == "level"
         size = _input_size(graph, detector, recipe) if head.needs_size or by_level else None
-    params = declare_params(graph, options, placement if options.preprocess else None)
-    detections = detect(head, read(head, tensors), params, size)
-    if options.preprocess:
-        detections = to_frames(detections, placement)
+    params = declare_params(graph, options, placement)
+    if placement and recipe.drops_empty:
+        params = replace(params, region=placement.region)
+    detections = detect(head, read(head, tensors), params, size, placement)
     if size and head.has("coefficients"):
-        canvas = placement if options.preprocess else Placement.filling(graph, size)
+        canvas = placement or Placement.filling(graph, size)
         detections["prototypes"] = tensors[-1].astype(np.float32)
-        detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.static)
+        detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.fixed_shapes)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
-    publish(graph, detections, options.replace(layout="padded") if options.tile else options, batch)
+    publish(graph, detections, options, batch)
     if options.tile:
         graph.output(RAW_SCORES, detections["raw_scores"], [batch, options.max_det])
     if options.standalone:

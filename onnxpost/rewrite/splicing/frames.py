@@ -2,14 +2,17 @@
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.value import Size
-from onnxpost.graphs.frames.formats import frame_input, frames_of
+from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
+from onnxpost.model.declarations import without_inner_shapes
 from onnxpost.model.interface import ExtraInput, ImageInput, image_input
 from onnxpost.model.probe import Probe
+from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
 
@@ -56,19 +59,34 @@ def with_settled_fit(options: Options, probe: Probe, head: Head) -> Options:
     return options.replace(stride=max([probe.stride or 0, *(strides or ())]) or None)
 
 
+def with_fixed_shapes(probe: Probe, options: Options) -> Probe:
+    """For `--portable`, the detector with a length for each dynamic axis: one image at its size."""
+    graph, sample = probe.model.graph, probe.samples[0]
+    shapes = [declared_shape(value) for value in (*required_inputs(graph), *graph.output)]
+    is_fixed = all(isinstance(length, int) for shape in shapes for length in shape)
+    if not options.portable or probe.image is None or is_fixed:
+        return probe
+    model, seen = without_inner_shapes(probe.model), sample.feeds | sample.tensors
+    for value in (*required_inputs(model.graph), *model.graph.output):
+        if value.name in seen:
+            kind = value.type.tensor_type.elem_type
+            value.type.CopyFrom(helper.make_tensor_type_proto(kind, seen[value.name].shape))
+    return Probe(model, probe.names)
+
+
 def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[Value, Placement]:
     """Declare the uint8 input, and compute the detector's extra inputs from it.
 
     Returns the tensor for the detector's image input, and the placement that maps the detector's
     boxes back to the frames.
     """
-    data = frame_input(graph, options.pixels, image.batch)
+    data = frame_input(graph, options.camera, image.batch)
     with graph.scope("preprocess"):
         # TensorRT takes uint8 only as the input of a Cast.
-        data = data.astype(np.float32) if options.static else data
-        frames = frames_of(data, options.pixels, options.channels)
+        data = data.astype(np.float32) if options.fixed_shapes else data
+        frames = Frames(data, options.camera, options.channels)
         with graph.scope("place"):
-            placement = place(graph, frames.size, image.size, options)
+            placement = place(graph, options.camera.turned(frames.size), image.size, options)
         pixels = _as_input(prepare(frames, placement, options, image.grey), image, placement)
         for extra in image.extras:
             graph.output(extra.name, _extra_input(extra, placement, data.size(0)))

@@ -8,7 +8,7 @@ from onnxpost.graphs.detections import Detections
 from onnxpost.graphs.layouts import WRITERS
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.structure import metadata_of
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import COMPLETE_OUTPUT, Options
 from onnxpost.spec.recipe import Recipe
 
 _AXIS_NAMES = {
@@ -30,6 +30,8 @@ def publish(graph: Graph, detections: Detections, options: Options, batch: int |
         axes = ("detections" if flat else batch, *_AXIS_NAMES.get(name, ())[flat:])
         named = [length or axis for length, axis in zip(value.shape, axes, strict=False)]
         graph.output(name, value, [axes[0], *named[1:], *value.shape[len(named) :]])
+    if options.portable:
+        graph.output(COMPLETE_OUTPUT, detections[COMPLETE_OUTPUT])
 
 
 def layout_metadata(detector: onnx.ModelProto, recipe: Recipe) -> dict[str, str]:

@@ -59,7 +59,14 @@ def write_recipe(
     if options.output_layout.for_ultralytics and not options.standalone:
         _refuse_unless_ultralytics_can_feed(detector.model, options)
     renamed = make_room(detector.model.graph, options.reserved_names)
-    return Recipe(head=head, outputs=outputs, options=options, renamed=renamed, names=stored)
+    return Recipe(
+        head=head,
+        outputs=outputs,
+        options=options,
+        renamed=renamed,
+        names=stored,
+        drops_empty=options.preprocess,
+    )
 
 
 def _refuse_unmappable(head: Head, options: Options) -> None:

@@ -3,7 +3,7 @@
 import onnx
 
 from onnxpost.graphs import Graph, Value
-from onnxpost.graphs.frames.formats import frame_input, frames_of
+from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.tiles import merge_tiles, tile_windows
 from onnxpost.model.interface import dtype_of
 from onnxpost.model.structure import (
@@ -31,7 +31,7 @@ def with_tiles(per_tile: onnx.ModelProto) -> onnx.ModelProto:
     def one_tile(tile: Value) -> list[Value]:
         left, top, right, bottom = (windows[tile][at : at + 1] for at in range(4))
         crop = frames.crop(top, left, bottom, right)
-        crop.name = inner_name(FRAME_INPUT)
+        crop.edge.name = inner_name(FRAME_INPUT)
         results = [
             graph.existing(inner_name(each.name), [1, *declared_shape(each)[1:]], dtype_of(each))
             for each in outputs
@@ -39,8 +39,8 @@ def with_tiles(per_tile: onnx.ModelProto) -> onnx.ModelProto:
         return [*results, crop]  # a graph keeps only what is returned
 
     with graph.scope(LOOP_SCOPE):
-        frames = frames_of(frame_input(graph, options.pixels, 1), options.pixels)
-        windows = tile_windows(graph, frames.size, options)
+        frames = Frames(frame_input(graph, options.camera, 1), options.camera)
+        windows = tile_windows(graph, options.camera.turned(frames.size), options)
         stacks = graph.loop(one_tile, [], windows.size())
     found = {each.name: stack.squeeze(1) for each, stack in zip(outputs, stacks, strict=False)}
     found["scores"] = found.pop(RAW_SCORES)

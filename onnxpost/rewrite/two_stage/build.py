@@ -78,9 +78,7 @@ class _Stages:
             )
             for name in recipe.outputs
         }
-        y, x = self.placement.y, self.placement.x
-        corners = [x.start, y.start, x.start + x.length, y.start + y.length]
-        self.bounds = graph.pack(corners).astype(np.float32)  # of the image, without its padding
+        self.bounds = self.placement.region  # of the image, without its padding
         self.batch: Size = self.maps[recipe.outputs[0]].size(0)
 
     def propose(self) -> Value:
@@ -163,7 +161,7 @@ class _Stages:
 def _staged(stage: Stage, value: Value) -> Value:
     with value.graph.scope(stage.name.lower()):
         staged = value.graph.op("Identity", value)
-    staged.name = stage.value
+    staged.edge.name = stage.value
     return staged
 
 

@@ -40,9 +40,12 @@ def test_no_gain_is_claimed_within_noise(after, verdict, words):
     assert words in str(timing)
 
 
-def test_a_square_is_pointed_to_the_tight_fit(cli, tmp_path):
+def test_a_square_is_pointed_to_a_fixed_size_first(cli, tmp_path):
     arguments = ("attach", SHAPES, "-o", tmp_path / "out.onnx", "--preprocess", "--no-verify")
-    assert "--fit tight skips the padding" in cli(*arguments).out
+    advice = cli(*arguments).out.partition("Faster")[2]
+    assert advice.index("--size 96,160") < advice.index("--frame") < advice.index("--fit tight")
+    assert "makes the detector dynamic" in " ".join(advice.split())
+    assert "--size 160,128 skips" in cli(*arguments, "--frame", "1080,810").out
     assert "skips the padding" not in cli(*arguments, "--size", "192,320").out
 
 

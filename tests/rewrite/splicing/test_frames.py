@@ -15,14 +15,15 @@ from onnxruntime.transformers import float16
 
 import onnxpost
 from onnxpost import OnnxpostError
-from onnxpost.inference.frames import from_rgb
+from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.model.interface import ImageInput
 from onnxpost.model.structure import copy_of, declared_shape, metadata_of, subgraphs
 from onnxpost.reference import iou
-from onnxpost.reference.frames.preprocess import prepare
+from onnxpost.reference.frames.preprocess import prepare, prepare_frame
 from onnxpost.rewrite.splicing.frames import preprocessing_model
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
+from onnxpost.spec.pixels import PLANES, YUV_FORMATS, Camera
 from onnxpost.spec.recipe import read_recipe
 from tests.support.helpers import SHAPES, boxes_detector, constant_detector, session
 
@@ -33,45 +34,78 @@ def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-@settings(max_examples=50)
+@settings(max_examples=120)
 @given(
-    frame=st.tuples(st.integers(1, 200), st.integers(1, 200))
+    size=st.tuples(st.integers(1, 100), st.integers(1, 100)).map(lambda s: (2 * s[0], 2 * s[1]))
+    | st.tuples(st.integers(1, 200), st.integers(1, 200))
     | st.sampled_from([(48 * ratio, width * ratio) for ratio in range(1, 7) for width in (16, 64)]),
     scaling=st.sampled_from([{}, {"mean": (1, 20, 100), "std": (2, 1, 3)}]),
     fit=st.sampled_from(["letterbox", "corner", "stretch", "tight"]),
     fill=st.sampled_from([7, "mean", (1, 2.5, 200)]),
-    pixels=st.sampled_from(["rgb", "bgr", "rgba", "nv12", "nv21", "grey"]),
+    pixels=st.sampled_from(list(PLANES)),
     channels=st.sampled_from(["rgb", "bgr"]),
+    rotate=st.sampled_from([0, 0, 90, 180, 270]),
+    yuv=st.sampled_from(["bt601", "bt709", "jfif"]),
     static=st.booleans(),
+    padding=st.sampled_from([None, None, 0, 6]),
 )
-def test_preparation_equals_the_reference(frame, scaling, **choices):
+def test_preparation_equals_the_reference(size, scaling, padding, **choices):
     options = Options(preprocess=True, stride=16, **scaling, **choices)
-    pictures = noise(2, *frame, 3)
-    frames = np.stack([from_rgb(each, options.pixels) for each in pictures])
+    size = options.camera.turned(
+        frame_size(from_rgb(noise(*size, 3), options.camera), options.camera)
+    )
+    if padding is not None:
+        row = size[1] * len(options.camera.planes[0].sample)
+        options = options.replace(frame=size, pitch=(padding and row + padding) or None)
+    frames = noise(2, *options.camera.shape(*size))
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
-    expected = [prepare(each, IMAGE.size, options) for each in (frames, pictures)[frames.ndim - 3]]
-    rounding = 1.6 if options.pixels in ("nv12", "nv21") else 0.51  # means round to bytes
-    slack = rounding if frame[0] % 96 == 0 or frame[1] % 128 == 0 else 0.01
+    expected = [prepare_frame(each, IMAGE.size, options) for each in frames]
+    rounding = 1.7 if options.camera.is_yuv else 0.51  # means round to bytes
+    slack = rounding if size[0] % 32 == 0 or size[1] % 32 == 0 else 0.01
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=slack / min(options.std))
 
 
-@pytest.mark.parametrize("pixels", ["nv12", "nv21"])
+@pytest.mark.parametrize("pixels", YUV_FORMATS)
 def test_camera_frames_are_converted_as_opencv_does(pixels):
-    cv2, frame = pytest.importorskip("cv2"), noise(72, 64).clip(16, 235)
+    cv2, frame = pytest.importorskip("cv2"), noise(*Camera(pixels).shape(48, 64)).clip(16, 235)
     model = preprocessing_model(IMAGE, Options(pixels=pixels, std=(1, 1, 1)))
     prepared = session(model)(image=frame[None])["pixels"][0].transpose(1, 2, 0)
     expected = cv2.cvtColor(frame, getattr(cv2, f"COLOR_YUV2RGB_{pixels.upper()}"))
     assert_allclose(prepared, expected, atol=0.6)
 
 
-@pytest.mark.parametrize("pixels", ["nv12", "nv21"])
+@pytest.mark.parametrize(
+    ("choices", "yuv"),
+    [
+        ({"pixels": "nv21"}, (76, 85, 255)),  # JFIF, which spans 0 to 255
+        ({"pixels": "nv21", "yuv": "bt601"}, (81, 90, 240)),
+        ({"pixels": "nv21", "yuv": "bt709"}, (63, 102, 240)),
+    ],
+)
+def test_each_standard_gives_its_own_red(choices, yuv):
+    frame = np.vstack([np.full((48, 64), yuv[0]), np.tile([yuv[2], yuv[1]], (24, 32))])
+    options = Options.choose(choices | {"preprocess": True, "std": 1})
+    prepared = session(preprocessing_model(IMAGE, options))(image=np.uint8([frame]))["pixels"]
+    assert_allclose(prepared.mean((0, 2, 3)), [255, 0, 0], atol=1.1)
+
+
+@pytest.mark.parametrize(("rotate", "corner"), [(90, (0, -1)), (180, (-1, -1)), (270, (-1, 0))])
+def test_a_frame_is_turned_clockwise(rotate, corner):
+    frame = np.zeros((1, *((48, 64) if rotate == 180 else (64, 48)), 3), np.uint8)
+    frame[0, 0, 0] = 255
+    prepared = session(preprocessing_model(IMAGE, Options(rotate=rotate)))(image=frame)["pixels"]
+    assert prepared[0, 0][corner] == prepared[0, 0].sum() == 1
+
+
+@pytest.mark.parametrize("pixels", YUV_FORMATS)
 @pytest.mark.parametrize("ratio", range(1, 7))
 def test_camera_frames_at_each_whole_ratio(pixels, ratio):
-    frames, options = noise(2, 72 * ratio, 64 * ratio), Options(pixels=pixels, std=(1, 1, 1))
+    options = Options(pixels=pixels, std=(1, 1, 1))
+    frames = noise(2, *options.camera.shape(48 * ratio, 64 * ratio))
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
-    expected = [prepare(frame, IMAGE.size, options) for frame in frames]
-    rounding = {2: 0.6, 4: 1.6, 6: 0.6}  # Y is a rounded mean, and at 4:1 so are U and V
-    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=rounding.get(ratio, 0.01))
+    expected = [prepare_frame(frame, IMAGE.size, options) for frame in frames]
+    rounding = 0.01 if ratio % 2 else 1.6  # means are rounded to bytes
+    assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=rounding)
 
 
 @pytest.mark.parametrize("shape", [(72, 63), (73, 64)])
@@ -146,7 +180,9 @@ def test_verify_exercises_every_way_of_resizing(options):
     model = onnxpost.attach(SHAPES, preprocess=True, size=(64, 96), verify=False, **options)
 
     def ways(model):
-        prepares = (node for node in model.graph.node if "/prepare/" in node.name)
+        prepares = (
+            node for node in model.graph.node if "/prepare/" in node.name and node.op_type == "If"
+        )
         graphs = [graph for node in prepares for graph in subgraphs(node)]
         return [graph for graph in graphs if graph.node[-1].op_type != "If"]
 

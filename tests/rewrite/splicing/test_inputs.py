@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import onnxpost
 from onnxpost import Detector, OnnxpostError, graphs
@@ -108,8 +108,14 @@ def pooling(declared, cells=None):
     """It pools by 8. With `cells` it runs only at the size that gives that map."""
     graph = graphs.Graph()
     maps = graph.op("MaxPool", graph.input("x", declared), kernel_shape=[8, 8], strides=[8, 8])
-    graph.output("y", maps.reshape(1, 3, *cells) if cells else maps)
-    return graph.to_model()
+    graph.output("y", maps)
+    model = graph.to_model()
+    if cells:  # the builder would refuse this Reshape
+        model.graph.node[0].output[0] = "maps"
+        model.graph.initializer.append(numpy_helper.from_array(np.array([1, 3, *cells]), "cells"))
+        model.graph.node.append(helper.make_node("Reshape", ["maps", "cells"], ["y"], "reshape"))
+        model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [1, 3, *cells]))
+    return model
 
 
 @pytest.mark.parametrize("declared", [["b", 3, "h", "w"], [1, 3, 640, 640]])

@@ -3,7 +3,7 @@
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault
 from onnxpost.model.structure import required_inputs
-from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS
+from onnxpost.spec.options import COMPLETE_OUTPUT, FRAME_INPUT, TUNABLE_INPUTS
 
 
 def check_interface(driver: Driver) -> None:
@@ -11,6 +11,7 @@ def check_interface(driver: Driver) -> None:
     options, graph = driver.recipe.options, driver.model.graph
     layout, outputs = options.output_layout, [value.name for value in graph.output]
     expected = [*layout.outputs, *(name for name in layout.optional if name in outputs)]
+    expected += [COMPLETE_OUTPUT] * options.portable
     if outputs[: len(expected)] != expected:
         raise Fault(f"its outputs are {', '.join(outputs)}, and should be {', '.join(expected)}")
     if options.preprocess and graph.input[0].name != FRAME_INPUT:

@@ -18,7 +18,7 @@ from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import copy_of, extract
 from onnxpost.model.tiled import inner_name, tile_loop
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.frames.tiles import crop, join_fragments, tile_windows
+from onnxpost.reference.frames.tiles import join_fragments, tile_windows
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, Options
 from onnxpost.spec.tiles import RAW_SCORES, tile_step
@@ -41,9 +41,12 @@ def check_crops(driver: Driver) -> None:
     prune(body)
     session, rng = Session(extract(model, loop.output)), np.random.default_rng(0)
     for size in _frame_sizes(options):
-        frame = rng.integers(0, 256, _blank_frame(size, options).shape, np.uint8)
-        (sums,) = session({FRAME_INPUT: frame[None]}).values()
-        if sums.tolist() != [crop(frame, at, options).sum() for at in tile_windows(size, options)]:
+        rgb = rng.integers(0, 256, (*size, 3), np.uint8)
+        (sums,) = session({FRAME_INPUT: driver.frames_of(rgb, options.camera)}).values()
+        crops = [
+            rgb[top:bottom, left:right] for left, top, right, bottom in tile_windows(size, options)
+        ]
+        if sums.tolist() != [from_rgb(each, options.of_a_tile.camera).sum() for each in crops]:
             raise Fault(f"a frame of {size[1]}x{size[0]} is not cut into tiles as the recipe says")
 
 
@@ -73,13 +76,13 @@ def check_whole_model(driver: Driver) -> None:
     session, others = Session(model), driver.renamed(driver.original.samples[0].feeds) | thresholds
 
     def check(title: str, rgb: Array) -> None:
-        frame = from_rgb(rgb, options.pixels)
+        (frame,) = driver.frames_of(rgb, options.camera)
         with driver.case(title):
             outputs = session(others | {FRAME_INPUT: frame[None]})
             found = {_own_name(value): outputs.pop(name) for name, value in stacks.items()}
-            _compare(driver, outputs, found, frame_size(frame, options.pixels), options)
+            _compare(driver, outputs, found, frame_size(frame, options.camera), options)
 
-    height, width = _frame_sizes(options)[1]
+    height, width = _frame_sizes(options)[:2][-1]
     scene = generate_scene(0).image
     check(
         "a generated image", scene[np.arange(height) % len(scene)][:, np.arange(width) % len(scene)]
@@ -159,6 +162,8 @@ def _own_name(value: onnx.ValueInfoProto) -> str:
 
 def _frame_sizes(options: Options) -> list[tuple[int, int]]:
     """Frames of one tile, of two in a row, and of a grid or a column. Sides are even."""
+    if options.frame:
+        return [options.camera.turned(options.frame)]
     side, step = options.tile or 0, tile_step(options)
     short = min(side // 2, _SHORT_SIDE)
     grid = side + step // 2, side + step + 4 if side <= _LARGEST_GRID_SIDE else short
@@ -167,7 +172,7 @@ def _frame_sizes(options: Options) -> list[tuple[int, int]]:
 
 
 def _blank_frame(size: tuple[int, int], options: Options) -> Array:
-    return from_rgb(np.zeros((*size, 3), np.uint8), options.pixels)
+    return from_rgb(np.zeros((*size, 3), np.uint8), options.camera)
 
 
 CHECKS = [check_crops, check_merge, check_whole_model]

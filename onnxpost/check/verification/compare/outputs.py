@@ -14,6 +14,7 @@ from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.masks.prototypes import mask_logits
 from onnxpost.reference.suppression.candidates import Pairs
+from onnxpost.spec.options import COMPLETE_OUTPUT, MOST_CANDIDATES, Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.tiles import RAW_SCORES
 
@@ -38,6 +39,15 @@ def compare_outputs(
         found = to_padded(outputs, recipe, len(boxes))
     except (KeyError, IndexError, ValueError) as error:
         raise Fault(f"the outputs are not in the {options.layout} layout ({error!r})") from None
+    if options.portable:  # a complete image has the detections of a graph without a cap
+        whole = _complete_images(outputs, scores, options)
+        found, extras = ({name: x[whole] for name, x in each.items()} for each in (found, extras))
+        boxes, scores, options = boxes[whole], scores[whole], options.replace(top_k=None)
+        tensors[-1] = tensors[-1][whole] if "coefficients" in extras else tensors[-1]
+        if not whole.any():
+            return
+    if recipe.drops_empty:
+        scores = scores * placement.shows(boxes)[..., None]
     shown = placement.boxes_to_frame(boxes) if frame else boxes
     matched = compare(
         found,
@@ -46,7 +56,9 @@ def compare_outputs(
         options,
         report,
         exact and head.exact_scores,
-        levels=levels_of(head, tensors, size) if options.top_k_per == "level" else None,
+        levels=levels_of(head, tensors, size)
+        if options.top_k and options.top_k_per == "level"
+        else None,
         shown=shown,
     )
     if frame and "keypoints" in extras:
@@ -58,7 +70,7 @@ def compare_outputs(
     masked = "coefficients" in extras and not options.output_layout.for_ultralytics
     if masked:
         coefficients = extras.pop("coefficients")
-        rows = options.max_det if options.static else int(found["count"].max())
+        rows = options.max_det if options.fixed_shapes else int(found["count"].max())
         masks = _output(found, "masks", (len(boxes), rows, *placement.frame), bool)
         for image, kept in enumerate(matched):
             own = coefficients[image, kept.anchors], tensors[-1][image], found["boxes"][image]
@@ -72,6 +84,18 @@ def compare_outputs(
             expected = np.zeros(options.max_det, np.float32)
             expected[: len(kept.anchors)] = scores[image, kept.anchors, kept.labels]
             _check_close("the scores before NMS", raw[image], expected)
+
+
+def _complete_images(outputs: Mapping[str, Array], scores: Array, options: Options) -> Array:
+    """Which images a portable model calls complete. One with few candidates must be among them."""
+    complete = _output(outputs, COMPLETE_OUTPUT, scores.shape[:1], np.int32)
+    lowest = min([options.score, *dict(options.class_score).values()])
+    candidates = (~(scores <= lowest - tolerances.score_slack(scores))).sum((1, 2))
+    # Each round settles a box at least, and the last one shows that nothing is left to do.
+    room = min(options.top_k or 0, (options.nms_kind.rounds or MOST_CANDIDATES) - 1)
+    if not np.isin(complete, (0, 1)).all() or (complete < (candidates <= room)).any():
+        raise Fault(f"complete is {complete}, where there are {candidates} candidates")
+    return complete == 1
 
 
 def _told_apart_by_keypoints(

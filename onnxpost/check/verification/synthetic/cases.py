@@ -48,6 +48,7 @@ def synthetic_cases(
         "objects across the edges": cases.across_edges(),
         "more objects than the cap": cases.overflow(),
         **dict(cases.around_min_size()),
+        **dict(cases.beyond_a_portable_graph()),
     }
     offset = np.tile(placement.corner[::-1], 2)
     return {name: each._replace(boxes=each.boxes + offset) for name, each in in_frame.items()}
@@ -163,7 +164,7 @@ class _Cases:
             overlap = min(options.iou + 10 * _STEP, 1)
         # Two boxes of score 1 show the weight at that overlap.
         alone = options.replace(
-            score=0, class_score=(), min_size=0, max_det=2, classes=None, top_k=None
+            portable=False, score=0, class_score=(), min_size=0, max_det=2, classes=None, top_k=None
         )
         boxes = self.pair(overlap)
         weight = detect(boxes[None], np.ones((1, 2, 1)), alone)["scores"][0, 1]
@@ -180,3 +181,17 @@ class _Cases:
         count = min(max(self.options.max_det, self.options.top_k or 0) + 20, _MOST_OBJECTS)
         shares = self.rng.permutation(count) / count * 0.9 + 0.05
         return self.passing(self.apart(count), shares, np.resize(self.reported, count))
+
+    def beyond_a_portable_graph(self) -> Iterator[tuple[str, Objects]]:
+        """Where its cap or its rounds change the result, it must not call the image complete."""
+        if not self.options.portable:
+            return
+        count = min((self.options.top_k or 0) + 1, _MOST_OBJECTS)
+        boxes = self.apart(2)[(np.arange(count) == count - 1).astype(int)]
+        shares = np.linspace(0.95, 0.05, count)
+        yield "an object behind many equal ones", self.passing(boxes, shares, self.paired)
+        count = 4 * self.options.nms_kind.rounds + 2
+        first, second = self.pair(min(self.options.iou + 10 * _STEP, 1))
+        boxes = first + np.arange(count)[:, None] * (second - first)
+        shares = np.linspace(0.95, 0.7, count)
+        yield "a chain of overlaps", self.passing(boxes, shares, self.paired)

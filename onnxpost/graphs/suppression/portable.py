@@ -1,0 +1,122 @@
+"""The post-processing without control flow, for NPUs and for converters to other formats.
+
+The best `top_k` candidates compete, in a fixed number of rounds. `complete` says for each image
+whether that gave the result of the default graph.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxpost.errors import OnnxpostError
+from onnxpost.graphs import ops
+from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.decode import coders
+from onnxpost.graphs.decode.rows import InputSize, Rows, gather_all
+from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.suppression.candidates import NmsParams
+from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, unbeaten
+from onnxpost.graphs.suppression.matrix import matrix_scores
+from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
+from onnxpost.spec.head import Head
+from onnxpost.spec.options import COMPLETE_OUTPUT
+
+_ABOVE_ANY_SCORE = 60_000  # and within float16
+
+
+def detect_portable(
+    head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize
+) -> dict[str, Value]:
+    """Padded detections, and `complete` [B]."""
+    graph, options, batch = params.score.graph, params.options, tables[0].batch
+    count = sum(level[0][1].anchors for level in head.by_level(tables))
+    if not (isinstance(batch, int) and isinstance(count, int) and count and options.top_k):
+        raise OnnxpostError(
+            "--portable needs --top-k, and a fixed number of images and of anchors: export the "
+            "detector with fixed shapes, or use --static"
+        )
+    with graph.scope("gather"):
+        rows = gather_all(head, tables)
+    # The best score that a cap leaves out, as [B, 1] for each cap. A score decays only by better
+    # ones, so all detections above it are those of the default graph.
+    left_out = [ops.full(graph, [batch, 1], 0)]
+    by_score_alone = not (options.classes or options.class_score or options.min_size)
+    if count > options.top_k and by_score_alone:  # then only so many anchors need to be decoded
+        with graph.scope("best_anchors"):
+            rows, best_other = _best_anchors(
+                head, rows, (batch, count), options.top_k, params.score
+            )
+        count, left_out = options.top_k, [best_other]
+    found = slots_of(head, rows, (batch, count), params, size)
+    if (found.scores.shape[1] or 0) > options.top_k:
+        with graph.scope("select"):
+            positions, best_other = _best(found.scores, options.top_k)
+            found, left_out = found[positions], [*left_out, best_other]
+    with graph.scope(options.nms.replace("-", "_")):
+        kept, unsettled = _suppress(found, params)
+    detections = padded(head, kept, rows, options.max_det, size)
+    with graph.scope(COMPLETE_OUTPUT):
+        floors, last = ops.concat(left_out, 1), detections["scores"][:, -1:]
+        doubts = ops.concat([floors * (floors >= last).astype(np.float32), *unsettled], 1)
+        return detections | {COMPLETE_OUTPUT: (~(ops.reduce_max(doubts, 1) > 0)).astype(np.int32)}
+
+
+def _best(scores: Value, count: int) -> tuple[Value, Value]:
+    """Where the best `count` of `scores` [B, m] are, and the next best score [B, 1]."""
+    best, positions = ops.top_k(scores, count + 1)
+    return positions[:, :count], best[:, count:]
+
+
+def _best_anchors(
+    head: Head, rows: Rows, shape: tuple[int, int], count: int, threshold: Value
+) -> tuple[Rows, Value]:
+    """The rows of each image's best `count` anchors, and the best score of the other anchors."""
+    scores = coders.scores(head, rows.columns)
+    # NaN can hide a row's maximum, so a row that has one is taken.
+    is_finite = abs(ops.reduce_sum(scores, 1)) < math.inf
+    best = ops.where(is_finite, ops.reduce_max(scores, 1), _ABOVE_ANY_SCORE)
+    # With zeros for the many that cannot pass, TopK is several times as quick.
+    positions, best_other = _best(above(best, threshold).reshape(shape), count)
+    return rows[ops.flat_positions(positions, shape[1]).reshape(-1)], best_other
+
+
+def _suppress(found: Slots, params: NmsParams) -> tuple[Slots, list[Value]]:
+    """The detections, best first, and values [B, m] that are above 0 for unsettled boxes."""
+    kind, most = params.options.nms_kind, params.options.max_det
+    if kind.is_hard:
+        is_kept, unsettled = _hard_rounds(found, params)
+        kept = replace(found, scores=found.scores * is_kept)
+        return kept.ranked(most, found.is_better), [unsettled]
+    if kind.algorithm == "greedy":
+        final, unsettled = _soft_rounds(found, params)
+        return replace(found, scores=final).ranked(most), [unsettled]
+    if kind.algorithm == "matrix":
+        found = replace(found, scores=matrix_scores(found, params))
+    return found.ranked(most), []
+
+
+def _soft_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
+    """The final scores, and those of the boxes that are still live."""
+    logs, is_earlier = log_weights(found.overlaps(params), params), found.is_earlier
+    interacts, thresholds = (logs < 0).astype(np.float32), found.thresholds(params)
+    live, final = found.scores, found.scores.like(0)
+    for _ in range(params.options.nms_kind.rounds):
+        settled = unbeaten(live, live, interacts, is_earlier.astype(np.float32))
+        final = final + live * settled
+        live = above(decayed(live * (1 - settled), settled, logs, params), thresholds)
+    return final, live
+
+
+def _hard_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
+    """1 for the boxes that are kept, and 1 for those that the last round changed.
+
+    With weights of 0 the order of the boxes never changes, so the rule is one product a round: a
+    box is kept unless a better kept one overlaps it (Cluster-NMS, Zheng et al., 2020).
+    """
+    suppresses = exceeds_iou(found.overlaps(params), params) * found.is_better
+    before = is_kept = passes = (found.scores > 0).astype(np.float32)[..., None]
+    for _ in range(params.options.nms_kind.rounds):
+        before, is_kept = is_kept, ops.relu(passes - suppresses @ is_kept)
+    return is_kept.squeeze(2), abs(is_kept - before).squeeze(2)
