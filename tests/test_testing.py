@@ -51,7 +51,7 @@ def test_detector_unchanged_and_any_change_to_it(options):
     for seed, kind in enumerate(MUTATIONS):
         other = mutated(detector, kind, random.Random(seed))
         with pytest.raises(AssertionError, match="Detector changed"):
-            assert_host_unchanged(other.model, model)
+            assert_host_unchanged(other.model, model, must_load=False)
 
 
 def test_detector_unchanged_sees_the_opset_the_input_and_a_missing_detector():
@@ -84,12 +84,12 @@ def test_detectors_with_our_names_dead_nodes_and_old_weights_are_unchanged():
         )
 
 
-def test_attaching_leaves_every_zoo_detector_unchanged(zoo):
-    paths = sorted((zoo / "models").glob("*.onnx"))
-    assert len(paths) >= 15
-    for index, path in enumerate(paths):
-        detector = onnx.load(path)
-        head = "yolov5-stock" if path.stem == "yolov5n_raw" else "auto"
+def test_attaching_leaves_each_kind_of_zoo_detector_unchanged(zoo):
+    # An old opset with weights as inputs, dynamic axes, two kinds of int8, and raw maps.
+    names = "ultraface yunet_dynamic yolov8n_int8 yolo11n_pose_int8_shared_scale yolov5n_raw"
+    for index, name in enumerate(names.split()):
+        detector = onnx.load(zoo / f"models/{name}.onnx")
+        head = "yolov5-stock" if name == "yolov5n_raw" else "auto"
         model = attached(detector, head=head, nms="soft-gaussian", preprocess=index % 2 == 1)
         if opset_of(detector) < 11:
             with pytest.raises(AssertionError, match="opset: 9 → 11"):

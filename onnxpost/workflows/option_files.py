@@ -35,7 +35,7 @@ class _OtherKeys(Schema):
 
 
 def with_stored_options(source: OptionsSource | None, **keywords: Any) -> dict[str, Any]:
-    """A command's `keywords`, with those that are None or "auto" taken from `source`.
+    """A command's `keywords`, with those that were left out taken from `source`.
 
     The command passes `head`, `outputs` and `names` if it has them.
     """

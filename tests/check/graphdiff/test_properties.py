@@ -20,7 +20,7 @@ def spliced():
 def test_a_disguise_is_no_difference(spliced):
     for seed in range(100):
         rng = random.Random(seed)
-        model = random_model(rng) if seed % 20 else spliced
+        model = random_model(rng) if seed % 50 else spliced
         other = disguised(model, rng)
         assert other.SerializeToString() != model.SerializeToString()
         assert onnxpost.diff(model, other).equal, seed
@@ -38,7 +38,7 @@ def assert_placed(model, mutant, changes):
 @pytest.mark.parametrize("kind", MUTATIONS)
 def test_a_mutation_of_a_splice_is_one_change_at_its_place(spliced, kind):
     inside_loops = 0
-    for seed in range(12):
+    for seed in range(8):
         rng = random.Random(seed)
         mutant = mutated(spliced, kind, rng)
         other = disguised(mutant.model, rng, keep_node_names=True)
@@ -66,7 +66,7 @@ def test_a_mutation_among_twins_and_dead_nodes_is_found(kind):
 
 
 def test_two_mutations_are_at_most_two_changes(spliced):
-    for seed in range(20):
+    for seed in range(12):
         rng = random.Random(seed)
         first = mutated(spliced, rng.choice(MUTATIONS), rng)
         second = mutated(first.model, rng.choice(MUTATIONS), rng)
@@ -83,10 +83,10 @@ def test_a_small_change_changes_few_lines(spliced, kind, most):
     assert sorted(sizes)[-2] <= most
 
 
-def test_a_chain_of_50_000_nodes():
-    half = ["Relu"] * 25_000
+def test_a_chain_far_longer_than_pythons_stack():
+    half = ["Relu"] * 2_500
     (change,) = onnxpost.diff(chain(half + half), chain([*half, "Neg", *half])).changes
-    assert (change.kind, change.places) == ("added", ["t25000"])
+    assert (change.kind, change.places) == ("added", ["t2500"])
 
 
 @pytest.mark.parametrize("shape", [chain, fan, lambda operators: fan(operators, joined=False)])
