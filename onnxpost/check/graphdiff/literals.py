@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,21 +92,22 @@ def word(text: str | bytes) -> str:
     return text if isinstance(text, str) and _PLAIN.fullmatch(text) else quote(text)
 
 
+def values_of(tensor: TensorProto) -> NDArray[Any]:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise OnnxpostError(
+            f"the tensor {tensor.name!r} is damaged ({error}). Export the model again"
+        ) from None
+
+
 def tensor_literal(tensor: TensorProto) -> Literal:
     dtype = _type_name(tensor.data_type)
     form = dtype + (_listed(map(str, tensor.dims)) if tensor.dims else "")
     shape = tuple(tensor.dims)
     if tensor.data_location == TensorProto.EXTERNAL:
         return Literal(f"{form} external", form, shape=shape)
-
-    def values() -> NDArray[Any]:
-        try:
-            return numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError) as error:
-            raise OnnxpostError(
-                f"the tensor {tensor.name!r} is damaged ({error}). Export the model again"
-            ) from None
-
+    values = partial(values_of, tensor)
     if math.prod(tensor.dims) <= _MOST_SPELLED_VALUES and _SPELLED_TYPES.fullmatch(dtype):
         items = map(quote, tensor.string_data) if dtype == "string" else map(number, values().flat)
         text = f"{form} {_listed(items) if tensor.dims else ''.join(items)}"

@@ -8,9 +8,8 @@ from enum import Flag, auto
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from onnxpost.check.graphdiff.literals import Literal
+from onnxpost.check.graphdiff.literals import Literal, values_of
 from onnxpost.check.graphdiff.nodes import INPUT, Node, Reader, fixed_weights
 from onnxpost.check.graphdiff.order import arrange
 from onnxpost.errors import OnnxpostError
@@ -59,7 +58,7 @@ def mark_weights(nodes: Sequence[Node], hide: bool = False) -> None:
 def refuse_nan_weights(model: onnx.ModelProto) -> None:
     """Raise if the training diverged. A NaN in another constant, such as a fill, is no fault."""
     floats = (each for each in stored_tensors(model) if each.data_type in _FLOATS)
-    if any(np.isnan(numpy_helper.to_array(tensor)).any() for tensor in floats):
+    if any(np.isnan(values_of(tensor)).any() for tensor in floats):
         uses = _weights(arrange(Reader(model, fixed_weights(model)).nodes))
         if ruined := {node.name for node, _, each, _ in uses if np.isnan(_floats(each)).any()}:
             raise OnnxpostError(
@@ -82,7 +81,7 @@ def _weights(nodes: Sequence[Node]) -> Iterator[tuple[Node, int, Literal, bool]]
             if (quantises and port > 0) or (scales and not literal.shape):
                 yield node, port, literal, False
             elif _Takes.ALL in takes[node] and "int64" not in literal.form:  # which is for shapes
-                yield node, port, literal, long_axes > 1
+                yield node, port, literal, long_axes > 1 or len(literal.shape) == 4
             # A number in the network's code is exported without axes, and a parameter with some.
             elif re.search("float|int8", literal.form) and (
                 (_Takes.CHANNELS in takes[node] and long_axes == 1)
