@@ -1,19 +1,27 @@
 """Reading a model's outputs, whatever their layout, as the padded layout."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
+from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.runtime import Tensors
-from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, LayoutName
+from onnxpost.spec.head import Column
+from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, OLD_CONTENTS, Content, LayoutName
 from onnxpost.spec.recipe import Recipe
 
 
-def to_padded(outputs: Tensors, recipe: Recipe, batch: int = 1) -> Tensors:
-    """A model's outputs in the padded layout. Only the flat layout needs to be told the `batch`.
+def to_padded(
+    outputs: Tensors, recipe: Recipe, batch: int = 1, size: tuple[int, int] = USUAL_SIZE
+) -> Tensors:
+    """A model's outputs in the padded layout, for a `batch` of inputs of this height and width.
 
-    The ultralytics layout has no masks: it gives `coefficients` and `prototypes` instead.
+    The ultralytics and original layouts give `coefficients` and `prototypes` in place of masks.
     """
+    if recipe.options.layout == "original":
+        return _from_original(outputs, recipe, batch, size)
     return _READERS[recipe.options.layout](outputs, recipe, batch)
 
 
@@ -59,6 +67,56 @@ def _from_flat(outputs: Tensors, recipe: Recipe, batch: int) -> Tensors:
         found[name] = np.full(shape, -1 if name == "labels" else 0, values.dtype)
         found[name][images, rows] = values
     return found
+
+
+def _from_original(outputs: Tensors, recipe: Recipe, batch: int, size: tuple[int, int]) -> Tensors:
+    head, columns = recipe.head, _old_columns(outputs, recipe, batch)
+    real, extent = columns["score", 0] > 0, np.ones(2, np.float32)
+    if head.normalised:
+        extent = np.array(head.fraction_size(size)[::-1], np.float32)
+    found = {
+        ours: np.dstack([columns[name, at] * real for at in range(head.width(cast(Column, name)))])
+        for name, ours in OLD_CONTENTS.items()
+        if (name, 0) in columns and name not in ("label", "anchor")
+    }
+    first, second = found["boxes"][..., :2] * extent, found["boxes"][..., 2:] * extent
+    corners = [first, second] if head.box == "xyxy" else [first - second / 2, first + second / 2]
+    labels = [values - shift for (name, shift), values in columns.items() if name == "label"]
+    found |= {name: found[name][..., 0] for name in ("scores", "angles") if name in found}
+    found["boxes"], found["count"] = np.dstack(corners), real.sum(1, np.int32)
+    found["labels"] = np.where(real, [*labels, head.foreground.start][0], -1).astype(np.int32)
+    if head.keypoints:
+        found["keypoints"] = found["keypoints"].reshape(*real.shape, *head.keypoints)
+        found["keypoints"][..., :2] *= extent
+    if head.has("coefficients"):
+        found["prototypes"] = outputs[recipe.outputs[-1]]
+    return found
+
+
+def _old_columns(outputs: Tensors, recipe: Recipe, batch: int) -> dict[Content, NDArray[Any]]:
+    """Each column of the original layout as [B, max_det], by what it holds."""
+    most, lists = recipe.options.max_det, dict[Content, tuple[NDArray[Any], NDArray[Any]]]()
+    listed = np.zeros(most, int)  # the image of each row, where the rows of all come as one list
+    for each in recipe.interface:
+        if ("count", 0) in each.columns:
+            counts = outputs[each.name].ravel().astype(int)
+            listed = np.repeat(np.arange(len(counts)), counts)
+        elif ("image", 0) in each.columns and each.row_axis == 0:
+            table = outputs[each.name].reshape(-1, len(each.columns))
+            listed = table[:, each.columns.index(("image", 0))]
+    for each in recipe.interface:
+        if (axis := each.row_axis) is not None:
+            table = np.moveaxis(outputs[each.name], axis, min(axis, 1))
+            rows = table.reshape(-1, len(each.columns))
+            images = np.arange(len(rows)) // (table.shape[1] if axis else most)
+            if axis == 0 and each.padding is None:
+                images = listed[: len(rows)].astype(int)
+            batch = max(batch, images.max(initial=0) + 1)
+            lists |= {content: (images, rows[:, at]) for at, content in enumerate(each.columns)}
+    columns = {content: np.zeros((batch, most), np.float32) for content in lists}
+    for content, (images, values) in lists.items():
+        columns[content][images, np.arange(len(images)) - np.searchsorted(images, images)] = values
+    return columns
 
 
 def _extras(outputs: Tensors) -> Tensors:

@@ -102,12 +102,24 @@ class GraphView:
 
     def append(self, node: onnx.NodeProto) -> list[str]:
         """Add a copy of a node, and return the new names of its outputs."""
+        twin = onnx.NodeProto()
+        twin.CopyFrom(node)
+        twin.output[:] = [self.new_name(node.op_type) for _ in node.output]
+        twin.name = twin.output[0]
+        self.insert(twin)
+        return list(twin.output)
+
+    def insert(self, node: onnx.NodeProto) -> None:
+        """Add a copy of a node, with the names that it has."""
         self.graph.node.insert(place := len(self.graph.node) - self._following, node)
-        node = self.graph.node[place]
-        node.output[:] = [self.new_name(node.op_type) for _ in node.output]
-        node.name = node.output[0]
-        self.made_by |= dict.fromkeys(node.output, node)
-        return list(node.output)
+        self.made_by |= dict.fromkeys(node.output, self.graph.node[place])
+
+    def replace(self, node: onnx.NodeProto, sources: Sequence[str]) -> None:
+        """Remove a node, and let these tensors be its outputs."""
+        with self.before(node):
+            for source, name in zip(sources, node.output, strict=False):
+                self.insert(helper.make_node("Identity", [source], [name], self.new_name("output")))
+        self.graph.node.remove(node)
 
     def new_name(self, label: str) -> str:
         """A free name for a tensor or a node."""

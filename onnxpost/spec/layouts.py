@@ -4,9 +4,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-LayoutName = Literal["padded", "ultralytics", "efficientnms", "flat"]
+from onnxpost.spec.schema import Schema
+
+LayoutName = Literal["padded", "ultralytics", "efficientnms", "flat", "original"]
 # What a head may give for each detection, besides its box, score and label.
 EXTRAS = ("keypoints", "angles", "masks")
+# What a column of an old output holds: "box", "keypoints", "coefficients" or "angle" with an index
+# into the head's columns; "label" with what was added to it; "score", "anchor", "image" or "count".
+Content = tuple[str, int]
+
+
+class OldOutput(Schema):
+    """An output of a model whose NMS was replaced, as the `original` layout writes it again."""
+
+    name: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()  # for one image, with -1 for the axis of the detections
+    columns: tuple[Content, ...] = ()  # none if the output does not depend on the NMS
+    padding: tuple[float, ...] | None = None  # the rows past the last detection, if it has such
+
+    @property
+    def row_axis(self) -> int | None:
+        return self.shape.index(-1) if -1 in self.shape else None
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,14 @@ LAYOUTS: dict[LayoutName, Layout] = {
             for name in ("static", "portable")
         },
     ),
+    "original": Layout(
+        (),
+        (),
+        conflicts={
+            "preprocess": "--layout original keeps the old model's inputs and coordinates, which "
+            "--preprocess, --frame and --tile change: drop them, or choose another layout"
+        },
+    ),
 }
 # EfficientNMS's name for each output of the padded layout.
 EFFICIENT_NAMES = {
@@ -51,4 +78,14 @@ EFFICIENT_NAMES = {
     "scores": "det_scores",
     "labels": "det_classes",
     "count": "num_dets",
+}
+# The padded detections' name for what the columns of an old output can hold.
+OLD_CONTENTS = {
+    "box": "boxes",
+    "score": "scores",
+    "label": "labels",
+    "anchor": "anchors",
+    "angle": "angles",
+    "keypoints": "keypoints",
+    "coefficients": "coefficients",
 }

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.head import Head
+from onnxpost.spec.layouts import OldOutput
 from onnxpost.spec.options import Options
 from onnxpost.spec.schema import Schema
 from onnxpost.spec.style import Chain
@@ -42,8 +43,15 @@ class Recipe(Schema):
     drops_empty: bool = False
     # In a fused model: for each tag, the tensors that verification sets or watches.
     tags: dict[str, tuple[str, ...]] | None = None
+    interface: tuple[OldOutput, ...] = ()  # the outputs of the model whose NMS was replaced
     # Release 0.1 spliced onto the file as it was, and kept no description of its image input.
     from_0_1: bool = Field(default=False, exclude=True)
+
+    @property
+    def layout_outputs(self) -> tuple[str, ...]:
+        """The outputs that the layout gives for every head, in their order."""
+        old = tuple(each.name for each in self.interface)
+        return old if self.options.layout == "original" else self.options.output_layout.outputs
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)

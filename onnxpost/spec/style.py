@@ -108,6 +108,8 @@ class Style(Schema):
         for name, reason in _INAPPLICABLE.items():
             if getattr(options, name):
                 raise OnnxpostError(f"--{name} is not for two-stage detectors: {reason}. Drop it")
+        if options.layout == "original":
+            raise OnnxpostError("--layout original is for replacing an NMS: choose another layout")
         if options.top_k_per == "level":
             raise OnnxpostError(
                 "--top-k caps the box head's candidates, which have no level. To cap the anchors "

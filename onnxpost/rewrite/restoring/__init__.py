@@ -13,14 +13,14 @@ from onnxpost.model.structure import all_nodes, copy_of, downstream, inlined, te
 from onnxpost.rewrite.restoring.nms import Swap, final_nms, remove_nms
 from onnxpost.rewrite.restoring.quantised import with_float_decoding
 from onnxpost.rewrite.restoring.selection import Unreadable, is_nms
-from onnxpost.rewrite.restoring.settings import Settings
 from onnxpost.rewrite.restoring.spliced import (
     chosen_options,
     given_names,
-    has_own_outputs,
+    has_own_graph,
     without_our_nodes,
 )
 from onnxpost.spec.head import Head
+from onnxpost.spec.layouts import OldOutput
 from onnxpost.spec.recipe import find_recipe, read_recipe
 
 # The old cap on candidates suits the old thresholds only, so it goes when one of these is given.
@@ -38,6 +38,7 @@ class Restored:
     notes: tuple[str, ...] = ()  # what was removed, as sentences for the user
     swap: Swap | None = None  # for comparing with the original, if an NMS was removed
     names: list[str] | None = None  # of the classes, if an earlier `attach` was given them
+    interface: tuple[OldOutput, ...] = ()  # the outputs of the model whose NMS was removed
 
     def options(self, choices: Mapping[str, Any]) -> dict[str, Any]:
         """The user's `choices`, completed with the old post-processing's."""
@@ -60,12 +61,17 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
     named = tuple([outputs] if isinstance(outputs, str) else outputs or ()) or None
     found = Restored(model, named)
     if recipe := find_recipe(model):
+        if has_own_graph(model):
+            raise OnnxpostError(
+                "a graph was spliced onto this model after onnxpost wrote it, and would be lost: "
+                "attach to the original detector, and then splice that graph on again"
+            )
         note = "Removed the post-processing that onnxpost had attached"
-        if has_own_outputs(model, recipe):
-            note += ", and the graph that was spliced on after it"
         detector, head = without_our_nodes(model, recipe), None if named else recipe.head
         found = Restored(detector, named or recipe.outputs, head, chosen_options(recipe), (note,))
-        found = replace(found, names=None if named else given_names(recipe))
+        found = replace(
+            found, names=None if named else given_names(recipe), interface=recipe.interface
+        )
     if (decoded := with_float_decoding(found.model)) is not found.model:
         note = "Removed the quantisation after the last layers, so that boxes are decoded in float"
         found = replace(found, model=decoded, notes=(*found.notes, note))
@@ -92,48 +98,53 @@ def _without_nms(found: Restored) -> Restored:
             "Leave out --outputs to have that NMS replaced, or name tensors before it"
         )
     try:
-        swap = remove_nms(model, nodes)
+        swap = remove_nms(model, named)
     except (Unreadable, RuntimeRefusal) as reason:
         if not named:
             raise OnnxpostError(
-                f"the model's own NMS cannot be replaced safely: {reason}. Name the boxes and "
-                "scores before it with --outputs, or export the detector without NMS. For a Mask "
-                "R-CNN, export its parts and join them with `onnxpost chain`"
+                f"the model's own NMS cannot be replaced safely: {reason}. To keep only the boxes "
+                "and scores, name those before it with --outputs. Or export it without NMS"
             ) from None
         swap = None
-    own = tuple(value.name for value in swap.model.graph.output) if swap else ()
     notes = (*found.notes, *(_notes(swap) if swap else ["Removed the model's own NMS"]))
-    defaults = (swap.settings.options if swap else {}) | found.defaults
-    if swap and named in ((), own):
-        return Restored(swap.model, own, found.head or swap.head, defaults, notes, swap)
+    defaults = (swap.defaults if swap else {}) | found.defaults
+    if swap and named in ((), swap.outputs):
+        head = found.head or swap.head
+        return Restored(swap.model, swap.outputs, head, defaults, notes, swap, None, swap.interface)
     if {*named} <= tensor_names(model.graph):  # otherwise the next step says which is misspelt
         cut_at(model := copy_of(model), named)
     return replace(found, model=model, defaults=defaults, notes=notes)
 
 
 def _notes(swap: Swap) -> Iterator[str]:
-    settings, options = swap.settings, swap.settings.options
-    yield f"Removed the model's own {settings.kind} ({', '.join(_described(settings))})"
+    settings, options = swap.settings, swap.defaults
+    yield f"Removed the model's own {settings.kind} ({', '.join(_described(options))})"
     if settings.per_class:
         yield f"It kept at most {settings.per_class:,} boxes a class; --max-det counts all classes"
     if "max_det" not in options:
         yield "It had no fixed limit on the boxes of an image; --max-det sets ours"
-    if settings.rotated:
+    if settings.polygons:
+        yield (
+            f"It measured exact overlaps against {settings.options['iou']:g}, and ours measures "
+            "ProbIoU against the IoU above. The two can keep other boxes, and were not compared"
+        )
+    elif settings.rotated:
         yield "It was Fast NMS, where a suppressed box still suppresses; ours may keep more"
-    if settings.clipped:
+    if settings.clips:
         yield "It clipped boxes after suppressing; ours suppresses among the clipped boxes"
     if settings.weighted:
         yield "It averaged the boxes that overlap; ours reports the best of them as it is"
     if settings.misread:
         yield "It took corners for centres and sizes, so ours can keep other boxes than it did"
-    if settings.dropped:
-        yield f"Its outputs had {settings.dropped} columns of unknown meaning, which are left out"
-    if not swap.results:
-        yield "onnxruntime cannot run that node, so the old and new detections were not compared"
+    if swap.one_image:
+        yield "It ran in a Loop over the images, so the model now takes one; --batch changes that"
+    if shift := dict(column for each in swap.results for column in each.columns).get("label"):
+        yield f"It added {shift} to its labels, which only --layout original does too"
+    if tables := [e.name for e in swap.interface if not e.columns and e.name not in swap.outputs]:
+        yield f"Only --layout original keeps its outputs {', '.join(tables)}"
 
 
-def _described(settings: Settings) -> Iterator[str]:
-    options = settings.options
+def _described(options: Mapping[str, Any]) -> Iterator[str]:
     for name, label in (("score", "score"), ("iou", "IoU")):
         yield f"{label} {options[name]:g}" if name in options else f"{label} fed as an input"
     if "max_det" in options:

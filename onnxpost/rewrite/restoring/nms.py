@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import onnx
 
+from onnxpost.model.declarations import with_image_shape
 from onnxpost.model.interface import image_input
 from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING
 from onnxpost.model.prune import cut_at
-from onnxpost.model.structure import downstream, upstream
+from onnxpost.model.structure import STANDARD_DOMAINS, copy_of, downstream, upstream
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.restoring.selection import Selection, Unreadable, holds_nms, is_nms
-from onnxpost.rewrite.restoring.settings import Settings, complete, graph_settings, plugin_settings
+from onnxpost.rewrite.restoring.outputs import SideBySide, read_interface
+from onnxpost.rewrite.restoring.plugins import expand_plugin
+from onnxpost.rewrite.restoring.selection import Selection, Unreadable, holds_nms, is_nms, unroll
+from onnxpost.rewrite.restoring.settings import Settings, complete, graph_settings
 from onnxpost.rewrite.restoring.tables import Tables
 from onnxpost.spec.head import Head
+from onnxpost.spec.layouts import OldOutput
+from onnxpost.spec.schema import given
 
 _NOT_ARITHMETIC = MOVING | GATHERS | {"Pad", "ScatterND", "TopK"}
 
@@ -23,11 +28,16 @@ _NOT_ARITHMETIC = MOVING | GATHERS | {"Pad", "ScatterND", "TopK"}
 class Swap:
     """A detector whose NMS was removed, and what is needed to compare it with the original."""
 
-    original: onnx.ModelProto
     model: onnx.ModelProto
+    outputs: tuple[str, ...]  # those that the head reads
     head: Head
     settings: Settings
-    results: tuple[str, ...]  # the original's outputs that hold its picks; none if it cannot run
+    defaults: dict[str, Any]  # the old settings, as options
+    run: SideBySide
+    results: tuple[OldOutput, ...]  # what holds the original's picks
+    interface: tuple[OldOutput, ...]  # the original's outputs
+    unrelated: tuple[str, ...]  # those of them that have nothing to do with its detections
+    one_image: bool  # whether the detector has lost its dynamic batch
 
 
 def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.NodeProto]:
@@ -42,44 +52,94 @@ def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.No
     return found
 
 
-def remove_nms(original: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> Swap:
+def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
     """Cut a model before its `final_nms` nodes. Raises Unreadable if that is not safe."""
-    old = Selection(original, [name for node in nodes for name in node.output])
+    original, kind, stated = copy_of(original), "", dict[str, Any]()
+    for node in filter(_is_plugin, final_nms(original.graph, named)):
+        kind, stated = node.op_type, expand_plugin(original, node)
+    plain = _without_loops(original, named)
+    nodes = final_nms(plain.graph, named)
+    old = Selection(plain, [name for node in nodes for name in node.output])
     nms = next((node for node in old.nodes if is_nms(node)), nodes[0])
-    if any(old.is_layer(node) for node in old.nodes if node.output[0] in old.picks):
-        raise Unreadable("further layers, such as a mask head, run on the boxes that it keeps")
-    if nms.op_type in ("Loop", "Scan", "If"):
-        raise Unreadable(f"it runs inside a {nms.op_type} node")
-    is_plugin = is_nms(nms) and nms.op_type != "NonMaxSuppression"
-    if is_nms(nms):
-        scores = nms.input[1]
-    else:  # rotated NMS begins by sorting the scores
-        scores = next(node for node in old.nodes if node.op_type == "TopK").input[0]
-    parts = range(old.levels(scores))
-    if is_plugin:
-        settings, labels = plugin_settings(nms), None
-        reported = [[_decoded(old, nms, settings.centred)]]
-    else:
-        settings, labels, reported = _around(old, nms, scores, parts)
-    image = image_input(original)
-    batch = image.batch if image else 1
-    ends = [value.name for value in original.graph.output]
-    tables = Tables(
-        old,
-        [(old.all_rows(scores, part), tuple(reported[part % len(reported)])) for part in parts],
-        labels,
-        [name for name in ends if name not in old.picks and name not in old.selected],
+    _refuse_further_layers(
+        old, [n for n in old.nodes if n.output[0] in old.picks and old.is_layer(n)]
     )
-    head, outputs = tables.describe(settings, batch, fixed_size=bool(image and image.fixed_size))
+    if nms.op_type in ("Loop", "Scan", "If") or _is_plugin(nms):
+        raise Unreadable("it runs inside a Loop, a Scan or an If that cannot be followed")
+    # Rotated NMS begins by sorting the scores.
+    scores = (
+        nms.input[1] if is_nms(nms) else next(n for n in old.nodes if n.op_type == "TopK").input[0]
+    )
+    parts = range(old.levels(scores))
+    settings, labels, reported = _around(old, nms, scores, parts)
+    if kind:
+        settings.kind, settings.rotated, settings.polygons = kind, *["Rotated" in kind] * 2
+    image = image_input(plain)
+    ends = [value.name for value in original.graph.output]
+    others = [name for name in ends if name not in old.picks and name not in old.selected]
+    levels = [(old.all_rows(scores, part), tuple(reported[part % len(reported)])) for part in parts]
+    tables = Tables(old, levels, labels, others)
+    head, outputs = tables.describe(settings, image)
     complete(settings, head, tables.one_score, len(parts), len(tables.levels))
-    # SSD and PaddleDetection's models are trained on stretched images.
-    stretched = (head.normalised and head.background != "none") or (image and image.extras)
-    head = head.replace(defaults=settings.options | ({"fit": "stretch"} if stretched else {}))
+    if "top_k" in settings.options:  # a cap before a plugin is the lower one
+        stated = {key: value for key, value in stated.items() if not key.startswith("top_k")}
+    head = head.replace(defaults=settings.options | stated | given({"fit": tables.fit(head)}))
+
+    names = tuple(value.name for value in outputs)
+    # An output is no loss if the NMS only chose from it.
+    read = {name for node in old.last_nodes([*names, *nms.input]) for name in node.output}
+    unrelated = [n for n in others if n not in names and old.origin(n, RESHAPING) not in read]
+    outputs += [v for v in plain.graph.output if v.name in others and v.name not in names]
     del old.graph.output[:]
     old.graph.output.extend(outputs)
     cut_at(old.model, [value.name for value in outputs])
-    results = () if is_plugin else tuple(name for name in ends if name in old.picks)
-    return Swap(original, old.model, head, settings, results)
+    # The mean boxes of weighted NMS are no candidate's, so its picks are compared instead.
+    watched = nms.output[:1] if settings.weighted else [n for n in ends if n not in others]
+    run = SideBySide(original, watched, old.model, names, head, settings)
+    results = {each.name: each for each in read_interface(run)}
+    interface = [results.get(n, OldOutput(name=n)) for n in ends if n in results or n in others]
+    return Swap(
+        old.model,
+        names,
+        head,
+        settings,
+        settings.options | stated,
+        run,
+        tuple(results.values()),
+        tuple(interface),
+        tuple(unrelated),
+        one_image=image != image_input(original),
+    )
+
+
+def _is_plugin(node: onnx.NodeProto) -> bool:
+    return is_nms(node) and (
+        node.op_type != "NonMaxSuppression" or node.domain not in STANDARD_DOMAINS
+    )
+
+
+def _without_loops(model: onnx.ModelProto, named: Sequence[str]) -> onnx.ModelProto:
+    """TensorFlow suppresses in a Loop over the images. The result takes one image."""
+    if all(node.op_type != "Loop" for node in final_nms(model.graph, named)):
+        return model
+    image = image_input(model)
+    if image is None or image.least_batch > 1:
+        raise Unreadable("it runs inside a Loop over several images")
+    model = copy_of(model) if image.batch == 1 else with_image_shape(model, 1, None)
+    for node in final_nms(model.graph, named):
+        if node.op_type == "Loop":
+            unroll(model, node)
+    return model
+
+
+def _refuse_further_layers(old: Selection, layers: list[onnx.NodeProto]) -> None:
+    after = downstream(old.graph, [node.output[0] for node in layers])
+    if outputs := ", ".join(repr(value.name) for value in old.graph.output if value.name in after):
+        pools = any(node.op_type == "RoiAlign" for node in layers)
+        raise Unreadable(
+            f"further layers compute {outputs} for the boxes that it keeps, which would be lost"
+            + (". For a Mask R-CNN, export its parts and join them with `onnxpost chain`" * pools)
+        )
 
 
 def _around(
@@ -99,13 +159,19 @@ def _around(
     if compares and {"ReduceSum", "MatMul"} & {old.source(name).op_type for name in own}:
         settings.weighted, boxes, of_scores = True, set(), []
         sources = [old.origin(old.all_rows(nms.input[0], 0), RESHAPING | {"Slice"})]
-    settings.indices = None if boxes else nms.output[0]
+    sums = [old.source(name) for name in own - boxes if old.source(name).op_type == "Add"]
+    settings.labels_from_one = any(old.scalar(node.input, 1) == 1 for node in sums)
+    products = (old.source(name) for name in boxes if old.source(name).op_type == "MatMul")
+    _refuse_further_layers(old, [node for node in products if old.value(node.input[1]) is None])
     if _has_arithmetic(old, _carrying(old, of_scores) - boxes):
         raise Unreadable("it changes the scores of the boxes that it keeps")
     if _has_arithmetic(old, boxes):  # most often, to the size of the image before its resizing
-        settings.clipped = any(old.source(name).op_type in ("Clip", "Min") for name in boxes)
         ends = [value.name for value in old.graph.output if value.name in boxes]
         reported = [[old.all_rows_of_output(name, part, boxes) for name in ends] for part in parts]
+        for twin, name in old.twins.items():
+            places = [at for at, each in enumerate(old.source(name).input) if each in boxes]
+            if old.source(name).op_type in ("Clip", "Min", "Max", "Relu") and len(places) == 1:
+                settings.clips |= dict.fromkeys([name, twin], places[0])
     else:
         reported = [[old.all_rows(name, part) for name in sources] for part in parts]
     return settings, labels, reported
@@ -140,22 +206,6 @@ def _carrying(old: Selection, gathers: list[onnx.NodeProto]) -> set[str]:
 def _has_arithmetic(old: Selection, names: set[str]) -> bool:
     nodes = map(old.source, names)
     return any(node.op_type not in _NOT_ARITHMETIC and not old.masks(node) for node in nodes)
-
-
-def _decoded(old: Selection, plugin: onnx.NodeProto, centred: bool) -> str:
-    """The boxes of a plugin. Given anchors too, EfficientNMS_TRT takes them for deltas."""
-    if len(plugin.input) < 3:
-        return old.all_rows(plugin.input[0], 0)
-    deltas, anchors = old.add("Reshape", plugin.input[0], np.array([0, -1, 4])), plugin.input[2]
-    if not centred:
-        return old.add("Add", deltas, anchors)
-    shift, growth, centres, sizes = (
-        old.add("Gather", table, np.array(columns), axis=2)
-        for table in (deltas, anchors)
-        for columns in ([0, 1], [2, 3])
-    )
-    centres = old.add("Add", centres, old.add("Mul", shift, sizes))
-    return old.add("Concat", centres, old.add("Mul", old.add("Exp", growth), sizes), axis=2)
 
 
 def _rotated_nms(edit: GraphView) -> list[onnx.NodeProto]:

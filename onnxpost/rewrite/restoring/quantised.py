@@ -4,11 +4,19 @@ Quantisers treat the decoding like the network, so boxes move in steps of severa
 scores that share a scale with them are rounded to 0. The layers with weights stay in int8.
 """
 
+import math
+
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnxpost.model.operators import MOVING, QUANTISED_OPERANDS, QUANTISING, RESULT_SCALE_AT
+from onnxpost.model.operators import (
+    GATHERS,
+    MOVING,
+    QUANTISED_OPERANDS,
+    QUANTISING,
+    RESULT_SCALE_AT,
+)
 from onnxpost.model.prune import prune
 from onnxpost.model.structure import (
     attributes_of,
@@ -19,6 +27,8 @@ from onnxpost.model.structure import (
     required_inputs,
 )
 from onnxpost.model.view import GraphView
+
+_PASSING_ON = {*MOVING, *GATHERS, "ReduceMax", "TopK"} - {"Concat"}
 
 
 def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -38,7 +48,10 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in [node for node in graph.node if node.output[0] not in network]:
         # onnxruntime runs a layer in int8 only while its output is quantised.
         if node.op_type != "QuantizeLinear" or node.input[0] not in layers:
-            floats |= zip(node.output, _in_float(edit, node, floats), strict=False)
+            results = _in_float(edit, node, floats)
+            if results and node.op_type in RESULT_SCALE_AT:
+                results = [_saturated(edit, results[0], node)]
+            floats |= zip(node.output, results, strict=False)
     for value in graph.output:
         source = edit.source(value.name, MOVING - {"Cast"})
         if (at := RESULT_SCALE_AT.get(source.op_type)) is not None:  # an integer output
@@ -78,6 +91,42 @@ def _in_float(edit: GraphView, node: onnx.NodeProto, floats: dict[str, str]) -> 
             name = _dequantised(edit, *source.input)
         twin.input[position] = floats.get(name, name)
     return edit.append(twin)
+
+
+def _saturated(edit: GraphView, name: str, quantiser: onnx.NodeProto) -> str:
+    """`name` after the Clip or Relu that a quantiser's range stands for.
+
+    Quantisers delete those nodes, since the range does their work. It then starts at 0, or spans a
+    whole number. Other ranges only reflect the calibration images.
+    """
+    parameters = quantiser.input[RESULT_SCALE_AT[quantiser.op_type] :][:2]
+    scale, zero, *_ = *(edit.value(name, ()) for name in parameters if name), np.zeros((), np.uint8)
+    if scale is None or zero is None or scale.size > 1 or edit.value(name) is not None:
+        return name
+    limits = np.iinfo(zero.dtype)
+    bounds = (np.array([limits.min, limits.max]) - zero.item()) * scale.item()
+    is_clip = math.isclose(np.ptp(bounds), round(np.ptp(bounds)), rel_tol=1e-6)
+    low, high = _before_rounding(bounds, scale.item()).astype(scale.dtype)
+    least, most = _value_range(edit, name)
+    # Values that are only passed on may just never have been negative.
+    is_relu = bounds[0] == 0 and edit.source(name, ["Identity"]).op_type not in _PASSING_ON
+    if least < low and (is_clip or is_relu):
+        name = edit.add("Max", name, np.array(low)) if low else edit.add("Relu", name)
+    return edit.add("Min", name, np.array(high)) if is_clip and most > high else name
+
+
+def _value_range(edit: GraphView, name: str) -> tuple[float, float]:
+    """Bounds on a tensor's values that hold for any image."""
+    name = edit.origin(name, _PASSING_ON)
+    node = edit.source(name)
+    if (values := edit.value(name, ())) is not None:
+        return values.min(initial=0), values.max(initial=0)
+    if node.op_type in ("Concat", "Mul", "Min"):
+        lows, highs = zip(*(_value_range(edit, each) for each in node.input), strict=True)
+        if min(lows) >= 0:
+            return 0, math.prod(highs) if node.op_type == "Mul" else max(highs)
+    unsigned = {"Sigmoid": 1, "Softmax": 1, "Exp": math.inf, "Relu": math.inf}
+    return (0, unsigned[node.op_type]) if node.op_type in unsigned else (-math.inf, math.inf)
 
 
 def _dequantised(edit: GraphView, *inputs: str) -> str:

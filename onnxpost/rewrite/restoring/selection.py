@@ -4,7 +4,7 @@ Exports filter by score, take the top k and run NMS, and may decode or rescale b
 steps. Leaving out each selection, and repeating the arithmetic, gives the same for every anchor.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +18,7 @@ from onnxpost.model.structure import (
     attributes_of,
     copy_of,
     downstream,
+    opset_of,
     subgraphs,
     upstream,
 )
@@ -32,8 +33,8 @@ class Unreadable(Exception):
 
 
 def is_nms(node: onnx.NodeProto) -> bool:
-    """ONNX's operator, or a plugin such as TensorRT's EfficientNMS_TRT."""
-    return node.op_type == "NonMaxSuppression" or "NMS" in node.op_type.upper()
+    """ONNX's operator, or what may be a plugin such as TensorRT's EfficientNMS_TRT."""
+    return "NonMaxSuppression" in node.op_type or "NMS" in node.op_type.upper()
 
 
 def holds_nms(node: onnx.NodeProto) -> bool:
@@ -52,9 +53,8 @@ class Selection(GraphView):
         network = before.network(nms)
         layers = network & {node.output[0] for node in graph.node if before.is_layer(node)}
         computed = downstream(graph, layers)
-        for index in reversed(range(len(graph.node))):
-            if graph.node[index].op_type == "If" and network.isdisjoint(graph.node[index].output):
-                _inline_selecting_branch(graph, index)
+        for node in [n for n in graph.node if n.op_type == "If" and network.isdisjoint(n.output)]:
+            _inline_selecting_branch(graph, node)
         super().__init__(graph, "restored")
         self.nodes = [
             n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
@@ -71,6 +71,7 @@ class Selection(GraphView):
         self.picks = downstream(graph, [*nms, *(n.output[0] for n in self.nodes if is_nms(n))])
         self._joins = {node.output[0] for node in self.nodes if self._joins_levels(node)}
         self._copies: dict[bytes, list[str]] = {}
+        self.twins: dict[str, str] = {}  # for each tensor for all anchors, the one that it repeats
 
     def threshold(self, node: onnx.NodeProto) -> float | None:
         """The float constant with which a comparison compares."""
@@ -148,6 +149,7 @@ class Selection(GraphView):
                 key = twin.SerializeToString()  # SSD selects for each class among the same boxes
                 self._copies[key] = self._copies.get(key) or self.append(twin)
                 known |= zip(node.output, self._copies[key], strict=True)
+                self.twins[known[name]] = name
         return known.get(name, name)
 
     def _passed_on(self, node: onnx.NodeProto, name: str, level: int) -> str | None:
@@ -200,15 +202,40 @@ class Selection(GraphView):
         return self.source(name, MOVING).op_type in ("", "Constant", "ConstantOfShape")
 
 
-def _inline_selecting_branch(graph: onnx.GraphProto, index: int) -> None:
+def _inline_selecting_branch(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
     """Replace an If that guards against empty input by the branch that does the work."""
-    node = graph.node[index]
     for branch in attributes_of(node).values():
         if any(inner.op_type in {*_INDEXING, "ReduceSum"} for inner in branch.node):
-            ends = zip(branch.output, node.output, strict=True)
-            nodes = [*branch.node, *(helper.make_node("Identity", [v.name], [o]) for v, o in ends)]
-            graph.initializer.extend(branch.initializer)
-            for inner in reversed(nodes):
-                graph.node.insert(index + 1, inner)
-            del graph.node[index]
+            _inline(GraphView(graph, "branch"), node, branch, [], branch.output)
             return
+
+
+def unroll(model: onnx.ModelProto, loop: onnx.NodeProto) -> None:
+    """Replace a Loop by its first trip, which is all that a Loop over the images has for one."""
+    view, body = GraphView(model.graph, "loop"), loop.attribute[0].g
+    with view.before(loop):
+        first = [view.constant(np.array(value)) for value in (0, True)]
+        axes = view.constant(np.array([0]))
+    carried, stacked = len(loop.input) - 2, list(loop.output[len(loop.input) - 2 :])
+    _inline(view, loop, body, [*first, *loop.input[2:]], body.output[1:])
+    for name, value in zip(stacked, body.output[1 + carried :], strict=True):
+        if opset_of(model) >= 13:
+            view.become(view.source(name), "Unsqueeze", value.name, axes)
+        else:
+            view.become(view.source(name), "Unsqueeze", value.name, axes=[0])
+
+
+def _inline(
+    view: GraphView,
+    node: onnx.NodeProto,
+    body: onnx.GraphProto,
+    arguments: Sequence[str],
+    results: Sequence[onnx.ValueInfoProto],
+) -> None:
+    with view.before(node):
+        for source, value in zip(arguments, body.input, strict=True):
+            view.insert(helper.make_node("Identity", [source], [value.name], value.name))
+        for inner in body.node:
+            view.insert(inner)
+        view.graph.initializer.extend(body.initializer)
+    view.replace(node, [value.name for value in results])

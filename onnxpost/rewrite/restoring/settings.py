@@ -13,13 +13,6 @@ from onnxpost.spec.head import Head
 from onnxpost.spec.options import MOST_DETECTIONS
 from onnxpost.spec.schema import given
 
-# The attributes of TensorRT's, MMDeploy's and Paddle's NMS nodes, in lower case without "_".
-_PLUGIN_OPTIONS = {
-    "score": ("scorethreshold",),
-    "iou": ("iouthreshold", "nmsthreshold"),
-    "max_det": ("maxoutputboxes", "keeptopk"),
-    "top_k": ("topk", "nmstopk"),
-}
 _MOST_PADDED_ROWS = 1000
 _LEAST_CLASS_OFFSET = 2048
 
@@ -33,37 +26,17 @@ class Settings:
     per_class: int | None = None  # the most detections of one class; we have no such option
     centred: bool = False  # whether the NMS took its boxes for centres and sizes
     background: int = -1
-    logits: bool = False  # whether it applied a sigmoid itself
+    labels_from_one: bool = False  # whether it added 1 to its labels, for a background before them
     rotated: bool = False
+    polygons: bool = False  # whether it measured the exact overlap of rotated boxes
+    offsets: bool = False  # whether it moved the boxes of each class apart
     best_anchors: int | None = None  # a cap on anchors, which may each have several candidates
-    clipped: bool = False  # whether it clipped the boxes after suppressing
+    # The nodes that clip the boxes after suppressing: their output, and the position of the boxes.
+    clips: dict[str, int] = field(default_factory=dict)
     misread: bool = False  # whether it took corners for centres and sizes
     weighted: bool = False  # whether it reported the mean of the boxes around each pick
-    indices: str | None = None  # the NMS's own output, if no output holds the boxes as they were
-    dropped: int = 0  # reported columns for which we have no output
     # Where the score threshold is read: a node's first output, and the position of the input.
     score_readers: list[tuple[str, int]] = field(default_factory=list)
-
-
-def plugin_settings(node: onnx.NodeProto) -> Settings:
-    """From the attributes of a node such as EfficientNMS_TRT or BatchedNMS_TRT."""
-    stated = {
-        name.lower().replace("_", ""): np.ravel(value)[0].item()
-        for name, value in attributes_of(node).items()
-    }
-    options: dict[str, Any] = {"multi_label": True, "agnostic": bool(stated.get("classagnostic"))}
-    for option, names in _PLUGIN_OPTIONS.items():
-        for name in names:
-            if stated.get(name, -1) >= 0:
-                options[option] = _short(stated[name])
-    if "top_k" in options:
-        options["top_k_per"] = "class"
-    # These count pixels inclusively unless their boxes are normalised; MMDeploy's never does.
-    if node.op_type.startswith(("BatchedNMS", "MultiClassNMS")):
-        options["plus_one"] = not stated.get("isnormalized", stated.get("normalized", True))
-    background = next((value for name, value in stated.items() if "background" in name), -1)
-    centred, logits = bool(stated.get("boxcoding")), bool(stated.get("scoreactivation"))
-    return Settings(node.op_type, options, None, centred, background, logits)
 
 
 def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> Settings:
@@ -79,8 +52,12 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
     _read_comparisons(old, found)
     _read_caps(old, found)
     _read_offsets(old, found, upstream(old.graph, nms.input[:1]) - upstream(old.graph, reported))
-    if any(n.op_type == "NonZero" and old.source(n.input[0], MOVING) == nms for n in old.nodes):
-        found.background = 0  # Paddle drops the picks of class 0
+    # Paddle keeps the picks whose class, less that of the background, is not 0.
+    for node in (old.source(n.input[0], MOVING) for n in old.nodes if n.op_type == "NonZero"):
+        if node == nms:
+            found.background = 0
+        elif node.op_type == "Sub" and old.source(node.input[0], MOVING) == nms:
+            found.background = old.scalar(node.input, 1)
     return found
 
 
@@ -133,7 +110,7 @@ def _read_offsets(old: Selection, found: Settings, only_for_nms: set[str]) -> No
             continue
         operand = old.scalar(node.input, 1) or 0
         if any(map(old.is_label, node.input)) or operand >= _LEAST_CLASS_OFFSET:
-            found.options["agnostic"] = False
+            found.options["agnostic"], found.offsets = False, True
         elif node.op_type == "Add" and operand == 1 and not found.rotated:
             found.options["plus_one"] |= old.source(node.input[0], MOVING).op_type != "ReduceMax"
 
@@ -146,9 +123,8 @@ def complete(found: Settings, head: Head, one_score: bool, parts: int, levels: i
     """
     options, classes = found.options, len(range(head.width("classes"))[head.foreground])
     class_axis = options["agnostic"] and not one_score  # offsets stand in for that axis
-    if "multi_label" not in options:
-        options["multi_label"] = not one_score and classes > 1
-        options["agnostic"] = options["agnostic"] and one_score and classes > 1
+    options["multi_label"] = not one_score and classes > 1
+    options["agnostic"] = options["agnostic"] and one_score and classes > 1
     if found.best_anchors and options["multi_label"]:
         del options["top_k"]
     if "top_k" in options and parts > 1:

@@ -41,7 +41,7 @@ def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto
     declared = onnx.shape_inference.infer_shapes(model).graph if recipe.from_0_1 else graph
     _declare_inputs(graph, declared.value_info, read - tensor_names(graph))
     # The detector's outputs were kept as descriptions of tensors.
-    ours = set(map(recipe.spliced_name, recipe.outputs))
+    ours = set(map(recipe.spliced_name, [*recipe.outputs, *(e.name for e in recipe.interface)]))
     described = {value.name: value for value in graph.value_info}
     ends = [name for name in described if name not in read or name in ours]
     del graph.output[:]
@@ -73,9 +73,15 @@ def dropped_flags(old: Recipe, new: Recipe, choices: Collection[str]) -> str:
     )
 
 
-def has_own_outputs(model: onnx.ModelProto, recipe: Recipe) -> bool:
-    """Whether `splice` has given the model outputs that its recipe does not explain."""
-    return not {value.name for value in model.graph.output} <= {*recipe.options.reserved_names}
+def has_own_graph(model: onnx.ModelProto) -> bool:
+    """Whether nodes were added to the model's post-processing, by `splice` or by hand.
+
+    Our nodes give plain names only to the model's outputs and to the detector's inputs.
+    """
+    ours = {n for node in model.graph.node if node.name.startswith(_PREFIX) for n in node.output}
+    fed = {n for node in model.graph.node if not node.name.startswith(_PREFIX) for n in reads(node)}
+    plain = {name for name in ours - fed if not name.startswith(_PREFIX)}
+    return plain != {value.name for value in model.graph.output}
 
 
 def given_names(recipe: Recipe) -> list[str] | None:

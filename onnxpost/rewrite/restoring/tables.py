@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from onnxpost.model.feeds import made_up_feeds
-from onnxpost.model.interface import image_input, metadata_pair
+from onnxpost.model.interface import ImageInput, image_input, metadata_pair
 from onnxpost.model.operators import MOVING, RESHAPING
 from onnxpost.model.structure import attributes_of, upstream
 from onnxpost.model.tensors import Watcher
@@ -71,28 +71,47 @@ class Tables:
         self._prototypes = [name for name in others if self._values[name].ndim == 4]
 
     def describe(
-        self, settings: Settings, batch: int | str, fixed_size: bool
+        self, settings: Settings, image: ImageInput | None
     ) -> tuple[Head, list[onnx.ValueInfoProto]]:
         """The head, and the outputs that it reads."""
+        batch, fixed_size = (image.batch, image.fixed_size) if image else (1, False)
         self._batch = batch if isinstance(batch, int) else 1
         levels = [self._level(names) for names in self.levels]
         fields: dict[str, Any] = {"name": "restored"}
         columns = self._geometry(*levels[0], fields, settings)
         described = []
-        for scores, reported in levels:
+        for (scores, reported), (read, *_) in zip(levels, self.levels, strict=True):
             tables = {
                 column: self._columns(reported[index], order)
                 for column, (index, order) in columns.items()
             }
-            described.append(self._scored(scores, tables, fields, settings))
+            described.append(tables | self._scored(scores, read, fields, settings))
         fields["tensors"] = [{"axes": t.axes, "columns": [c]} for c, t in described[0].items()]
-        read = [table for level in described for table in level.values()]
-        needed = upstream(self._old.graph, [table.name for table in read])
+        used = [table for level in described for table in level.values()]
+        needed = upstream(self._old.graph, [table.name for table in used])
         varies = any(self._old.source(name).op_type in ("NonZero", "If") for name in needed)
-        outputs = [_declared(table, batch, fixed_size and not varies) for table in read]
+        outputs = [_declared(table, batch, fixed_size and not varies) for table in used]
         if "coefficients" in columns:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
+        index, order = columns["box"]
+        self._x, self._anchors = (self.levels[0][1 + index], order[0]), len(levels[0][0].rows)
         return Head.parse(fields), outputs
+
+    def fit(self, head: Head) -> str | None:
+        """How images were fitted to the input, where the old post-processing shows that."""
+        image = image_input(self._old.model)
+        if image is None or not image.extras:  # SSD is trained on stretched images
+            return "stretch" if head.normalised and head.background != "none" else None
+        # The graph maps its boxes to the image. Tell it of one that is twice as high.
+        tall = np.ones((2 * image.size[0], image.size[1]), bool)
+        feeds = {e.name: e.feed(tall, self._batch) for e in image.extras if e.role != "mask"}
+        name, column = self._x
+        runs = self._values, self._watcher(made_up_feeds(self._old.model) | feeds)
+        before, after = (self._rows(run[name], self._anchors)[1][:, column] for run in runs)
+        for fit, gain in (("stretch", 1), ("corner", 2)):
+            if np.isclose(after, gain * before, 0.01, 1e-3)[before > 0].mean() > 0.3:
+                return fit
+        return "letterbox"
 
     def _level(self, names: list[str]) -> tuple[PerAnchor, list[PerAnchor]]:
         first = max((self._values[name] for name in names[1:]), key=lambda v: v.shape[-1] == 4)
@@ -138,21 +157,16 @@ class Tables:
                 axes = [*_x_first(rows[:, :2]), 2][: shape[1]]
                 points = np.reshape(rest, shape)[:, axes].ravel().tolist()
                 columns["keypoints"], fields["keypoints"] = (index, points), shape
-            else:
-                settings.dropped += len(rest)
+            elif settings.weighted:  # otherwise the reading of its outputs names them
+                raise Unreadable(f"its outputs have {len(rest)} columns of unknown meaning")
         return columns
 
     def _scored(
-        self,
-        scores: PerAnchor,
-        tables: dict[str, PerAnchor],
-        fields: dict[str, Any],
-        settings: Settings,
+        self, scores: PerAnchor, read: str, fields: dict[str, Any], settings: Settings
     ) -> dict[str, PerAnchor]:
-        """A level's tables, with those of its scores."""
-        if not settings.logits and not are_probabilities(scores.rows):
+        """The tables of a level's scores, which the NMS took from the tensor `read`."""
+        if not are_probabilities(scores.rows):
             raise Unreadable("the scores that it compares are not between 0 and 1")
-        fields["activation"] = "sigmoid" if settings.logits else "none"
         if self._labels and scores.rows.shape[1] == 1:
             source = self._old.source(self._labels, RESHAPING)
             labels = self._table(self._labels, len(scores.rows))
@@ -163,35 +177,43 @@ class Tables:
                 fields["num_classes"] = int(labels.rows.max()) + 1
             self.one_score = True
             floats = self._old.add("Cast", labels.name, to=onnx.TensorProto.FLOAT)
-            return tables | {
+            return {
                 "score": scores,
                 "label": replace(labels, name=floats, dtype=np.dtype("f4")),
             }
-        background, softmax = settings.background, self._old.source(scores.name, MOVING)
-        whole = self._values.get(self._old.origin(scores.name, MOVING), scores.rows)
-        if softmax.op_type == "Softmax" and whole.shape[-2:-1] == scores.rows.shape[:1]:
-            cuts = map(self._old.source, self._rearranged(scores.name))
+        background, (anchors, classes) = settings.background, scores.rows.shape
+        # The NMS may have read only the foreground of a wider table.
+        wider = [
+            name
+            for name in self._rearranged(read)
+            if name in self._values and self._values[name].shape[-2:-1] == (anchors,)
+            if self._old.source(name).op_type == "Softmax"
+            or (settings.labels_from_one and self._values[name].shape[-1] == classes + 1)
+        ]
+        if wider:
+            cuts = map(self._old.source, self._rearranged(read))
             skips = any(
                 self._old.scalar(n.input, 1) for n in cuts if n.op_type in ("Gather", "Slice")
             )
-            some, scores = scores.rows, self._table(softmax.output[0], len(scores.rows))
+            some, scores = scores.rows, self._table(wider[-1], anchors)
             if some.shape != scores.rows.shape:  # the background was left out
                 first_is_used = not skips and np.array_equal(some[:, 0], scores.rows[:, 0])
-                background = whole.shape[-1] - 1 if first_is_used else 0
+                background = scores.rows.shape[1] - 1 if first_is_used else 0
         fields["num_classes"] = classes = scores.rows.shape[1]
         fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
-        return tables | {"classes": scores}
+        if 0 < background < classes - 1:  # a head's background is first or last, so silence this
+            shown = (np.arange(classes) != background).astype(scores.dtype)
+            name = self._old.add(
+                "Mul", scores.name, shown[:, None] if scores.axes == "BCN" else shown
+            )
+            scores = replace(scores, name=name)
+        return {"classes": scores}
 
     def _table(self, name: str, anchors: int) -> PerAnchor:
         """The first tensor with these values, which spares the detector copies and transposes."""
         value, batch = self._values[name], self._batch
-        if value.size % (batch * anchors):
-            raise Unreadable("its boxes and scores do not have the same number of rows")
-        sides = [length for length in value.shape[batch > 1 :] if length > 1]
-        axes = "BCN" if len(sides) == 2 and sides[0] != anchors == sides[1] else "BNC"
-        width = value.size // (batch * anchors)
-        shape = [batch, width, -1] if axes == "BCN" else [batch, -1, width]
-        rows = value.reshape(shape)[0].T if axes == "BCN" else value.reshape(shape)[0]
+        axes, rows = self._rows(value, anchors)
+        shape = [batch, rows.shape[1], -1] if axes == "BCN" else [batch, -1, rows.shape[1]]
         # onnxruntime rounds a float16 tensor or not, by who reads it, so keep to the old reader's.
         earlier = self._rearranged(name)
         halves = any(self._watcher.dtypes[each] == np.float16 for each in earlier)
@@ -204,6 +226,15 @@ class Tables:
         return PerAnchor(
             self._old.add("Reshape", name, np.array(shape)), axes, rows, self._watcher.dtypes[name]
         )
+
+    def _rows(self, value: Array, anchors: int) -> tuple[str, Array]:
+        """The order of a tensor's axes, and the first image's rows [N, columns]."""
+        if value.size % (self._batch * anchors):
+            raise Unreadable("its boxes and scores do not have the same number of rows")
+        sides = [length for length in value.shape[self._batch > 1 :] if length > 1]
+        if len(sides) == 2 and sides[0] != anchors == sides[1]:
+            return "BCN", value.reshape(self._batch, -1, anchors)[0].T
+        return "BNC", value.reshape(self._batch, anchors, -1)[0]
 
     def _columns(self, table: PerAnchor, order: list[int]) -> PerAnchor:
         if order == list(range(table.rows.shape[1])):

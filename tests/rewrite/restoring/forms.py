@@ -34,6 +34,7 @@ _CONSTANTS = {
     "yx": [1, 0, 3, 2],
     "i222": [2, 2, 2],
     "as_rows": [-1, 4],
+    "per_class": [1, 1, 3, 1],
     "half": 0.5,
     "unit": 1.0,
     "side": 160.0,
@@ -206,7 +207,7 @@ FORMS = {
         fractions = Div(corners, side)
         b = Unsqueeze(fractions, i2)
         n, kb, ks, kc = BatchedNMS_TRT<scoreThreshold=0.3, iouThreshold=0.45, topK=200,
-            keepTopK=50, backgroundLabelId=-1, isNormalized=1, shareLocation=1>(b, classes)
+            keepTopK=50, backgroundLabelId=-1, isNormalized=1, clipBoxes=0>(b, classes)
         """,
         {"max_det": 50, "multi_label": True, "top_k": 200, "top_k_per": "class"},
     ),
@@ -238,8 +239,8 @@ def bare():
     return model
 
 
-def with_nms(outputs, nodes):
-    model = bare()
+def with_nms(outputs, nodes, model=None):
+    model = model or bare()
     graph = model.graph
     nms = parser.parse_graph(f"nms (float raw) => (float raw) {{ {_START} {nodes} }}").node
     nms[0].input[0] = graph.output[0].name
@@ -249,10 +250,13 @@ def with_nms(outputs, nodes):
         graph.initializer.append(numpy_helper.from_array(array, name))
     if "scale_factor" in nodes:
         graph.input.append(helper.make_tensor_value_info("scale_factor", 1, [1, 2]))
+    if "image_shape" in nodes:
+        graph.input.append(helper.make_tensor_value_info("image_shape", 1, [1, 2]))
     if "TRT." in nodes:
         model.opset_import.append(helper.make_opsetid("TRT", 1))
+    declared = parser.parse_graph(f"nms () => ({outputs}) {{}}").output
     del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs.split(", ")))
+    graph.output.extend(declared)
     return model
 
 

@@ -11,7 +11,6 @@ import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
-from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.structure import all_nodes, upstream
 from onnxpost.model.support import is_ours
 from onnxpost.rewrite.restoring import restore
@@ -41,7 +40,7 @@ def test_a_plain_attach_keeps_the_old_settings_and_new_ones_rule(form):
     assert {name: value for name, value in restored.defaults.items() if value} == old
     check_swap(restored, report)
     assert not report.faults
-    assert report.compared_with_old > 10 or "TRT" in form
+    assert report.compared_with_old > 10
     new = {"score": 0.002, "iou": 0.9, "max_det": 120, "nms": "soft-linear"}
     modes = {name: value for name, value in options.items() if value is True}
     found = detections(model, **new)
@@ -88,22 +87,6 @@ def test_a_cap_on_anchors_is_no_cap_on_candidates_and_clipping_is_kept():
     assert not report.faults
 
 
-def test_efficientnms_with_anchors_and_logits():
-    nodes = """
-        deltas = Div(centred, side)
-        n, kb, ks, kc = TRT.EfficientNMS_TRT<score_threshold=0.3, iou_threshold=0.45,
-            max_output_boxes=5, box_coding=1, score_activation=1, background_class=0
-        >(deltas, classes, centred)
-    """
-    restored, feeds = restore(with_nms("n, kb, ks, kc", nodes)), made_up_feeds(bare())
-    assert (restored.head.activation, restored.head.background) == ("sigmoid", "first")
-    anchors = next(iter(session(bare())(**feeds).values()))[0, :4].T
-    centres, sizes = anchors[:, :2], anchors[:, 2:]
-    expected = np.hstack([centres + centres / 160 * sizes, np.exp(sizes / 160) * sizes])
-    boxes = session(restored.model)(**feeds)[restored.outputs[0]][0]
-    np.testing.assert_allclose(boxes, expected, 1e-4)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])
 def test_torchvisions_whole_models(kind, tmp_path):
@@ -121,7 +104,7 @@ def test_torchvisions_whole_models(kind, tmp_path):
         weights.data += torch.randn_like(weights) * (0.1 if kind == "RetinaNet" else 0)
     image, path = torch.rand(3, 150, 170), tmp_path / "whole.onnx"
     torch.onnx.export(model, ([image],), path, dynamo=False, opset_version=17, input_names=["x"])
-    spliced = onnxpost.attach(path, verify=False, **KNOWN)
+    spliced = onnxpost.attach(path, **KNOWN)
     found, (expected,) = session(spliced)(x=image.numpy()), model([image])
     assert found["count"] == len(expected["boxes"]) > 20
     np.testing.assert_allclose(found["boxes"][0, :5], expected["boxes"][:5].detach(), atol=0.01)
@@ -143,7 +126,7 @@ def test_attach_says_what_it_removed_and_verify_repeats_the_comparison(cli, tmp_
 
 
 @pytest.mark.parametrize(
-    "misread", [{"iou": 0.7}, {"agnostic": True}, {"max_det": 10}, {"score": 0.99}]
+    "misread", [{"iou": 0.7}, {"agnostic": True}, {"max_det": 10}, {"score": 0.99}, {"iou": 0.43}]
 )
 def test_the_comparison_catches_a_misread_setting(misread):
     outputs, nodes = FILTERED
@@ -184,9 +167,11 @@ def test_named_outputs_must_lie_before_the_old_nms():
 
 
 def test_layers_that_run_on_the_picks_are_refused_with_the_way_that_works():
-    nodes = FILTERED[1] + "mask = Gemm<transB=1>(kb, kb)"
-    with pytest.raises(OnnxpostError, match=r"mask head.*--outputs.*onnxpost chain"):
-        onnxpost.attach(with_nms("out, mask", nodes))
+    with pytest.raises(OnnxpostError, match=r"layers compute 'points'.*--outputs") as refusal:
+        onnxpost.attach(with_nms("out, points", FILTERED[1] + "points = Gemm<transB=1>(kb, kb)"))
+    assert "Mask R-CNN" not in str(refusal.value)
+    with pytest.raises(OnnxpostError, match=r"layers compute 'mask'.*onnxpost chain"):
+        onnxpost.attach(with_nms("out, mask", FILTERED[1] + "mask = RoiAlign(images, kb, keep)"))
 
 
 def test_a_model_of_boxes_and_scores_without_an_image():

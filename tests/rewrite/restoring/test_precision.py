@@ -123,3 +123,20 @@ def test_a_converted_detector_may_have_its_nodes_out_of_order(options):
     with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
         onnx.checker.check_model(half)
     onnx.checker.check_model(onnxpost.attach(half, **options))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("node", "most"), [("Clip(sum, low, high)", 10), ("Relu(sum)", 21)])
+def test_a_clip_that_the_quantiser_folded_into_a_range_is_kept(tmp_path, form, node, most):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[1, 3, 160, 160] images) => (float[1, 1, 160, 160] out)
+        <float[1, 3, 1, 1] w = {{1, 1, 1}}, float shift = {{-0.9}}, float low = {{0}},
+         float high = {{1}}, float gain = {{10}}>
+        {{ maps = Conv(images, w) sum = Add(maps, shift) cut = {node} out = Mul(cut, gain) }}"""
+    settings = FORMATS[form] | {"activation_type": quantization.QuantType.QUInt8}
+    model = quantised(onnx.parser.parse_model(text), tmp_path, **settings)
+    assert not {"Clip", "Relu"} & {node.op_type for node in model.graph.node}
+    ramp = np.broadcast_to(np.linspace(0, 1, 160, dtype="f"), (1, 3, 160, 160))
+    before, after = (session(each)(images=ramp)["out"] for each in (model, restore(model).model))
+    assert after.min() == before.min() == 0
+    assert after.max() == pytest.approx(most, abs=2) and after.max() <= most + 1e-3

@@ -93,7 +93,9 @@ def test_what_does_not_carry_over_is_named():
     assert len(attach_and_report(once, verify=False, **first).prepared.restored.notes) == 1
 
 
-def test_the_loss_of_a_graph_of_the_users_own_is_reported():
+@pytest.mark.parametrize("name", ["twice", "scores"])
+def test_a_graph_of_the_users_own_is_never_dropped(name):
     once = onnxpost.attach(SHAPES, verify=False)
-    own = onnxpost.splice(once, lambda found: {**found, "twice": found["scores"] * 2})
-    assert "spliced on after it" in attach_and_report(own, verify=False).prepared.restored.notes[0]
+    own = onnxpost.splice(once, lambda found: {**found, name: found["scores"] * 2})
+    with pytest.raises(OnnxpostError, match="a graph was spliced onto this model"):
+        onnxpost.attach(own, verify=False)
