@@ -12,7 +12,7 @@ from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
-from onnxpost.model.interface import class_names, threshold_feeds
+from onnxpost.model.interface import USUAL_SIZE, class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
 from onnxpost.model.structure import all_nodes
@@ -60,12 +60,13 @@ class Detector:
         loaded = load_model(model)
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
+        self._image = None if self.recipe.options.preprocess else image_input(loaded)
         self.prepare = Preparer(loaded, self.recipe.options, threads)
         self._thresholds = _threshold_feeds(self.recipe.options, score=score, iou=iou, sigma=sigma)
         self._session = Session(loaded, threads, providers, session_options)
         # Dynamic quantisation finds one scale for a whole batch, so images would affect each other.
         mixes_images = any(node.op_type == "DynamicQuantizeLinear" for node in all_nodes(loaded))
-        own = self.recipe.options.reserved_names
+        own = {*self.recipe.options.reserved_names, *self.recipe.layout_outputs}
         self._added = [value.name for value in loaded.graph.output if value.name not in own]
         # An output that `splice` added need not have a batch axis.
         alone = mixes_images or self._added
@@ -103,7 +104,8 @@ class Detector:
         others = {
             name: outputs[name] for name in (COMPLETE_OUTPUT, *self._added) if name in outputs
         }
-        return others | to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch)
+        size = self._image.size_in(feeds) if self._image else USUAL_SIZE
+        return others | to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch, size)
 
     def _run(self, batch: _Batch) -> dict[int, Result]:
         each = [feeds for feeds, _ in batch.values()]
@@ -135,7 +137,7 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
         raise OnnxpostError(
             "stretching turns rotated boxes into parallelograms: attach with another --fit"
         )
-    needed = set(recipe.options.output_layout.outputs)
+    needed = set(recipe.layout_outputs)
     if missing := needed - {value.name for value in model.graph.output}:
         raise OnnxpostError(
             f"this model has lost its output {', '.join(sorted(missing))} since onnxpost wrote it: "

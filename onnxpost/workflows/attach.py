@@ -23,6 +23,7 @@ from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.build import build
 from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
+from onnxpost.rewrite.splicing.original import with_interface
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.rewrite.splicing.tiles import with_tiles
 from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
@@ -134,7 +135,8 @@ def attach_and_report(
     if choices.get("portable") and "top_k" not in choices and images is None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
     prepared = prepare(model, choices, head, outputs, names, images)
-    detector, recipe = prepared.detector, prepared.recipe
+    detector = prepared.detector
+    recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
     if recipe.options.portable and "top_k" not in choices and images is not None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}. {_top_k_advice(detector.probe, recipe, images)}")
     if (fixed := with_fixed_shapes(detector.probe, recipe.options)) is not detector.probe:

@@ -77,7 +77,7 @@ def _post_processing(
 
     def detect(tensors: Sequence[Array], batch: int) -> Result:
         outputs = run(feeds | dict(zip(seen, tensors, strict=True)))
-        found = Result.of(to_padded(outputs, recipe, batch))
+        found = Result.of(to_padded(outputs, recipe, batch, size))
         # A model with preprocessing clips its boxes, and another does not.
         return replace(found, boxes=found.boxes.clip(0, np.tile(size[::-1], 2)))
 

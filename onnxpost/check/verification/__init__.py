@@ -13,6 +13,7 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Provider
 from onnxpost.model.tiled import per_tile_model
+from onnxpost.rewrite.splicing.original import unrounded
 from onnxpost.rewrite.two_stage.fit import Parts
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.utils.images import ImageSource
@@ -30,6 +31,7 @@ def verify_model(
     `original` watches the tensors that the recipe reads, in the detector before splicing. `parts`
     are a chained model's networks, if they are at hand. A `provider` is compared with the CPU.
     """
+    model = unrounded(model, read_recipe(model))
     whole = driver = Driver(original, model, read_recipe(model), images, parts)
     if (recipe := whole.recipe).options.tile:
         padded = recipe.replace(options=recipe.options.of_a_tile)

@@ -21,6 +21,7 @@ from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.rewrite.splicing.append import append, stamp
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
+from onnxpost.rewrite.splicing.original import publish_original
 from onnxpost.rewrite.splicing.outputs import publish
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
@@ -65,7 +66,10 @@ def build(
         detections["prototypes"] = tensors[-1].astype(np.float32)
         detections["masks"] = prototype_masks(detections, tensors[-1], canvas, options.fixed_shapes)
     batch = shapes[recipe.outputs[0]][0] if "B" in head.tensors[0].axes else 1
-    publish(graph, detections, options, batch)
+    if options.layout == "original":
+        publish_original(detections, recipe, detector.model, size, batch)
+    else:
+        publish(graph, detections, options, batch)
     if options.tile:
         graph.output(RAW_SCORES, detections["raw_scores"], [batch, options.max_det])
     if options.standalone:

@@ -10,7 +10,7 @@ def check_interface(driver: Driver) -> None:
     """The outputs are those of the layout, in its order, and the inputs those of the options."""
     options, graph = driver.recipe.options, driver.model.graph
     layout, outputs = options.output_layout, [value.name for value in graph.output]
-    expected = [*layout.outputs, *(name for name in layout.optional if name in outputs)]
+    expected = [*driver.recipe.layout_outputs, *(n for n in layout.optional if n in outputs)]
     expected += [COMPLETE_OUTPUT] * options.portable
     if outputs[: len(expected)] != expected:
         raise Fault(f"its outputs are {', '.join(outputs)}, and should be {', '.join(expected)}")

@@ -36,7 +36,7 @@ def compare_outputs(
     if frame and "keypoints" in extras:
         extras["keypoints"] = placement.points_to_frame(extras["keypoints"])
     try:
-        found = to_padded(outputs, recipe, len(boxes))
+        found = to_padded(outputs, recipe, len(boxes), size)
     except (KeyError, IndexError, ValueError) as error:
         raise Fault(f"the outputs are not in the {options.layout} layout ({error!r})") from None
     if options.portable:  # a complete image has the detections of a graph without a cap
@@ -67,7 +67,7 @@ def compare_outputs(
         )
         images = zip(matched, points, shown, scores, extras["keypoints"], strict=True)
         matched = [_told_apart_by_keypoints(*each) for each in images]
-    masked = "coefficients" in extras and not options.output_layout.for_ultralytics
+    masked = "coefficients" in extras and "prototypes" not in found
     if masked:
         coefficients = extras.pop("coefficients")
         rows = options.max_det if options.fixed_shapes else int(found["count"].max())
