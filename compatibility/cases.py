@@ -76,7 +76,7 @@ def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
     assert report.ok, report
     answers = list(map(Session(model, threads=1), detector.frames))
     counts = [to_padded(answer, read_recipe(model))["count"].sum() for answer in answers]
-    assert [index for index, count in enumerate(counts) if not count] == [1], counts
+    assert [index for index, count in enumerate(counts) if not count] == [1], (counts, read_recipe(model).options)
     return answers
 
 
@@ -123,7 +123,8 @@ def _framed(detector: BareDetector, is_fixed: bool, options: dict[str, Any]) -> 
     frame = (width, height) if options.get("rotate", 0) % 180 else (height, width)
     camera = Options.choose(options | {"frame": frame}).camera
     frames = [{"image": from_rgb(rgb, camera)[None]} for rgb in (first, first * 0 + 200, first)]
-    return detector._replace(frames=frames), options | {"frame": frame}
+    # Padding of the empty frame's own colour leaves no edge to be taken for an object.
+    return detector._replace(frames=frames), options | {"frame": frame, "fill": 200}
 
 
 def _suppression(kind: str, static: bool) -> Variants:
