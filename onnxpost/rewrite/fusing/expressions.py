@@ -54,18 +54,29 @@ class Quantisation:
     def convolve(
         self, x: Value, weights: NDArray[np.float32], bias: NDArray[np.float32], **attributes: Any
     ) -> Value:
-        """QLinearConv from a real map to a real map, with real `weights` and `bias`."""
+        """An 8-bit convolution from a real map to a real map, with real `weights` and `bias`."""
         graph, scales, zero = x.graph, self.weight_scales, self.weight_zero
+        steps = scales * np.float32(self.source.scale)
         stored = np.rint(weights / scales[:, None, None, None]) + zero
-        sums = np.rint(bias / (scales * np.float32(self.source.scale)))
+        kernels = graph.constant(stored, zero.dtype).named("weights")
+        sums = graph.constant(np.rint(bias / steps), np.int32).named("bias")
         source, result = self.source.values(graph), self.result.values(graph)
-        inputs = [
-            *(graph.op("QuantizeLinear", x, *source), *source),
-            graph.constant(stored, zero.dtype).named("weights"),
-            *(graph.constant(scales), graph.constant(zero, zero.dtype), *result),
-            graph.constant(sums, np.int32).named("bias"),
-        ]
-        return graph.op("DequantizeLinear", graph.op("QLinearConv", *inputs, **attributes), *result)
+        x = graph.op("QuantizeLinear", x, *source)
+        if np.ptp(scales) and graph.opset >= 13:
+            # OpenVINO takes the scales of QLinearConv along the wrong axis. onnxruntime turns this
+            # form into that operator.
+            zeros = graph.constant(np.full(len(scales), zero), zero.dtype)
+            inputs = [
+                graph.op("DequantizeLinear", x, *source),
+                graph.op("DequantizeLinear", kernels, graph.constant(scales), zeros, axis=0),
+                graph.op("DequantizeLinear", sums, graph.constant(steps), axis=0),
+            ]
+            y = graph.op("QuantizeLinear", graph.op("Conv", *inputs, **attributes), *result)
+        else:
+            scale = graph.constant(scales if np.ptp(scales) else scales[0])
+            inputs = [x, *source, kernels, scale, graph.constant(zero, zero.dtype), *result, sums]
+            y = graph.op("QLinearConv", *inputs, **attributes)
+        return graph.op("DequantizeLinear", y, *result)
 
 
 @dataclass(frozen=True)
