@@ -3,22 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from onnxpost.spec.flags import as_flags as as_flags
+from onnxpost.spec.flags import spelled_value
 from onnxpost.spec.options import OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.schema import given
 from onnxpost.utils.text import counted
-
-
-def as_flags(choices: Mapping[str, Any]) -> list[str]:
-    """The words that make these choices on the command line."""
-    words = []
-    for name, value in given(choices).items():
-        if value is True:
-            words.append(flag_of(name))
-        elif value is not False:
-            words += [flag_of(name), _spelled_value(value)]
-        elif name in OPPOSITES:
-            words.append(OPPOSITES[name])
-    return words
 
 
 def describe_head(name: str, classes: int | None) -> str:
@@ -32,9 +21,9 @@ def describe_options(options: Options) -> str:
     words.append("multi-label" if options.multi_label else "best-class")
     words.append("agnostic" if options.agnostic else "per-class")
     if options.classes:
-        words.append(f"classes {_spelled_value(options.classes)}")
+        words.append(f"classes {spelled_value(options.classes)}")
     if options.class_score:
-        words.append(f"class-score {_spelled_value(options.class_score)}")
+        words.append(f"class-score {spelled_value(options.class_score)}")
     if options.min_size:
         words.append(f"min-size {options.min_size:g}")
     if options.top_k:
@@ -45,7 +34,7 @@ def describe_options(options: Options) -> str:
 
 def option_fields(options: Options) -> list[tuple[str, object]]:
     """What a command prints of the options, for `say_fields`."""
-    mean, std, fill = map(_spelled_value, (options.mean, options.std, options.fill))
+    mean, std, fill = map(spelled_value, (options.mean, options.std, options.fill))
     fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {fill}"
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
     frames = {
@@ -60,7 +49,7 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
         "tile": options.tile,
         "overlap": options.overlap if options.tile else None,
     }
-    inputs = ", ".join(f"{name} {_spelled_value(each)}" for name, each in given(frames).items())
+    inputs = ", ".join(f"{name} {spelled_value(each)}" for name, each in given(frames).items())
     return [("NMS", describe_options(options)), ("Image", image), ("Input", inputs or [])]
 
 
@@ -73,15 +62,6 @@ def unused_field(choices: Mapping[str, Any], options: Options) -> tuple[str, obj
     if options.fit != "tight":
         reasons["stride"] = "it needs --fit tight"
     if options.classes and (left_out := sorted(dict(options.class_score).keys() - options.classes)):
-        reasons["class_score"] = f"--classes leaves out class {_spelled_value(left_out)}"
+        reasons["class_score"] = f"--classes leaves out class {spelled_value(left_out)}"
     unused = [name for name in given(choices) if name in reasons]
     return "Unused", [f"{flag_of(name)}: {reasons[name]}" for name in unused]
-
-
-def _spelled_value(value: Any, separator: str = ",") -> str:
-    """A number, a list such as `1,2`, or pairs such as `0=0.5,2=0.3`."""
-    if isinstance(value, Mapping):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return separator.join(_spelled_value(each, "=") for each in value)
-    return f"{value:.10g}" if isinstance(value, float) else str(value)

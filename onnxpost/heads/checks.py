@@ -1,98 +1,93 @@
 """What must hold of any detector's outputs if they are read rightly, whatever the image shows."""
 
+import math
+import re
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxpost.heads.facts import Output
-from onnxpost.heads.families import HEADS
 from onnxpost.heads.pictures import ImageSize
 from onnxpost.heads.readings import Reading
+from onnxpost.heads.tuning import CONFIDENT, EXACT, FAR, MANY_ROWS, MOST, MOST_QUERIES, RARE, SEVERE
+from onnxpost.model.values import (
+    are_corners,
+    are_fractions,
+    are_probabilities,
+    follow,
+    may_be_corners,
+)
 from onnxpost.reference.arrays import Array, sigmoid
 from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
 from onnxpost.spec.head import ACTIVATED_COLUMNS, Column, Head, Tensor
 
 Columns = dict[Column, Array]
-_MANY = 50  # rows, enough that a pattern in them is no chance
+# A reading with a doubt is not chosen without an experiment, but may be named.
+DOUBT, FATAL = 1, math.inf
 _END_TO_END_ROWS = 300
-_SHORT_DISTANCE = 10  # from a cell to the side of its box are typically 4 strides, or 40 pixels
-_FEW_PIXELS = 4  # coordinates that never exceed this are not in pixels
-# The share of boxes that may have a negative side. No size is trained on the background, so those
-# that are predicted as they are may be negative there.
-_MOST_INVERTED = {"xyxy": 0.3, "distances": 0.3, "custom": 0.8}
-_LOOKALIKES = ("yolov8-corners", "yolov6", "yolox-decoded")  # have the shapes of commoner heads
-_LAST_OPERATORS = {"yolox-decoded": "Exp", "detr": "MatMul", "rtdetr": "MatMul"}
 _TASKS: dict[str, Column] = {"segment": "coefficients", "pose": "keypoints", "obb": "angle"}
-
-
-class Weight(IntEnum):
-    DOUBT = 0  # the reading is not chosen without an experiment, but may be named
-    AGAINST = 1  # even if it is named, it gives way to one that has no objection
-    FATAL = 2
 
 
 class Objection(NamedTuple):
     text: str
-    weight: Weight = Weight.AGAINST
+    cost: float = SEVERE
     beside_boxes: bool = False  # it is about other columns, so that good boxes do not answer it
-
-    @property
-    def fatal(self) -> bool:
-        return self.weight == Weight.FATAL
-
-
-DOUBT, AGAINST, FATAL = Weight
 
 
 def against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:
     """From a sample of rows, most of which show the background."""
-    head = reading.head
+    head, traits = reading.head, reading.traits if reading.family else None
     for name in filter(head.has, ACTIVATED_COLUMNS):
         values = columns[name]
-        if head.activation == "none" and not _are_probabilities(values):
-            weight = DOUBT if head.name == "boxes" else FATAL  # `boxes` takes scores as they are
-            yield Objection("its scores are not probabilities", weight)
-        elif head.activation != "none" and -100 * values.min() < values.max() <= 1.01:
+        if head.activation == "none" and not are_probabilities(values):
+            cost = DOUBT if traits and traits.takes_any_values else FATAL
+            yield Objection("its scores are not probabilities", cost)
+        elif head.activation != "none" and -values.min() / EXACT < values.max() <= 1 + EXACT:
             yield Objection("its scores are probabilities already")  # not merely logits near 0
     if head.has("label") and ((columns["label"] < 0) | (columns["label"] % 1 != 0)).any():
         yield Objection("its labels are not whole numbers", FATAL)
-    if _is_yolov6(reading) and not (columns["unused"] == 1).all():
+    if traits and traits.has_objectness_of_1 and not np.all(columns.get("unused", 1) == 1):
         yield Objection("its objectness is not always 1", FATAL)
-    filled = columns["box" if head.has("box") else "size"].any(1)
+    filled = _box_codes(columns).any(1)
     if filled.any() and not filled.all() and not columns[head.deciding_column].any():
         yield Objection("only some of its rows hold a box, and none of those a score", DOUBT)
-    if len(columns[head.deciding_column]) < _MANY:
+    if filled.size < MANY_ROWS:
         return
-    if np.median(best_scores(head, columns)) > 0.3:
-        weight = DOUBT if head.activation == "none" else AGAINST  # stand-ins give any probabilities
-        yield Objection("it would find objects everywhere", weight)
+    if np.median(best_scores(head, columns)) > CONFIDENT:
+        cost = DOUBT if head.activation == "none" else SEVERE  # stand-ins give any probabilities
+        yield Objection("it would find objects everywhere", cost)
     if head.has("classes"):
         yield from _against_classes(head, columns)
-    if head.has("coefficients") and _behave_like_classes(columns["coefficients"]):
+    if "coefficients" in columns and _behave_like_classes(columns["coefficients"]):
         yield Objection("its mask coefficients behave like class scores", beside_boxes=True)
-
-
-def _is_yolov6(reading: Reading) -> bool:
-    return reading.family is HEADS["yolov6"]
 
 
 def best_scores(head: Head, columns: Columns) -> Array:
     """The best score of each row."""
+    return np.asarray(class_scores(head, columns).max(1))
+
+
+def class_scores(head: Head, columns: Columns) -> Array:
+    """[n, C], or [n, 1] for rows that hold a label."""
     if head.has("label"):
         head, columns = head.model_copy(update={"num_classes": 1}), columns | {"label": np.zeros(1)}
-    return np.asarray(decode_scores(head, columns).max(1))
+    return decode_scores(head, columns)
+
+
+def _box_codes(columns: Columns) -> Array:
+    codes = [columns[name] for name in ("box", "position", "size") if name in columns]
+    return np.hstack(codes or [columns["keypoints"]])
 
 
 def _against_classes(head: Head, columns: Columns) -> Iterator[Objection]:
     classes = columns["classes"]
-    shares = classes.shape[1] > 1 and abs(classes.sum(1) - 1).max() < 0.02
+    shares = classes.shape[1] > 1 and abs(classes.sum(1) - 1).max() < 2 * EXACT
     if head.background != "none" and head.activation == "none" and not shares:
         yield Objection("its scores do not sum to 1", DOUBT)
     elif head.background != "none" and head.activation != "sigmoid":
         background = 0 if head.background == "first" else classes.shape[1] - 1
-        if (classes.argmax(1) == background).mean() < 0.6:
+        if not np.median(classes.argmax(1) == background):
             yield Objection(f"its {head.background} class is no background", DOUBT)
     elif not head.has("objectness"):
         if shares or head.activation == "softmax":
@@ -100,59 +95,72 @@ def _against_classes(head: Head, columns: Columns) -> Iterator[Objection]:
     elif not shares and head.activation != "softmax":
         # Classes are trained only where there is an object, so elsewhere they are not held down.
         squash = np.asarray if head.activation == "none" else sigmoid
-        if np.median(squash(columns["objectness"])) > 0.2 * np.median(squash(classes.max(1))):
+        if np.median(squash(columns["objectness"])) > CONFIDENT * np.median(squash(classes.max(1))):
             yield Objection("its objectness behaves like one more class", DOUBT)
 
 
 def against_boxes(
-    head: Head, columns: Columns, priors: Array | None, size: ImageSize
+    reading: Reading, columns: Columns, priors: list[Array], size: ImageSize
 ) -> Iterator[Objection]:
-    """From a sample of rows from all over the image, and their priors."""
-    codes = np.hstack([columns[name] for name in ("box", "position", "size") if name in columns])
-    filled = codes.any(1)
-    if not filled.any():
+    """From a sample of rows from all over the image.
+
+    `priors` are those of the rows, in the head's order of anchors and then in the other one.
+    """
+    head, codes = reading.head, _box_codes(columns)
+    if not (filled := codes.any(1)).any():
         return
-    boxes = decode_boxes(head.model_copy(update={"clip": False}), columns, priors, size)[filled]
-    centres = None if priors is None else priors[0][filled]
-    if found := _against_decoded(head, boxes, size) or _against_codes(head, codes[filled], centres):
+    own, cells = next(iter(priors), None), [each[0][filled] for each in priors]
+    boxes = decode_boxes(head.model_copy(update={"clip": False}), columns, own, size)[filled]
+    found = _against_decoded(reading, boxes, cells, size)
+    if not (found or head.box == "keypoints"):
+        found = _against_codes(head, codes[filled], cells)
+    if found:
         yield found
-    if head.keypoints:
-        points = decode_keypoints(head, columns, priors, size)[filled]
+    if head.keypoints and (reading.family or not found):
+        points = decode_keypoints(head, columns, own, size)[filled]
         yield from _against_keypoints(head, columns["keypoints"][filled], points, boxes)
 
 
-def _against_decoded(head: Head, boxes: Array, size: ImageSize) -> Objection | None:
-    extent = np.array(size[::-1])
+def _against_decoded(
+    reading: Reading, boxes: Array, cells: list[Array], size: ImageSize
+) -> Objection | None:
+    head, extent = reading.head, np.array(size[::-1])
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
-    near_image = (abs(centres / extent - 0.5) < 1) & (sides < 4 * extent)
-    if (sides < 0).any(1).mean() > _MOST_INVERTED.get(head.box, 0.1):
+    near_image = (abs(centres / extent - 0.5) < 1) & (sides < FAR * extent)
+    # No size is trained on the background, so one that is predicted as it is may be negative there.
+    if not (may_be_corners(boxes) or (head.coding and head.coding.size == "linear")):
         return Objection("its boxes would have negative sizes")
-    if (~near_image).any(1).mean() > 0.2:
+    if near_image.all(1).mean() < MOST:
         return Objection("its boxes would lie outside the image")
-    if abs(boxes).max() <= _FEW_PIXELS:
-        return Objection("its boxes are not in pixels", DOUBT if head.name == "boxes" else AGAINST)
+    if are_fractions(boxes):
+        lenient = reading.family and reading.traits.takes_any_values
+        return Objection("its boxes are not in pixels", DOUBT if lenient else SEVERE)
+    if cells and not head.coded and reading.facts.is_network:
+        if follow(sides, centres):
+            return Objection("its boxes would grow with their place in the image")
+        if all(np.median(abs(centres - each) / extent) > RARE for each in cells):
+            return Objection("its boxes would not lie at their anchors", DOUBT)
     return None
 
 
-def _against_codes(head: Head, codes: Array, prior_centres: Array | None) -> Objection | None:
+def _against_codes(head: Head, codes: Array, cells: list[Array]) -> Objection | None:
     """From the box columns before any decoding."""
-    if len(codes) > _MANY:
-        if prior_centres is not None and _follow(codes[:, :2], prior_centres):
+    if len(codes) > MANY_ROWS:
+        if head.coded and any(follow(codes[:, :2], each) for each in cells):
             return Objection("its boxes are decoded already")
         takes_sizes = head.box in ("cxcywh", "xywh") and not head.has("angle")
         takes_deltas = head.box == "deltas" and head.has("box") and abs(codes - 0.5).max() < 1
-        if (takes_sizes or takes_deltas) and (codes[:, 2:4] > codes[:, :2]).all(1).mean() > 0.97:
+        if (takes_sizes or takes_deltas) and are_corners(codes):
             return Objection("its boxes are corners")
         if head.bins != 1 and (_are_scores(codes[:, :4]) or _are_scores(codes[:, -4:])):
             return Objection("its bins are not logits")
         if head.box == "distances" and head.bins == 1 and head.priors:
-            in_pixels = head.priors.levels[0][1][0] == (1, 1)
-            if in_pixels and np.median(codes) < _SHORT_DISTANCE:
-                return Objection("its distances are too short to be pixels", DOUBT)
-            if not in_pixels and np.median(codes) > 2 * _SHORT_DISTANCE:
-                return Objection("its distances are too long to be strides", DOUBT)
+            stride, (unit, *_) = head.priors.levels[0]
+            if (np.median(codes) > FAR * stride / 2) != (unit == (1, 1)):
+                wanted = "pixels" if unit == (1, 1) else "strides"
+                return Objection(f"its distances are not in {wanted}", DOUBT)
     if head.coded and head.box != "distances" and head.box_coding.size != "linear":
-        squashed = _are_probabilities(codes[:, :2])
+        squashed = are_probabilities(codes[:, :2])
         if squashed != head.box_sigmoid_applied:
             return Objection(f"its box offsets are {'never' if squashed else 'also'} negative")
     return None
@@ -163,69 +171,57 @@ def _against_keypoints(
 ) -> Iterator[Objection]:
     if head.coded:
         places = codes.reshape(points.shape)[..., :2]
-        if _are_low_logits(places) or (_are_probabilities(places) and head.keypoint_unit != "box"):
+        if _behave_like_classes(places) and head.keypoint_unit != "box":
             yield Objection("its keypoints behave like class scores", beside_boxes=True)
         return
     centres, side = (boxes[:, :2] + boxes[:, 2:]) / 2, np.median(abs(boxes[:, 2:] - boxes[:, :2]))
     away = np.median(abs(points[..., :2] - centres[:, None]), 0) / max(side, 1)
-    in_pixels = abs(points[..., :2]).max(0).min() > _FEW_PIXELS
-    if np.median(away) > 3 or away.max() > 12 or not in_pixels:
+    places = abs(points[..., :2]).reshape(len(points), -1)
+    if away.max() > 2 * FAR or are_fractions(places[:, places.mean(0).argmin()]):
         yield Objection("its keypoints would lie far from their boxes", beside_boxes=True)
-    elif points.shape[2] == 3 and not _are_probabilities(points[..., 2]):
+    elif points.shape[2] == 3 and not are_probabilities(points[..., 2]):
         yield Objection("its keypoints have no scores")
 
 
-def _follow(codes: Array, centres: Array) -> bool:
-    """Whether two columns grow with the place in the image, as only decoded coordinates do."""
-    return bool((np.corrcoef(codes.T, centres.T)[:2, 2:].max(1) > 0.8).all())
-
-
 def _behave_like_classes(values: Array) -> bool:
-    return _are_probabilities(values) or _are_low_logits(values)
-
-
-def _are_low_logits(values: Array) -> bool:
-    return bool(values.mean() < -2.5 and values.mean(0).max() < 0)
+    are_low_logits = sigmoid(values.mean()) < RARE and values.mean(0).max() < 0
+    return are_probabilities(values) or bool(are_low_logits)
 
 
 def _are_scores(values: Array) -> bool:
-    return _are_probabilities(values) and bool(np.median(values) < 0.1)
-
-
-def _are_probabilities(values: Array) -> bool:
-    return bool(values.min() >= -1e-3 and values.max() <= 1.01)
+    return are_probabilities(values) and bool(np.median(values) < RARE)
 
 
 def against_facts(reading: Reading) -> Iterator[Objection]:
     """From the shapes, the operators and the metadata."""
-    head, facts = reading.head, reading.facts
+    head, facts, traits = reading.head, reading.facts, reading.traits
     last = frozenset().union(*(output.last_operators for output in reading.outputs))
     if "grid" in reading.differences and head.priors is None:
         yield Objection("its anchors do not fill the grids of this head")
     if "number of rows" in reading.differences and reading.family:
         yield Objection("it has too many rows to do without NMS", DOUBT)
-    if reading.is_blind and _only_values_could_show(reading):
-        yield Objection(
-            "no values show that it is read so", FATAL if _is_yolov6(reading) else DOUBT
-        )
-    operator = _LAST_OPERATORS.get(reading.nearest.name)
-    if operator and operator not in last and not facts.is_network:
-        yield Objection(f"it does not end in a {operator}", DOUBT)
+    has_lookalike = traits.is_lookalike or (head.keypoints and not facts.keypoints)
+    if reading.is_blind and (
+        head.coded or head.normalised or has_lookalike or reading.is_transposed
+    ):
+        # A few columns may fill a small grid by chance.
+        by_chance = reading.is_transposed and reading.rows < MOST_QUERIES
+        cost = FATAL if traits.has_objectness_of_1 else 2 * SEVERE if by_chance else DOUBT
+        yield Objection("no values show that it is read so", cost)
+    if traits.is_lookalike and not (facts.is_network or (traits.marks or last) <= last):
+        yield Objection("its last operators do not show that it is read so", DOUBT)
     picks = last & {"TopK", "ArgMax"} or facts.end_to_end
-    if head.has("label") and not (picks or _END_TO_END_ROWS in reading.outputs[0].shape):
+    if head.has("label") and not (picks or reading.rows == _END_TO_END_ROWS):
         yield Objection("nothing shows that it picks a label for each row", DOUBT)
     yield from _against_task(head, facts.task, rotates={"Cos", "Sin"} <= last)
+    first_level = next(head.by_level(reading.outputs))
     for output in reading.unread if head.coded else ():
-        if any(_has_anchors_of(output, *read) for read in next(head.by_level(reading.outputs))):
+        if any(_has_anchors_of(output, *read) for read in first_level):
             yield Objection(f"it does not explain {output.name}", DOUBT)
-
-
-def _only_values_could_show(reading: Reading) -> bool:
-    """Whether a commoner head has the same shapes."""
-    head = reading.head
-    unstated_keypoints = head.keypoints is not None and not reading.facts.keypoints
-    lookalike = reading.nearest.name in _LOOKALIKES or unstated_keypoints
-    return head.coded or head.normalised or lookalike or reading.is_transposed
+    # Where nothing else tells two outputs of one shape apart, their names may.
+    for tensor, output in first_level if reading.named and not facts.ordered else ():
+        if tensor.columns == ("box",) and re.search("(?i)score|conf|prob|class|cls", output.name):
+            yield Objection(f"it takes {output.name} for boxes", EXACT)
 
 
 def _has_anchors_of(output: Output, tensor: Tensor, other: Output) -> bool:
@@ -238,18 +234,11 @@ def _has_anchors_of(output: Output, tensor: Tensor, other: Output) -> bool:
 def _against_task(head: Head, task: str | None, rotates: bool) -> Iterator[Objection]:
     column = _TASKS.get(task or "")
     if column and not head.has(column):
-        weight = FATAL if column == "angle" and head.coded else AGAINST
-        yield Objection(f"the metadata has the task {task}", weight)
+        cost = FATAL if column == "angle" and head.coded else SEVERE
+        yield Objection(f"the metadata has the task {task}", cost)
     elif task == "detect" and (head.has("angle") or head.has("coefficients")):
         yield Objection("the metadata has the task detect")
     elif not column and head.has("angle") and not rotates:
         yield Objection("its boxes are not rotated", DOUBT)
     elif not task and rotates and head.priors and not (head.has("angle") or head.coded):
         yield Objection("its boxes are rotated")
-
-
-def has_named_classes(reading: Reading) -> bool:
-    """Whether the metadata names as many classes as the head has, with or without a background."""
-    head = reading.head
-    counts = head.num_classes, head.foreground.stop - head.foreground.start
-    return reading.facts.named_classes in counts

@@ -93,7 +93,7 @@ def _reading(head: Head, grid: Grid, fit: Fit, facts: Facts, family: Head | None
         for stride, shapes in grid.priors.levels
     )
     priors = grid.priors.model_copy(update={"sizes": sizes})
-    return replace(reading.changed(priors=priors), guessed_sizes=True)
+    return replace(reading.changed(priors=priors), sizes="placeholder")
 
 
 def with_stock_anchors(reading: Reading) -> list[Reading]:
@@ -104,11 +104,9 @@ def with_stock_anchors(reading: Reading) -> list[Reading]:
     coding = head.box_coding, head.weights
     stock = [h.priors for h in _stock_anchors() if (h.box_coding, h.weights) == coding]
     return [
-        replace(
-            reading.changed(priors=priors.model_copy(update={"sizes": sizes})), guessed_sizes=False
-        )
+        replace(reading.changed(priors=priors.model_copy(update={"sizes": sizes})), sizes="stock")
         for sizes in dict.fromkeys(each.sizes for each in stock if each and each.sizes)
-        if [*map(len, sizes)] == [*map(len, priors.sizes)]
+        if [*map(len, sizes)] == [*map(len, priors.sizes)] and sizes != priors.sizes
     ]
 
 

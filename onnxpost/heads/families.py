@@ -1,6 +1,6 @@
 """The built-in heads: named combinations of parts. A name's first entry is its usual form."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxpost.heads import parts
 from onnxpost.heads.parts import Part, keypoint_coding, tensors, with_priors
@@ -40,13 +40,16 @@ _RAW_POSE = keypoint_coding("centre", "prior", 2, -0.5) | {"bins": 16}
 _YOLOV10: Part = {"defaults": {"nms": "none"}}
 _YOLOV5_RAW = parts.YOLOV5 | {"defaults": {"iou": 0.45}}
 _YOLOV5 = _YOLOV5_RAW | {"box": "cxcywh"}
-_YOLOV5_FACE = with_priors(_YOLOV5_RAW, sizes=parts.YOLO_ANCHORS["face"]) | _LOGITS
+_FACES: Part = {"defaults": {"score": 0.6, "iou": 0.5}}
+_YOLOV5_FACE = with_priors(_YOLOV5_RAW, sizes=parts.YOLO_ANCHORS["face"]) | _LOGITS | _FACES
 _YOLOV5_FACE |= keypoint_coding("cell", "prior")
+_DARKNET = _defaults(0.25, 0.45, _image("stretch", 0, 255))
 _YOLOV2 = with_priors(parts.YOLOV3, sizes=parts.YOLO_ANCHORS["yolov2-voc"])
 _YOLOV2 |= {"activation": "softmax"} | _defaults(0.3, 0.45, _image("stretch", 0, 255))
 _FASTESTV2 = with_priors(parts.YOLOV5, sizes=parts.YOLO_ANCHORS["fastestv2"])
 _FASTESTV2 |= {"shared_classes": True} | _defaults(0.3, 0.4, _BGR_0_TO_1)
-_FASTESTDET = parts.FASTESTDET | {"powers": (0.6, 0.4)} | _defaults(0.65, 0.45, _BGR_0_TO_1)
+_FASTESTDET = parts.FASTESTDET | {"powers": (0.6, 0.4)}
+_FASTESTDET |= _defaults(0.65, 0.45, _BGR_0_TO_1, agnostic=True)
 _YOLOX = parts.YOLOX | _defaults(0.3, 0.45, _image("corner", 0, 1, "bgr", fill=114))
 _PICODET = parts.BINS | _defaults(0.4, 0.5, _IMAGENET)
 # With other bins, a third map is more likely the angle of a rotated YOLO.
@@ -61,13 +64,14 @@ _RTMDET = parts.RTMDET | _LOGITS
 _RTMDET |= _defaults(0.3, 0.65, _BGR_IMAGENET | {"fit": "corner", "fill": 114})
 _ULTRAFACE_RAW = parts.ULTRAFACE | _BACKGROUND | _defaults(0.7, 0.3, _image("stretch", 127, 128))
 _ULTRAFACE = _ULTRAFACE_RAW | {"box": "xyxy", "weights": (1, 1, 1, 1), "normalised": True}
-_CAFFE_FACE = _BACKGROUND | _defaults(0.6, 0.4, _image("corner", CAFFE_MEAN, 1, "bgr"))
-_RETINAFACE = parts.RETINAFACE | _CAFFE_FACE | {"keypoint_gain": 0.1}
+_CAFFE = _image("corner", CAFFE_MEAN, 1, "bgr")
+_RETINAFACE = parts.RETINAFACE | _BACKGROUND | {"keypoint_gain": 0.1} | _defaults(0.6, 0.4, _CAFFE)
+_FACEBOXES = parts.FACEBOXES | _BACKGROUND | _defaults(0.6, 0.3, _CAFFE, max_det=750)
 _SCRFD = {"box": "distances"} | _defaults(0.5, 0.4, _image("corner", 127.5, 128))
 _YUNET = with_priors(parts.YOLOX, sides="pooled") | {"square_root": True}
-_YUNET |= _defaults(0.6, 0.3, _image("corner", 0, 1, "bgr"))
+_YUNET |= _defaults(0.9, 0.3, _image("corner", 0, 1, "bgr"))
 _YUNET_2021 = _YUNET | with_priors(parts.SLIM_FACE, sides="pooled") | _BACKGROUND
-_YUNET_2021 |= {"keypoint_gain": 0.1}
+_YUNET_2021 |= {"keypoint_gain": 0.1} | _defaults(0.6, 0.3, _image("stretch", 0, 1, "bgr"))
 _BLAZEFACE = _LOGITS | _defaults(0.5, 0.3, _SIGNED | {"fit": "letterbox"})
 _CENTERFACE = with_priors(parts.YOLOX, offset=0.5) | keypoint_coding("box", "box")
 _CENTERFACE |= {"y_first": True} | _defaults(0.35, 0.3, _image("corner", 0, 1))
@@ -76,7 +80,7 @@ _SOFTMAX = _BACKGROUND | {"activation": "softmax", "max_growth": 62.5}
 _VGG = _image("stretch", CAFFE_MEAN[::-1], 1)
 _SSD = parts.SSD | _SOFTMAX | _torchvision(0.01, 0.45, _VGG, 200, 400, "class")
 _SSDLITE = parts.SSDLITE | _SOFTMAX | _torchvision(0.001, 0.55, _SIGNED, 300, 300, "class")
-_TENSORFLOW_SSD = parts.TENSORFLOW_SSD | _BACKGROUND | _defaults(0.3, 0.6, _SIGNED)
+_TENSORFLOW = _BACKGROUND | _defaults(0.3, 0.6, _SIGNED)
 _EFFICIENTDET = parts.efficientdet(4) | _defaults(0.3, 0.5, _PADDED_IMAGENET)
 _RETINANET = parts.RETINANET | _LOGITS | {"max_growth": 62.5}
 _RETINANET |= _torchvision(0.05, 0.5, _PADDED_IMAGENET, 300, 1000, "level")
@@ -87,6 +91,8 @@ _QUERIES: Part = {"box": "cxcywh", "normalised": True}
 _DETR = _QUERIES | {"activation": "softmax", "background": "last"}
 _DETR["defaults"] = {"nms": "none", "score": 0.5} | _IMAGENET
 _UNSUPPRESSED: Part = {"nms": "none", "score": 0.5, "multi_label": True}
+_CLIP = _image("stretch", (122.771, 116.746, 104.094), (68.501, 66.632, 70.323))
+_OWLVIT = _QUERIES | _LOGITS | {"defaults": {"nms": "none", "score": 0.1} | _CLIP}
 _RTDETR = _QUERIES | {"defaults": _UNSUPPRESSED | _image("stretch", 0, 255)}
 
 
@@ -123,9 +129,10 @@ _FORMS = [
     _form("yolov5", _YOLOV5, "BNC", "box objectness classes"),
     _form("yolov5-seg", _YOLOV5, "BNC", "box objectness classes coefficients"),
     _form("yolov5-pose", _YOLOV5, "BNC", "box objectness classes keypoints"),
-    _form("yolov5-face", _YOLOV5, "BNC", "box objectness keypoints classes"),
+    _form("yolov5-face", _YOLOV5, "BNC", "box objectness keypoints classes", **_FACES),
     *_yolov5_maps("yolov5-raw"),
-    _form("yolov5-raw", _YOLOV5_RAW | parts.YOLOV3_LOGITS, "BHWAC", "box objectness classes"),
+    _form("yolov5-raw", parts.YOLOV3_LOGITS | _DARKNET, "BHWAC", "box objectness classes"),
+    _form("darknet", parts.YOLOV3 | _DARKNET | _LOGITS, "BCHW", "box objectness classes"),
     _form("yolov5-face-raw", _YOLOV5_FACE, "BAHWC", "box objectness keypoints classes"),
     _form("yolov6", _YOLOV5, "BNC", "box unused classes", priors=parts.CENTRED),
     _form("yolov2", _YOLOV2, "BCHW", "box objectness classes"),
@@ -148,7 +155,7 @@ _FORMS = [
     _form("ultraface-raw", _ULTRAFACE_RAW, "BNC", "classes", "box"),
     _form("retinaface", _RETINAFACE, "BNC", "box", "classes", "keypoints"),
     _form("retinaface", _RETINAFACE, "BNC", "box", "classes", "keypoints", activation="softmax"),
-    _form("faceboxes", parts.FACEBOXES | _CAFFE_FACE, "BNC", "box", "classes"),
+    _form("faceboxes", _FACEBOXES, "BNC", "box", "classes"),
     *(
         _form("scrfd", with_priors(_SCRFD, per_cell=per_cell), "BNC", *columns)
         for per_cell in (2, 1)
@@ -166,13 +173,18 @@ _FORMS = [
     _form("centerface", _CENTERFACE, "BCHW", "classes", "size", "position", "keypoints"),
     _form("ssd", _SSD, "BNC", "classes", "box"),
     _form("ssdlite", _SSDLITE, "BNC", "classes", "box"),
-    _form("tensorflow-ssd", _TENSORFLOW_SSD | _LOGITS, "BNC", "classes", "box"),
-    _form("tensorflow-ssd", _TENSORFLOW_SSD, "BNC", "classes", "box"),
+    *(
+        _form("tensorflow-ssd", priors | _TENSORFLOW | scores, "BNC", "classes", "box")
+        for priors in (parts.TENSORFLOW_SSD, parts.TENSORFLOW_FPN)
+        for scores in (_LOGITS, {})
+    ),
     _form("efficientdet", _EFFICIENTDET, "BNC", "classes", "box"),
     _form("retinanet", _RETINANET, "BNC", "classes", "box"),
     _form("fcos", _FCOS, "BNC", "classes", "box", "centreness"),
     _form("detr", _DETR, "BNC", "classes", "box"),
     _form("rtdetr", _RTDETR | _LOGITS, "BNC", "classes", "box"),
+    _form("rtdetr-seg", _RTDETR | _LOGITS, "BNC", "classes", "box", query_masks=True),
+    _form("owlvit", _OWLVIT, "BNC", "classes", "box"),
     _form("rtdetr", _RTDETR, "BNC", "box classes"),
     _form("rtdetr", _RTDETR, "BNC", "box score label"),
     _form("rtdetr", _RTDETR, "BNC", "box", "score", "label", box="xyxy", normalised=False),
@@ -191,14 +203,59 @@ HEADS: dict[str, Head] = {}
 for _head in RECOGNISABLE + _PRESETS:
     HEADS.setdefault(_head.name, _head)
 
-# What tells apart families that are otherwise made of the same parts.
-USUAL_COUNTS: dict[str, dict[str, tuple[int, ...]]] = {
-    "picodet": {"levels": (4,), "bins": (8,)},
-    "nanodet": {"levels": (3,), "bins": (8, 11)},
-    "nanodet-plus": {"levels": (4,), "bins": (8,)},
-    "yolov8-cut": {"bins": (1, 16)},
-    "yolov8-cut-sigmoid": {"bins": (1, 16)},
+
+class Traits(NamedTuple):
+    """What is known of a family besides its decoding and its defaults."""
+
+    # What tells apart families that are otherwise made of the same parts.
+    levels: tuple[int, ...] = ()
+    bins: tuple[int, ...] = ()
+    lacks: str | None = None  # an operator that its networks do not have
+    reads_text: bool = False
+    is_lookalike: bool = False  # a commoner family has its shapes, so only values can show it
+    has_objectness_of_1: bool = False  # in its unused column
+    takes_any_values: bool = False  # it stands for no network, and so has no makers
+    # With its number of anchors, these show its network behind any other decoding.
+    marks: frozenset[str] | None = None
+    # Its makers' conventions that the defaults cannot hold.
+    # The pixels behind wide first filters, which show a backbone that was trained elsewhere.
+    borrowed_scaling: Part | None = None
+    unpadded_size: tuple[int, int] | None = None  # photos keep their aspect ratio within it
+    may_skip_single_class: bool = False  # YOLOv7 never trains the column of a lone class
+    may_be_normalised: bool = False  # as exports for TensorFlow Lite are
+
+
+_BY_ANCHORS_ALONE = Traits(marks=frozenset())
+_DFL = Traits(bins=(1, 16))
+_YOLO = Traits(may_be_normalised=True)
+_TRANSFORMER = Traits(is_lookalike=True, marks=frozenset({"MatMul"}))
+_QUERY_FAMILY = _TRANSFORMER._replace(borrowed_scaling={"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
+TRAITS = {name: _YOLO for name in HEADS if name.startswith("yolo")} | {
+    "boxes": Traits(takes_any_values=True),
+    "yolov8": _YOLO._replace(marks=frozenset({"16 bins"})),
+    "yolov8-corners": _YOLO._replace(is_lookalike=True),
+    "yolov8-cut": _DFL,
+    "yolov8-cut-sigmoid": _DFL,
+    "yolov5": _YOLO._replace(marks=frozenset({"Pow"}), may_skip_single_class=True),
+    **dict.fromkeys(
+        ["yolov5-raw", "yolov5-stock", "yolov7-stock"], Traits(may_skip_single_class=True)
+    ),
+    "yolov6": _YOLO._replace(is_lookalike=True, has_objectness_of_1=True),
+    "yolox-decoded": _YOLO._replace(is_lookalike=True, marks=frozenset({"Exp"})),
+    "picodet": Traits(levels=(4,), bins=(8,)),
+    "nanodet": Traits(levels=(3,), bins=(8, 11), lacks="GlobalAveragePool"),
+    "nanodet-plus": Traits(levels=(4,), bins=(8,)),
+    **dict.fromkeys(["ultraface", "faceboxes", "blazeface", "tensorflow-ssd"], _BY_ANCHORS_ALONE),
+    "detr": _TRANSFORMER._replace(unpadded_size=(800, 1333)),
+    "rtdetr": _QUERY_FAMILY,
+    "rtdetr-seg": _QUERY_FAMILY,
+    "owlvit": _TRANSFORMER._replace(reads_text=True),
 }
+
+
+def traits_of(head: Head) -> Traits:
+    return TRAITS.get(head.extends or head.name, Traits())
+
 
 # Names that stand for other families too.
 RELATIVES = {
@@ -210,6 +267,7 @@ RELATIVES = {
     "yolo26": ("yolov10", "yolov8"),
     "ssd": ("ssd", "ssdlite"),
     "yolos": ("detr",),
+    "rfdetr": ("rtdetr",),
 }
 
 

@@ -39,6 +39,10 @@ def fits(head: Head, levels: Sequence[Level], facts: Facts, any_axes: bool) -> I
             return
         prototypes = (max(reversed(maps), key=lambda each: math.prod(each.shapes_seen[0][2:])),)
         head = head.model_copy(update={"coefficients": prototypes[0].shapes_seen[0][1]})
+        if head.query_masks and all(
+            head.coefficients not in o.shape[1:2] for o in facts.outputs if len(o.shape) == 3
+        ):
+            return
     tables = [
         [t for t in tables_of(facts, level, head.shared_classes) if t.output not in prototypes]
         for level in levels
@@ -206,7 +210,7 @@ def _wrong_anchors(head: Head, facts: Facts) -> str:
     if head.priors is None or not head.coded:
         return "the outputs differ in their number of anchors"
     if not (sizes := (head.input_size,) if head.input_size else facts.image_sizes):
-        return "the model takes no image, and no usual size gives these grids (set input_size)"
+        return "no image can be fed to it, and no usual size gives these grids (set input_size)"
     on = "on {1}×{0}".format(*sizes[0])
     if head.priors.strides is None:
         return f"the outputs fill no pyramid of grids {on}"

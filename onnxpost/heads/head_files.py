@@ -25,6 +25,7 @@ class Wanted(NamedTuple):
     any_axes: bool  # the order of the axes is left to the model
     built_in: bool  # so are the units, the anchors and the coding of keypoints
     defaults: Mapping[str, Any]  # those that the user wrote
+    stated: bool = False  # it is the model's own decoding, which is not put to any test
 
 
 def look_up(source: HeadSource) -> Wanted:
@@ -71,7 +72,7 @@ def _from_keys(keys: dict[str, Any], source: str) -> list[Head]:
 
 _COMMENTS = {
     "tensors": "each output of one level, or of all levels joined, and what its columns hold",
-    "box": "xyxy, xywh, cxcywh, deltas, distances, yolov3, yolov5 or custom",
+    "box": "xyxy, xywh, cxcywh, deltas, distances, yolov3, yolov5, keypoints or custom",
     "coding": "centre = prior's centre + centre(t) * unit; size = size(t) * prior's size",
     "y_first": "y comes before x, and height before width",
     "normalised": "boxes are fractions of the image",

@@ -1,72 +1,54 @@
-"""How well detections land on known objects, and how well they follow a subject between views."""
+"""How well decoded boxes agree with known ones: drawn, labelled, expected, or in another view."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxpost.heads.pictures import Picture
+from onnxpost.heads.reproduction import overlaps, overlaps_to_a_pixel
+from onnxpost.heads.tuning import (
+    CONFIDENT,
+    ENOUGH,
+    EXACT,
+    FINALISTS,
+    FLOOR,
+    LOOSE,
+    NEAR,
+    NONSENSE,
+    TWIN_IOU,
+)
 from onnxpost.reference.arrays import Array
 
-CONFIDENT = 0.25
-FEWEST_HITS = 3
-MANY_BOXES = 8
-# Sound detectors reach these, and more of either proves nothing.
-GOOD_PURITY, _GOOD_CONFIDENCE = 0.6, 0.4
-_HIT = 0.6  # IoU with a known object
-_AS_GOOD_AS_ANY = 0.8  # detectors differ in where they let a face or a hand end
-_BEST_FEW = 64
-_SAME_OBJECT = 0.5  # IoU between two boxes of one view
+_SAME_OBJECT = 0.5  # the IoU from which AP counts a box as found
 
 
-class Detections(NamedTuple):
+class TopRows(NamedTuple):
     """Anchors of several pictures, best first."""
 
     pictures: Array  # [n], the place of each one's picture
-    anchors: Array
     scores: Array
-    shares: Array  # of the best class, in the sum of all class scores
+    class_scores: Array  # [n, k], those of its best few classes
     boxes: Array  # [n, 4]
-    keypoints: Array | None  # [n, P, 2 or 3], where their coding is to be tested
+    keypoints: Array | None = None  # [n, P, 2 or 3], where their coding is to be tested
+    priors: Array | None = None  # [n], the number of each one's prior size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measurement:
-    """Means are over the best anchors, weighted by their scores."""
-
-    hits: int = 0  # drawn objects that a confident box lies on
-    accuracy: float = 0  # mean IoU with the drawn objects
-    followed: int = 0  # confident boxes that are found again in another view
-    agreement: float = 0  # mean IoU with the same box in another view
+    agreement: float = 0  # with the known boxes, from 0 to 1
     confident: int = 0  # boxes, after suppression
-    confidence: float = 0  # the mean score of the best few
-    purity: float = 1  # mean share of the best class
-    keypoint_error: float | None = None  # between views, as a fraction of the box
-    quality: float = 0  # accuracy and agreement in one number, from 0 to 1
-    yields: tuple[float, ...] = ()  # for each subject: its scores, weighted by agreement
+    is_confirmed: bool = False  # the agreement is high, and rests on enough boxes
+    likelihood: float = EXACT**2  # what it adds to a score; the same for all that show nothing
+    gains: Array = field(default_factory=lambda: np.zeros(1))  # how well each object was found
+    keypoint_error: float = 0  # between views, as a fraction of the box
 
     @property
-    def on_objects(self) -> bool:
-        """Whether the known objects bear the reading out."""
-        return self.hits >= FEWEST_HITS and self.accuracy >= 0.55 and self.agreement >= 0.6
-
-    @property
-    def confirmed(self) -> bool:
-        """Whether they do, or else the agreement between views does."""
-        return self.on_objects or (self.followed >= 2 * FEWEST_HITS and self.agreement >= 0.72)
-
-    @property
-    def is_astray(self) -> bool:
-        """Whether many confident boxes follow nothing."""
-        return self.confident >= MANY_BOXES and self.quality < 0.25
-
-    @property
-    def merit(self) -> float:
-        """What readings are ranked by: the quality, lowered for weak or undecided scores."""
-        sureness = min(self.confidence / _GOOD_CONFIDENCE, 1) * min(self.purity / GOOD_PURITY, 1)
-        return float(self.quality * sureness**0.5)
+    def is_nonsense(self) -> bool:
+        """Whether it finds much, and what it finds agrees with nothing."""
+        return self.confident >= 2 * ENOUGH and self.agreement < NONSENSE
 
 
 class Subject(NamedTuple):
@@ -74,7 +56,6 @@ class Subject(NamedTuple):
 
     rows: Array  # their places among all detections
     views: Array
-    whole: Array  # whether the picture shows all of the subject
     boxes: Array
     keypoints: Array | None
 
@@ -89,7 +70,7 @@ def _views(pictures: tuple[Picture, ...]) -> tuple[Array, Array, Array, Array]:
     return np.array([at for at, _ in views]), subjects, regions, mirrored
 
 
-def subjects(found: Detections, pictures: Sequence[Picture]) -> Iterator[Subject]:
+def subjects(found: TopRows, pictures: Sequence[Picture]) -> Iterator[Subject]:
     """The detections by the subject that their centres lie on."""
     places, numbers, regions, mirrored = _views(tuple(pictures))
     centres = (found.boxes[:, None, :2] + found.boxes[:, None, 2:]) / 2
@@ -106,24 +87,15 @@ def subjects(found: Detections, pictures: Sequence[Picture]) -> Iterator[Subject
     boxes = on_subject(found.boxes.reshape(-1, 2, 2)).reshape(-1, 4)
     boxes = np.where(mirrored[views, None], boxes[:, [2, 1, 0, 3]], boxes)
     points = None if found.keypoints is None else on_subject(found.keypoints[..., :2])
-    whole = regions[:, :2].min(1) >= 0
     own = np.where(inside.any(1), numbers[views], -1)
     for number in range(numbers.max() + 1):
         rows = np.flatnonzero(own == number)
         own_points = None if points is None else points[rows]
-        yield Subject(rows, views[rows], whole[views[rows]], boxes[rows], own_points)
+        yield Subject(rows, views[rows], boxes[rows], own_points)
 
 
-def overlaps(a: Array, b: Array) -> Array:
-    """IoU [n, m]. Unlike the reference's, it spends no time on infinite boxes."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    shared = sides[..., 0].clip(0) * sides[..., 1].clip(0)
-    areas = [(each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b)]
-    return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12))
-
-
-def on_objects(found: Detections, pictures: Sequence[Picture]) -> tuple[Array, Array]:
-    """For each detection, its best IoU with a drawn object, and that object. NaN on a photo."""
+def on_objects(found: TopRows, pictures: Sequence[Picture]) -> tuple[Array, Array]:
+    """For each detection, its best IoU with a known box, and that box's number from 1; or NaN."""
     counts = np.array([len(picture.objects) for picture in pictures])
     objects = np.concatenate([np.zeros((1, 4)), *(each.objects for each in pictures)])
     own = found.pictures[:, None] == np.r_[-1, np.repeat(np.arange(len(pictures)), counts)]
@@ -132,59 +104,102 @@ def on_objects(found: Detections, pictures: Sequence[Picture]) -> tuple[Array, A
 
 
 @np.errstate(all="ignore")
-def promise(found: Detections, pictures: Sequence[Picture]) -> float:
-    """How well the best few boxes lie on drawn objects or, on photos, on their neighbours."""
-    if not len(found.scores):
+def estimate(found: TopRows, pictures: Sequence[Picture]) -> float:
+    """A quick stand-in for `measure`: how well the best boxes lie on objects, or on each other."""
+    best = TopRows(*(each[:FINALISTS] for each in found[:4]))
+    if not len(best.scores):
         return 0
-    best = Detections(*(None if each is None else each[:_BEST_FEW] for each in found))  # type: ignore[arg-type]
     accuracy = on_objects(best, pictures)[0]
     if np.isnan(accuracy).any():
         table = overlaps(best.boxes, best.boxes) * (best.pictures[:, None] == best.pictures)
-        accuracy = np.where(np.isnan(accuracy), (table - np.eye(len(table))).max(1), accuracy)
-    sureness = min(best.scores.mean(), 0.5)
-    return float(np.nan_to_num(accuracy * best.shares**0.5).mean() * sureness**0.5)
+        accuracy = (table - np.eye(len(table))).max(1)
+    return float(np.nan_to_num(accuracy * best.scores.clip(0, 2 * CONFIDENT)).mean())
 
 
 @np.errstate(all="ignore")
-def measure(found: Detections, pictures: Sequence[Picture]) -> Measurement:
-    """Everything that speaks for a reading whose detections on `pictures` these are."""
+def measure(found: TopRows, pictures: Sequence[Picture]) -> Measurement:
+    """What speaks for a hypothesis whose best anchors on `pictures` these are."""
+    if (known := pictures[0].known) is None:
+        result = _on_views(found, pictures) if len(found.scores) else Measurement()
+    else:
+        limits = np.array([each.pixels.shape[1::-1] * 2 for each in pictures])
+        found = found._replace(boxes=found.boxes.clip(0, limits[found.pictures]))
+        result = (_on_labels if known.scores is None else _on_expected)(found, pictures)
+    if not result.is_confirmed:
+        return result
+    # Columns that are mistaken for classes score about as high as the true one.
+    class_margin = _mean(found.scores**2 / (found.class_scores**2).sum(1), found.scores)
+    return replace(result, likelihood=result.likelihood * min(class_margin / FLOOR, 1))
+
+
+def _on_expected(found: TopRows, pictures: Sequence[Picture]) -> Measurement:
+    """For each expected detection, how close the nearest anchor comes in box and in score."""
+    closeness = []
+    for at, picture in enumerate(pictures):
+        assert picture.known is not None and picture.known.scores is not None
+        own, expected = found.pictures == at, picture.known.scores
+        table = overlaps_to_a_pixel(picture.objects, found.boxes[own])
+        gaps = abs(found.class_scores[own] - expected[:, None, None]).min(2)
+        # An anchor with the same box and a higher score would have been reported in its place.
+        highest = ((overlaps(picture.objects, picture.objects) > _SAME_OBJECT) * expected).max(1)
+        excess = ((table > TWIN_IOU) * found.scores[own]).max(1, initial=0) - highest
+        table = table * (1 - np.maximum(gaps, excess[:, None]))
+        closeness.append(table.max(1, initial=0))
+    errors = 1 - np.concatenate(closeness)
+    gains = EXACT / (EXACT + errors)
+    return Measurement(
+        1 - errors.mean(), len(errors), 1 - errors.mean() >= FLOOR, gains.mean(), gains
+    )
+
+
+def _on_labels(found: TopRows, pictures: Sequence[Picture]) -> Measurement:
+    """For each labelled object, its share of the AP over all classes, times its box's IoU."""
+    leading = np.zeros(len(found.scores), bool)
+    for at in range(len(pictures)):
+        own = found.boxes[found.pictures == at]
+        leading[found.pictures == at] = ~np.tril(overlaps(own, own) > _SAME_OBJECT, -1).any(1)
+    accuracy, objects = (each[leading] for each in on_objects(found, pictures))
+    hit, first = np.unique(objects * (accuracy > _SAME_OBJECT), return_index=True)
+    hit, first = hit[hit > 0], first[hit > 0]
+    gains = np.zeros(sum(len(each.objects) for each in pictures))
+    gains[hit - 1] = (first.argsort().argsort() + 1) / (first + 1) * accuracy[first]
+    scores = found.scores[leading]
+    agreement = _mean((accuracy / LOOSE).clip(0, 1), scores)
+    enough = (scores[first] > CONFIDENT).sum() >= ENOUGH
+    confident = int((scores > CONFIDENT).sum())
+    return Measurement(agreement, confident, enough and agreement >= FLOOR, gains.mean(), gains)
+
+
+def _on_views(found: TopRows, pictures: Sequence[Picture]) -> Measurement:
+    """How well boxes lie on drawn objects, and follow a subject from one view to another."""
     count, scores = len(found.scores), found.scores
-    if not count:
-        return Measurement()
     # A box on no subject agrees with nothing. One whose subject is found only once is not tested.
-    agreement, errors, leading = np.zeros(count), np.full(count, np.nan), np.ones(count, bool)
-    yields = []
+    following, errors, leading = np.zeros(count), np.full(count, np.nan), np.ones(count, bool)
+    views = np.full(count, -1)
     for subject in subjects(found, pictures):
         rows, table = subject.rows, overlaps(subject.boxes, subject.boxes)
-        same_view = subject.views[:, None] == subject.views
+        views[rows], same_view = subject.views, subject.views[:, None] == subject.views
         leading[rows] = ~np.tril(same_view & (table > _SAME_OBJECT), -1).any(1)
         table = table * (~same_view & leading[rows])
-        agreement[rows] = np.nan if same_view.all() else table.max(1)
-        yields.append(float(np.nansum((scores**2 * (2 * agreement - 1) * leading)[rows])))
+        following[rows] = np.nan if same_view.all() else table.max(1)
         if subject.keypoints is not None and not same_view.all():
-            best = np.flatnonzero(agreement[rows] > _SAME_OBJECT)[:16]
+            best = np.flatnonzero(leading[rows] & (following[rows] > _SAME_OBJECT))
             points, partners = subject.keypoints[best], subject.keypoints[table.argmax(1)[best]]
             errors[rows[best]] = _keypoint_errors(subject.boxes[best], points, partners)
-    accuracy, objects = on_objects(found, pictures)
-    confident = leading & (scores > CONFIDENT)
+    both = np.stack([following, (on_objects(found, pictures)[0] / LOOSE).clip(0, 1)])
+    values = np.nansum(both, 0) / np.isfinite(both).sum(0)
+    agreement, confident = _mean(values, scores), leading & (scores > CONFIDENT)
+    is_confirmed = agreement >= FLOOR and (confident & (values >= FLOOR)).sum() >= ENOUGH
+    error = float(np.nanmedian(errors)) if np.isfinite(errors).any() else 0
+    gains = np.zeros(sum(len(each.views) for each in pictures) + 1)
+    np.maximum.at(gains, views, np.nan_to_num(values) * scores * agreement)
+    likelihood = agreement**2 * (1 - min(error, 2 * NEAR)) if is_confirmed else EXACT**2
+    return Measurement(agreement, int(confident.sum()), is_confirmed, likelihood, gains[:-1], error)
 
-    def mean(values: Array) -> float:
-        weights = scores**2 * np.isfinite(values)
-        return float(np.nansum(values * weights) / max(weights.sum(), 1e-30))
 
-    on_target = np.where(np.isnan(accuracy), agreement, np.minimum(accuracy / _AS_GOOD_AS_ANY, 1))
-    return Measurement(
-        hits=len(np.unique(objects[confident & (accuracy > _HIT)])),
-        accuracy=mean(accuracy),
-        followed=int((confident & (agreement > 0.7)).sum()),
-        agreement=mean(agreement),
-        confident=int(confident.sum()),
-        confidence=float(scores[leading][:3].sum() / 3),
-        purity=mean(found.shares),
-        keypoint_error=float(np.nanmedian(errors)) if np.isfinite(errors).any() else None,
-        quality=0.6 * mean(agreement) + 0.4 * mean(on_target),
-        yields=tuple(yields),
-    )
+def _mean(values: Array, scores: Array) -> float:
+    weights = scores**2 * np.isfinite(values)
+    return float(np.nansum(values * weights) / max(weights.sum(), 1e-30))
 
 
 def _keypoint_errors(boxes: Array, points: Array, partners: Array) -> Array:
@@ -193,6 +208,6 @@ def _keypoint_errors(boxes: Array, points: Array, partners: Array) -> Array:
     # To the nearest one, since a mirror exchanges left and right.
     distances = np.linalg.norm(points[:, :, None] - partners[:, None], axis=3).min(2)
     centres = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
-    near = np.median(abs(points - centres).max(2), 1) < 0.6 * sides
-    apart = (points.std(1).min(1) > 0.03 * sides) | (points.shape[1] < 3)
+    near = np.median(abs(points - centres).max(2), 1) < (0.5 + NEAR) * sides
+    apart = (np.ptp(points, axis=1).min(1) > NEAR * sides) | (points.shape[1] < 3)
     return np.where(near & apart, np.median(distances, 1) / sides, 1)

@@ -146,6 +146,13 @@ FCOS: Part = {"box": "distances", "priors": {"strides": _PYRAMID, "step": "sprea
 RETINANET = with_priors(FCOS, sizes=[_retinanet_sizes(4 * s) for s in _PYRAMID]) | {"box": "deltas"}
 
 
+_FPN_SIZES = [
+    [_oblong(4 * stride * scale, ratio) for ratio in (1, 2, 0.5) for scale in (1, 2**0.5)]
+    for stride in _PYRAMID
+]
+TENSORFLOW_FPN = with_priors(VARIANCES, strides=_PYRAMID, sizes=_FPN_SIZES) | {"y_first": True}
+
+
 def efficientdet(scale: int) -> Part:
     """Nine priors a cell, the smallest `scale` strides wide."""
     sizes = [_efficientdet_sizes(scale * stride) for stride in _PYRAMID]
@@ -185,6 +192,7 @@ ANCHORED_BOXES = [
     *_on_any_grid(YOLOV5, 1, 2, 3, 4),
     *_on_any_grid(YOLOV3, 3, 5),
     *_on_any_grid(VARIANCES, 1, 2, 3, 4, 6),
+    *_on_any_grid(with_priors(VARIANCES, step="spread"), 2, 3, 4, 6),
 ]
 STOCK_ANCHORS = [
     *(

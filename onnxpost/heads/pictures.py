@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxpost.errors import OnnxpostError
 from onnxpost.heads.drawings import drawing
-from onnxpost.model.interface import ImageInput
+from onnxpost.heads.expected import KnownBoxes
+from onnxpost.heads.reproduction import clipped
+from onnxpost.heads.tuning import MOST_PHOTOS
 from onnxpost.reference.arrays import Array
-from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_images
+from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image, readable_images
 
+T = TypeVar("T")
 ImageSize = tuple[int, int]  # height and width
 
 # The objects of each picture fill a square grid, row by row. The first pictures tell the most.
@@ -26,15 +28,8 @@ _GRIDS = (
     "face plate ball figure sign car face hand " * 2,
     "figure",
     "face figure plate ball car " * 5,
-    "car",
-    "figure car face sign hand face plate ball figure",
-    "face figure plate ball sign car face " * 7,
-    "page",
-    "face ball plate figure face " * 20,
-    "plate",
 )
 DRAWN_PICTURES = len(_GRIDS)
-MOST_PHOTOS = 40
 _GREY = (114, 114, 114)
 
 
@@ -48,9 +43,11 @@ class View(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    pixels: Pixels  # RGB, at the size of the detector's input
+    pixels: Pixels  # RGB
     views: tuple[View, ...]
-    objects: Array  # [n, 4]: the known boxes. A photo has none
+    objects: Array  # [n, 4]: the known boxes, which a detector of other things need not find
+    # Of a photo as the user has it, whose objects are to be found. Others have the input's size.
+    known: KnownBoxes | None = None
 
 
 @lru_cache(2 * DRAWN_PICTURES)
@@ -84,51 +81,44 @@ def drawn_picture(index: int, size: ImageSize) -> Picture:
     return Picture(pixels, tuple(views), np.concatenate(objects))
 
 
-def read_photos(
-    images: ImageSource | Iterable[ImageSource], image: ImageInput | None
-) -> list[Pixels]:
-    """At most `MOST_PHOTOS`, taken evenly from all, and no larger than the detector needs."""
-    if image is None:
-        raise OnnxpostError(
-            "this model takes no image, so it cannot be tested on any: drop --images"
-        )
-    sources, photos = [each.source for each in named_images(images)], []
-    places = np.unique(np.linspace(0, len(sources) - 1, MOST_PHOTOS).round()) if sources else ()
-    for _, pixels in readable_images([sources[int(at)] for at in places]):
-        photo = Image.fromarray(pixels)
-        photo.thumbnail((2 * max(image.size),) * 2)
-        photos.append(np.asarray(photo))
-    return photos
+def _evenly(items: Sequence[T]) -> list[T]:
+    places = np.linspace(0, len(items) - 1, min(len(items), MOST_PHOTOS))
+    return [items[round(at)] for at in places]
 
 
-def photo_pictures(photos: Sequence[Pixels], size: ImageSize) -> list[Picture]:
-    """Each photo twice: as large as fits, then mirrored, smaller and elsewhere.
+def known_pictures(photos: Sequence[KnownBoxes]) -> tuple[Picture, ...]:
+    """At most `MOST_PHOTOS`. The first have the most boxes and are not square, so tell the most."""
+    pictures = []
+    for index, photo in enumerate(_evenly([each for each in photos if len(each.boxes)])):
+        pixels = read_image(photo.image)
+        view = View(f"photo {index}", np.r_[0, 0, pixels.shape[1::-1]], False)
+        known = clipped(photo, pixels.shape)
+        pictures.append(Picture(pixels, (view,), known.boxes, known))
+    return tuple(sorted(pictures, key=lambda p: (len({*p.pixels.shape[:2]}) == 1, -len(p.objects))))
 
-    >>> first, second = photo_pictures([np.zeros((50, 100, 3), np.uint8)], (100, 100))
+
+def photo_pictures(
+    images: ImageSource | Iterable[ImageSource], size: ImageSize
+) -> tuple[Picture, ...]:
+    """At most `MOST_PHOTOS`, each twice: as large as fits, then mirrored, smaller and elsewhere.
+
+    >>> first, second = photo_pictures(np.zeros((50, 100, 3), np.uint8), (100, 100))
     >>> first.views[0].region.tolist(), second.views[0].mirrored
     ([0, 25, 100, 75], True)
     """
-    return [
-        _photo_picture(photo, index, size, scales)
-        for index, photo in enumerate(photos)
-        for scales in ((1, 1), (0.6, 0.85))
-    ]
-
-
-def cropped_pictures(photos: Sequence[Pixels], size: ImageSize) -> list[Picture]:
-    """Each photo so large that the picture's edges cut through it."""
-    return [_photo_picture(photo, index, size, (1.6, 2.4)) for index, photo in enumerate(photos)]
-
-
-def _photo_picture(
-    photo: Pixels, index: int, size: ImageSize, scales: tuple[float, float]
-) -> Picture:
-    rng, room, shape = np.random.default_rng(index), np.array(size[::-1]), photo.shape[1::-1]
-    fitted = (
-        (np.array(shape) * (room / shape).min() * rng.uniform(*scales)).round().clip(1).astype(int)
+    sources = _evenly([each.source for each in named_images(images)])
+    return tuple(
+        _photo_picture(photo, index, size, mirrored)
+        for index, (_, photo) in enumerate(readable_images(sources))
+        for mirrored in (False, True)
     )
-    mirrored = scales[0] < 1
-    corner = ((room - fitted) * (0.5 if scales == (1, 1) else rng.uniform(0.1, 0.9, 2))).astype(int)
+
+
+def _photo_picture(photo: Pixels, index: int, size: ImageSize, mirrored: bool) -> Picture:
+    rng, room, shape = np.random.default_rng(index), np.array(size[::-1]), photo.shape[1::-1]
+    scale, place = (rng.uniform(0.6, 0.85), rng.random(2)) if mirrored else (1, 0.5)
+    fitted = (np.array(shape) * (room / shape).min() * scale).round().clip(1).astype(int)
+    corner = ((room - fitted) * place).astype(int)
     image = Image.fromarray(photo).resize(tuple(fitted), Image.Resampling.BILINEAR)
     canvas = Image.new("RGB", size[::-1], _GREY)
     canvas.paste(ImageOps.mirror(image) if mirrored else image, tuple(corner.tolist()))

@@ -1,47 +1,54 @@
-"""The ways to scale and order an image's channels that are worth trying on a detector."""
+"""How a photo becomes a detector's input, and what is known of that before any experiment."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxpost.heads.facts import Facts
-from onnxpost.heads.families import CAFFE_MEAN, IMAGENET_MEAN, IMAGENET_STD
-from onnxpost.model.interface import ImageInput
+from onnxpost.heads.facts import Facts, trained_on_0_to_1
+from onnxpost.heads.families import CAFFE_MEAN, HEADS, IMAGENET_MEAN, IMAGENET_STD, traits_of
+from onnxpost.heads.pictures import ImageSize
+from onnxpost.heads.readings import Reading
+from onnxpost.heads.tuning import FILTER_NORM, NEAR
+from onnxpost.heads.verdict import Basis
+from onnxpost.model.probe import Probe
 from onnxpost.reference.arrays import Array
-from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
-from onnxpost.utils.images import Pixels
 
-# First filters with a smaller norm were trained on values up to 255, and with a larger one not.
-_SMALL_NORM, _LARGE_NORM = 0.06, 0.2
-KEYS = ("channels", "mean", "std")
+# The parts of a preparation that are reported, and their options.
+PARTS = {"pixels": ("channels", "mean", "std"), "fit": ("fit", "fill", "stride"), "size": ("size",)}
+_ODD_SIZE = (225, 161)
 
 
 class Preparation(NamedTuple):
-    """The options `channels`, `mean` and `std`.
+    """The options that turn a photo into the input.
 
-    >>> str(Preparation("bgr", (0, 0, 0), (255, 255, 255)))
+    >>> Preparation.of({"channels": "bgr"}).describe("pixels")
     'BGR / 255'
     """
 
     channels: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    fit: str
+    fill: Any
+    stride: int | None
+    size: ImageSize | None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Preparation":
-        parsed = Options.parse({key: options[key] for key in KEYS if key in options})
-        return cls(parsed.channels, parsed.mean, parsed.std)
+        parsed = Options.parse({key: options[key] for key in cls._fields if key in options})
+        return cls(*(getattr(parsed, key) for key in cls._fields))
 
-    def __call__(self, pixels: Pixels) -> Array:
-        ordered = pixels[..., ::-1] if self.channels == "bgr" else pixels
-        return (ordered - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+    def part(self, name: str) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in PARTS[name]}
 
-    def __str__(self) -> str:
+    def describe(self, part: str) -> str:
+        if part != "pixels":
+            return self.fit if part == "fit" else "{1}×{0}".format(*self.size or "??")
         mean, std = (
             ",".join(f"{n:g}" for n in (each[:1] if len({*each}) == 1 else each))
-            for each in self[1:]
+            for each in (self.mean, self.std)
         )
         text = self.channels.upper() if mean == "0" else f"{self.channels.upper()} - {mean}"
         if std == "1":
@@ -53,74 +60,120 @@ class Preparation(NamedTuple):
         """What black and white become, averaged over the channels."""
         return np.asarray(((np.array([[0], [255]]) - self.mean) / self.std).mean(1))
 
-    def swapped(self) -> "Preparation":
-        """With the other channel order."""
-        return Preparation(
-            "rgb" if self.channels == "bgr" else "bgr", self.mean[::-1], self.std[::-1]
-        )
-
     def in_order(self, channels: str) -> "Preparation":
-        return self if channels == self.channels else self.swapped()
+        """With this channel order. Each colour keeps its mean and its std."""
+        step = 1 if channels == self.channels else -1
+        return self._replace(channels=channels, mean=self.mean[::step], std=self.std[::step])
+
+    def swapped(self) -> "Preparation":
+        return self.in_order("bgr" if self.channels == "rgb" else "rgb")
+
+    def scaled_like(self, other: "Preparation") -> "Preparation":
+        return self._replace(**other.in_order(self.channels).part("pixels"))
+
+    def agrees_with(self, other: "Preparation", part: str) -> bool:
+        """Whether the two are the same in a part, but for what hardly changes any detection."""
+        if part == "pixels":
+            return self.channels == other.channels and _alike(self.range, other.range)
+        return bool(getattr(self, part) == getattr(other, part))
 
 
-_USUAL = [
-    Preparation("rgb", (0,) * 3, (255,) * 3),
-    Preparation("rgb", IMAGENET_MEAN, IMAGENET_STD),
-    Preparation("rgb", (127.5,) * 3, (127.5,) * 3),
-    Preparation("bgr", (0,) * 3, (1,) * 3),
-    Preparation("bgr", CAFFE_MEAN, (1,) * 3),
+SCALINGS = [
+    Preparation.of({"channels": channels, "mean": mean, "std": std})
+    for channels, mean, std in [
+        ("rgb", 0, 255),
+        ("rgb", IMAGENET_MEAN, IMAGENET_STD),
+        ("rgb", 127.5, 127.5),
+        ("bgr", 0, 1),
+        ("bgr", CAFFE_MEAN, 1),
+    ]
 ]
 
 
 def _alike(a: Array, b: Array) -> bool:
-    return bool(abs(a - b).max() < 0.06 * (b[1] - b[0]))
+    return bool(abs(a - b).max() < NEAR / 2 * (b[1] - b[0]))
 
 
-class Candidates(NamedTuple):
-    preparations: list[Preparation]  # the likeliest first
-    source: str  # where the first one comes from
-    stated: bool = False  # the file settles it, so that it needs no test
-    given: bool = False  # the user has chosen the scaling, which stays whatever a test says
-    channels: str | None = None  # likewise
+class Assumption(NamedTuple):
+    """The likeliest preparation, and what each of its parts rests on."""
+
+    preparation: Preparation
+    bases: dict[str, Basis]
+    rivals: list[Preparation]  # the other pixels that it may as well take
 
 
-def candidates(
-    family: Head, choices: Mapping[str, Any], image: ImageInput, facts: Facts
-) -> Candidates:
-    """What to try on a detector of this family. The user's `choices` rule."""
-    own = Preparation.of({**family.defaults, **image.scaling})
-    found = _allowed_by_file(own, family.name, image, facts)
-    preparations = found.preparations
-    if channels := choices.get("channels"):
-        preparations = [each.in_order(channels) for each in preparations]
-    found = found._replace(stated=found.stated and preparations[0] == own, channels=channels)
-    if "mean" in choices or "std" in choices:
-        found = found._replace(source="as given", stated=False, given=True)
-        preparations = [Preparation.of({**preparations[0]._asdict(), **choices}), *preparations]
-    if not image.grey:
-        preparations = preparations + [each.swapped() for each in preparations]
-    return found._replace(preparations=[*dict.fromkeys(preparations)])
+def assume(
+    reading: Reading, probe: Probe, given: Mapping[str, Any], beside: Mapping[str, Any]
+) -> Assumption:
+    """The user's options rule over what the file and the files `beside` it state, and those rule
+    over the convention of the detector's makers.
+    """
+    facts, image = reading.facts, probe.image
+    assert image is not None
+    makers = reading.makers or (HEADS["yolov8"] if facts.from_ultralytics else None)
+    own = reading.head.defaults if reading.fixed else {}
+    options = {"size": image.size, **(makers or reading.nearest).defaults, **own}
+    usual = Basis("convention", f"as {makers.name} has it") if makers else Basis("guess", "")
+    bases, traits = dict.fromkeys(PARTS, usual), traits_of(makers or reading.nearest)
+    options |= (facts.has_wide_first_filters and traits.borrowed_scaling) or {}
+    if traits.unpadded_size and not image.fixed_size:
+        stride = 1 if probe.runs_at(_ODD_SIZE) else None
+        options |= {"fit": "tight", "fill": "mean", "stride": stride, "size": traits.unpadded_size}
+    elif traits.unpadded_size and image.ignores_padding:
+        options |= {"fit": "corner", "fill": "mean"}
+
+    def state(basis: Basis, keys: Mapping[str, Any]) -> None:
+        options.update(keys)
+        leading = {"pixels": {"mean", "std"}, "fit": {"fit"}, "size": {"size"}}
+        bases.update({part: basis for part in PARTS if leading[part] & keys.keys()})
+
+    if facts.from_ultralytics and not any(Preparation.of(options).mean):
+        keys = {"std": 255, "fit": Preparation.of(options).fit}
+        state(Basis("stated", "by Ultralytics' metadata"), keys)
+    elif beside:
+        state(Basis("stated", "by preprocessor_config.json, beside the model"), beside)
+    if image.fixed_size or facts.stated_size:
+        source = "by its input" if image.fixed_size else "by the metadata key imgsz"
+        state(Basis("stated", source), {"size": image.size})
+
+    start, rivals = Preparation.of(options | image.scaling), []
+    allowed, source = _allowed_scalings(start, probe, facts)
+    if source and len(allowed) == 1:
+        start, bases["pixels"] = allowed[0], Basis("stated", source)
+    elif bases["pixels"].kind != "stated" and not (makers and start in allowed):
+        (start, *rivals), bases["pixels"] = allowed, Basis("guess", "")
+        if makers is not reading.nearest:  # its marks were a coincidence
+            bases |= {part: Basis("guess", "") for part in PARTS if bases[part] is usual}
+        rivals += [] if image.grey else [start.swapped()]
+
+    options = start.in_order(given.get("channels", start.channels))._asdict()
+    # The detector itself is rewritten for another size, and is examined at its own.
+    keys = {key: value for key, value in given.items() if key != "size" or not image.fixed_size}
+    state(Basis("given", ""), {key: keys[key] for key in Preparation._fields if key in keys})
+    return Assumption(Preparation.of(options), bases, rivals)
 
 
-def _allowed_by_file(own: Preparation, family: str, image: ImageInput, facts: Facts) -> Candidates:
-    """The scalings that the input's type, the first nodes, the metadata and the weights allow."""
-    if image.scaling:
-        return Candidates([own], "since the input takes integers")
-    scalings = [own, *(each for each in _USUAL if not _alike(each.range, own.range))]
-    source = "the likeliest" if family == "restored" else f"the default of {family}"
-    channels, (gain, bias) = own.channels, facts.input_scaling
-    completed = [p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in _USUAL)]
-    norm = (facts.filter_norm or 0) * abs(gain)
-    if completed and (abs(gain - 1) > 0.1 or abs(bias) > 0.1):
-        scalings, source = completed, "since the graph scales its input itself"
-    elif facts.from_ultralytics and own == _USUAL[0]:
-        source = "as Ultralytics' exports take it"
-        return Candidates([each.in_order(channels) for each in scalings], source, stated=True)
-    elif 0 < norm < _SMALL_NORM or norm > _LARGE_NORM:
-        up_to_255 = norm < _SMALL_NORM
-        scalings = [each for each in scalings if (each.std == (1, 1, 1)) == up_to_255]
-        if own not in scalings:
-            source = "as its first weights suggest"
-            # Unscaled pixels are BGR, apart from DAMO-YOLO's, which has a `boxes` head.
-            channels = channels if up_to_255 and family == "boxes" else scalings[0].channels
-    return Candidates([each.in_order(channels) for each in scalings], source)
+def _allowed_scalings(
+    own: Preparation, probe: Probe, facts: Facts
+) -> tuple[list[Preparation], str]:
+    """Those that the input's type, the first nodes and the first weights allow, and which did."""
+    if probe.image and probe.image.scaling:
+        return [own], "since the input takes integers"
+    scalings = [
+        own,
+        *(own.scaled_like(each) for each in SCALINGS if not _alike(each.range, own.range)),
+    ]
+    gain, bias = facts.input_scaling
+    completed = [
+        p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in SCALINGS)
+    ]
+    if completed and max(abs(gain - 1), abs(bias)) > NEAR:
+        return completed, "since the graph scales its input itself"
+    norm = (facts.filter_norm or FILTER_NORM) * abs(gain)
+    if norm < FILTER_NORM / 2 or norm > FILTER_NORM * 2:
+        scalings = [each for each in scalings if (max(each.std) == 1) == (norm < FILTER_NORM)]
+        if own not in scalings:  # unscaled pixels are mostly BGR, and scaled ones RGB
+            scalings = [each.in_order("bgr" if norm < FILTER_NORM else "rgb") for each in scalings]
+    if facts.is_network and not facts.from_ultralytics and trained_on_0_to_1(probe):
+        scalings = [each for each in scalings if not any(each.mean)]
+    return scalings, ""

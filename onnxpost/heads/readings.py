@@ -4,22 +4,20 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 from onnxpost.heads.facts import Facts, Output
-from onnxpost.heads.families import RECOGNISABLE, USUAL_COUNTS
+from onnxpost.heads.families import HEADS, RECOGNISABLE, Traits, traits_of
+from onnxpost.heads.grids import grids
+from onnxpost.heads.tuning import MOST_QUERIES, SEVERE, SLIGHT
 from onnxpost.spec.head import FACTORS, Head
 
-_MOST_QUERIES = 1500
-# How much it counts that a reading differs from a family in a part. Others count 1.
-_DISTANCES = {
-    "axes": 0.25,
-    "levels": 0.25,
-    "bins": 0.5,
-    "number of rows": 2,
-    "columns": 1.5,
-    "box coding": 1.5,
-}
+# What it costs that a reading differs from a family in a part. Others cost 1.
+_COSTS = dict.fromkeys(["axes", "levels", "bins", "layers"], SLIGHT) | {"anchors": 2 * SLIGHT}
+_COSTS |= dict.fromkeys(["number of rows", "columns", "box coding"], SEVERE / 2)
+# A detector that differs from a family only in these comes from the same makers' code.
+_SAME_MAKERS = {"axes", "levels", "bins", "scores", "units", "anchors"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +26,10 @@ class Reading:
     outputs: tuple[Output, ...]  # in the head's order
     facts: Facts
     family: Head | None = None  # that it was made from; None if it was put together from parts
-    guessed_sizes: bool = False  # its priors' sizes only stand in for ones that are yet to be found
-    fixed: bool = False  # the user has set its anchors and its keypoints' coding
+    # Where its priors' sizes come from. Placeholders stand in for ones that are yet to be found.
+    sizes: Literal["own", "stock", "placeholder", "fitted"] = "own"
+    named: bool = False  # by the user, or by post-processing that was removed
+    fixed: bool = False  # and so are its anchors and its keypoints' coding
 
     @property
     def is_blind(self) -> bool:
@@ -43,12 +43,18 @@ class Reading:
         return len(self.head.tensors) == 1 and axes == {"BNC", "BCN"}
 
     @property
+    def rows(self) -> int:
+        """Of one image, over all levels."""
+        head, first = self.head, self.head.tensors[0]
+        shapes = [
+            level[0][1].shapes_seen[0]["B" in first.axes :] for level in head.by_level(self.outputs)
+        ]
+        return sum(map(math.prod, shapes)) // head.row_width(first)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it has too many rows for queries, so that neighbours see the same object."""
-        first = self.head.tensors[0]
-        shape = self.outputs[0].shapes_seen[0]
-        rows = math.prod(shape[1:] if "B" in first.axes else shape) // self.head.row_width(first)
-        return self.head.priors is not None or rows > _MOST_QUERIES
+        return self.head.priors is not None or self.rows > MOST_QUERIES
 
     @property
     def has_anchors(self) -> bool:
@@ -71,19 +77,41 @@ class Reading:
     @cached_property
     def nearest(self) -> Head:
         """The family that this reading differs least from."""
-        if self.family:
-            return self.family
-        return min(RECOGNISABLE, key=lambda family: _distance(self._differences(family)))
+        return self.family or self._nearest_built_in
+
+    @cached_property
+    def _nearest_built_in(self) -> Head:
+        return min(RECOGNISABLE, key=lambda family: _cost(self._differences(family)))
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.nearest)
 
     @cached_property
     def differences(self) -> list[str]:
         """The parts in which it is not like that family."""
         return self._differences(self.nearest)
 
-    @property
-    def is_trained_alike(self) -> bool:
-        """Whether it is that family, at most at another size or cut elsewhere for the export."""
-        return {*self.differences} <= {"axes", "levels", "bins", "scores"}
+    @cached_property
+    def makers(self) -> Head | None:
+        """The family whose conventions it follows, if one is really identified."""
+        is_built_in = any(self.family is each for each in (*RECOGNISABLE, *HEADS.values()))
+        family = self.nearest if is_built_in else self._nearest_built_in
+        alike = (is_built_in and self.named) or {*self._differences(family)} <= _SAME_MAKERS
+        marked = (each for each in RECOGNISABLE if self._has_marks_of(each))
+        known = chain([family] * alike, [HEADS.get(self.head.extends or "")], marked)
+        return next((each for each in known if each and not traits_of(each).takes_any_values), None)
+
+    def _has_marks_of(self, family: Head) -> bool:
+        marks = traits_of(family).marks
+        if marks is None or not marks <= self.facts.marks or self.head.coded:
+            return False
+        pyramids = (grid for grid in grids(family.priors, self.facts) if grid.priors)
+        return any(
+            len(grid.priors.levels) > 1  # type: ignore[union-attr]
+            and sum(level.anchors[0] for level in grid.levels if level.anchors) == self.rows
+            for grid in pyramids
+        )
 
     @cached_property
     def unread(self) -> list[Output]:
@@ -91,68 +119,66 @@ class Reading:
         others = [output for output in self.facts.outputs if output not in self.outputs]
         return [output for output in others if "ReduceSum" not in output.last_operators]
 
-    @property
-    def may_miss_columns(self) -> bool:
-        """Whether an unread output could belong to it. Feature maps add nothing to plain rows."""
-        head = self.head
-        if head.coded or head.priors is None or any(each.is_map for each in head.tensors):
-            return bool(self.unread)
-        rows = {
-            output.shapes_seen[0][tensor.axes.index("N")]
-            for level in head.by_level(self.outputs)
-            for tensor, output in level
-        }
-        return any(rows & {*each.shapes_seen[0]} for each in self.unread)
-
     @cached_property
-    def oddness(self) -> float:
-        """How far it is from a family that explains all outputs."""
-        return _distance(self.differences) + self.unread_cost
-
-    @cached_property
-    def unread_cost(self) -> int:
-        """What the unread outputs add to the oddness. Auxiliary heads come last."""
-        place = self.facts.outputs.index
+    def cost(self) -> float:
+        """How unlikely it is before any experiment: how far from a family that explains all."""
+        facts, place = self.facts, self.facts.outputs.index
         skips_one = any(place(a) < place(b) for a in self.unread for b in self.outputs)
-        return min(len(self.unread), 3) + (1 if skips_one else 0)
+        miscounts = bool(facts.named_classes) and not self.has_named_classes
+        unexplained = min(len(self.unread), SEVERE) + skips_one  # auxiliary heads come last
+        unsized = _COSTS["anchors"] * (self.sizes in ("placeholder", "fitted"))
+        return _cost(self.differences) + unexplained + miscounts + unsized
+
+    @property
+    def has_named_classes(self) -> bool:
+        """Whether the metadata names as many classes as it has, with or without a background."""
+        reported = self.head.foreground
+        return self.facts.named_classes in (self.head.num_classes, reported.stop - reported.start)
 
     def _differences(self, family: Head) -> list[str]:
-        own, usual = self._parts, _parts_of_family(family)
-        found = [name for name, part in usual.items() if part not in (None, own[name])]
-        counts = {
-            "levels": self.head.priors and len(self.head.priors.levels),
-            "bins": self.head.bins,
+        own, usual, traits = self._parts, _parts_of_family(family), traits_of(family)
+        levels = len(self.head.priors.levels) if self.head.priors else 0
+        unusual = {
+            "number of rows": family.defaults.get("nms") == "none" and self.is_dense,
+            "levels": traits.levels and levels not in traits.levels,
+            "bins": traits.bins and self.head.bins not in traits.bins,
+            "layers": traits.lacks in self.facts.marks,
+            "inputs": traits.reads_text != self.facts.reads_text,
         }
-        if family.defaults.get("nms") == "none" and self.is_dense:
-            found.append("number of rows")
-        counted = USUAL_COUNTS.get(family.name, {})
-        return found + [name for name, count in counted.items() if counts[name] not in count]
+        found = [name for name, part in usual.items() if part not in (None, own[name])]
+        return found + [name for name, differs in unusual.items() if differs]
 
     @cached_property
     def _parts(self) -> dict[str, Any]:
         return _parts_of(self.head)
 
+    def scored_as_usual(self) -> "Reading":
+        """With the powers that the nearest family gives to the factors of a score."""
+        family = self.nearest
+        usual = {key: getattr(family, key) for key in ("square_root", "powers")}
+        differs = any(getattr(self.head, key) != value for key, value in usual.items())
+        alike = all(self.head.has(factor) == family.has(factor) for factor in FACTORS)
+        return self.changed(**usual) if differs and alike else self
+
     def finished(self) -> Head:
         """The head, validated, with the name and the conventions of the nearest family."""
         family, head = self.nearest, self.head
         if self.family is None:
-            taken = ["defaults", "clip", "name"]
-            if all(head.has(factor) == family.has(factor) for factor in FACTORS):
-                taken += ["square_root", "powers"]
+            taken = ("defaults", "clip", "name")
             head = head.model_copy(update={key: getattr(family, key) for key in taken})
             if self.is_dense and head.defaults.get("nms") == "none":
                 head = head.model_copy(update={"defaults": head.defaults | {"nms": "hard"}})
         return Head.parse(head.model_dump())
 
 
-def _distance(differences: Sequence[str]) -> float:
-    return sum(_DISTANCES.get(name, 1) for name in differences)
+def _cost(differences: Sequence[str]) -> float:
+    return sum(_COSTS.get(name, 1) for name in differences)
 
 
 def _parts_of(head: Head) -> dict[str, Any]:
     priors = head.priors
     return {
-        "columns": (sorted(tensor.columns for tensor in head.tensors), head.shared_classes),
+        "columns": (sorted(t.columns for t in head.tensors), head.shared_classes, head.query_masks),
         "axes": {tensor.axes.lstrip("B") for tensor in head.tensors},
         "box coding": (head.box, head.coding, head.weights, head.bins == 1),
         "units": head.normalised,
@@ -160,6 +186,9 @@ def _parts_of(head: Head) -> dict[str, Any]:
         "grid": priors and (head.coded or priors.in_first_cell),
         "priors": head.coded and priors and (priors.offset, priors.step, priors.in_first_cell),
         "anchors": priors.sizes or () if head.coded and priors else (),
+        "priors in a cell": [*map(len, priors.sizes)]
+        if head.coded and priors and priors.sizes
+        else None,
         "scores": head.activation,
         "background": head.background,
     }
@@ -176,7 +205,11 @@ def _parts_of_family(family: Head) -> dict[str, Any]:
 
 def is_yolo_coding(head: Head) -> bool:
     """Whether a sigmoid keeps a box's centre near its cell."""
-    return head.coded and head.box != "distances" and "sigmoid" in head.box_coding.centre
+    return (
+        head.coded
+        and head.box not in ("distances", "keypoints")
+        and "sigmoid" in head.box_coding.centre
+    )
 
 
 def is_anchored(head: Head) -> bool:

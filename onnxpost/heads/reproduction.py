@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.heads.expected import Expected, KnownBoxes
-from onnxpost.heads.tuning import EXACT, TWIN_IOU, TWIN_SCORE, TWIN_SHARE
+from onnxpost.heads.tuning import EXACT, MOST, TWIN_IOU, TWIN_SCORE
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
 from onnxpost.spec.head import Head
 from onnxpost.spec.names import name_key
 from onnxpost.spec.vocabularies import COCO_80, COCO_91
@@ -36,7 +35,7 @@ class Reproduction:
     @property
     def ok(self) -> bool:
         share = self.reproduced / max(self.reproduced + max(self.missing, self.extra), 1)
-        return share >= TWIN_SHARE and 2 * self.reproduced >= self.expected
+        return share >= MOST and 2 * self.reproduced >= self.expected
 
     def __bool__(self) -> bool:
         return self.ok
@@ -89,7 +88,7 @@ def compare(
         for scores, matched, edge in zip((theirs, ours), twin_scores.T, edges, strict=True)
     )
     notes = [note] if note and twins else []
-    if 2 * len(twins) < len(theirs) or missing > (1 - TWIN_SHARE) * len(theirs):
+    if 2 * len(twins) < len(theirs) or missing > (1 - MOST) * len(theirs):
         notes += _differences(pairs, [p for p in close if label_of.get(p.labels[1]) != _key(p)])
     if expected.left_out:
         notes.append(f"{counted(expected.left_out, 'more photo')} of the file went unused")
@@ -105,11 +104,10 @@ def _key(pair: _Pair) -> int | str:
 def _pairs(theirs: KnownBoxes, ours: KnownBoxes) -> Iterator[_Pair]:
     """One to one, the most alike first. Equal scores pair boxes that have moved apart."""
     assert theirs.scores is not None and ours.scores is not None
-    overlaps, gaps = iou(theirs.boxes, ours.boxes), abs(theirs.scores[:, None] - ours.scores)
-    # Owners often cut boxes to whole pixels, which costs a small one much of its overlap.
-    on_pixel = abs(theirs.boxes[:, None] - ours.boxes).max(2, initial=0) <= 1
-    is_close = ((overlaps > TWIN_IOU) | on_pixel) & (gaps < TWIN_SCORE)
-    likeness = 2 * is_close + overlaps * (1 - gaps) + (1 - gaps / EXACT).clip(0) / 2
+    table = overlaps_to_a_pixel(theirs.boxes, ours.boxes)
+    gaps = abs(theirs.scores[:, None] - ours.scores)
+    is_close = (table > TWIN_IOU) & (gaps < TWIN_SCORE)
+    likeness = 2 * is_close + table * (1 - gaps) + (1 - gaps / EXACT).clip(0) / 2
     while likeness.max(initial=0) > 0:
         a, b = np.unravel_index(likeness.argmax(), likeness.shape)
         likeness[a], likeness[:, b] = 0, 0
@@ -143,24 +141,34 @@ def _differences(pairs: Sequence[_Pair], mislabelled: Sequence[_Pair]) -> Iterat
         yield "it finds nothing near them"
         return
     boxes = np.array([pair.boxes for pair in pairs])
-    centres, sides = (
-        (boxes[..., :2] + boxes[..., 2:]) / 2,
-        (boxes[..., 2:] - boxes[..., :2]).clip(1),
-    )
-    scale, shift = (
-        np.median(sides[:, 1] / sides[:, 0], 0),
-        np.median(np.diff(centres, axis=1), 0)[0],
-    )
+    sides = (boxes[..., 2:] - boxes[..., :2]).clip(1)
+    scale = np.median(sides[:, 1] / sides[:, 0], 0)
+    shift = np.median(np.diff(boxes, axis=1).reshape(-1, 2), 0)
     gaps, slack = np.diff([pair.scores for pair in pairs]), (1 - TWIN_IOU) / 4
     if abs(scale - 1).max() > slack:
         yield "its boxes are scaled, to {:.2f} times the width and {:.2f} the height".format(*scale)
     if (abs(shift) > slack * np.median(sides[:, 0], 0)).any():
-        yield "its boxes are shifted by {:+.0f} px in x and {:+.0f} px in y".format(*shift)
+        yield "its boxes are shifted by {} px in x and {} px in y".format(
+            *map(round, shift.tolist())
+        )
     if np.median(abs(gaps)) > EXACT:
         yield f"its scores typically differ by {np.median(abs(gaps)):.2f}"
     if mislabelled:
         (theirs, ours), count = Counter(pair.labels for pair in mislabelled).most_common(1)[0]
         yield f"it gives other labels, such as {ours} where the file has {theirs!r} ({count}×)"
+
+
+def overlaps(a: Array, b: Array) -> Array:
+    """IoU [n, m]. Unlike the reference's, it spends no time on infinite boxes."""
+    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
+    shared = sides[..., 0].clip(0) * sides[..., 1].clip(0)
+    areas = [(each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b)]
+    return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12))
+
+
+def overlaps_to_a_pixel(a: Array, b: Array) -> Array:
+    """The same, but 1 within a pixel: owners often cut boxes to whole pixels, small ones too."""
+    return np.where(abs(a[:, None] - b).max(2, initial=0) <= 1, 1, overlaps(a, b))
 
 
 def clipped(photo: KnownBoxes, size: tuple[int, ...]) -> KnownBoxes:

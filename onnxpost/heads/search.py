@@ -1,167 +1,266 @@
-"""The order of experiments: cheap and likely ones first, until a reading is confirmed."""
+"""Proposing hypotheses: likely and cheap ones first, until no other could matter."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from onnxpost.heads.anchors import with_anchors
+from onnxpost.heads import parts
 from onnxpost.heads.enumeration import of_parts, with_stock_anchors
-from onnxpost.heads.experiment import FIRST_PICTURES, MORE_PICTURES, Experiment, Run, Trial
+from onnxpost.heads.experiment import Experiment
 from onnxpost.heads.facts import Facts
-from onnxpost.heads.measurement import Measurement
-from onnxpost.heads.pictures import DRAWN_PICTURES, cropped_pictures, photo_pictures
-from onnxpost.heads.preparation import Candidates, Preparation, candidates
-from onnxpost.heads.ranking import (
-    FINALISTS,
-    GOOD_QUALITY,
-    Tested,
-    by_merit,
-    by_oddness,
-    checked,
-    ranked,
-)
+from onnxpost.heads.pictures import DRAWN_PICTURES, Picture, drawn_picture
+from onnxpost.heads.pool import Hypothesis, Pool
+from onnxpost.heads.preparation import SCALINGS, Assumption, Preparation, assume
 from onnxpost.heads.readings import Reading
+from onnxpost.heads.solving import with_solved_scaling
+from onnxpost.heads.tuning import (
+    ENOUGH,
+    EXACT,
+    FEW_PHOTOS,
+    FEW_PICTURES,
+    FINALISTS,
+    GOOD,
+    NEAR,
+    ROUNDS,
+    STANDARD_ERRORS,
+)
 from onnxpost.model.probe import Probe
-from onnxpost.utils.images import Pixels
 from onnxpost.utils.progress import tracked
 
-_PHOTO_PICTURES = 20  # two of each photo; enough to rank readings
-_GOOD_ENOUGH = 0.8  # the quality at which the search ends
-_SURE_ACCURACY = 0.75
+_SQUARE_SIDES = (640, 320, 416, 512, 256, 384, 480, 800, 1024, 1280)
+_OBLONGS = [(480, 640), (384, 640), (240, 320)]
 
 
-@dataclass(frozen=True)
-class Outcome:
-    ranking: list[Tested]  # the best first: by measurement if that confirms it, else by oddness
-    trial: Trial | None = None  # in which they were measured
+class HeadSearch:
+    """The experiments on one detector.
 
-    @classmethod
-    def of(cls, readings: Sequence[Reading], trial: Trial) -> "Outcome":
-        outcome = cls(ranked(readings, trial), trial)
-        return outcome if outcome.confirmed else cls(by_oddness(outcome.ranking), trial)
-
-    @property
-    def confirmed(self) -> bool:
-        return bool(self.ranking) and self.ranking[0].measurement.confirmed
-
-    def under(self, preparation: Preparation) -> "Outcome":
-        """The best readings, ranked anew under another preparation."""
-        if self.trial is None or preparation == self.trial.preparation:
-            return self
-        readings = [each.reading for each in self.ranking[:FINALISTS]]
-        outcome = Outcome.of(readings, self.trial._replace(preparation=preparation))
-        return outcome if outcome.ranking else self
-
-
-class Search:
-    """The experiments on one detector. `choices` are the user's options, which rule."""
+    `given` are the user's options, and `beside` those that a file beside the model states. `photos`
+    have known boxes, or show each of the user's photos twice.
+    """
 
     def __init__(
-        self, probe: Probe, facts: Facts, choices: Mapping[str, Any], photos: Sequence[Pixels]
-    ) -> None:
-        self.probe, self.experiment, self.facts = probe, Experiment(probe), facts
-        self._image, self._choices, self._photos = probe.image, choices, photos
-        self.photos = tuple(
-            photo_pictures(photos if facts.is_network else (), self.experiment.size)
-        )
-
-    def candidates(self, reading: Reading) -> Candidates:
-        assert self._image is not None
-        return candidates(reading.nearest, self._choices, self._image, self.facts)
-
-    def best(self, readings: Sequence[Reading], recombine: bool) -> Outcome:
-        """Rank these readings and, with `recombine`, any others that can be made of parts."""
-        noise = self.experiment.noise
-        likeliest = by_oddness(checked(readings, noise))
-        if not self.facts.is_network:
-            return Outcome(likeliest)
-        if recombine and all(each.objections for each in likeliest):
-            likeliest = by_oddness(likeliest + checked(self._recombined(noise), noise))
-        if not likeliest:
-            return Outcome([])
-        readings = _with_usual_variants(readings)
-        usual, *others = self.candidates(likeliest[0].reading).preparations
-        scalings = [each for each in others if each.channels == usual.channels]
-        return self._quick_test(readings, usual) or self._full_test(
-            readings, usual, scalings, recombine
-        )
-
-    def _recombined(self, run: Run) -> list[Reading]:
-        return [*of_parts(self.facts, lambda each: not run.against_scores(each))]
-
-    def _quick_test(self, readings: Sequence[Reading], usual: Preparation) -> Outcome | None:
-        """Most detectors are of a known family, and show it in the first pictures."""
-        experiment, photos = self.experiment, self.photos[:_PHOTO_PICTURES]
-        for pictures in (experiment.drawn(2), photos or experiment.drawn(FIRST_PICTURES)):
-            trial = Trial(experiment, pictures, usual)
-            ranking = ranked(readings, trial)
-            if ranking and ranking[0].convincing:
-                return Outcome(ranking, trial)
-        to_beat = max((each.merit for each in ranking if each.measurement.confirmed), default=0)
-        stated = [each for each in ranking if each.stated and each.merit >= 0.8 * to_beat]
-        if stated and (stated[0].measurement.confirmed or not photos):
-            return Outcome(stated, trial)
-        return None
-
-    def _full_test(
         self,
-        readings: Sequence[Reading],
-        usual: Preparation,
-        scalings: Sequence[Preparation],
-        recombine: bool,
-    ) -> Outcome:
-        """With more pictures and other `scalings`, until a reading does well."""
-        experiment, photos = self.experiment, self.photos[:_PHOTO_PICTURES]
-        trials = [Trial(experiment, photos, each) for each in (usual, *scalings) if photos]
-        trials.append(Trial(experiment, experiment.drawn(MORE_PICTURES), usual))
-        trials += [Trial(experiment, experiment.drawn(FIRST_PICTURES), each) for each in scalings]
-        outcomes: list[Outcome] = []
-        for trial in tracked(trials, "Trying readings"):
-            others = self._recombined(trial.first_run) if recombine else []
-            outcome = Outcome.of([*readings, *others], trial)
-            found = outcome.ranking[0].measurement if outcome.confirmed else Measurement()
-            # Under a wrong preparation, a detector that knows none of the objects imagines some.
-            if trial.preparation == usual or found.accuracy > 0.7 or found.agreement > 0.8:
-                outcomes.append(outcome)
-            if found.quality > _GOOD_ENOUGH:
+        probe: Probe,
+        facts: Facts,
+        given: Mapping[str, Any],
+        beside: Mapping[str, Any],
+        photos: Sequence[Picture] = (),
+    ) -> None:
+        self.experiment, self.facts, self.photos = Experiment(probe), facts, photos
+        self._given, self._beside = given, beside
+        # So many pictures rank hypotheses well enough. Labels are noisier than detections.
+        known = photos[0].known if photos else None
+        self.few = known and FEW_PHOTOS * (2 if known.scores is None else 1)
+        self._assumptions: dict[object, Assumption] = {}
+
+    def assumption(self, reading: Reading) -> Assumption:
+        if not self.facts.image_sizes:
+            return Assumption(SCALINGS[0], {}, [])
+        if (key := (id(reading.makers), id(reading.nearest))) not in self._assumptions:
+            probe = self.experiment.probe
+            self._assumptions[key] = assume(reading, probe, self._given, self._beside)
+        return self._assumptions[key]
+
+    def drawn(self, count: int = DRAWN_PICTURES) -> list[Picture]:
+        return [drawn_picture(index, self.experiment.size) for index in range(count)]
+
+    def run(self, readings: Sequence[Reading], recombine: bool) -> Pool:
+        """Ranks these readings and, with `recombine`, any others that can be made of parts."""
+        blind = Pool(self.experiment)
+        blind.add(readings, SCALINGS[0])
+        if not (self.facts.is_network or self.few):
+            return blind
+        readings = [*readings, *(each for reading in readings for each in _variants(reading))]
+        if recombine and all(each.objections for each in blind.members):
+            blind.add([*readings, *self._recombined(blind, SCALINGS[0])], SCALINGS[0])
+        if not blind.members:
+            return blind
+        start = self.assumption(blind.ranking()[0].reading).preparation
+        if self.photos and self.photos[0].known:
+            return self._on_known_boxes(readings, start, recombine)
+        for pictures in filter(None, (self.photos, self.drawn(FEW_PICTURES), self.drawn())):
+            pool = Pool(self.experiment, pictures)
+            pool.add(readings, start)
+            if len(pictures) == FEW_PICTURES and pictures is not self.photos:
+                if pool.members and is_settled(pool, pool.ranking()[0]):
+                    break
+                continue
+            self._widen(pool, readings, start, recombine)
+            if any(
+                h.measurement.is_confirmed or h.measurement.is_nonsense for h in pool.ranking()[:1]
+            ):
                 break
-        confirmed = [each for each in outcomes if each.confirmed]
-        return max(confirmed, key=lambda each: each.ranking[0].merit, default=outcomes[0])
+        return self._under_its_own_preparation(pool) if pool.members else blind
 
-    def with_anchors(self, outcome: Outcome) -> Tested:
-        """The best reading, once the anchors of the likeliest ones are established."""
-        first, trial, contenders = outcome.ranking[0], outcome.trial, _needing_anchors(outcome)
-        needs_none = not first.reading.has_anchors
-        if not (trial and contenders) or (needs_none and first.measurement.quality > GOOD_QUALITY):
-            return first
-        drawn = self.experiment.drawn(DRAWN_PICTURES)
-        pictures = drawn + self.photos
-        # Where the drawn objects give no sure scale, the edges that cut them or the photos must.
-        if trial.on_photos or first.measurement.accuracy <= _SURE_ACCURACY:
-            whole = self._photos or [each.pixels for each in drawn[:MORE_PICTURES]] * 3
-            pictures += tuple(cropped_pictures(whole, self.experiment.size))
-        fitting = trial._replace(pictures=pictures)
-        finalists = [with_anchors(each, fitting, bool(self.photos)) for each in contenders]
-        if needs_none:
-            finalists.append(first)
-        final = trial._replace(pictures=self.photos if trial.on_photos else drawn)
-        return by_merit(each.measured(final) for each in finalists)[0].with_best_keypoints(final)
+    def trust(self, readings: Sequence[Reading]) -> tuple[Pool, Hypothesis]:
+        """For the model's own decoding, which is shown pictures only to learn its preparation."""
+        reading = min(readings, key=lambda each: [*each.outputs] != [*self.facts.outputs])
+        assumed, pool = self.assumption(reading), Pool(self.experiment)
+        if self.facts.is_network and (self.photos or assumed.bases["pixels"].kind == "guess"):
+            pool = self.run([reading], recombine=False)
+        return pool, (pool.ranking() or [pool.put(Hypothesis(reading, assumed.preparation))])[0]
+
+    def _recombined(self, pool: Pool, preparation: Preparation) -> list[Reading]:
+        run = pool.first_run(preparation)
+        return [*of_parts(self.facts, lambda each: pool.tolerates(run.against_scores(each)))]
+
+    def _widen(
+        self, pool: Pool, readings: Sequence[Reading], start: Preparation, recombine: bool
+    ) -> None:
+        """Adds fitted sizes, other readings and other scalings, while the best leaves room."""
+        # A detector of other things rightly finds nothing in drawings, however they are scaled.
+        plausible = self.assumption(pool.ranking()[0].reading).rivals if pool.members else None
+        scalings = [
+            each
+            for each in _other_scalings(start)
+            if self.photos
+            or plausible is None
+            or any(each.agrees_with(p, "pixels") for p in plausible)
+        ]
+        for preparation in tracked([start, *scalings], "Trying readings"):
+            added = [*pool.members] if preparation == start else pool.add(readings, preparation)
+            _add_details(pool, added)
+            if recombine and not any(is_settled(pool, each, True) for each in pool.ranking()[:1]):
+                _add_details(pool, pool.add(self._recombined(pool, preparation), preparation))
+            for best in pool.ranking()[: pool.has_known_boxes]:
+                self._climb(pool, best)
+            if any(each.measurement.is_confirmed for each in pool.ranking()[:1]):
+                return
+
+    def _under_its_own_preparation(self, pool: Pool) -> Pool:
+        """Readings are compared under one preparation: that of the best, if it works there."""
+        best, final = pool.ranking()[0], Pool(self.experiment, pool.pictures)
+        own = pool.put(best, self.assumption(best.reading).preparation)
+        works = own.measurement.is_confirmed or not best.measurement.is_confirmed
+        preparation = own.preparation if works else best.preparation
+        for each in pool.ranking()[:FINALISTS]:
+            if each.preparation == preparation:
+                final.members.append(each)
+            elif each.preparation == best.preparation:
+                final.put(each, preparation)
+        return final
+
+    def _on_known_boxes(
+        self, readings: Sequence[Reading], start: Preparation, recombine: bool
+    ) -> Pool:
+        """Improves the reading and the preparation in turn on a few photos, then uses them all."""
+        pool = Pool(self.experiment, self.photos[: self.few])
+        _add_details(pool, pool.add(readings, start))
+        if any(each.measurement.is_confirmed for each in pool.members):
+            start = self._climb(pool, pool.ranking()[0]).preparation
+            pool.members = []
+            pool.add(readings, start)
+        self._widen(pool, readings, start, recombine)
+        if not pool.members:
+            return pool
+        best = pool.ranking()[0]
+        if pool.has_expected and not _is_exact(best) and best.measurement.is_confirmed:
+            solved = with_solved_scaling(pool, best)
+            best = solved if _is_exact(solved) and pool.beats(solved, best) else best
+        final = Pool(self.experiment, self.photos)
+        finalists = dict.fromkeys(
+            h.reading for h in pool.ranking()[:FINALISTS] if h.score > best.score / 2
+        )
+        _add_details(final, final.add(finalists, best.preparation) or [final.put(best)])
+        return final
+
+    def _climb(self, pool: Pool, best: Hypothesis) -> Hypothesis:
+        """Changes one part of the preparation at a time, while that raises the score."""
+        for _ in range(ROUNDS):
+            before = best
+            for part in tracked(["fit", "pixels", "size"], "Trying preparations"):
+                others = [] if _is_exact(best) else self.rivals(pool, best, part)
+                best = max(
+                    [best, *(pool.vary(best, each) for each in others)], key=lambda h: h.score
+                )
+            if best is before:
+                break
+        return best
+
+    def rivals(self, pool: Pool, best: Hypothesis, part: str) -> list[Preparation]:
+        """The preparations that differ from the best in one part, and that this pool can judge."""
+        own, assumed = best.preparation, self.assumption(best.reading)
+        usual = own._replace(**assumed.preparation.part(part))
+        image = self.experiment.probe.image
+        assert image is not None
+        if not pool.has_known_boxes:
+            others = [
+                own._replace(**each.part(part)) for each in assumed.rivals if part == "pixels"
+            ]
+        elif part == "pixels":
+            swapped = [own.swapped()] * (not image.grey)
+            unswapped = [each._replace(mean=own.mean, std=own.std) for each in swapped]
+            scalings = [] if image.scaling or _is_exact(best) else _other_scalings(own)
+            others = [*swapped, *unswapped, *scalings]
+        elif part == "fit":
+            fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
+            fills = [own.fill] if _is_exact(best) or not pool.has_expected else [0, 114, "mean"]
+            others = [own._replace(fit=fit, stride=None) for fit in fits]
+            others += [each._replace(fill=fill) for each in others[1:] for fill in fills]
+        elif (
+            image.fixed_size
+            or _is_exact(best)
+            or not (pool.has_expected or assumed.bases[part].kind == "guess")
+        ):
+            others = []
+        else:
+            shapes = [each.pixels.shape[:2] for each in pool.pictures[:1]]
+            whole = [tuple(side + -side % 32 for side in shape) for shape in shapes]
+            sizes = [*((n, n) for n in _SQUARE_SIDES), *_OBLONGS, *whole]
+            others = [
+                own._replace(size=size) for size in sizes if max(size) <= 2 * max(_SQUARE_SIDES)
+            ]
+        return [each for each in dict.fromkeys([usual, *others]) if each != own]
 
 
-def _needing_anchors(outcome: Outcome) -> list[Tested]:
-    """For each box coding, the best reading that could still win with the right anchors."""
-    least_merit, best = 0.75 * outcome.ranking[0].merit, dict[str, Tested]()
-    for each in outcome.ranking[: FINALISTS if outcome.confirmed else 1]:
-        if each.reading.has_anchors and not each.reading.fixed and each.merit >= least_merit:
-            best.setdefault(each.reading.head.box, each)
-    return list(best.values())
+def _other_scalings(own: Preparation) -> list[Preparation]:
+    return [each for each in map(own.scaled_like, SCALINGS) if not each.agrees_with(own, "pixels")]
 
 
-def _with_usual_variants(readings: Sequence[Reading]) -> list[Reading]:
-    """Also with stock anchors, and with boxes from 0 to 1, as YOLO has after TensorFlow Lite."""
-    plain = [each for each in readings if not (each.head.coded or each.fixed)]
-    return [
-        *readings,
-        *(stock for each in readings if each.guessed_sizes for stock in with_stock_anchors(each)),
-        *(each.changed(normalised=True) for each in plain if each.nearest.name.startswith("yolo")),
-    ]
+def _is_exact(hypothesis: Hypothesis) -> bool:
+    """Whether nothing but rounding sets it apart from the expected detections."""
+    return hypothesis.measurement.agreement > 1 - EXACT
+
+
+def is_settled(pool: Pool, best: Hypothesis, has_details: bool = False) -> bool:
+    """Whether no other reading need be tried."""
+    reading, found = best.reading, best.measurement
+    if pool.has_expected:
+        return found.agreement > 1 - STANDARD_ERRORS * EXACT
+    if reading.has_anchors and not (reading.fixed or has_details):
+        return False
+    is_good = found.is_confirmed and found.agreement > GOOD and found.keypoint_error < NEAR
+    is_usual = best.cost <= 1 + has_details and not best.objections
+    return (is_good and is_usual) or (best.is_stated and not pool.has_known_boxes)
+
+
+def _variants(reading: Reading) -> Iterator[Reading]:
+    """With stock anchors, and with boxes from 0 to 1."""
+    if not reading.fixed:
+        yield from with_stock_anchors(reading) if reading.has_anchors else ()
+        if reading.traits.may_be_normalised and not reading.head.coded:
+            yield reading.changed(normalised=True)
+
+
+def _add_details(pool: Pool, hypotheses: Sequence[Hypothesis]) -> None:
+    """Adds fitted sizes to the best of each box coding, and other keypoints to the best of all."""
+    best_of = dict[object, Hypothesis]()
+    for each in sorted(
+        hypotheses, key=lambda h: (-h.score * h.measurement.is_confirmed, -h.measurement.agreement)
+    ):
+        head = each.reading.head
+        if each.reading.has_anchors and not each.reading.fixed and each.measurement.confident:
+            coding = head.box, head.coding, head.prior_by_prior, head.priors and head.priors.step
+            best_of.setdefault((coding, each.reading.family is None), each)
+    fitted = [pool.fit_sizes(each) for each in best_of.values()]
+    for each in sorted([*hypotheses, *fitted], key=lambda h: -h.score)[:ENOUGH]:
+        add_keypoint_codings(pool, each)
+        if pool.has_expected and not (each.reading.fixed or _is_exact(each)):
+            rooted = each.reading.changed(square_root=not each.reading.head.square_root)
+            pool.put(replace(each, reading=rooted))
+
+
+def add_keypoint_codings(pool: Pool, start: Hypothesis) -> None:
+    if start.measurement.keypoint_error > NEAR / 2 and not start.reading.fixed:
+        for coding in parts.KEYPOINT_CODINGS:
+            pool.put(replace(start, reading=start.reading.changed(**coding)))

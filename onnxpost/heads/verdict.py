@@ -1,44 +1,60 @@
 """What is known of a head and of its image preparation, and how it is known."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.facts import MOST_LISTED
-from onnxpost.heads.measurement import Measurement
 from onnxpost.heads.readings import Reading
+from onnxpost.heads.reproduction import Reproduction
 from onnxpost.spec.head import Head
-from onnxpost.utils.text import counted, some
+from onnxpost.utils.text import some
+
+_WORDS = {"convention": "its makers' convention", "guess": "not known"}
 
 
 class UndecidedHead(OnnxpostError):
-    """The head could not be established. Photos of the detector's own objects may settle it."""
+    """The head or its preparation could not be established. The owner's photos may settle it."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What one part rests on. Only a measurement confirms.
+
+    >>> print(Basis("convention", "stretch, as picodet has it"))
+    its makers' convention: stretch, as picodet has it
+    """
+
+    kind: Literal["given", "stated", "confirmed", "convention", "guess"]
+    text: str
+
+    def __str__(self) -> str:
+        return f"{_WORDS.get(self.kind, self.kind)}: {self.text}"
 
 
 @dataclass(frozen=True)
 class Confirmation:
-    """Whether experiments showed that the head and the preparation suit the detector.
+    """Why the head and the preparation are taken to suit the detector.
 
     That the graph computes what the head says is another matter, which verification proves.
-
-    >>> Confirmation(True, "its boxes lie on 9 drawn objects", False, "RGB / 255").fields()[1]
-    ('Pixels', 'not confirmed: RGB / 255')
     """
 
-    head_confirmed: bool
-    head: str  # how, or else why not and what would confirm it
-    preparation_confirmed: bool
-    preparation: str | None  # likewise; None for a model that takes no image
+    decoding: Basis
+    pixels: Basis | None = None  # these three are None for a model that takes no image
+    fit: Basis | None = None
+    size: Basis | None = None
     doubts: tuple[str, ...] = ()
+    expected: Reproduction | None = None
+
+    @property
+    def guesses(self) -> list[str]:
+        """The parts that nothing shows."""
+        return [name for name, each in vars(self).items() if getattr(each, "kind", "") == "guess"]
 
     def fields(self) -> list[tuple[str, object]]:
         """Labels and texts, as the commands print them."""
-        head = f"{'' if self.head_confirmed else 'not '}confirmed: {self.head}"
-        pixels = f"{'' if self.preparation_confirmed else 'not '}confirmed: {self.preparation}"
-        return [
-            ("Decoding", head),
-            ("Pixels", pixels if self.preparation else []),
-            ("Doubts", self.doubts),
-        ]
+        return [(name.title(), each) for name, each in vars(self).items() if each is not None]
 
 
 @dataclass(frozen=True)
@@ -49,21 +65,9 @@ class Recognition:
     confirmation: Confirmation
     question: str | None = None  # what only the user can tell, before this head can be used
     plausible: bool = True  # false where it is only the least bad of the readings
-
-
-def measured(found: Measurement) -> str:
-    """A measurement as part of a sentence."""
-    follow = f"follow moved, scaled and mirrored pictures at IoU {found.agreement:.2f}"
-    if found.on_objects:
-        return (
-            f"its boxes lie on {found.hits} drawn objects at IoU {found.accuracy:.2f}, and {follow}"
-        )
-    if found.confirmed:
-        return f"{found.followed} of its boxes {follow}"
-    if not found.confident:
-        return "it finds nothing in the test pictures"
-    hits = counted(found.hits, "drawn object")
-    return f"its confident boxes ({found.confident}) lie on {hits}, and {follow}"
+    preparation: dict[str, Any] = field(default_factory=dict)  # all options for pixels and fit
+    guessed: Mapping[str, Any] = field(default_factory=dict)  # the options that nothing shows
+    shown: Mapping[str, Any] = field(default_factory=dict)  # options that expected detections show
 
 
 def roles(head: Head) -> str:
@@ -89,7 +93,9 @@ def reasons(reading: Reading) -> tuple[str, ...]:
             f"it differs from the usual {reading.nearest.name} in its {', '.join(unusual)}"
         )
     if head.input_size and not facts.image_sizes and head.input_size != facts.stated_size:
-        lines.append("the model takes no image, so {1}×{0} is assumed".format(*head.input_size))
+        lines.append(
+            "no image can be fed to the model, so {1}×{0} is assumed".format(*head.input_size)
+        )
     if reading.unread:
         lines.append(f"not read: {some((output.name for output in reading.unread), MOST_LISTED)}")
     return tuple(lines)

@@ -19,6 +19,7 @@ from onnxpost.model.structure import (
 _LENGTHS = (2100, 1029)
 _SHORT_LENGTHS = (21, 12)  # where one input has several dynamic axes
 _SECOND_IMAGE_SIZES = (256, 384), (384, 256)
+_TOKENS = 16  # as many as OWL-ViT has places for
 _MOST_INPUT_VALUES = 1 << 30
 
 
@@ -64,6 +65,8 @@ def _shape_to_feed(
         free[first : last + 1] = image.size
     elif image and len(declared) == 3 and _has_free_sides(value):  # a map over the image
         free[1:] = image.size
+    elif image and len(declared) == 2 and dtype_of(value).kind == "i":  # token ids
+        free[1] = _TOKENS
     shape = [d if isinstance(d, int) else f for d, f in zip(declared, free, strict=True)]
     if math.prod(shape) > _MOST_INPUT_VALUES:
         raise OnnxpostError(

@@ -181,6 +181,33 @@ def unknown_inputs(model: onnx.ModelProto) -> list[str]:
     return [value.name for value in required_inputs(model.graph) if value.name not in known]
 
 
+def prompt_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs with a row for each class: token ids [C, L], or text features [B, C, D]."""
+    names, nodes = unknown_inputs(model), model.graph.node
+    multiplied = [name for n in nodes if n.op_type in ("MatMul", "Einsum") for name in n.input]
+    return [
+        value
+        for value in required_inputs(model.graph)
+        if value.name in names
+        and value.name in upstream(model.graph, multiplied)
+        and len(shape := declared_shape(value)) == (2 if dtype_of(value).kind == "i" else 3)
+        and (len(shape) == 2 or isinstance(shape[2], int))
+    ]
+
+
+def why_no_image(model: onnx.ModelProto) -> str:
+    """For a message about a model that has no `image_input`."""
+    for value in required_inputs(model.graph):
+        if len(shape := declared_shape(value)) == 4 and (
+            lengths := [each for each in shape[1::2] if isinstance(each, int)]
+        ):
+            return (
+                f"the input {value.name} has {min(lengths)} channels, and only images of 1 or 3 "
+                "can be prepared"
+            )
+    return "this model takes no image (an input [B, 3, H, W] or [B, H, W, 3])"
+
+
 def _holds_images(shape: Shape) -> bool:
     if len(shape) == 4:
         return bool({shape[1], shape[3]} & {1, 3})

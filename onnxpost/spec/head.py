@@ -33,7 +33,9 @@ Column = Literal[
     "angle",
     "unused",
 ]
-BoxKind = Literal["xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "custom"]
+BoxKind = Literal[
+    "xyxy", "xywh", "cxcywh", "deltas", "distances", "yolov3", "yolov5", "keypoints", "custom"
+]
 FACTORS: tuple[Column, ...] = ("objectness", "centreness", "iou")
 ACTIVATED_COLUMNS: tuple[Column, ...] = ("classes", "score", "objectness", "centreness")
 ROOM_FOR_LABELS = 2048  # stands for a number of classes that is not known
@@ -103,6 +105,7 @@ class Head(Schema):
     keypoint_gain: float = 1.0
     keypoint_shift: float = 0.0
     coefficients: Count = 32
+    query_masks: bool = False  # each row has a prototype of its own, and no coefficients
 
     defaults: dict[str, Any] = Field(default_factory=dict)  # the family's own options
 
@@ -122,7 +125,15 @@ class Head(Schema):
         scoring = {"classes", "score", "label"}.intersection(columns)
         if len(set(columns)) < len(columns):
             yield "tensors: only 'unused' may stand twice in columns"
-        if {"box", "position", "size"}.intersection(columns) not in ({"box"}, {"position", "size"}):
+        boxes = {"box", "position", "size"}.intersection(columns)
+        if self.box == "keypoints":
+            if (
+                boxes
+                or "keypoints" not in columns
+                or "box" in (self.keypoint_origin, self.keypoint_unit)
+            ):
+                yield "box = 'keypoints' needs the column 'keypoints', and no other box"
+        elif boxes not in ({"box"}, {"position", "size"}):
             yield "tensors: one must have the column 'box', or else give 'position' and 'size'"
         if scoring not in ({"classes"}, {"score", "label"}):
             yield "tensors: give the column 'classes', or else 'score' and 'label'"
@@ -184,6 +195,8 @@ class Head(Schema):
     @property
     def coded(self) -> bool:
         """Whether boxes are given relative to priors."""
+        if self.box == "keypoints":
+            return self.priors is not None
         return self.box not in ("xyxy", "xywh", "cxcywh")
 
     @property
@@ -239,7 +252,8 @@ class Head(Schema):
         return [channel for row in rows for channel in row]
 
     def has(self, column: Column) -> bool:
-        return any(column in tensor.columns for tensor in self.tensors)
+        implied = column == "coefficients" and self.query_masks
+        return implied or any(column in tensor.columns for tensor in self.tensors)
 
     def by_level(self, outputs: Sequence[T]) -> Iterator[list[tuple[Tensor, T]]]:
         """The detector's outputs with their descriptions, one level at a time; no prototypes."""

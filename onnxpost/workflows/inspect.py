@@ -1,7 +1,5 @@
 """Say what a model is."""
 
-import os
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +16,12 @@ from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.model.support import added_operators, oldest_onnxruntime
 from onnxpost.rewrite.restoring import restore
 from onnxpost.rewrite.splicing.bare_detector import examine
+from onnxpost.rewrite.splicing.classes import with_prompts
+from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.utils.files import PathLike, check_destination, files_among, replacing
-from onnxpost.utils.images import ImageSource
-from onnxpost.workflows.prepare import head_to_check
+from onnxpost.workflows.prepare import Images, attach_command, gather_evidence, head_to_check
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,16 @@ def inspect(
     *,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
+    names: Names | None = None,
+    images: Images = None,
+    expect: PathLike | None = None,
+    labels: PathLike | None = None,
     save_head: PathLike | None = None,
 ) -> Inspection:
     """A bare detector's head and the evidence for it, or a spliced model's recipe and operators.
 
-    `head`, `outputs` and `images` are as in `attach`. `save_head` is a TOML file to write the best
-    reading to, also where `attach` would refuse to choose it.
+    `save_head` is a TOML file to write the best reading to, also where `attach` would refuse to
+    choose it. The other arguments are as in `attach`.
 
     >>> onnxpost.inspect("yolov8n.onnx").head
     'yolov8'
@@ -63,7 +65,7 @@ def inspect(
     'hard'
     """
     if save_head is not None:
-        check_destination(save_head, files_of(model) + files_among(head))
+        check_destination(save_head, files_of(model) + files_among(head, names, expect, labels))
     loaded = load_model(model)
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
@@ -75,41 +77,40 @@ def inspect(
         class_names(loaded),
     )
     if recipe is not None:
+        if expect is not None or labels is not None:
+            raise OnnxpostError("this model is spliced already: use `verify --expect` or `eval`")
         _save(save_head, recipe.head, ["The head in the recipe of a model that onnxpost wrote."])
         own, added = recipe.head, added_operators(loaded)
         return Inspection(*interface, own.name, own.known_classes, recipe=recipe, operators=added)
     restored = restore(loaded, outputs)
-    wanted = head_to_check(restored, head)
+    prompts = len(class_names(loaded) if names is None else load_names(names))
     found = examine(
-        restored.model, wanted, restored.outputs, images=images, complete=False
+        with_prompts(restored.model, prompts or None),
+        head_to_check(restored, head),
+        restored.outputs,
+        evidence=gather_evidence(model, images, expect, labels),
+        complete=False,
     ).recognition
-    _save(save_head, found.head, _notes(found), found.plausible)
-    words = ["onnxpost", "attach", _word(model, "MODEL"), "-o", "detector.onnx"]
-    if save_head is not None or head != "auto":
-        words += ["--head", _word(save_head or head, "HEAD")]
-    if outputs:
-        words += ["--outputs", outputs if isinstance(outputs, str) else ",".join(outputs)]
-    if images is not None and save_head is None:
-        photos = images if isinstance(images, list | tuple) else [images]
-        words += ["--images", *(_word(each, "PHOTO") for each in photos)]
+    whole = found.head.replace(defaults=found.head.defaults | found.preparation)
+    _save(save_head, whole, _notes(found), found.plausible)
+    photos = {} if save_head else {"images": images, "expect": expect, "labels": labels}
+    command = attach_command(
+        model, None, {}, head=save_head or head, outputs=outputs, names=names, **photos
+    )
     return Inspection(
         *interface,
         found.head.name,
         found.head.known_classes,
         (*restored.notes, *found.reasons),
-        None if found.question else shlex.join(words),
+        None if found.question else command,
         found.question,
         confirmation=found.confirmation,
     )
 
 
-def _word(source: object, placeholder: str) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else placeholder
-
-
 def _notes(found: Recognition) -> list[str]:
     """The comments at the top of a head file."""
-    known = [f"{name}: {text}" for name, text in found.confirmation.fields()[:2] if text]
+    known = [f"{name}: {text}" for name, text in found.confirmation.fields() if name != "Doubts"]
     notes = [*found.reasons, *known, *(f"Doubt: {each}" for each in found.confirmation.doubts)]
     if not found.plausible:
         return [*notes, "This reading is probably wrong. Correct it, and remove each leading #."]

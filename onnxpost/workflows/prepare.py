@@ -1,30 +1,46 @@
 """From a model as its owner has it to a bare detector, and the recipe of what to build on it."""
 
-from collections.abc import Sequence
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import onnx
 
+from onnxpost.check.evaluation.labels import LabelFiles
+from onnxpost.check.graphdiff.weights import refuse_nan_weights
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import Head, HeadSource
-from onnxpost.heads.head_files import look_up
-from onnxpost.heads.preparation import KEYS
+from onnxpost.heads.decision import GIVE_EVIDENCE
+from onnxpost.heads.expected import KnownBoxes, read_expected
+from onnxpost.heads.head_files import Wanted, look_up
+from onnxpost.heads.preparation import Preparation
+from onnxpost.heads.preprocessor_config import options_beside
+from onnxpost.heads.recognition import Evidence
+from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.rewrite.resizing import resize
 from onnxpost.rewrite.restoring import Restored, restore
 from onnxpost.rewrite.restoring.spliced import dropped_flags
 from onnxpost.rewrite.splicing.bare_detector import BareDetector, examine
-from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_options
+from onnxpost.rewrite.splicing.classes import (
+    with_class_numbers,
+    with_prompts,
+    without_class_options,
+)
 from onnxpost.rewrite.splicing.recipe import write_recipe
 from onnxpost.rewrite.splicing.upgrade import upgrade
+from onnxpost.spec.flags import as_flags
 from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import Options, in_pixel_units
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource
 
+Images = Sequence[ImageSource] | ImageSource | None
 _NOT_STANDALONE = (
     "--standalone leaves the detector out, but this one must be changed first, to remove its NMS, "
     "to decode in float, or for --size or --batch: drop --standalone"
@@ -45,11 +61,10 @@ class Prepared:
             *self.restored.notes,
             *(f"A doubt about the head: {text}." for text in known.doubts),
         ]
-        parts = {"decoding": known.head_confirmed, "pixel scaling": known.preparation_confirmed}
-        if unconfirmed := [name for name, confirmed in parts.items() if not confirmed]:
+        if guesses := known.guesses:
             notes.append(
-                f"The detector's {' and its '.join(unconfirmed)} could not be confirmed. If the "
-                f"figures are low, test it with `onnxpost inspect MODEL --images {photos}`."
+                f"The detector's {' and its '.join(guesses)} could only be guessed. If the "
+                f"figures are low, test that with `onnxpost inspect MODEL --labels {photos}`."
             )
         return notes
 
@@ -60,16 +75,22 @@ def prepare(
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
+    images: Images = None,
+    expect: PathLike | None = None,
+    labels: PathLike | None = None,
+    output: PathLike | None = None,
 ) -> Prepared:
     """Remove old post-processing, find the head, resize, and complete the user's `choices`.
 
-    Whatever can be refused without knowing the head is refused before the search for it.
+    Whatever can be refused without knowing the head is refused before the search for it. `output`
+    only completes the command that a refusal suggests.
     """
     head_defaults = {} if head == "auto" else look_up(head).defaults
     # The detector's family may bring a cap on candidates, so the lack of one is no conflict yet.
     requested = Options.choose(without_class_options(choices), {"top_k": 1, **head_defaults})
-    model = load_model(source)
+    evidence, model = gather_evidence(source, images, expect, labels), load_model(source)
+    refuse_nan_weights(model)
+    command = attach_command(source, output, choices, head=head, outputs=outputs, names=names)
     restored = restore(model, outputs)
     if requested.standalone and restored.model is not model:
         raise OnnxpostError(_NOT_STANDALONE)
@@ -77,13 +98,18 @@ def prepare(
     known_names = class_names(restored.model) if names is None else load_names(names)
     Options.parse(in_pixel_units(with_class_numbers(choices, known_names)))
 
-    # A head file's settings rule over those of the old post-processing, and flags over both.
+    restored = replace(restored, model=with_prompts(restored.model, len(known_names) or None))
+    # The user's flags rule, then a head file, the expected detections and the old post-processing.
     stated = {key: value for key, value in head_defaults.items() if key in restored.defaults}
-    restored = replace(restored, defaults=restored.options(stated))
-    choices = restored.options(choices)
-    general, wanted = without_class_options(choices), head_to_check(restored, head)
-    exported = examine(restored.model, wanted, restored.outputs, images=images, choices=general)
-    options = Options.choose(general, exported.recognition.head.defaults)
+    restored, flags = replace(restored, defaults=restored.options(stated)), stated | choices
+    earlier, general = find_recipe(model), without_class_options(restored.options(choices))
+    wanted = head_to_check(restored, head, earlier)
+    exported = examine(restored.model, wanted, restored.outputs, evidence=evidence, choices=general)
+    found = exported.recognition
+    choices = restored.options({**found.shown, **flags})
+    options = Options.choose(without_class_options(choices), found.head.defaults)
+    if options.preprocess and found.guessed:
+        raise UndecidedHead(_guesses_refused(found, command))
 
     detector, image = exported, exported.probe.image
     if (resized := resize_if_asked(exported.model, options)) is not exported.model and image:
@@ -91,16 +117,62 @@ def prepare(
             raise OnnxpostError(_NOT_STANDALONE)
         if options.fit == "tight":  # frames are scaled to the export's size, which is now gone
             choices = {"size": image.size} | choices
-        # The head is tested again on the rewritten detector, under the preparation that was found.
-        general = without_class_options(choices) | {key: getattr(options, key) for key in KEYS}
-        own = _resized_head(exported.recognition.head, image, options)
-        tensors = exported.recognition.outputs
-        detector = examine(resized, own, tensors, images=images, choices=general)
+        own = Wanted([_resized_head(found.head, image, options)], False, False, {}, stated=True)
+        known = {key: getattr(options, key) for key in Preparation._fields} | {
+            "size": choices.get("size")
+        }
+        detector = examine(resized, own, found.outputs, choices=known)
     recipe = write_recipe(detector, choices, names)
-    if (earlier := find_recipe(model)) and (dropped := dropped_flags(earlier, recipe, choices)):
+    if earlier and (dropped := dropped_flags(earlier, recipe, choices)):
         note = f"These options do not carry over, so give them again to keep them: {dropped}"
         restored = replace(restored, notes=(*restored.notes, note))
     return Prepared(detector, recipe, restored, exported)
+
+
+def gather_evidence(
+    source: ModelSource, images: Images, expect: PathLike | None, labels: PathLike | None
+) -> Evidence:
+    """What the user gives besides the model, read and checked."""
+    if expect is not None and labels is not None:
+        raise OnnxpostError("--expect outranks --labels, which would go unused: give one of them")
+    expected, labelled = None if expect is None else read_expected(expect, images), []
+    if labels is not None:
+        folder = images[0] if isinstance(images, list | tuple) and len(images) == 1 else images
+        if not isinstance(folder, str | os.PathLike | None):
+            raise OnnxpostError("--labels finds its photos in one folder: give that with --images")
+        for photo in LabelFiles(folder, labels).read().images:
+            boxes = np.array([each.box for each in photo.objects if not each.crowd]).reshape(-1, 4)
+            labelled.append(
+                KnownBoxes(photo.path, np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], None)
+            )
+    return Evidence(expected, labelled, images, options_beside(source))
+
+
+def attach_command(
+    model: ModelSource, output: PathLike | None, choices: Mapping[str, Any], **sources: Any
+) -> str:
+    """The line that attaches so. What only Python can hold is named by a placeholder."""
+
+    def word(source: object, placeholder: str) -> str:
+        return str(source) if isinstance(source, str | os.PathLike) else placeholder
+
+    words = ["onnxpost", "attach", word(model, "MODEL"), "-o", word(output, "detector.onnx")]
+    for name, source in sources.items():
+        if source is not None and not (isinstance(source, str) and source == "auto"):
+            items = source if isinstance(source, list | tuple) else [source]
+            spelled = [word(each, name.upper()) for each in items]
+            words += [f"--{name}", *(spelled if name == "images" else [",".join(spelled)])]
+    return shlex.join(words + as_flags(choices))
+
+
+def _guesses_refused(found: Recognition, command: str) -> str:
+    known = found.confirmation
+    guesses = [f"its {part} (likeliest: {getattr(known, part).text})" for part in known.guesses]
+    return (
+        f"--preprocess puts the preparation of images into the model, but nothing shows this "
+        f"detector's: {', '.join(guesses)}. Give {GIVE_EVIDENCE}. Or check these flags against "
+        f"your own code, and run:\n{command} {shlex.join(as_flags(found.guessed))}"
+    )
 
 
 def _resized_head(head: Head, exported: ImageInput, options: Options) -> Head:
@@ -115,19 +187,25 @@ def _resized_head(head: Head, exported: ImageInput, options: Options) -> Head:
     )
 
 
-def head_to_check(restored: Restored, wanted: HeadSource) -> HeadSource:
+def head_to_check(
+    restored: Restored, wanted: HeadSource, earlier: Recipe | None = None
+) -> HeadSource | Wanted:
     """The head that old post-processing tells, unless the user names another.
 
     The tensors before an old NMS are decoded, so a family's name only tells how to prepare images.
     """
-    if restored.head is None or wanted == "auto":
-        return restored.head or wanted
-    found = look_up(wanted)
-    named = found.heads[0]
-    if restored.head.name != "restored" or named.name == "restored":
+    head, named = restored.head, None if wanted == "auto" else look_up(wanted)
+    if head is None or (named and (head.name != "restored" or named.heads[0].name == "restored")):
         return wanted
-    image = {key: named.defaults[key] for key in ("fit", "fill", *KEYS) if key in named.defaults}
-    return restored.head.replace(defaults=restored.head.defaults | image | dict(found.defaults))
+    own = dict(head.defaults)
+    if earlier:  # a preparation that is not in the model may have been a guess
+        own = earlier.options.model_dump(include={*Preparation._fields} - {"size"})
+        own = own if earlier.options.preprocess else {}
+    if named:
+        usual = Preparation.of(named.heads[0].defaults)
+        own |= usual.part("pixels") | usual.part("fit") | dict(named.defaults)
+        head = head.replace(defaults=head.defaults | dict(named.defaults))
+    return Wanted([head], False, False, own, stated=True)
 
 
 def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:

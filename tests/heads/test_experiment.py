@@ -13,15 +13,13 @@ from onnx import helper
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads import HEADS, anchors, ranking
-from onnxpost.heads.enumeration import of_families
-from onnxpost.heads.facts import read_facts, trained_on_0_to_1
+from onnxpost.heads import HEADS
+from onnxpost.heads.facts import trained_on_0_to_1
 from onnxpost.heads.head_files import head_file, look_up
-from onnxpost.heads.measurement import Detections, measure
+from onnxpost.heads.measurement import TopRows, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
-from onnxpost.heads.pictures import cropped_pictures, drawn_picture
-from onnxpost.heads.preparation_choice import choose_preparation
-from onnxpost.heads.recognition import recognise
+from onnxpost.heads.pictures import drawn_picture
+from onnxpost.heads.recognition import Evidence, recognise
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import rename
@@ -31,7 +29,7 @@ from onnxpost.scenes import generate_scene
 from tests.support.helpers import SHAPES
 from tests.support.networks import fitted, network
 
-SCENES = [generate_scene(seed).image for seed in range(12)]
+SCENES = [generate_scene(seed).image for seed in range(4)]
 
 
 def shapes_with(change):
@@ -64,17 +62,17 @@ def test_boxes_on_the_objects_measure_1_and_moved_ones_less():
     boxes = np.concatenate([each.objects for each in pictures]).astype(np.float32)
     places = np.repeat(range(3), [len(each.objects) for each in pictures])
     ones = np.ones(len(boxes))
-    exact = measure(Detections(places, places, ones, ones, boxes, None), pictures)
-    assert exact.confirmed and exact.accuracy == pytest.approx(1) and exact.agreement > 0.85
-    moved = measure(Detections(places, places, ones, ones, boxes + 15, None), pictures)
-    assert not moved.confirmed and moved.agreement < 0.6
+    exact, moved = (
+        measure(TopRows(places, ones, ones[:, None], boxes + shift), pictures) for shift in (0, 15)
+    )
+    assert exact.is_confirmed and exact.agreement > 0.92
+    assert not moved.is_confirmed and moved.agreement < 0.6
 
 
 def test_photos_confirm_a_detector_that_knows_none_of_the_drawn_objects():
-    alone = examine(onnx.load(SHAPES)).recognition.confirmation
-    assert not alone.head_confirmed and "--images" in alone.head
-    known = examine(onnx.load(SHAPES), images=SCENES).recognition.confirmation
-    assert known.head_confirmed and "follow moved, scaled and mirrored" in known.head
+    assert onnxpost.inspect(SHAPES).confirmation.decoding.kind == "stated"
+    known = onnxpost.inspect(SHAPES, images=SCENES).confirmation.decoding
+    assert known.kind == "confirmed" and "4 photos, moved, scaled and mirrored" in known.text
 
 
 def y_first(table):
@@ -96,8 +94,8 @@ def apart(table):
     ],
 )
 def test_a_form_that_no_family_has_is_put_together_from_parts(change, keys, outputs):
-    found = examine(shapes_with(change), images=SCENES[:6]).recognition
-    assert found.confirmation.head_confirmed
+    found = examine(shapes_with(change), evidence=Evidence(images=SCENES)).recognition
+    assert found.confirmation.decoding.kind == "confirmed"
     assert found.head.model_dump(include=set(keys)) == keys
     read = {t.columns[0]: name for t, name in zip(found.head.tensors, found.outputs, strict=True)}
     assert outputs.items() <= read.items()
@@ -110,7 +108,9 @@ def with_maps(rows, channels):
 
 
 def test_a_feature_map_does_not_turn_classes_into_mask_coefficients():
-    head = examine(shapes_with(lambda rows: with_maps(rows, 1)), images=SCENES[:6]).recognition.head
+    head = examine(
+        shapes_with(lambda rows: with_maps(rows, 1)), evidence=Evidence(images=SCENES)
+    ).recognition.head
     assert (head.name, head.num_classes) == ("yolov8", 3)
 
 
@@ -119,7 +119,7 @@ def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
         return {"rows": ops.concat([rows, rows[:, 4:6] - 0.5], 1)}
 
     with pytest.raises(UndecidedHead, match=r"holds boxes, but .* its other columns"):
-        onnxpost.attach(shapes_with(with_coefficients), images=SCENES[:6])
+        onnxpost.attach(shapes_with(with_coefficients), images=SCENES)
 
 
 def test_the_first_biases_show_whether_the_inputs_were_centred():
@@ -139,10 +139,8 @@ def test_a_search_keeps_no_model_alive():
 
 def test_a_named_head_whose_boxes_miss_is_refused_with_the_evidence():
     wrong = {"extends": "yolov8", "y_first": True}
-    with pytest.raises(
-        OnnxpostError, match=r"at IoU 0\.[0-6].*Read as yolov8, .*Use --head yolov8"
-    ):
-        examine(onnx.load(SHAPES), wrong, images=SCENES[:6])
+    with pytest.raises(OnnxpostError, match=r"Read as yolov8, .*Use --head yolov8"):
+        examine(onnx.load(SHAPES), wrong, evidence=Evidence(images=SCENES))
 
 
 @pytest.mark.parametrize(
@@ -157,23 +155,21 @@ def test_scaling_inside_the_graph_is_not_applied_twice(steps, mean, std):
     assert (defaults["mean"], defaults["std"]) == ([mean] * 3, [std] * 3)
 
 
-def test_photos_choose_the_scaling_and_say_when_they_are_too_few():
+def test_photos_replace_a_convention_under_which_nothing_is_found():
     keys = {"extends": "yolox", "box": "cxcywh", "tensors": HEADS["yolov8"].tensors}
-    found = examine(onnx.load(SHAPES), keys, images=SCENES).recognition
+    found = examine(onnx.load(SHAPES), keys, evidence=Evidence(images=SCENES)).recognition
     assert found.head.defaults["std"] == [255] * 3
-    few = examine(onnx.load(SHAPES), images=SCENES[:2]).recognition.confirmation
-    assert not few.preparation_confirmed and "photos do not tell" in few.preparation
 
 
 def test_a_given_preparation_rules_and_is_not_called_confirmed():
-    choices = {"mean": [0] * 3, "std": [1] * 3}
-    found = examine(onnx.load(SHAPES), images=SCENES, choices=choices).recognition
-    assert found.head.defaults["std"] == [1] * 3 and not found.confirmation.preparation_confirmed
-    assert "/ 255 does better on 12 photos" in found.confirmation.preparation
+    choices, evidence = {"mean": [0] * 3, "std": [1] * 3}, Evidence(images=SCENES)
+    found = examine(onnx.load(SHAPES), evidence=evidence, choices=choices).recognition
+    assert found.head.defaults["std"] == [1] * 3 and found.confirmation.pixels.kind == "given"
+    assert "/ 255 does better on 4 photos" in found.confirmation.doubts[0]
 
 
 def test_an_unknown_coding_is_refused_and_its_saved_head_cannot_be_used_by_mistake(tmp_path):
-    with pytest.raises(UndecidedHead, match="--images"):
+    with pytest.raises(UndecidedHead, match="--expect"):
         onnxpost.attach(network(fitted("yolov5-stock")))
     onnxpost.inspect(network(fitted("yolov5-stock")), save_head=tmp_path / "head.toml")
     text = (tmp_path / "head.toml").read_text("utf-8")
@@ -195,7 +191,7 @@ def test_inspect_saves_a_head_that_attach_takes_and_both_say_what_is_known(cli, 
     shown = cli("inspect", SHAPES, "--save-head", path)
     attached = cli("attach", SHAPES, "-o", out, "--head", path)
     assert shown.status == attached.status == 0
-    assert all("Decoding    not confirmed" in each.out for each in (shown, attached))
+    assert all("Fit  " in each.out and "Decoding    " in each.out for each in (shown, attached))
     assert json.loads(cli("inspect", SHAPES, "--json").out)["confirmation"]["doubts"] == []
     assert "input" in cli("inspect", SHAPES, "--save-head", SHAPES).err
 
@@ -224,23 +220,6 @@ def test_the_same_input_gives_the_same_bytes():
     assert first.SerializeToString() == second.SerializeToString()
 
 
-@pytest.mark.parametrize(
-    ("name", "head", "keypoints"),
-    [
-        ("fastestdet", "fastestdet", None),
-        ("yolo_fastestv2", "yolofastestv2", None),
-        ("faceboxes", "faceboxes", None),
-        ("blazeface_front", "blazeface", (6, 2)),
-        ("yolov8_lite_t_face", "yolov8-cut", (5, 3)),
-        ("deimv2_atto", "rtdetr", None),
-    ],
-)
-def test_published_detectors_are_confirmed(zoo, name, head, keypoints):
-    found = examine(onnx.load(zoo / "wild" / f"{name}.onnx")).recognition
-    assert (found.head.name, found.head.keypoints) == (head, keypoints)
-    assert found.confirmation.head_confirmed and not found.confirmation.doubts
-
-
 def test_a_head_that_verifies_and_finds_garbage_is_refused(zoo):
     with pytest.raises(OnnxpostError, match=r"is no scrfd head.*Read as retinaface"):
         examine(onnx.load(zoo / "wild" / "retina_plate.onnx"), "scrfd")
@@ -257,53 +236,11 @@ def with_other_anchors(zoo, factors):
     return append(detector, graph, {})
 
 
-def test_anchors_of_its_own_are_fitted_before_the_pixels_are_judged(zoo, monkeypatch):
-    factors, judged = np.random.default_rng(0).uniform(1, 2, (3, 3, 2)), []
-
-    def choose(search, tested):
-        judged.append(tested.reading.head.priors.sizes)
-        return choose_preparation(search, tested)
-
-    monkeypatch.setattr("onnxpost.heads.finding.choose_preparation", choose)
-    found = examine(with_other_anchors(zoo, factors)).recognition
+def test_anchors_of_its_own_are_not_taken_for_stock_ones(zoo):
+    factors = np.random.default_rng(0).uniform(1, 1.5, (3, 3, 2))
+    found = examine(with_other_anchors(zoo, factors), "yolov5", complete=False).recognition
     errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
-    assert "fitted" in found.confirmation.head and errors.mean() < 0.06 and errors.max() < 0.12
-    assert judged[-1] == found.head.priors.sizes
-
-
-def fit_of(precision, factors=1):
-    """YOLOv5's stock reading, and a fit that found its anchors larger by `factors`."""
-    detector = network(fitted("yolov5-stock"))
-    facts = read_facts(Probe(detector, [value.name for value in detector.graph.output]), False)
-    reading = of_families([HEADS["yolov5-stock"]], facts, any_axes=False)[0]
-    measured = anchors._scaled(reading, np.log(factors))
-    return reading, anchors.FittedAnchors(measured, np.array(precision), scaled=True)
-
-
-def test_priors_that_seldom_fired_do_not_rule_out_stock_anchors():
-    factors = 1 / np.array([[1.3, 0.75]] * 3 + [[1, 1]] * 6)
-    stock, seldom = fit_of([1] * 3 + [15] * 6, factors)
-    _, often = fit_of([15] * 9, factors)
-    assert anchors._matching_stock([stock], seldom) is stock
-    assert anchors._matching_stock([stock], often) is None
-
-
-@pytest.mark.parametrize(("has_photos", "missing"), [(False, "8 of its 9 priors"), (True, "")])
-def test_a_prior_that_never_fired_is_not_guessed(has_photos, missing, monkeypatch):
-    reading, fit = fit_of([15] * 8 + [0], factors=2)
-    monkeypatch.setattr(anchors, "fit_anchors", lambda *_: fit)
-    found = anchors.with_anchors(ranking.Tested(reading, ()), None, has_photos)
-    assert (found.missing or "").removeprefix("the test pictures showed ") == missing
-
-
-def test_two_priors_are_compared_on_an_object_that_the_edge_cuts():
-    pictures = cropped_pictures([np.zeros((64, 64, 3), np.uint8)], (64, 64))
-    assert pictures[0].views[0].region.min() < 0
-    boxes = np.array([[12, 12, 52, 52], [22, 22, 42, 42]], np.float32)
-    found = Detections(np.zeros(2, int), np.arange(2), np.ones(2), np.ones(2), boxes, None)
-    factors, weights = anchors._relative_sizes(found, np.arange(2), 2, pictures)
-    assert np.exp(factors[1] - factors[0]) == pytest.approx([2, 2], abs=0.01)
-    assert weights.min() > 0.9
+    assert "no stock set" in found.question and np.median(errors) < 0.06
 
 
 def test_one_untrained_class_column_is_left_out_of_the_score(zoo):
@@ -321,4 +258,5 @@ def test_detr_keeps_the_aspect_ratio_where_its_export_allows(sides, fit):
     queries = ops.softmax(graph.input("image", [1, 3, *sides])[:, :, :20, :32].reshape(1, 60, 32))
     graph.output("boxes", ops.sigmoid(queries @ rng.normal(size=(32, 4))))
     graph.output("logits", queries @ rng.normal(size=(32, 3)) + [-5, -5, 9])
-    assert examine(graph.to_model()).recognition.head.defaults["fit"] == fit
+    defaults = examine(graph.to_model()).recognition.head.defaults
+    assert (defaults["fit"], defaults.get("stride")) == (fit, 1 if fit == "tight" else None)

@@ -3,11 +3,9 @@
 from dataclasses import replace
 
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads import HEADS
 from onnxpost.heads.enumeration import of_families, with_stock_anchors
 from onnxpost.heads.facts import read_facts
 from onnxpost.model.probe import Probe
-from onnxpost.rewrite.splicing.append import append
 from tests.support.networks import fitted, form, network
 
 
@@ -30,21 +28,10 @@ def reading_of(head, **arrangement):
 
 def test_an_export_without_its_softmax_still_takes_its_familys_pixels():
     reading = replace(reading_of(fitted("ultraface-raw", 2), joined=True), family=None)
-    assert reading.changed(activation="softmax").is_trained_alike
-    assert not reading.changed(y_first=True).is_trained_alike
+    assert reading.changed(activation="softmax").makers.name == "ultraface-raw"
+    assert reading.changed(y_first=True).makers is None
 
 
 def test_stock_anchors_suit_a_coding_whether_or_not_the_scores_are_logits():
     stock = with_stock_anchors(reading_of(fitted(form("yolov5-raw", 2), 3, (16, 32))))
     assert {each.head.priors.sizes[0][0] for each in stock} >= {(10, 14), (23, 27), (12, 18)}
-
-
-def test_only_outputs_with_the_same_rows_may_belong_to_plain_boxes():
-    detector = network(fitted("yolov8"), joined=True)
-    for other, expected in (("BCHW", False), ("BCN", True)):
-        graph = Graph(17)
-        rows = graph.existing("t0", [1, 7, 315])
-        graph.output("rows", rows * 1)
-        graph.output("other", rows[:, :2] if other == "BCN" else rows.reshape(1, 7, 15, 21))
-        facts = read_facts(Probe(append(detector, graph, {}), ["rows", "other"]), False)
-        assert of_families([HEADS["yolov8"]], facts, False)[0].may_miss_columns == expected

@@ -58,7 +58,7 @@ def test_all_see_the_people_and_the_bus_where_yolov8_does(zoo, name, head):
     [("ultraface", "ultraface"), ("ultraface_raw", "ultraface-raw"), ("scrfd_500m", "scrfd")],
 )
 def test_all_see_the_faces_where_yunet_does(zoo, name, head):
-    _, theirs, known = detect(zoo, "yunet_dynamic", "faces.jpg")
+    _, theirs, known = detect(zoo, "yunet_dynamic", "faces.jpg", score=0.6)
     recognised, ours, boxes = detect(zoo, name, "faces.jpg")
     assert recognised == head
     assert 44 <= len(boxes) <= len(known) + 2 <= 56
@@ -100,11 +100,29 @@ def test_a_cut_yolov8_equals_the_whole(zoo, name, block, branches):
         assert (ours["masks"] != whole["masks"]).mean() < 1e-4 < whole["masks"].mean()
 
 
-def test_drawings_do_not_confirm_a_given_scaling_against_yolos_own(zoo):
-    imagenet = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-    model = onnx.load(zoo / "models" / "yolo11n_pose.onnx")
-    text = str(examine(model, choices=imagenet).recognition.confirmation)
-    assert "only --images could tell it from RGB / 255" in text
+@pytest.mark.parametrize(("name", "grey"), [("yunet_dynamic", False), ("nanodet_m", True)])
+def test_a_few_photos_do_not_replace_a_scaling_that_works(zoo, name, grey):
+    paths = [*sorted((zoo / "coco" / "images").iterdir())[:2], zoo / "images" / "faces.jpg"]
+    photos = [read_image(path)[..., :: 3 if grey else 1] for path in paths]
+    found = onnxpost.inspect(zoo / "models" / f"{name}.onnx", images=photos)
+    assert found.confirmation.pixels.kind == "convention"
+
+
+def test_a_familys_network_shows_behind_another_decoding(zoo):
+    model = onnx.load(zoo / "peers" / "yolov8n_ultralytics_nms.onnx")
+    del model.metadata_props[:]
+    assert str(onnxpost.inspect(model).confirmation.fit).endswith("letterbox, as yolov8 has it")
+
+
+def test_three_levels_of_picodet_are_not_taken_for_nanodet(zoo):
+    model = onnx.load(zoo / "models" / "picodet_s.onnx")
+    outputs = [each.name for at, each in enumerate(model.graph.output) if at % 4 != 3]
+    assert "--head picodet or --head nanodet" in onnxpost.inspect(model, outputs=outputs).question
+
+
+def test_an_end_to_end_head_needs_a_name_for_each_class(zoo):
+    with pytest.raises(onnxpost.OnnxpostError, match="has 2 names, but the model has 80 classes"):
+        onnxpost.attach(zoo / "wild" / "yolo26n_int8.onnx", names="person,bus", classes="bus")
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,12 @@ def decode_boxes(
     head: Head, columns: dict[Column, Array], priors: Array | None, size: tuple[int, int]
 ) -> Array:
     """Corners [..., 4] from rows of columns. Coded boxes need the rows' `prior_boxes`."""
-    boxes = _unclipped(head, columns, priors)
-    if head.normalised:
-        boxes = boxes * np.tile(_extent(head.fraction_size(size)), 2)
+    if head.box == "keypoints":
+        points = decode_keypoints(head, columns, priors, size)[..., :2]
+        boxes = np.concatenate([points.min(-2), points.max(-2)], -1)
+    else:
+        boxes = _unclipped(head, columns, priors)
+        boxes = boxes * np.tile(_extent(head.fraction_size(size)), 2) if head.normalised else boxes
     if head.clip:
         inside = boxes.clip(0, np.tile(_extent(head.input_size or size), 2))
         boxes = np.where(np.isfinite(boxes), inside, np.nan)
@@ -91,10 +94,12 @@ def decode_keypoints(
         places = places * _extent(head.fraction_size(size))
     if head.coded:
         assert priors is not None and head.priors is not None
-        (centres, sizes, steps), boxes = priors, _unclipped(head, columns, priors)
-        cells = centres - head.priors.offset * steps
-        origins = {"centre": centres, "cell": cells, "box": boxes[..., :2]}
-        units = {"prior": sizes, "step": steps, "box": boxes[..., 2:] - boxes[..., :2]}
+        centres, sizes, steps = priors
+        origins = {"centre": centres, "cell": centres - head.priors.offset * steps}
+        units = {"prior": sizes, "step": steps}
+        if head.box != "keypoints":
+            boxes = _unclipped(head, columns, priors)
+            origins["box"], units["box"] = boxes[..., :2], boxes[..., 2:] - boxes[..., :2]
         origin, unit = origins[head.keypoint_origin], units[head.keypoint_unit]
         offsets = places * head.keypoint_gain + head.keypoint_shift
         places = origin[..., None, :] + offsets * unit[..., None, :]
@@ -131,7 +136,11 @@ def decode_extras(head: Head, tensors: Sequence[Array], size: tuple[int, int]) -
         extras["keypoints"] = decode_keypoints(head, columns, priors, size)
     if head.has("angle"):
         extras["angles"] = columns["angle"][..., 0]
-    if head.has("coefficients"):
+    if head.query_masks:
+        batch, rows, _ = columns[head.deciding_column].shape
+        own = np.eye(rows, head.coefficients, dtype=np.float32)
+        extras["coefficients"] = np.broadcast_to(own, (batch, *own.shape))
+    elif head.has("coefficients"):
         extras["coefficients"] = columns["coefficients"]
     return extras
 

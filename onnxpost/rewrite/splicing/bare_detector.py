@@ -1,6 +1,6 @@
 """The detector that we splice onto, and what its head is."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,12 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
-from onnxpost.heads.pictures import read_photos
-from onnxpost.heads.recognition import recognise
+from onnxpost.heads.head_files import Wanted, look_up
+from onnxpost.heads.recognition import Evidence, recognise
 from onnxpost.heads.verdict import Recognition, UndecidedHead
+from onnxpost.model.interface import why_no_image
 from onnxpost.model.probe import Probe
 from onnxpost.spec.options import Options, in_pixel_units
-from onnxpost.utils.images import ImageSource
 
 _MOST_OUTPUTS = 100
 
@@ -27,18 +27,17 @@ class BareDetector:
 
 def examine(
     model: onnx.ModelProto,
-    head: HeadSource = "auto",
+    head: HeadSource | Wanted = "auto",
     outputs: Sequence[str] | None = None,
     *,
-    images: ImageSource | Iterable[ImageSource] | None = None,
+    evidence: Evidence | None = None,
     choices: Mapping[str, Any] | None = None,
     complete: bool = True,
 ) -> BareDetector:
     """Run a detector, and establish its head and its image preparation.
 
-    `outputs` are the tensors to read, if not the model's own. `images` are unlabelled photos to
-    test on, and `choices` the user's options, which rule. Raises UndecidedHead if a question
-    remains, unless `complete` is false.
+    `outputs` are the tensors to read, if not the model's own. `choices` are the user's options,
+    which rule. Raises UndecidedHead if a question remains, unless `complete` is false.
 
     >>> import onnx
     >>> examine(onnx.load("yolov8n.onnx")).recognition.head.name
@@ -51,10 +50,21 @@ def examine(
             f"{len(names):,} outputs are over the limit of {_MOST_OUTPUTS}: name those of the head "
             "with --outputs"
         )
-    choices = in_pixel_units(choices or {})
-    probe = Probe(model, names, Options.parse(choices).size)
-    photos = () if images is None else read_photos(images, probe.image)
-    found = recognise(probe, head, ordered=bool(outputs), choices=choices, photos=photos)
+    choices, evidence = in_pixel_units(choices or {}), evidence or Evidence()
+    wanted = head if isinstance(head, Wanted) else None if head == "auto" else look_up(head)
+    size = Options.parse({**(wanted.heads[0].defaults if wanted else {}), **choices}).size
+    probe = Probe(model, names, size)
+    if probe.image is None and (
+        evidence.images is not None or evidence.expected or evidence.labelled
+    ):
+        raise OnnxpostError(f"{why_no_image(model)}, so it cannot be tested on photos: drop them")
+    found = recognise(probe, wanted, ordered=bool(outputs), choices=choices, evidence=evidence)
     if complete and found.question:
         raise UndecidedHead(found.question)
+    if probe.image and Options.parse(found.head.defaults).size not in (
+        None,
+        size,
+        probe.image.size,
+    ):
+        probe = Probe(probe.model, names, Options.parse(found.head.defaults).size)
     return BareDetector(probe.model, probe, found)

@@ -3,7 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import onnx
+
 from onnxpost.errors import OnnxpostError
+from onnxpost.model.declarations import without_inner_shapes
+from onnxpost.model.interface import prompt_inputs
+from onnxpost.model.structure import declared_shape
 from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import Names, labels_of, load_names
 from onnxpost.spec.options import Options
@@ -21,15 +26,17 @@ def names_by_label(
 ) -> dict[int, str]:
     """The user's names for a model of `count` classes. They may leave out its background.
 
-    Unless `exact`, the model gives labels and not a score for each class, so `count` is a bound.
+    Unless `exact`, the model gives labels and not a score for each class, and may not show their
+    number.
     """
     names = load_names(source)
     given = max(names) + 1
+    exact = exact or count != ROOM_FOR_LABELS
     if exact and given == len(foreground):
         names = {foreground[number]: name for number, name in names.items()}
     elif given > count or (exact and given < count):
         has = f"the model has {counted(len(foreground), 'class')}"
-        if not exact and count == ROOM_FOR_LABELS:
+        if not exact:
             has = f"at most {count:,} are taken where a model does not show its number of classes"
         listed = (
             counted(given, "name") if 0 in names else f"the numbers {min(names)} to {given - 1}"
@@ -39,6 +46,22 @@ def names_by_label(
             f"model's order from 0, and {UNUSED} for a class that has none"
         )
     return {label: name for label, name in names.items() if name != UNUSED}
+
+
+def with_prompts(model: onnx.ModelProto, count: int | None) -> onnx.ModelProto:
+    """The model, or a copy that takes `count` prompts where it leaves their number open."""
+    if all(isinstance(declared_shape(value)[-2], int) for value in prompt_inputs(model)):
+        return model
+    if count is None:
+        raise OnnxpostError(
+            f"this detector has a class for each prompt in its input {prompt_inputs(model)[0].name}"
+            ", and the number of classes must be known: give --names, with a name for each prompt"
+        )
+    model = without_inner_shapes(model)
+    for value in prompt_inputs(model):
+        if not isinstance(declared_shape(value)[-2], int):
+            value.type.tensor_type.shape.dim[-2].dim_value = count
+    return model
 
 
 def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:

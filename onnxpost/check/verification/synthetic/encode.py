@@ -37,19 +37,22 @@ def encode_objects(
             boxes = boxes / np.tile(head.fraction_size(size)[::-1], 2)
         anchors = _choose_anchors(head, boxes, priors, rng)
         encoded = _encode_scores(head, scores, rng)
-        encoded["box"] = _encode_boxes(head, boxes, priors[:, anchors])
-        encoded["position"], encoded["size"] = encoded["box"][:, :2], encoded["box"][:, 2:]
+        if head.box == "keypoints":
+            encoded["keypoints"] = _encode_corners_as_keypoints(head, boxes, priors[:, anchors])
+        else:
+            encoded["box"] = _encode_boxes(head, boxes, priors[:, anchors])
+            encoded["position"], encoded["size"] = encoded["box"][:, :2], encoded["box"][:, 2:]
         for name, table in columns.items():
             extra = rng.normal(size=(len(boxes), table.shape[2]))
             table[image, anchors] = encoded.get(name, extra)
     tensors = _write_columns(head, columns, like)
-    if "coefficients" in columns:
+    if head.has("coefficients"):
         tensors.append(rng.standard_normal(like[-1].shape, np.float32))  # the prototypes
     return tensors
 
 
 def _has_limited_reach(head: Head) -> bool:
-    if not head.coded or head.box == "distances":
+    if not head.coded or head.box in ("distances", "keypoints"):
         return head.bins != 1
     return head.box_coding.centre != "linear" or "sigmoid" in head.box_coding.size
 
@@ -106,6 +109,20 @@ def _encode_boxes(head: Head, boxes: Array, priors: Array) -> Array:
     # The two bins around a distance share it.
     shares = 1 - abs(codes.clip(0, bins - 1)[..., None] - np.arange(bins))
     return np.log(shares.clip(_NEARLY_0)).reshape(-1, 4 * bins)
+
+
+def _encode_corners_as_keypoints(head: Head, boxes: Array, priors: Array) -> Array:
+    """The keypoints lie on the box's diagonal, from one corner to the other."""
+    assert head.keypoints is not None
+    places = np.linspace(boxes[:, :2], boxes[:, 2:], head.keypoints[0], axis=1)
+    if head.priors:
+        centres, sizes, steps = priors[:, :, None]
+        origin = centres - (head.keypoint_origin == "cell") * head.priors.offset * steps
+        offsets = (places - origin) / (steps if head.keypoint_unit == "step" else sizes)
+        places = (offsets - head.keypoint_shift) / head.keypoint_gain
+    points = np.zeros((len(boxes), *head.keypoints))
+    points[..., :2] = places[..., ::-1] if head.y_first else places
+    return points.reshape(len(boxes), head.width("keypoints"))
 
 
 def _encode_centre_and_size(head: Head, boxes: Array, priors: Array) -> Array:
