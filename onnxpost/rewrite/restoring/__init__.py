@@ -107,17 +107,18 @@ def _without_nms(found: Restored) -> Restored:
             ) from None
         swap = None
     notes = (*found.notes, *(_notes(swap) if swap else ["Removed the model's own NMS"]))
-    defaults = (swap.defaults if swap else {}) | found.defaults
+    defaults = (swap.settings.defaults if swap else {}) | found.defaults
     if swap and named in ((), swap.outputs):
-        head = found.head or swap.head
-        return Restored(swap.model, swap.outputs, head, defaults, notes, swap, None, swap.interface)
+        swap = replace(swap, unrelated=[]) if named else swap  # naming tensors drops the others
+        head, interface = found.head or swap.head, tuple(swap.interface)
+        return Restored(swap.model, swap.outputs, head, defaults, notes, swap, interface=interface)
     if {*named} <= tensor_names(model.graph):  # otherwise the next step says which is misspelt
         cut_at(model := copy_of(model), named)
     return replace(found, model=model, defaults=defaults, notes=notes)
 
 
 def _notes(swap: Swap) -> Iterator[str]:
-    settings, options = swap.settings, swap.defaults
+    settings, options = swap.settings, swap.settings.defaults
     yield f"Removed the model's own {settings.kind} ({', '.join(_described(options))})"
     if settings.per_class:
         yield f"It kept at most {settings.per_class:,} boxes a class; --max-det counts all classes"
@@ -136,7 +137,7 @@ def _notes(swap: Swap) -> Iterator[str]:
         yield "It averaged the boxes that overlap; ours reports the best of them as it is"
     if settings.misread:
         yield "It took corners for centres and sizes, so ours can keep other boxes than it did"
-    if swap.one_image:
+    if settings.one_image:
         yield "It ran in a Loop over the images, so the model now takes one; --batch changes that"
     if shift := dict(column for each in swap.results for column in each.columns).get("label"):
         yield f"It added {shift} to its labels, which only --layout original does too"

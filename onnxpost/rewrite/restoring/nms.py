@@ -32,12 +32,10 @@ class Swap:
     outputs: tuple[str, ...]  # those that the head reads
     head: Head
     settings: Settings
-    defaults: dict[str, Any]  # the old settings, as options
     run: SideBySide
-    results: tuple[OldOutput, ...]  # what holds the original's picks
-    interface: tuple[OldOutput, ...]  # the original's outputs
-    unrelated: tuple[str, ...]  # those of them that have nothing to do with its detections
-    one_image: bool  # whether the detector has lost its dynamic batch
+    results: list[OldOutput]  # what holds the original's picks
+    interface: list[OldOutput]  # the original's outputs
+    unrelated: list[str]  # those of them that have nothing to do with its detections
 
 
 def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.NodeProto]:
@@ -54,36 +52,17 @@ def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.No
 
 def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
     """Cut a model before its `final_nms` nodes. Raises Unreadable if that is not safe."""
-    original, kind, stated = copy_of(original), "", dict[str, Any]()
-    for node in filter(_is_plugin, final_nms(original.graph, named)):
-        kind, stated = node.op_type, expand_plugin(original, node)
+    original = copy_of(original)
+    plugins = filter(_is_plugin, final_nms(original.graph, named))
+    stated = {node.op_type: expand_plugin(original, node) for node in plugins}
     plain = _without_loops(original, named)
     nodes = final_nms(plain.graph, named)
     old = Selection(plain, [name for node in nodes for name in node.output])
     nms = next((node for node in old.nodes if is_nms(node)), nodes[0])
-    _refuse_further_layers(
-        old, [n for n in old.nodes if n.output[0] in old.picks and old.is_layer(n)]
-    )
-    if nms.op_type in ("Loop", "Scan", "If") or _is_plugin(nms):
-        raise Unreadable("it runs inside a Loop, a Scan or an If that cannot be followed")
-    # Rotated NMS begins by sorting the scores.
-    scores = (
-        nms.input[1] if is_nms(nms) else next(n for n in old.nodes if n.op_type == "TopK").input[0]
-    )
-    parts = range(old.levels(scores))
-    settings, labels, reported = _around(old, nms, scores, parts)
-    if kind:
-        settings.kind, settings.rotated, settings.polygons = kind, *["Rotated" in kind] * 2
-    image = image_input(plain)
     ends = [value.name for value in original.graph.output]
     others = [name for name in ends if name not in old.picks and name not in old.selected]
-    levels = [(old.all_rows(scores, part), tuple(reported[part % len(reported)])) for part in parts]
-    tables = Tables(old, levels, labels, others)
-    head, outputs = tables.describe(settings, image)
-    complete(settings, head, tables.one_score, len(parts), len(tables.levels))
-    if "top_k" in settings.options:  # a cap before a plugin is the lower one
-        stated = {key: value for key, value in stated.items() if not key.startswith("top_k")}
-    head = head.replace(defaults=settings.options | stated | given({"fit": tables.fit(head)}))
+    head, settings, outputs = _read(old, nms, others, stated)
+    settings.one_image = image_input(plain) != image_input(original)
 
     names = tuple(value.name for value in outputs)
     # An output is no loss if the NMS only chose from it.
@@ -93,29 +72,43 @@ def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
     del old.graph.output[:]
     old.graph.output.extend(outputs)
     cut_at(old.model, [value.name for value in outputs])
+
     # The mean boxes of weighted NMS are no candidate's, so its picks are compared instead.
     watched = nms.output[:1] if settings.weighted else [n for n in ends if n not in others]
     run = SideBySide(original, watched, old.model, names, head, settings)
     results = {each.name: each for each in read_interface(run)}
     interface = [results.get(n, OldOutput(name=n)) for n in ends if n in results or n in others]
-    return Swap(
-        old.model,
-        names,
-        head,
-        settings,
-        settings.options | stated,
-        run,
-        tuple(results.values()),
-        tuple(interface),
-        tuple(unrelated),
-        one_image=image != image_input(original),
-    )
+    return Swap(old.model, names, head, settings, run, [*results.values()], interface, unrelated)
+
+
+def _read(
+    old: Selection, nms: onnx.NodeProto, others: list[str], plugins: dict[str, dict[str, Any]]
+) -> tuple[Head, Settings, list[onnx.ValueInfoProto]]:
+    """The head, the settings, and the tensors for all anchors that the head reads."""
+    after = [node for node in old.nodes if node.output[0] in old.picks]
+    _refuse_further_layers(old, [*filter(old.is_layer, after)])
+    if nms.op_type in ("Loop", "Scan", "If") or _is_plugin(nms):
+        raise Unreadable("it runs inside a Loop, a Scan or an If that cannot be followed")
+    if is_nms(nms):
+        scores = nms.input[1]
+    else:  # rotated NMS begins by sorting the scores
+        scores = next(node for node in old.nodes if node.op_type == "TopK").input[0]
+    parts = range(old.levels(scores))
+    settings, labels, reported = _around(old, nms, scores, parts)
+    for kind, stated in plugins.items():
+        settings.kind, settings.stated = kind, stated
+        settings.rotated = settings.polygons = "Rotated" in kind
+    levels = [(old.all_rows(scores, part), tuple(reported[part % len(reported)])) for part in parts]
+    tables = Tables(old, levels, labels, others)
+    head, outputs = tables.describe(settings, image_input(old.model))
+    complete(settings, head, tables.one_score, len(parts), len(tables.levels))
+    defaults = settings.defaults | given({"fit": tables.fit(head)})
+    return head.replace(defaults=defaults), settings, outputs
 
 
 def _is_plugin(node: onnx.NodeProto) -> bool:
-    return is_nms(node) and (
-        node.op_type != "NonMaxSuppression" or node.domain not in STANDARD_DOMAINS
-    )
+    is_standard = node.op_type == "NonMaxSuppression" and node.domain in STANDARD_DOMAINS
+    return is_nms(node) and not is_standard
 
 
 def _without_loops(model: onnx.ModelProto, named: Sequence[str]) -> onnx.ModelProto:
@@ -186,7 +179,10 @@ def _gathered(
         return old.origin(old.all_rows(name, 0), RESHAPING)
 
     gathers = [node for node in old.nodes if old.is_selecting(node) and node.input[1] in picks]
+    # Some only lead from the picks back to the anchors, through an earlier selection.
+    indices = upstream(old.graph, [node.input[1] for node in gathers])
     gathers = [node for node in gathers if node.input[0] not in old.picks]
+    gathers = [n for n in gathers if not (n.output[0] in indices and old.is_label(n.input[0]))]
     labels = [node.output[0] for node in old.nodes if node.op_type == "ArgMax"]
     labels += [node.input[0] for node in gathers if old.is_label(node.input[0])]
     gathers, wanted = [node for node in gathers if node.input[0] not in labels], origin(scores)

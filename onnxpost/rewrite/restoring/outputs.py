@@ -114,10 +114,8 @@ class SideBySide:
         """On a picture, or else a generated scene. The score threshold lets `anchors` pass."""
         feeds, options, size = dict(self._feeds), self.options, (1, 1)
         if self._image:
-            picture, size = (
-                generate_scene(0, 320).image if picture is None else picture,
-                self._image.size,
-            )
+            size = self._image.size
+            picture = generate_scene(0, 320).image if picture is None else picture
             feeds |= self._image.feed(prepare(picture, size, options))
         tensors = [*self._detector(feeds).values()]
         columns = {name: each[0] for name, each in read_columns(self.head, tensors).items()}
@@ -128,9 +126,7 @@ class SideBySide:
         rows, labels = np.nonzero(scores > options.score * (1 - 2 * PRECISION))
         found = Pairs(rows, labels, scores[rows, labels])
         candidates = found.at(np.argsort(-found.scores, kind="stable"))
-        feeds |= {
-            name: np.array(limit, "f") for name, limit in zip(_LIMITS.values(), limits, strict=True)
-        }
+        feeds |= zip(_LIMITS.values(), (np.array(each, "f") for each in limits), strict=True)
         return Sighting(self._old(feeds), tensors, size, options, candidates, columns)
 
     def _open_thresholds(self, graph: onnx.GraphProto) -> None:
@@ -144,9 +140,8 @@ class SideBySide:
             for node in [n for n in body.node if n.output[0] in readers or is_nms(n)]:
                 with view.before(node):
                     for at, name in enumerate(node.input[2:], 2):
-                        node.input[at] = (
-                            view.constant(usual[at - 2]) if name in self._feeds else name
-                        )
+                        if name in self._feeds:
+                            node.input[at] = view.constant(usual[at - 2])
                     for op_type, limit in _LIMITS.items() if node.output[0] in readers else ():
                         at = readers[node.output[0]]
                         node.input[at] = view.add(op_type, node.input[at], limit)

@@ -31,12 +31,20 @@ class Settings:
     polygons: bool = False  # whether it measured the exact overlap of rotated boxes
     offsets: bool = False  # whether it moved the boxes of each class apart
     best_anchors: int | None = None  # a cap on anchors, which may each have several candidates
+    one_image: bool = False  # whether the detector loses its dynamic batch with it
+    stated: dict[str, Any] = field(default_factory=dict)  # a plugin's further options
     # The nodes that clip the boxes after suppressing: their output, and the position of the boxes.
     clips: dict[str, int] = field(default_factory=dict)
     misread: bool = False  # whether it took corners for centres and sizes
     weighted: bool = False  # whether it reported the mean of the boxes around each pick
     # Where the score threshold is read: a node's first output, and the position of the input.
     score_readers: list[tuple[str, int]] = field(default_factory=list)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The options for the new model. A cap before a plugin is lower than the plugin's own."""
+        caps = ("top_k", "top_k_per") if "top_k" in self.options else ()
+        return self.options | {k: v for k, v in self.stated.items() if k not in caps}
 
 
 def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> Settings:

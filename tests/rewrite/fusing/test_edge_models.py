@@ -6,6 +6,8 @@ import pytest
 
 import onnxpost
 from onnxpost.graphs import ops
+from onnxpost.model.structure import all_nodes
+from onnxpost.model.support import is_ours
 from onnxpost.workflows.attach import attach_and_report
 from onnxpost.workflows.prepare import prepare
 from tests.rewrite.fusing.test_fuse import DENSE_CONVOLUTIONS, fused_like_unfused, noise
@@ -108,6 +110,11 @@ def test_quantised_box_branches_run_only_around_the_candidates(
     model = quantised(model, tmp_path, form, activations, per_channel)
     result = fused_like_unfused(model, [(2, 3, 64, 96)])
     assert count(result.model, "Conv", "QLinearConv") == DENSE_CONVOLUTIONS
+    # OpenVINO loads no QLinearConv that has a scale for each channel.
+    ours = {node.output[0]: node for node in all_nodes(result.model) if is_ours(node.name)}
+    scales = [ours[node.input[4]] for node in ours.values() if node.op_type == "QLinearConv"]
+    assert bool(scales) != per_channel
+    assert not any(node.attribute[0].t.dims for node in scales)
 
 
 def test_a_quantised_convolution_that_holds_scores_and_boxes(tmp_path):

@@ -7,6 +7,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxpost
 from onnxpost import OnnxpostError
+from onnxpost.check.verification.checks.swap import check_swap
+from onnxpost.check.verification.report import Verification
 from onnxpost.model.interface import image_input
 from onnxpost.rewrite.restoring import restore
 from onnxpost.spec.recipe import read_recipe
@@ -55,14 +57,16 @@ def run(model, seeds=(3,)):
 
 def rows(model, **options):
     """Boxes, scores and labels, as the model gives them."""
-    found = run(onnxpost.attach(model, **KNOWN, **options))
+    found = run(onnxpost.attach(model, verify=False, **KNOWN, **options))
+    check_swap(restore(model), report := Verification())
+    assert not report.faults
     table = np.dstack([found["boxes"], found["scores"], found["labels"]])
     return table[0, : found["count"][0]]
 
 
 @pytest.fixture(scope="module")
 def expected():
-    found = rows(bare(), score=0.3, iou=0.45, multi_label=True, verify=False)
+    found = rows(bare(), score=0.3, iou=0.45, multi_label=True)
     assert set(found[:, 5]) == {0, 1, 2}
     return found
 
@@ -146,6 +150,11 @@ def test_what_would_be_lost_is_refused(form, options, words):
         onnxpost.attach(with_nms(*form), verify=False, **KNOWN, **options)
 
 
+def test_naming_the_boxes_and_scores_drops_the_other_outputs():
+    model = with_nms("kb, ks, lanes", PICKS + "lanes = Sigmoid(images)")
+    assert onnxpost.attach(model, outputs=restore(model).outputs, verify=False, **KNOWN)
+
+
 def test_nms_in_a_loop_keeps_the_labels_that_count_the_background(expected):
     found = rows(with_nms("kb, ks, kc", IN_LOOP))
     np.testing.assert_allclose(found, expected + np.eye(6)[5], atol=1e-3)
@@ -226,6 +235,25 @@ def test_keypoints_and_a_rescaling_after_a_plugin(expected):
     np.testing.assert_allclose(found["boxes"][0, : len(boxes)], boxes, atol=1e-3)
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     np.testing.assert_allclose(found["keypoints"][0, : len(boxes), 0], centres, atol=1e-3)
+
+
+def test_keypoints_that_are_gathered_through_an_earlier_top_k():
+    nodes = """
+        best = ReduceMax<axes=[0,2], keepdims=0>(classes)
+        top, first = TopK(best, i200)
+        b = Gather<axis=1>(corners, first)
+        s = Gather<axis=2>(by_class, first)
+        picks = NonMaxSuppression(b, s, i20, iou, score)
+        keep = Gather<axis=1>(picks, two)
+        kb = Gather<axis=1>(b, keep)
+        ks = GatherND(s, picks)
+        index = Gather(first, keep)
+        kp = Gather<axis=1>(centres, index)
+    """
+    found = run(onnxpost.attach(with_nms("kb, ks, index, kp", nodes), **KNOWN))
+    assert found["count"] > 2
+    centres = (found["boxes"][..., :2] + found["boxes"][..., 2:]) / 2
+    np.testing.assert_allclose(found["keypoints"][:, :, 0], centres, atol=1e-3)
 
 
 def test_efficientnms_with_anchors_and_logits():
