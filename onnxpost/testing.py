@@ -13,10 +13,14 @@ from onnxpost.check.graphdiff.compare import compare
 from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.check.graphdiff.literals import Tolerance
 from onnxpost.check.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
+from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.errors import OnnxpostError
+from onnxpost.heads.expected import read_expected
+from onnxpost.heads.reproduction import Reproduction
 from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.utils.files import PathLike
+from onnxpost.utils.images import ImageSource
 from onnxpost.utils.text import capped
 from onnxpost.workflows.diff import diff, refusal_of
 from onnxpost.workflows.dump import dump_lines
@@ -28,6 +32,7 @@ __all__ = [
     "assert_graphs_equal",
     "assert_host_unchanged",
     "assert_matches_snapshot",
+    "assert_reproduces",
 ]
 __tracebackhide__ = True  # pytest then points at the caller
 
@@ -102,6 +107,21 @@ def assert_detections_close(
         raise AssertionError(
             "Neither side has a detection. If that is right, pass allow_empty=True"
         )
+
+
+def assert_reproduces(
+    model: ModelSource, expect: PathLike, images: ImageSource | Sequence[ImageSource] | None = None
+) -> Reproduction:
+    """A written model finds in `images` what the file `expect` lists, as `verify --expect` checks.
+
+    The result has the counts and the largest differences, for stricter assertions.
+
+    >>> onnxpost.testing.assert_reproduces("detector.onnx", "expected.csv").box_error < 2
+    True
+    """
+    if not (found := check_expected(model, read_expected(expect, images))):
+        raise AssertionError(f"The model does not give the detections in {expect}: {found}")
+    return found
 
 
 def assert_matches_snapshot(

@@ -6,7 +6,9 @@ import typer
 from onnxpost.cli.describe import describe_head, option_fields, unused_field
 from onnxpost.cli.flags import (
     AsJson,
+    ExpectFlag,
     HeadFlag,
+    LabelsFlag,
     NamesFlag,
     OptionsFlag,
     OutputsFlag,
@@ -35,6 +37,8 @@ def attach(
     names: NamesFlag = None,
     images: PhotosFlag = None,
     stored: OptionsFlag = None,
+    expect: ExpectFlag = None,
+    labels: LabelsFlag = None,
     verify: VerifyFlag = True,
     as_json: AsJson = False,
     **options: Any,
@@ -53,6 +57,8 @@ def attach(
         outputs=split_list(outputs),
         names=names,
         images=images,
+        expect=expect,
+        labels=labels,
         verify=verify,
         options=stored,
         **options,

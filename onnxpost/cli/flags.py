@@ -41,7 +41,15 @@ NamesFlag = Annotated[
 ]
 PhotosFlag = Annotated[
     list[Path] | None,
-    typer.Option(metavar="PATH...", help="Unlabelled photos or folders, to confirm the head."),
+    typer.Option(metavar="PATH...", help="Photos or folders, on which to test the head."),
+]
+ExpectFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="What your own code detects in the photos, to reproduce it."),
+]
+LabelsFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Labels as `eval` reads them, to choose what detects best."),
 ]
 OptionsFlag = Annotated[
     Path | None,

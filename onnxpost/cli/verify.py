@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import PROVIDER_OPTION, AsJson
+from onnxpost.cli.flags import PROVIDER_OPTION, AsJson, ExpectFlag
 from onnxpost.cli.output import say, say_json
 
 
@@ -14,6 +14,8 @@ def verify(
     images: Annotated[
         list[Path] | None, typer.Argument(help="Photos or folders, to try too.")
     ] = None,
+    photos: Annotated[list[Path] | None, typer.Option("--images", hidden=True)] = None,
+    expect: ExpectFlag = None,
     provider: Annotated[str | None, PROVIDER_OPTION] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -21,7 +23,8 @@ def verify(
 
     With --provider, it also runs on that device, and is compared with the CPU.
     """
-    report = onnxpost.verify(original, spliced, images or (), provider=provider)
+    images = [*(photos or ()), *(images or ())]
+    report = onnxpost.verify(original, spliced, images, expect=expect, provider=provider)
     if as_json:
         say_json(report, ok=report.ok)
     else:

@@ -7,7 +7,7 @@ from PIL import Image
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.frames import checked_frame, frame_size, from_rgb
 from onnxpost.inference.framing import Framing
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import image_input, why_no_image
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.rewrite.splicing.frames import preprocessing_model
@@ -34,10 +34,7 @@ class Preparer:
             self._session = Session(preprocessing_model(image, options.for_photos), threads)
             known |= {image.name, *(extra.name for extra in image.extras)}
         else:
-            raise OnnxpostError(
-                "this model takes no image, so feed it yourself with onnxruntime, or attach to a "
-                "detector whose input is [B, 3, H, W] or [B, H, W, 3]"
-            )
+            raise OnnxpostError(f"{why_no_image(model)}: feed it yourself with onnxruntime")
         if others := [each.name for each in required_inputs(model.graph) if each.name not in known]:
             raise OnnxpostError(
                 f"beside an image this model takes {', '.join(others)}, which only you can give: "

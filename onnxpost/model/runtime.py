@@ -27,6 +27,8 @@ _CPU = "CPUExecutionProvider"
 _PLUGINS: dict[str, str] = {}  # the full names of those that we have registered
 _FATAL_ONLY = 4
 _MOST_THREADS = 1024
+# Some warnings about a model bypass the session's logger, and would break into our messages.
+onnxruntime.set_default_logger_severity(_FATAL_ONLY - 1)
 
 
 class RuntimeRefusal(OnnxpostError):

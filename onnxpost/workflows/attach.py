@@ -6,14 +6,13 @@ from typing import Unpack
 
 import onnx
 
-from onnxpost.check.graphdiff.weights import refuse_nan_weights
 from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.timing import Timing, time_models
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
-from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.load import ModelSource, files_of
 from onnxpost.model.probe import Probe
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.frames import preprocess
@@ -75,6 +74,8 @@ def attach(
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
+    expect: PathLike | None = None,
+    labels: PathLike | None = None,
     verify: bool = True,
     options: OptionsSource | None = None,
     **keywords: Unpack[OptionKeywords],
@@ -87,7 +88,9 @@ def attach(
         head: What the detector's outputs mean: "auto", a family's name, a TOML file or a `Head`.
         outputs: The tensors to read, in the head's order, if they are not the model's outputs.
         names: Class names to store: a list, a text or YAML file, or "coco80".
-        images: Unlabelled photos or folders, on which to confirm the head and the preparation.
+        images: Photos or folders, on which to test the head and the preparation.
+        expect: A file of what the owner's own code detects in them, which is then reproduced.
+        labels: Their labels, in any form that `evaluate` reads, to choose what detects best.
         verify: Whether to compare the result with the NumPy reference.
         options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
         keywords: See `Options`. One that is left out, or None, gets the detector's own value.
@@ -106,6 +109,8 @@ def attach(
         outputs=outputs,
         names=names,
         images=images,
+        expect=expect,
+        labels=labels,
         verify=verify,
         options=options,
         **keywords,
@@ -120,6 +125,8 @@ def attach_and_report(
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
     images: Sequence[ImageSource] | ImageSource | None = None,
+    expect: PathLike | None = None,
+    labels: PathLike | None = None,
     verify: bool = True,
     options: OptionsSource | None = None,
     **keywords: Unpack[OptionKeywords],
@@ -130,11 +137,11 @@ def attach_and_report(
     choices = checked_choices(merged)
     if output is not None:
         photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
-        check_destination(output, files_of(model) + files_among(head, names, options) + photos)
-    refuse_nan_weights(model := load_model(model))
+        inputs = files_among(head, names, options, expect, labels)
+        check_destination(output, files_of(model) + inputs + photos)
     if choices.get("portable") and "top_k" not in choices and images is None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
-    prepared = prepare(model, choices, head, outputs, names, images)
+    prepared = prepare(model, choices, head, outputs, names, images, expect, labels, output)
     detector = prepared.detector
     recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
     if recipe.options.portable and "top_k" not in choices and images is not None:

@@ -5,17 +5,21 @@ from collections.abc import Iterable
 import onnx
 
 from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
+from onnxpost.heads.expected import read_expected
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Provider
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
 from onnxpost.rewrite.restoring import restore_for
+from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.spec.recipe import find_recipe, read_recipe
+from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource, named_images
 from onnxpost.workflows.prepare import resize_if_asked
 
@@ -26,6 +30,7 @@ def verify(
     images: ImageSource | Iterable[ImageSource] = (),
     *,
     provider: Provider | None = None,
+    expect: PathLike | None = None,
 ) -> Verification:
     """Check that a spliced model is its original followed by what its recipe says.
 
@@ -34,6 +39,7 @@ def verify(
         spliced: The model that it wrote.
         images: Files, folders or arrays to try, besides the synthetic objects.
         provider: An execution provider on which to run it too, as for `Detector`.
+        expect: A file of what the owner's own code detects in them, which the model must give too.
 
     The report is true if detections were compared and all of them agree with the reference.
 
@@ -46,19 +52,21 @@ def verify(
     recipe = read_recipe(model)
     _refuse_optimised(model)
     restored = restore_for(given, model)
-    detector = restored.model
+    detector = with_prompts(restored.model, recipe.head.num_classes)
     if missing := set(recipe.outputs) - tensor_names(detector.graph):
         raise OnnxpostError(
             f"the original has no tensor {', '.join(sorted(missing))}: give the model that was "
             "attached to"
         )
     sources = [each.source for each in named_images(images)]
+    expected = None if expect is None else read_expected(expect, sources)
     probe = Probe(detector, recipe.outputs, recipe.options.size)
     if (resized := resize_if_asked(probe.model, recipe.options)) is not probe.model:
         probe = Probe(resized, recipe.outputs, recipe.options.size)
     probe = with_fixed_shapes(probe, recipe.options)
     report = verify_model(probe, model, sources, provider=provider)
     check_swap(restored, report, sources)
+    report.expected = None if expected is None else check_expected(model, expected)
     return report
 
 

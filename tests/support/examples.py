@@ -7,6 +7,7 @@ from PIL import Image
 
 from onnxpost.scenes import CLASS_NAMES, generate_scene
 from tests.support.helpers import SHAPES
+from tests.support.owners import scene_photos, shapes_script, write_csv
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,4 +28,6 @@ def fill_folder(folder):
             for label, (x1, y1, x2, y2) in zip(scene.labels, scene.boxes / 160, strict=True)
         )
         (folder / f"photos/{name}.txt").write_text("".join(lines))
+    photos = [shapes_script(each) for each in scene_photos(3)]
+    write_csv(folder / "expected.csv", photos)
     return folder

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from onnxpost.heads.reproduction import Reproduction
 from onnxpost.utils.text import capped, counted
 
 
@@ -49,20 +50,24 @@ class Verification:
     score_error: float = 0.0
     faults: list[str] = field(default_factory=list)
     provider: OnProvider | None = None
+    expected: Reproduction | None = None  # of the owner's own detections, where they were given
 
     @property
     def ok(self) -> bool:
         """Agreement on no detections proves nothing."""
-        return self.compared > 0 and not self.faults
+        return self.compared > 0 and not self.faults and (self.expected is None or self.expected.ok)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        if self.provider is None:
-            return self._on_the_cpu()
-        verdict = [str(self.provider)] if self.ok else []
-        return "\n".join([self._on_the_cpu(), *verdict, self.provider.placement()])
+        lines = [self._on_the_cpu()]
+        if self.provider:
+            lines += [*[str(self.provider)] * self.ok, self.provider.placement()]
+        if self.expected is not None:
+            verdict = "As expected" if self.expected else "Differs from the expected detections"
+            lines.append(f"{verdict}: {self.expected}")
+        return "\n".join(lines)
 
     def _on_the_cpu(self) -> str:
         if self.faults:

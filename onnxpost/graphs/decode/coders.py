@@ -25,12 +25,19 @@ def known_size(head: Head, size: InputSize) -> tuple[Size, Size]:
 
 def boxes(head: Head, columns: Mapping[Column, Value], anchors: Value, size: InputSize) -> Value:
     """Corners [n, 4] in pixels, from the columns of `anchors`."""
-    if head.coded:
+    if head.box == "keypoints":
+        points = keypoints(head, columns, anchors, size)[:, :, :2]
+        corners = ops.concat([ops.reduce_min(points, 1), ops.reduce_max(points, 1)], 1)
+        corners = (
+            corners
+            + ops.reduce_sum(points.reshape(-1, 2 * (head.keypoints or [0])[0]) * 0, 1)[:, None]
+        )  # keeps a NaN
+    elif head.coded:
         start, end = _corners(head, columns, prior_boxes(head, anchors, known_size(head, size)))
         corners = ops.concat([start, end], 1)
     else:
         corners = convert_boxes(_codes(head, columns), cast(BoxFormat, head.box), "xyxy")
-    if head.normalised:
+    if head.normalised and head.box != "keypoints":
         corners = corners * _extent(corners, head.export_size or known_size(head, size), 2)
     if head.clip:
         # Min and Max may swallow a NaN, and do make infinity finite; such a box is to be dropped.

@@ -144,7 +144,10 @@ def decode_extras(head: Head, rows: Rows, size: InputSize) -> dict[str, Value]:
         extras["keypoints"] = coders.keypoints(head, rows.columns, rows.anchors, size)
     if head.has("angle"):
         extras["angles"] = rows.columns["angle"].squeeze(1)
-    if head.has("coefficients"):
+    if head.query_masks:
+        own = abs(rows.anchors.astype(np.float32)[:, None] - np.arange(head.coefficients)) < 0.5
+        extras["coefficients"] = own.astype(np.float32)
+    elif head.has("coefficients"):
         extras["coefficients"] = rows.columns["coefficients"]
     return extras
 

@@ -10,7 +10,7 @@ from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
 from onnxpost.model.declarations import without_inner_shapes
-from onnxpost.model.interface import ExtraInput, ImageInput, image_input
+from onnxpost.model.interface import ExtraInput, ImageInput, image_input, why_no_image
 from onnxpost.model.probe import Probe
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.spec.head import Head
@@ -22,10 +22,7 @@ _ODD_SIZE = (225, 161)
 def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
     """A detector's image input, with the size that images are fitted to."""
     if (image := image_input(model, options.size)) is None:
-        raise OnnxpostError(
-            "this model takes no image (an input [B, 3, H, W] or [B, H, W, 3]): leave out the "
-            "images, --preprocess and --size"
-        )
+        raise OnnxpostError(f"{why_no_image(model)}: leave out the images, --preprocess and --size")
     if options.size not in (None, image.size):
         height, width = image.size
         raise OnnxpostError(f"this detector takes only {height},{width}: leave out --size")

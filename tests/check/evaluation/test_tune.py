@@ -227,7 +227,6 @@ def test_classes_without_labels_are_named(data, tmp_path):
     spliced = onnxpost.attach(SHAPES, verify=False)
     result = onnxpost.tune(spliced, data[0], labels, nms="hard", iou=0.5, multi_label=False)
     assert any("untested: square." in note for note in result.notes)
-    assert "decoding and its pixel scaling could not be confirmed" in result.notes[1]
 
 
 def test_given_options_are_not_searched(data):

@@ -113,7 +113,7 @@ def test_converting_after_attach_gets_a_clear_message(cli, tmp_path, change):
 @pytest.mark.parametrize("options", [{"preprocess": True}, {"fuse": True}])
 def test_converting_before_attach_works(tmp_path, options):
     half = convert_float_to_float16(with_nms(*FORMS["filtered, with class offsets"][:2]))
-    onnxpost.attach(half, tmp_path / "out.onnx", **options)
+    onnxpost.attach(half, tmp_path / "out.onnx", fit="letterbox", **KNOWN, **options)
     assert len(onnxpost.Detector(tmp_path / "out.onnx")(scene()).scores) > 2
 
 
