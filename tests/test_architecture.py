@@ -19,7 +19,7 @@ LAYERS = [
     {"axes"},
     {"heads", "restoring", "resizing"},
     {"splicing"},
-    {"fusing", "two_stage", "inference"},
+    {"fusing", "quantising", "two_stage", "inference"},
     {"verification", "drawing"},
     {"evaluation", "graphdiff"},
     {"workflows"},

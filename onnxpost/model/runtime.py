@@ -190,3 +190,21 @@ def same_but_for_rounding(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
         return False
     scale = np.abs(expected, dtype=float)[np.isfinite(expected)].max(initial=0)
     return np.allclose(actual, expected, 1e-4, np.clip(1e-5 * scale, 1e-6, 1e-4), equal_nan=True)
+
+
+def folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With constants and batch normalisation folded into weights, in standard operators."""
+    options = SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        Session(model, options=options)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def quantisation_tools() -> Any:
+    """`onnxruntime.quantization`, which is slow to load and seldom needed."""
+    from onnxruntime import quantization
+
+    return quantization

@@ -1,7 +1,9 @@
 """Timing a spliced model against the detector as it was exported."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,7 +11,7 @@ import onnx
 
 from onnxpost.check.verification.driver import Driver
 from onnxpost.model.probe import Probe
-from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.runtime import Session
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT
@@ -67,13 +69,21 @@ def time_models(exported: Probe, detector: Probe, model: onnx.ModelProto, recipe
             feeds = feeds | {FRAME_INPUT: driver.frames_of(frame, recipe.options.camera)}
     else:
         feeds = driver.noise[0].feeds
-    contenders = [
-        (Session(exported.model, threads=1), exported.samples[0].feeds, _images(exported)),
-        (Session(model, threads=1), feeds, _images(detector)),
-    ]
+    before = partial(Session(exported.model, threads=1), exported.samples[0].feeds)
+    after = partial(Session(model, threads=1), feeds)
+    return in_turns(before, after, given, (_images(exported), _images(detector)))
+
+
+def in_turns(
+    before: Callable[[], object],
+    after: Callable[[], object],
+    given: str,
+    images: tuple[int, int] = (1, 1),
+) -> Timing:
+    """Time two runs in turns, which take so many `images` each."""
     turns, end = list[list[float]](), time.perf_counter() + _SECONDS
     while len(turns) <= _LEAST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
-        turns.append([_seconds(session, fed) / images for session, fed, images in contenders])
+        turns.append([_seconds(before) / images[0], _seconds(after) / images[1]])
     return Timing.of(turns[1:], given)  # the first turn warms up
 
 
@@ -81,10 +91,10 @@ def _images(probe: Probe) -> int:
     return probe.image.least_batch if probe.image else 1
 
 
-def _seconds(session: Session, feeds: Tensors) -> float:
+def _seconds(run: Callable[[], object]) -> float:
     """The processor time of a run, which other programs on a busy machine do not add to."""
     start, runs = time.thread_time(), 0
     while (spent := time.thread_time() - start) < _SECONDS_A_TURN:
-        session(feeds)
+        run()
         runs += 1
     return spent / runs
