@@ -44,8 +44,7 @@ def try_all(runtime: Runtime, cases: Sequence[Case], part: bool) -> dict[str, li
             folder.mkdir()
             (folder / "model.onnx").write_bytes(case.model.SerializeToString())
             task = {"outputs": list(case.expected[0]), "frames": list(map(encode, case.frames))}
-            # On an NPU, none of these may be left to the CPU; of the others, no convolution.
-            task["whole"] = case.graph == "portable" and not case.recipe.options.frame
+            task["on_npu"] = case.on_npu
             (folder / "case.json").write_text(json.dumps(task))
         for case, answer in zip(cases, runtime.answers(folders), strict=True):
             verdicts[case.row].append(verdict := judge(case, answer, runtime.float16))

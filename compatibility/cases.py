@@ -14,6 +14,7 @@ from compatibility.detectors import SIDE, BareDetector
 from onnxpost.inference.frames import from_rgb
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.structure import declared_shape
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe, read_recipe
 
@@ -45,6 +46,7 @@ class Case:
     expected: list[Tensors]
     graph: str  # default, static or portable
     recipe: Recipe
+    on_npu: str  # what an NPU must take: "all", each "Conv", or nothing in particular
 
 
 def build_cases(graph: str, word: str = "") -> list[Case]:
@@ -59,8 +61,17 @@ def build_cases(graph: str, word: str = "") -> list[Case]:
             fed = _THRESHOLDS if options.get("require_thresholds") else {}
             frames = [frame | fed for frame in detector.frames]
             expected = _proven(detector._replace(frames=frames), model)
-            cases.append(Case(row, variant, model, frames, expected, graph, read_recipe(model)))
+            recipe, on_npu = read_recipe(model), _on_npu(detector, options)
+            cases.append(Case(row, variant, model, frames, expected, graph, recipe, on_npu))
     return cases
+
+
+def _on_npu(detector: BareDetector, options: dict[str, Any]) -> str:
+    if options["portable"]:
+        return "all"
+    is_dynamic = any(isinstance(n, str) for n in declared_shape(detector.model.graph.input[0]))
+    leaves_it = options.get("fuse") or options.get("tile") or options.get("fit") == "tight"
+    return "" if is_dynamic or leaves_it or detector.heads else "Conv"
 
 
 def _switches(graph: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +87,10 @@ def _proven(detector: BareDetector, model: onnx.ModelProto) -> list[Tensors]:
     assert report.ok, report
     answers = list(map(Session(model, threads=1), detector.frames))
     counts = [to_padded(answer, read_recipe(model))["count"].sum() for answer in answers]
-    assert [index for index, count in enumerate(counts) if not count] == [1], (counts, read_recipe(model).options)
+    assert [index for index, count in enumerate(counts) if not count] == [1], (
+        counts,
+        read_recipe(model).options,
+    )
     return answers
 
 

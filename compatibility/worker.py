@@ -100,13 +100,16 @@ def in_qnn(model: Path, outputs: list[str]) -> Runner:
     options.add_provider_for_devices(devices(), chip | {"backend_path": plugin.get_qnn_htp_path()})
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
-    whole = json.loads(model.with_name("case.json").read_text())["whole"]
+    wanted = json.loads(model.with_name("case.json").read_text())["on_npu"]
     left = [
         f"{node.op_type} {node.name}"
         for part in session.get_provider_graph_assignment_info()
         for node in part.get_nodes()
         if part.ep_name != plugin.EP_NAME
-        and (node.op_type not in ("Cast", "Transpose") if whole else node.op_type == "Conv")
+        and (
+            wanted == node.op_type
+            or (wanted == "all" and node.op_type not in ("Cast", "Transpose"))
+        )
     ]
     if left:
         raise LeftToTheCpu(f"{len(left)} nodes: {', '.join(left[:8])}")

@@ -98,6 +98,8 @@ def softmax(x: Value) -> Value:
 def argmax(x: Value, axis: int, keepdims: bool = False) -> Value:
     """The first of equal maxima. The axis must not be empty."""
     x = x.astype(np.float32) if x.dtype == np.bool_ else x
+    if x.rank == 1:  # which the older WebGPU build gets wrong
+        return argmax(x[None], x.axis(axis) + 1, keepdims).squeeze(0)
     return x.graph.op("ArgMax", x, axis=x.axis(axis), keepdims=int(keepdims))
 
 
@@ -270,15 +272,16 @@ def arange(graph: Graph, stop: Size) -> Value:
 
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> Value:
     """`fill` around `x`, by so many entries on each axis. On WebGPU, `x` must not be empty."""
+    if len(before) != len(after) or (len(before) != x.rank and None not in _static(before)):
+        raise TypeError(f"give a margin before and a margin after for each axis of {x}")
     if x.dtype == np.bool_ and x.graph.opset < 13:
         return pad(x.astype(np.uint8), before, after, fill).astype(np.bool_)
+    margins = _static([*before, *after])
     shape: Shape = (None,) * x.rank
-    if len(margins := _static([*before, *after])) == 2 * x.rank:
+    if len(before) == x.rank:  # else one Value holds several margins
         sums = zip(x.shape, margins[: x.rank], margins[x.rank :], strict=True)
         shape = tuple(None if None in each else sum(n or 0 for n in each) for each in sums)
-    elif None not in margins:  # one Value may hold several margins
-        raise TypeError(f"give a margin before and a margin after for each axis of {x}")
-    if set(margins) == {0}:
+    if {*margins} == {0}:
         return x
     return x.graph.op("Pad", x, x.graph.pack([*before, *after]), x.like(fill), shape=shape)
 
@@ -298,7 +301,11 @@ def repeat_pixels(planes: Value, down: int, across: int) -> Value:
     graph, times = planes.graph, [1, 1, down, across]
     shape = tuple(n and n * each for n, each in zip(planes.shape, times, strict=True))
     inputs = planes, graph.constant([]) if graph.opset < 13 else None, graph.constant(times)
-    nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    nearest = {
+        "mode": "nearest",
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    }
     return graph.op("Resize", *inputs, shape=shape, **nearest)
 
 

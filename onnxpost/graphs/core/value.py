@@ -289,7 +289,7 @@ class Value:
         return self._or_equal("Less", other)
 
     def _or_equal(self, op_type: str, other: Operand) -> Value:
-        if self.graph.opset >= 12:
+        if self.graph.opset >= 16:  # before that, onnxruntime loses its shape
             return self._numeric(f"{op_type}OrEqual", other)
         return self._numeric(op_type, other) | self.equals(other)
 

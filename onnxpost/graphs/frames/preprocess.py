@@ -15,6 +15,8 @@ from onnxpost.graphs.suppression.slots import where_scored
 from onnxpost.spec.conventions import LUMA
 from onnxpost.spec.options import Options
 
+_BRIGHTEST = 255
+
 
 class Span(NamedTuple):
     """One axis of a frame on the canvas: `frame` pixels become `length`, from `start` on."""
@@ -41,23 +43,20 @@ class Placement:
     @property
     def scale(self) -> Value:
         """Frame pixels for each canvas pixel, as (x, y)."""
-        frame, length = (self._pair(self.x[index], self.y[index]) for index in (0, 1))
-        return frame / length
+        return self.frame / self._floats[2:4]
 
     @property
     def start(self) -> Value:
-        return self._pair(self.x.start, self.y.start)
+        return self._floats[4:6]
 
     @property
     def frame(self) -> Value:
-        return self._pair(self.x.frame, self.y.frame)
+        return self._floats[:2]
 
     @property
     def region(self) -> Value:
         """The corners [4] of the frames on the canvas."""
-        x, y = self.x, self.y
-        corners = [x.start, y.start, x.start + x.length, y.start + y.length]
-        return self.graph.pack(corners).astype(np.float32)
+        return self._floats[4:]
 
     def to_frame(self, points: Value) -> Value:
         """Canvas coordinates [..., 2] as frame coordinates."""
@@ -93,8 +92,12 @@ class Placement:
             inside.append(((pixels > -1) & (pixels < span.length)).astype(np.float32))
         return inside[0][:, None] * inside[1]
 
-    def _pair(self, x: Size, y: Size) -> Value:
-        return self.graph.pack([x, y]).astype(np.float32)
+    @property
+    def _floats(self) -> Value:
+        """In one tensor, since the older WebGPU build can mix up several of one shape."""
+        x, y = self.x, self.y
+        pairs = [*zip(x, y, strict=True), (x.start + x.length, y.start + y.length)]
+        return self.graph.pack([side for pair in pairs for side in pair]).astype(np.float32)
 
 
 def place(
@@ -135,13 +138,16 @@ def prepare(frames: Frames, placement: Placement, options: Options, grey: bool =
         planes = frames.colours(planes)
         if options.fit == "stretch":
             return _normalise(planes, mean, std)
-        if planes.dtype == np.uint8 and isinstance(options.fill, int):  # bytes are quicker to pad
-            return _normalise(ops.pad(planes, before, after, options.fill), mean, std)
-        if not others:
+        if not (others or planes.dtype == np.uint8 or options.frame):
             return ops.pad(_normalise(planes, mean, std), before, after, level)
-        # Pad takes one value for all channels, so each is shifted until its fill is 0.
-        planes = ops.pad(_normalise(planes, fill, (1, 1, 1)), before, after)
-        return _normalise(planes, np.subtract(mean, fill).tolist(), std)
+        if isinstance(options.fill, int):  # bytes are quicker to pad
+            padded, shift = ops.pad(planes, before, after, options.fill), list(mean)
+        else:  # Pad takes one value for all channels, so each is shifted until its fill is 0
+            padded = ops.pad(_normalise(planes, fill, (1, 1, 1)), before, after)
+            shift = np.subtract(mean, fill).tolist()
+        pixels = _normalise(padded, shift, std)
+        # On Qualcomm's NPU, a convolution that reads a Pad directly finds garbage in the padding.
+        return ops.maximum(pixels, -_BRIGHTEST) if pixels is padded else pixels
 
     size = frames.camera.turned((spans[0].length, spans[1].length))
     pixels = resize(frames, size, on_canvas, options.fixed_shapes)
@@ -152,9 +158,10 @@ def prepare(frames: Frames, placement: Placement, options: Options, grey: bool =
 
 def _normalise(planes: Value, mean: Sequence[float], std: Sequence[float]) -> Value:
     gains = np.reciprocal(std, dtype=float)
-    if planes.dtype == np.uint8 and not any(mean) and len({*gains}) == 1:
-        # One pass over the pixels, where Cast and Mul take two.
-        return planes.graph.op("DequantizeLinear", planes, planes.graph.constant(gains[0]))
+    if planes.dtype == np.uint8 and not any(mean) and planes.graph.opset >= 13:
+        # One pass over the pixels, where Cast and Mul take two. With one gain for all channels,
+        # the older WebGPU build would repeat pixels.
+        return planes.graph.op("DequantizeLinear", planes, planes.graph.constant(gains), axis=1)
     planes = planes.astype(np.float32)
     if any(mean):
         planes = planes - np.reshape(mean, (3, 1, 1))

@@ -33,8 +33,8 @@ class _Taps(NamedTuple):
     """For each output pixel of an axis, the two input pixels around its centre."""
 
     pixels: _Integers  # [n, 2]
-    shares: _Integers  # [n, 1, 2], their weights in units of 1 / (2 * n)
-    weights: _Integers  # the same as float32 fractions
+    shares: Any  # [n, 1, 2], their weights in units of 1 / (2 * n)
+    weights: Any  # the same as fractions
 
     @classmethod
     def along(cls, graph: Graph, frame: Size, length: Size) -> "_Taps":
@@ -42,17 +42,13 @@ class _Taps(NamedTuple):
         positions = ops.most((2 * _range(graph, length) + 1) * frame - length, 0)
         first = quotient(positions, 2 * length)
         shares = (positions - first * (2 * length))[:, None, None] * [-1, 1]
-        shares = shares + np.array([2, 0]) * length
-        weights = shares.astype(np.float32) / _float(2 * length)
+        shares = (shares + np.array([2, 0]) * length).astype(np.float32)
+        weights = shares / (shares[..., :1] + shares[..., 1:])
         return cls(ops.least(first[:, None] + np.arange(2), frame - 1), shares, weights)
 
 
 def _range(graph: Graph, length: Size) -> _Integers:
     return np.arange(length) if isinstance(length, int) else ops.arange(graph, length)
-
-
-def _float(size: Size) -> Any:
-    return size if isinstance(size, int) else size.astype(np.float32)
 
 
 def resize(
@@ -173,12 +169,14 @@ def _blend_blocks(samples: Samples, size: tuple[Size, Size]) -> Value:
     span = quotient(period * samples.size[1], length)
     rows, columns = _Taps.along(graph, samples.size[0], size[0]), _Taps.along(graph, span, period)
     is_tap = abs(columns.pixels[..., None] - _range(graph, span)) < 1
-    across = (columns.shares.astype(np.float32) @ is_tap.astype(np.float32)).transpose(2, 1, 0)
+    across = (columns.shares @ is_tap.astype(np.float32)).transpose(2, 1, 0)
     channels = np.eye(samples.step)[:, None, samples.order]
     weights = (across[..., None] * channels).reshape(-1, period * planes).astype(np.int8)
     blocks = samples.rows(rows.pixels.reshape(-1)).reshape(0, -1, span * samples.step)
     pairs = graph.op("MatMulInteger", blocks, graph.constant(weights, np.int8)).astype(np.float32)
-    blended = (rows.weights / _float(2 * period)) @ pairs.reshape(0, -1, 2, length * planes)
+    blended = (rows.weights / (columns.shares[0, 0, 0] + columns.shares[0, 0, 1])) @ pairs.reshape(
+        0, -1, 2, length * planes
+    )
     return blended.reshape(0, 0, length, planes).transpose(0, 3, 1, 2)
 
 

@@ -57,7 +57,8 @@ def prototype_masks(
     boxes = detections["boxes"]
     if not static:
         most = ops.reduce_max(detections["count"], 0).astype(np.int64)
-        coefficients, boxes = coefficients[:, :most], boxes[:, :most]
+        some = ops.maximum(most, 1)  # on WebGPU, the steps before the Scan need a row
+        coefficients, boxes = coefficients[:, :some], boxes[:, :some]
     logits = coefficients @ prototypes.astype(np.float32).reshape(0, 0, -1)
     logits = logits.reshape(0, 0, *cells)
     pixels = [ops.arange(graph, span.frame).astype(np.float32) for span in spans]
@@ -70,7 +71,7 @@ def prototype_masks(
         return ops.clip(share * length - 0.5, 0, length - 1)
 
     if not static:
-        return _windows(logits, boxes, positions(0), positions(1))
+        return _windows(logits, boxes, positions(0), positions(1), most)
     down, across = (hat_weights(positions(axis), cells[axis]) for axis in (0, 1))
     rows, columns = (
         (pixels[axis] >= boxes[..., [1 - axis]]) & (pixels[axis] < boxes[..., [3 - axis]])
@@ -79,10 +80,11 @@ def prototype_masks(
     return (down @ (logits @ across.transpose()) > 0) & rows[..., None] & columns[:, :, None]
 
 
-def _windows(logits: Value, boxes: Value, ys: Value, xs: Value) -> Value:
+def _windows(logits: Value, boxes: Value, ys: Value, xs: Value, most: Value) -> Value:
     """Samples `logits` [B, M, h, w] at rows `ys` [H] and columns `xs` [W], only inside the boxes.
 
-    Whatever can be is computed for all masks at once, since each node of `draw` runs M times.
+    It gives the first `most` masks. Whatever can be is computed for all masks at once, since each
+    node of `draw` runs for each mask.
     """
     graph, size = logits.graph, (ys.size(), xs.size())
     frame = graph.pack(size).astype(np.float32)
@@ -112,7 +114,8 @@ def _windows(logits: Value, boxes: Value, ys: Value, xs: Value) -> Value:
         return weights(*axes[:4]) @ across > threshold
 
     own = logits, first_cell.astype(np.int64), end_cell.astype(np.int64), thresholds
-    return stack_masks(first, end, size, draw, *own, *along(0, ys), *along(1, xs))
+    first, end, *items = (x[:, :most] for x in (first, end, *own, *along(0, ys), *along(1, xs)))
+    return stack_masks(first, end, size, draw, *items)
 
 
 def _float(beside: Value, size: Size) -> Value:

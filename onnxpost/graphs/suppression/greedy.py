@@ -23,6 +23,11 @@ def log_weights(overlaps: Value, params: NmsParams) -> Value:
     return WEIGHTINGS[params.options.nms_kind.weighting](overlaps, params).named("log_weights")
 
 
+def reach(params: NmsParams) -> Value:
+    """The IoU above which two boxes interact."""
+    return params.iou if params.options.nms_kind.parameter == "iou" else params.iou.like(0)
+
+
 def unbeaten(own: Value, scores: Value, interacts: Value, is_earlier: Value) -> Value:
     """Which of some boxes, whose scores are `own` [..., p], are settled, as 0 or 1.
 
@@ -43,7 +48,7 @@ def weights(logs: Value, params: NmsParams) -> Value:
 
 def decayed(scores: Value, settled: Value, logs: Value, params: NmsParams) -> Value:
     """`scores` [..., m] once the `settled` [..., p] have decayed them by `logs` [..., p, m]."""
-    sums = (settled[:, None] @ logs).squeeze(1) if settled.rank > 1 else settled @ logs
+    sums = (settled[..., None, :] @ logs).squeeze(-2)
     return (scores * weights(sums, params)).named("decayed")
 
 

@@ -48,7 +48,7 @@ def _decay(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
 
     def band(trip: Value, compensation: Value, weights: Value) -> list[Value]:
         start = (trip * _BAND)[None]
-        first = ops.argmax(groups.equals(groups[start]).astype(np.float32), 0, keepdims=True)
+        first = ops.reduce_sum((groups < groups[start]).astype(np.int64), 0, keepdims=True)
         rows, columns = slice(start, start + _BAND), slice(first, start + _BAND)
         overlaps = pairwise.overlaps(
             pairwise.as_rows(pairwise.table[rows]),

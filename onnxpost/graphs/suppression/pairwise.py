@@ -22,7 +22,7 @@ class PairwiseIou:
 
     def all_pairs(self) -> Value:
         """[B, m, m]: `overlaps` of each candidate with each."""
-        return self.overlaps(self._columns, [each.reshape(0, 1, -1) for each in self._columns])
+        return self.overlaps(self._columns, [*map(ops.swap_last_axes, self._columns)])
 
     def as_rows(self, table: Value) -> list[Value]:
         """Some of the table, [..., p, F], as F tensors [..., p, 1]."""

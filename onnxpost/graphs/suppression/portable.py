@@ -17,7 +17,7 @@ from onnxpost.graphs.decode import coders
 from onnxpost.graphs.decode.rows import InputSize, Rows, gather_all
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.suppression.candidates import NmsParams
-from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, unbeaten
+from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, reach, unbeaten
 from onnxpost.graphs.suppression.matrix import matrix_scores
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
 from onnxpost.spec.head import Head
@@ -99,11 +99,12 @@ def _suppress(found: Slots, params: NmsParams) -> tuple[Slots, list[Value]]:
 
 def _soft_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
     """The final scores, and those of the boxes that are still live."""
-    logs, is_earlier = log_weights(found.overlaps(params), params), found.is_earlier
-    interacts, thresholds = (logs < 0).astype(np.float32), found.thresholds(params)
+    overlaps, is_earlier = found.overlaps(params), found.is_earlier.astype(np.float32)
+    logs, interacts = log_weights(overlaps, params), (overlaps > reach(params)).astype(np.float32)
+    thresholds = found.thresholds(params)
     live, final = found.scores, found.scores.like(0)
     for _ in range(params.options.nms_kind.rounds):
-        settled = unbeaten(live, live, interacts, is_earlier.astype(np.float32))
+        settled = unbeaten(live, live, interacts, is_earlier)
         final = final + live * settled
         live = above(decayed(live * (1 - settled), settled, logs, params), thresholds)
     return final, live

@@ -6,7 +6,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
-from onnxpost.graphs.suppression.greedy import decayed, log_weights, unbeaten
+from onnxpost.graphs.suppression.greedy import decayed, log_weights, reach, unbeaten
 from onnxpost.graphs.suppression.hard import native_nms
 from onnxpost.graphs.suppression.pairwise import PairwiseIou
 from onnxpost.graphs.suppression.top_k_prefilter import with_top_k_prefilter
@@ -22,10 +22,7 @@ def soft_nms(found: Candidates, params: NmsParams) -> Candidates:
 
 def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
     """Each candidate's final score, or 0 if that is not above its threshold."""
-    graph, kind = found.graph, params.options.nms_kind
-    # Boxes interact above this IoU.
-    reach = params.iou if kind.parameter == "iou" else graph.constant(0.0)
-    boxes = found.boxes[found.rows]
+    graph, boxes = found.graph, found.boxes[found.rows]
     pairwise = PairwiseIou(boxes, found.labels, params, found.num_classes)
     upright = _offset_by_class(boxes[:, :4], found.labels) if pairwise.per_class else boxes[:, :4]
     columns = pairwise.table.transpose()
@@ -33,14 +30,14 @@ def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
 
     def trip(_: Value, live: Value, scores: Value, final: Value) -> list[Value]:
         # Greedy NMS proposes leaders cheaply, the best live box always among them.
-        proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach)
+        proposed = native_nms(upright[live], scores[None], _MOST_PROPOSALS, reach(params))
         leaders = proposed[:, 2].named("leaders")
         own = ops.take_along(live, leaders)
         others = ops.take_along(columns, ops.broadcast_to(live, columns.size(), live.size()), 1)
         overlaps = pairwise.overlaps(
             pairwise.as_rows(pairwise.table[own]), pairwise.as_columns(others)
         )
-        interacts = (overlaps > reach).astype(np.float32).named("interacts")
+        interacts = (overlaps > reach(params)).astype(np.float32).named("interacts")
         is_earlier = (live < own[:, None]).astype(np.float32)
         own_scores = ops.take_along(scores, leaders)
         settled = unbeaten(own_scores, scores, interacts, is_earlier)

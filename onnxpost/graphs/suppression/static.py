@@ -218,9 +218,10 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> Slots:
     thresholds = thresholds[:, None] if thresholds.rank else thresholds
 
     def trip(slot: Value, scores: Value, picks: Value, final: Value) -> list[Value]:
-        best, slots = ops.argmax(scores, 2, keepdims=True), first_slots + slot
+        # The older WebGPU build would confuse ArgMax nodes whose axes differ only in length.
+        (score, best), slots = ops.top_k(scores, 1), first_slots + slot
         picks = ops.put_along(picks, slots, best, 2)
-        final = ops.put_along(final, slots, ops.take_along(scores, best, 2), 2)
+        final = ops.put_along(final, slots, score, 2)
         overlaps = pairwise.overlaps(
             pairwise.as_rows(table[(best + first_rows).squeeze(2)]), columns
         )
