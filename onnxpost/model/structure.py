@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, inliner
 
 from onnxpost.errors import OnnxpostError
 
@@ -115,20 +114,6 @@ def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
-def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[Any] | None:
-    """The contents of an initializer or of a Constant node."""
-    stored: list[Any] = [tensor for tensor in graph.initializer if tensor.name == name]
-    for node in graph.node:
-        if node.op_type == "Constant" and name in node.output:
-            stored += map(helper.get_attribute_value, node.attribute)
-    match stored:
-        case [onnx.TensorProto() as tensor]:
-            return numpy_helper.to_array(tensor)
-        case [int() | float() | list() as numbers]:
-            return np.array(numbers)
-    return None
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

@@ -179,7 +179,11 @@ def prior_head(net):
 
 @pytest.fixture(scope="module", autouse=True)
 def however_small():
-    """These detectors are too small for fusing to pay, unless a node is said to cost nothing."""
+    """These detectors are too small for fusing to pay, unless a node is said to cost nothing.
+
+    They are untrained too, so their heads are not tested on pictures.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "NODE", 0)
+        patch.setattr("onnxpost.heads.facts.FEWEST_LAYERS", 1000)
         yield

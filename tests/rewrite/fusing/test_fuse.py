@@ -14,6 +14,7 @@ from onnxpost.rewrite.fusing.table import FEW
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.workflows.attach import attach_and_report
+from tests.rewrite.restoring.forms import KNOWN
 from tests.support.fusable import (
     BRANCHES,
     CHANNELS,
@@ -238,7 +239,8 @@ def test_tunable_thresholds_and_an_empty_image_in_the_batch(kind):
 @pytest.mark.parametrize("layout", ["ultralytics", "efficientnms", "flat"])
 def test_layouts_and_preprocessing(layout):
     frames = layout != "ultralytics"  # whose predictor prepares images itself
-    result = attach_and_report(SHAPES, fuse=True, layout=layout, preprocess=frames, size=(96, 224))
+    options = {"layout": layout, "preprocess": frames, "size": (96, 224), "fit": "letterbox"}
+    result = attach_and_report(SHAPES, head="yolov8", fuse=True, **KNOWN, **options)
     assert result.verification.ok
     assert result.fusion.convolutions == 6
 

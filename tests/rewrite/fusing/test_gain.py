@@ -5,6 +5,7 @@ import json
 import pytest
 
 from onnxpost.check.verification.timing import Timing
+from onnxpost.rewrite.splicing.build import build
 from onnxpost.workflows.attach import attach_and_report
 from tests.support.helpers import SHAPES, assert_same_detections, photo_feed, session
 
@@ -61,8 +62,9 @@ def test_a_square_is_pointed_to_a_fixed_size_first(cli, tmp_path):
 )
 def test_a_real_detector_finds_the_same_in_a_photo(zoo, name, convolutions):
     path = zoo / "models" / f"{name}.onnx"
-    fused, unfused = (attach_and_report(path, fuse=fuse, verify=False) for fuse in (True, False))
+    fused = attach_and_report(path, fuse=True, verify=False)
+    unfused = build(fused.prepared.detector, fused.recipe)
     assert fused.fusion.nodes > 0
     assert fused.fusion.convolutions == convolutions
     feeds = photo_feed(fused.model, zoo / "images" / "bus.jpg")
-    assert_same_detections(session(fused.model)(**feeds), session(unfused.model)(**feeds), 1e-3)
+    assert_same_detections(session(fused.model)(**feeds), session(unfused)(**feeds), 1e-3)

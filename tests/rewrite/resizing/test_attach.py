@@ -6,7 +6,7 @@ import pytest
 import onnxpost
 from onnxpost.reference import iou
 from onnxpost.utils.images import read_image
-from tests.support.fusable import Net, distribution_head
+from tests.rewrite.restoring.forms import KNOWN, bare
 from tests.support.helpers import session
 
 
@@ -34,9 +34,8 @@ def test_the_same_objects_are_found(zoo, name, photo, options):
     assert np.median(iou(before, confident(resized, frames)[-1]).max(1)) > 0.7
 
 
-@pytest.mark.parametrize("first", [{"size": (64, 128)}, {"fit": "tight"}])
+@pytest.mark.parametrize("first", [{"size": (128, 192), "fit": "letterbox"}, {"fit": "tight"}])
 def test_a_resized_model_can_be_attached_to_again(first):
-    export = distribution_head(Net((1, 3, 96, 96)))
-    once = onnxpost.attach(export, head="yolov8", preprocess=True, **first)
-    twice = onnxpost.attach(once, size=(96, 160), batch=2)
+    once = onnxpost.attach(bare(), head="yolov8", preprocess=True, verify=False, **KNOWN, **first)
+    twice = onnxpost.attach(once, size=(96, 160), batch=2, verify=False)
     assert onnxpost.verify(once, twice).ok

@@ -38,6 +38,7 @@ def test_a_plain_attach_keeps_the_old_settings_and_new_ones_rule(form):
     model, old = with_nms(outputs, nodes), {"score": 0.3, "iou": 0.45, **options}
     restored, report = restore(model), Verification()
     assert {name: value for name, value in restored.defaults.items() if value} == old
+    assert_nothing_of_the_old_nms_stays(restored.model)
     check_swap(restored, report)
     assert not report.faults
     assert report.compared_with_old > 10
@@ -48,9 +49,7 @@ def test_a_plain_attach_keeps_the_old_settings_and_new_ones_rule(form):
     np.testing.assert_allclose(found, bare_detections(**new, **modes), atol=1e-3)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_nothing_of_the_old_nms_stays(form):
-    model = restore(with_nms(*FORMS[form][:2])).model
+def assert_nothing_of_the_old_nms_stays(model):
     graph = model.graph
     needed = upstream(graph, [value.name for value in graph.output])
     assert all(needed.intersection(node.output) for node in graph.node)

@@ -25,8 +25,8 @@ def same_bytes(first, second):
 @pytest.mark.parametrize("first", FIRST)
 @pytest.mark.parametrize("detector", [SHAPES, with_nms(*FORMS["decoded after the top k"][:2])])
 def test_the_result_is_that_of_attaching_to_the_original(detector, first):
-    once = onnxpost.attach(detector, verify=False, score=0.6, **KNOWN, **first)
-    again = NEW | {"preprocess": not first.get("preprocess")}
+    once = onnxpost.attach(detector, verify=False, score=0.6, fit="letterbox", **KNOWN, **first)
+    again = NEW | {"preprocess": not first.get("preprocess"), "fit": "letterbox"}
     direct = onnxpost.attach(detector, names=first.get("names"), **again)
     assert same_bytes(onnxpost.attach(once, **again), direct)
 
