@@ -6,7 +6,16 @@ import typer
 
 import onnxpost
 from onnxpost.cli.describe import describe_head, option_fields
-from onnxpost.cli.flags import AsJson, HeadFlag, OutputsFlag, PhotosFlag, split_list
+from onnxpost.cli.flags import (
+    AsJson,
+    ExpectFlag,
+    HeadFlag,
+    LabelsFlag,
+    NamesFlag,
+    OutputsFlag,
+    PhotosFlag,
+    split_list,
+)
 from onnxpost.cli.output import say, say_fields, say_json
 
 
@@ -14,7 +23,10 @@ def inspect(
     model: Annotated[Path, typer.Argument(help="A detector, bare or spliced.")],
     head: HeadFlag = "auto",
     outputs: OutputsFlag = None,
+    names: NamesFlag = None,
     images: PhotosFlag = None,
+    expect: ExpectFlag = None,
+    labels: LabelsFlag = None,
     save_head: Annotated[
         Path | None,
         typer.Option(metavar="FILE.toml", help="Write the best reading as a head file."),
@@ -23,7 +35,14 @@ def inspect(
 ) -> None:
     """Show a detector's head, or a spliced model's recipe."""
     found = onnxpost.inspect(
-        model, head=head, outputs=split_list(outputs), images=images, save_head=save_head
+        model,
+        head=head,
+        outputs=split_list(outputs),
+        names=names,
+        images=images,
+        expect=expect,
+        labels=labels,
+        save_head=save_head,
     )
     if as_json:
         say_json(found)
