@@ -42,7 +42,7 @@ def judge(
 
 
 @dataclass(frozen=True)
-class Objects:
+class Instances:
     """The image and the class index of each labelled object that is to be found."""
 
     images: NDArray[np.int64]
@@ -50,7 +50,7 @@ class Objects:
     indices: NDArray[np.int64]  # the class index of each of the model's labels, or -1
 
     @classmethod
-    def of(cls, truths: Sequence[Truth], indices: NDArray[np.int64]) -> "Objects":
+    def of(cls, truths: Sequence[Truth], indices: NDArray[np.int64]) -> "Instances":
         classes = [truth.classes[~truth.crowd] for truth in truths]
         return cls(_owners(classes), np.concatenate(classes), indices)
 
@@ -62,7 +62,7 @@ class Objects:
 class Outcomes:
     """One setting's records, from each image."""
 
-    def __init__(self, records: Sequence[NDArray[np.void]], objects: Objects) -> None:
+    def __init__(self, records: Sequence[NDArray[np.void]], objects: Instances) -> None:
         self._records, self._images = np.concatenate(records), _owners(records)
         self.objects, self._classes = objects, objects.indices[self._records["label"]]
 

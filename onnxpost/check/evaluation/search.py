@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.check.evaluation.outcomes import Figures, Objects, Outcomes, Weights
+from onnxpost.check.evaluation.outcomes import Figures, Instances, Outcomes, Weights
 from onnxpost.check.evaluation.settings import Goal, best_scores
 from onnxpost.check.evaluation.task import CHECK_PREPARATION
 from onnxpost.errors import OnnxpostError
@@ -54,7 +54,7 @@ class Halves:
     draws: Weights  # the held-out images, then bootstrap samples of them
 
     @classmethod
-    def of(cls, images: int, objects: Objects, seed: int) -> "Halves":
+    def of(cls, images: int, objects: Instances, seed: int) -> "Halves":
         """Random halves, which share the images that have objects equally."""
         rng = np.random.default_rng(seed)
         labelled = np.isin(np.arange(images), objects.images)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnxpost.check.evaluation.classes import NAME_THEM, ModelClasses, map_classes
 from onnxpost.check.evaluation.labels import LabelFiles, LabelledImage, LabelledObject
 from onnxpost.check.evaluation.matching import Truth, close_pairs
-from onnxpost.check.evaluation.outcomes import Objects, judge
+from onnxpost.check.evaluation.outcomes import Instances, judge
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.result import Result
 from onnxpost.spec.names import Names
@@ -45,7 +45,7 @@ class Task:
         )
         self.classes = map_classes(self._model, self.dataset, names)
         self._truths = [Truth.of(image, self.classes) for image in self.dataset.images]
-        self.objects = Objects.of(self._truths, self.classes.indices)
+        self.objects = Instances.of(self._truths, self.classes.indices)
         self._confusions = Counter[tuple[int, int]]()  # of the model's label and the class index
 
     def measured_objects(self) -> Iterator[tuple[LabelledImage, LabelledObject]]:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs.core.emit import Body, Emitter, Node, tensor_type
+from onnxpost.graphs.core.emit import Body, Call, Emitter, tensor_type
 from onnxpost.graphs.core.fence import fenced
 from onnxpost.graphs.core.value import Edge, Operand, Shape, Size, Value
 from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
@@ -147,7 +147,7 @@ class Graph:
                 )
             dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
             results.append(self._value(_snake_case(op_type), dtype, shape))
-        self._bodies[-1].nodes.append(Node(op_type, inputs, results, attributes))
+        self._bodies[-1].nodes.append(Call(op_type, inputs, results, attributes))
         self._bodies[-1].computed[key] = results
         return list(results)
 
@@ -181,7 +181,7 @@ class Graph:
         stacks = [self._like(value, (length, *value.shape)) for value in results[len(carried) :]]
         first = self.constant(True, np.bool_) if condition is None else _scalar(condition)
         inputs = [_scalar(self.constant(trips, np.int64)), first, *carried]
-        return self._add(Node("Loop", inputs, [*map(self._like, carried), *stacks], {"body": body}))
+        return self._add(Call("Loop", inputs, [*map(self._like, carried), *stacks], {"body": body}))
 
     def scan(self, step: Callable[..., Value], *over: Value) -> Value:
         """Stack `step(*items)` along the first axis of `over`, which must not be empty.
@@ -194,7 +194,7 @@ class Graph:
             self._return([step(*body.inputs)])
         stack = self._like(body.outputs[0], (over[0].shape[0], *body.outputs[0].shape))
         attributes = {"body": body, "num_scan_inputs": len(over)}
-        return self._add(Node("Scan", over, [stack], attributes))[0]
+        return self._add(Call("Scan", over, [stack], attributes))[0]
 
     def branch(
         self,
@@ -215,7 +215,7 @@ class Graph:
             for a, b in zip(first.outputs, second.outputs, strict=True)
         ]
         bodies = {"then_branch": first, "else_branch": second}
-        return self._add(Node("If", [_single(condition)], results, bodies))
+        return self._add(Call("If", [_single(condition)], results, bodies))
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -275,7 +275,7 @@ class Graph:
             if value.known is None and value.edge.body not in self._bodies:
                 raise TypeError(f"{value} exists only inside its Loop or If: return it from there")
 
-    def _add(self, node: Node) -> list[Value]:
+    def _add(self, node: Call) -> list[Value]:
         """Record a node that has subgraphs, and give its results."""
         self._check_readable(node.inputs)
         self._bodies[-1].nodes.append(node)
@@ -299,7 +299,7 @@ class Graph:
             ports = [value.edge for value in (*body.inputs, *body.outputs)]
             if result.edge.body is not body or result.edge in ports:
                 source, result = result, self._like(result)
-                body.nodes.append(Node("Identity", [source], [result], {}))
+                body.nodes.append(Call("Identity", [source], [result], {}))
             body.outputs.append(result)
 
     def _infer(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> dict[str, onnx.TypeProto]:

@@ -15,7 +15,7 @@ from onnxpost.graphs.core.value import Edge, Value
 
 
 @dataclass
-class Node:
+class Call:
     op_type: str
     inputs: Sequence[Value | None]
     outputs: list[Value]
@@ -39,11 +39,11 @@ class Body:
     """The main graph, or the inside of a Loop or an If."""
 
     inputs: list[Value] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[Call] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     computed: dict[object, list[Value]] = field(default_factory=dict)
 
-    def needed_nodes(self) -> list[Node]:
+    def needed_nodes(self) -> list[Call]:
         """Those that the outputs depend on."""
         needed, kept = {value.edge for value in self.outputs}, []
         for node in reversed(self.nodes):

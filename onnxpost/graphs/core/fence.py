@@ -5,11 +5,11 @@ reads from outside. It can then group a node that follows the subgraph with one 
 onnxruntime rejects such a group, and leaves the whole model to the CPU.
 """
 
-from onnxpost.graphs.core.emit import Body, Node
+from onnxpost.graphs.core.emit import Body, Call
 from onnxpost.graphs.core.value import Edge, Value
 
 
-def fenced(node: Node, main: Body) -> list[Value]:
+def fenced(node: Call, main: Body) -> list[Value]:
     """The node's results, behind a Loop of one trip that lists what the node waits for."""
     given = {value.edge for value in main.inputs}
     waits = {v.edge: v for v in node.reads() if v.known is None and v.edge not in given}

@@ -11,7 +11,7 @@ from onnx import helper
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.graphs import Graph, Value, ops
-from onnxpost.graphs.core.emit import Node
+from onnxpost.graphs.core.emit import Call
 from onnxpost.graphs.core.value import quotient
 from onnxpost.model.interface import dtype_of
 from onnxpost.model.runtime import RuntimeRefusal, Session
@@ -144,7 +144,7 @@ class ChainGraph(Graph):
         """One node, named for the part's role, which `to_graph` replaces by the part."""
         self._parts[part.role] = part
         outputs = [self._value("output", s.dtype, (None, *s.shape[1:])) for s in part.samples]
-        self._bodies[-1].nodes.append(Node(part.role, [regions], outputs, {}))
+        self._bodies[-1].nodes.append(Call(part.role, [regions], outputs, {}))
         return [output.astype(np.float32) for output in outputs]
 
     def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:

@@ -13,7 +13,7 @@ from onnxpost.check.evaluation.entries import Kept
 from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
 from onnxpost.check.evaluation.matching import Truth
 from onnxpost.check.evaluation.metrics import measure
-from onnxpost.check.evaluation.outcomes import Objects, Outcomes, judge
+from onnxpost.check.evaluation.outcomes import Instances, Outcomes, judge
 from onnxpost.check.evaluation.search import Halves, _gain, choose
 from onnxpost.check.evaluation.settings import Goal, best_scores, settings_to_try
 from onnxpost.inference.result import Result
@@ -31,7 +31,7 @@ def outcomes_of(images, results):
     truths = [Truth.of(image, CLASSES) for image in images]
     records = [judge(t, found, CLASSES.indices) for t, found in zip(truths, results, strict=True)]
     return [
-        Outcomes(own, Objects.of(truths, CLASSES.indices)) for own in zip(*records, strict=True)
+        Outcomes(own, Instances.of(truths, CLASSES.indices)) for own in zip(*records, strict=True)
     ]
 
 
@@ -145,7 +145,7 @@ def test_noise_is_not_sold_as_a_gain():
     truth = Truth.of(image, CLASSES)
     records, objects = (
         judge(truth, [hit, miss], CLASSES.indices),
-        Objects.of([truth] * 60, CLASSES.indices),
+        Instances.of([truth] * 60, CLASSES.indices),
     )
     sold = covered = 0
     for seed in range(150):
@@ -180,7 +180,7 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     )
 
     coco = json.loads(data[1].read_text())
-    held = np.flatnonzero(Halves.of(40, Objects(np.arange(40), np.zeros(40), None), 0).held_out)
+    held = np.flatnonzero(Halves.of(40, Instances(np.arange(40), np.zeros(40), None), 0).held_out)
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
     labels = write_coco(tmp_path / "held.json", coco)
@@ -212,7 +212,7 @@ def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, opti
         verify=False,
         **result.options | thresholds | {"multi_label": by_class.multi_label},
     )
-    objects = Objects(np.array([each["image_id"] for each in coco["annotations"]]), None, None)
+    objects = Instances(np.array([each["image_id"] for each in coco["annotations"]]), None, None)
     held = np.flatnonzero(Halves.of(40, objects, 0).held_out)
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
