@@ -316,3 +316,35 @@ def test_the_fit_is_the_one_that_the_old_graph_undoes(fit, nodes):
     """
     model = with_nms("kb, ks, kc", start + nodes + PICKS.replace("corners", "b"))
     assert restore(model).head.defaults["fit"] == fit
+
+
+def test_weighted_nms_is_compared_by_its_picks():
+    nodes = """
+        best = ReduceMax<axes=[2]>(classes)
+        s = Transpose<perm=[0,2,1]>(best)
+        picks = NonMaxSuppression(corners, s, i20, iou, score)
+        keep = Gather<axis=1>(picks, two)
+        table = Squeeze(corners, i0)
+        kb = Gather(table, keep)
+        own = Unsqueeze(kb, i1)
+        apart4 = Sub(own, corners)
+        squares = Mul(apart4, apart4)
+        distances = ReduceSum<keepdims=0>(squares, i2)
+        near = Less(distances, side)
+        weights = Cast<to=1>(near)
+        sums = MatMul(weights, table)
+        counts = ReduceSum(weights, i1)
+        out = Div(sums, counts)
+    """
+    restored, report = restore(with_nms("out", nodes)), Verification()
+    assert "averaged" in restored.notes[-1]
+    check_swap(restored, report)
+    assert report.compared_with_old > 10 and not report.faults
+
+
+def test_a_loop_over_any_number_of_images_becomes_the_batch_that_is_asked_for():
+    model = with_nms("kb, ks, kc", IN_LOOP)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "images"
+    one, two = (onnxpost.attach(model, verify=False, batch=n, **KNOWN) for n in (None, 2))
+    assert image_input(one).batch == 1
+    np.testing.assert_allclose(run(two, (1, 3))["boxes"][1:], run(one)["boxes"], atol=1e-3)
