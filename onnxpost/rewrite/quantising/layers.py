@@ -1,0 +1,110 @@
+"""Which nodes of a detector run in 8 bits, and rewrites that make them quicker but no different."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from onnxpost.model.prune import freeze, keep
+from onnxpost.model.runtime import folded
+from onnxpost.model.structure import attributes_of, copy_of, declared_shape, inlined
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.splicing.upgrade import upgrade
+from onnxpost.spec.recipe import Recipe
+
+# They only move or pick values, so their inputs and outputs can share one scale.
+SAME_SCALE = {"Concat", "MaxPool", "Reshape", "Resize", "Slice", "Split", "Transpose"}
+_ARITHMETIC = {"Add", "Clip", "GlobalAveragePool", "LeakyRelu", "Mul", "Relu", "Sigmoid"}
+_PER_CHANNEL_OPSET = 13
+_ROOT_6 = np.sqrt(np.array(6, np.float32))
+
+Layers = dict[str, list[onnx.NodeProto]]
+
+
+def ready_to_quantise(detector: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
+    """A float copy with folded weights, whose outputs include the tensors that the recipe reads."""
+    source = copy_of(inlined(freeze(upgrade(detector, _PER_CHANNEL_OPSET))))
+    inner = sorted({*recipe.outputs} - {value.name for value in source.graph.output})
+    source.graph.output.extend(map(helper.make_empty_tensor_value_info, inner))
+    model = folded(source)
+    keep(model.opset_import, lambda each: each in source.opset_import)
+    view = GraphView(model.graph, "int8")
+    for conv, *_ in layers_of(view).values():
+        _fold_hard_swish(view, conv)
+    for node in model.graph.node:  # the quantiser goes by the names of nodes
+        node.name = node.name or view.new_name(node.op_type)
+    return model
+
+
+def layers_of(view: GraphView) -> Layers:
+    """By its output, each convolution with the nodes after it that can stay in 8 bits.
+
+    The decoding is no part of any.
+    """
+    network = view.network(value.name for value in view.graph.output)
+    layers, owners = Layers(), dict[str, str]()
+    for node in (node for node in view.graph.node if network.intersection(node.output)):
+        owner = next((owners[name] for name in node.input if name in owners), None)
+        if node.op_type == "Conv" and view.value(node.input[1], ()) is not None:
+            owner = node.output[0]
+        elif owner is None or node.op_type not in SAME_SCALE | _ARITHMETIC:
+            continue
+        layers.setdefault(owner, []).append(node)
+        owners |= dict.fromkeys(node.output, owner)
+    return layers
+
+
+def store(view: GraphView, values: NDArray[Any]) -> str:
+    """The quantiser takes only initializers for constants."""
+    view.graph.initializer.append(numpy_helper.from_array(values, name := view.new_name("weights")))
+    return name
+
+
+def weights_of(view: GraphView, name: str) -> NDArray[Any]:
+    return next(numpy_helper.to_array(t) for t in view.graph.initializer if t.name == name)
+
+
+def _fold_hard_swish(view: GraphView, conv: onnx.NodeProto) -> None:
+    """x · clip(x + 3, 0, 6) / 6 is u · clip(u + √6 / 2, 0, √6) for u = x / √6, with no Div."""
+    chain = view.readers(conv.output[0])
+    if [node.op_type for node in chain] != ["Add", "Mul"]:
+        return
+    add, product = chain
+    after = [*view.readers(add.output[0]), *view.readers(product.output[0])]
+    if [node.op_type for node in after] != ["Clip", "Div"]:
+        return
+    clip, division = after
+    numbers = [view.scalar(n.input, at) for n in (add, clip, division) for at in (1, 2)]
+    if view.readers(clip.output[0]) == [product] and numbers == [3, None, 0, 6, 6, None]:
+        conv.input[1:] = [store(view, weights_of(view, name) / _ROOT_6) for name in conv.input[1:]]
+        add.input[1], clip.input[2] = store(view, _ROOT_6 / 2), store(view, _ROOT_6)
+        product.output[0] = division.output[0]
+        view.graph.node.remove(division)
+
+
+def pad_colours(view: GraphView, conv: onnx.NodeProto) -> None:
+    """Give a quantised convolution of three channels a fourth, which halves its time."""
+    pixels, weights = map(view.source, conv.input[:2])
+    values = weights_of(view, weights.input[0])
+    if values.shape[1] == 3 and attributes_of(conv).get("group", 1) == 1:
+        weights.input[0] = store(view, np.concatenate([values, values[:, :1] * 0], 1))
+        with view.before(conv):
+            padded = view.add("Gather", pixels.input[0], np.array([0, 1, 2, 0], np.int64), axis=1)
+            conv.input[0] = view.add("DequantizeLinear", padded, *pixels.input[1:])
+
+
+def copy_whole_cells(view: GraphView, resize: onnx.NodeProto) -> None:
+    """Double a quantised map with Gather, since Resize copies its bytes one at a time."""
+    shapes = {value.name: declared_shape(value)[2:] for value in view.graph.value_info}
+    sides = [2 * side for side in shapes.get(resize.input[0], ()) if isinstance(side, int)]
+    keys = "mode", "coordinate_transformation_mode", "nearest_mode"
+    repeats = [*map(attributes_of(resize).get, keys)] == [b"nearest", b"asymmetric", b"floor"]
+    if repeats and len(sides) == 2 and (*sides,) == shapes.get(resize.output[0]):
+        (quantiser,) = view.readers(resize.output[0])
+        with view.before(resize):
+            cells = view.add("Transpose", view.source(resize.input[0]).input[0], perm=[0, 2, 3, 1])
+            for axis in (2, 1):
+                cells = view.add("Gather", cells, np.arange(sides[axis - 1]) // 2, axis=axis)
+        view.become(quantiser, "Transpose", cells, perm=[0, 3, 1, 2])
