@@ -63,13 +63,14 @@ def attach(
         options=stored,
         **options,
     )
-    recipe, fusion = result.recipe, result.fusion
+    recipe, fusion, int8 = result.recipe, result.fusion, result.quantisation
     confirmation = result.prepared.exported.recognition.confirmation
-    rewritten = fusion or result.prepared.detector is not result.prepared.exported
+    rewritten = fusion or int8 or result.prepared.detector is not result.prepared.exported
     timing = result.time() if rewritten and verify else None
     if as_json:
         report = {"output": output, "recipe": recipe, "verification": result.verification}
         report["confirmation"] = confirmation
+        report |= {"quantisation": int8} if int8 else {}
         say_json(report | ({"fusion": fusion, "timing": timing} if rewritten else {}))
         return
     say_fields(
@@ -82,6 +83,7 @@ def attach(
             unused_field(options, recipe.options),
             ("You feed", unknown_inputs(result.prepared.detector.model)),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
+            ("Int8", list(int8.lines()) if int8 else []),
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),
             ("Time", [timing] if timing else []),

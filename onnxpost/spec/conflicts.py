@@ -77,8 +77,8 @@ def _others(options: Options) -> Iterator[str]:
         yield f"--top-k-per {options.top_k_per} says what --top-k counts within: add --top-k N"
     if len(dict(options.class_score)) < len(options.class_score):
         yield "--class-score names a class twice: give each one threshold"
-    if options.fuse and options.standalone:
-        yield "--fuse rewrites the detector, which --standalone leaves out: drop one"
+    if options.standalone and (flag := "--fuse" * options.fuse or "--int8" * options.int8):
+        yield f"{flag} rewrites the detector, which --standalone leaves out: drop one"
     if options.tile and options.nms == "none":
         yield "--tile finds objects in several tiles, and needs NMS to merge them: drop --nms"
     if options.tile and options.batch not in (None, 1):

@@ -50,6 +50,7 @@ class OptionKeywords(NmsKeywords[float], total=False):
     require_thresholds: bool | None
     standalone: bool | None
     fuse: bool | None
+    int8: bool | None
     preprocess: bool | None
     frame: Sequence[int] | None
     pixels: PixelFormat | None

@@ -109,6 +109,9 @@ class Options(Schema):
     fuse: bool = _option(
         "speed", False, "Compute the detector's last layers only where a score passes."
     )
+    int8: bool = _option(
+        "speed", False, "Quantise the detector, calibrated and checked on the photos of --images."
+    )
 
     preprocess: bool = _option(
         "frames", False, "Take uint8 frames of any size, and answer in their pixels."

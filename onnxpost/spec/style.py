@@ -16,6 +16,7 @@ STYLE_VERSION = 1
 MOST_SAMPLES = 256
 _INAPPLICABLE = {
     "fuse": "it rewrites the dense head of a one-stage detector",
+    "int8": "it calibrates a one-stage detector",
     "standalone": "their post-processing lies between the networks",
     "tile": "it puts a one-stage detector in a Loop",
     "batch": "export the backbone with that batch instead",

@@ -20,6 +20,7 @@ from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.suppression.candidates import select
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
+from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.build import build
 from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
 from onnxpost.rewrite.splicing.original import with_interface
@@ -34,6 +35,7 @@ from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Prepared, prepare
+from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
 
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
@@ -49,6 +51,7 @@ class Attachment:
     verification: Verification | None
     fusion: Fusion | None
     prepared: Prepared = field(repr=False)
+    quantisation: Quantisation | None = None
 
     def time(self) -> Timing:
         """How long the export took alone, and how long the spliced model takes."""
@@ -88,7 +91,7 @@ def attach(
         head: What the detector's outputs mean: "auto", a family's name, a TOML file or a `Head`.
         outputs: The tensors to read, in the head's order, if they are not the model's outputs.
         names: Class names to store: a list, a text or YAML file, or "coco80".
-        images: Photos or folders, on which to test the head and the preparation.
+        images: Photos or folders, on which to test the head and the preparation, and to quantise.
         expect: A file of what the owner's own code detects in them, which is then reproduced.
         labels: Their labels, in any form that `evaluate` reads, to choose what detects best.
         verify: Whether to compare the result with the NumPy reference.
@@ -141,6 +144,8 @@ def attach_and_report(
         check_destination(output, files_of(model) + inputs + photos)
     if choices.get("portable") and "top_k" not in choices and images is None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
+    if choices.get("int8") and images is None and labels is None:
+        raise OnnxpostError(f"{NEEDS_PHOTOS}: give `attach` a folder of about 40 with --images")
     prepared = prepare(model, choices, head, outputs, names, images, expect, labels, output)
     detector = prepared.detector
     recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
@@ -151,15 +156,20 @@ def attach_and_report(
     if recipe.options.fuse:
         detector, recipe = before_top_k(detector, recipe)
         prepared = replace(prepared, detector=detector, recipe=recipe)
-        spliced, fusion = fuse(detector, recipe)
-    else:
-        spliced, fusion = build(detector, recipe), None
-    spliced = with_tiles(spliced)
+
+    def finish(bare: BareDetector) -> tuple[onnx.ModelProto, Fusion | None]:
+        model, fusion = fuse(bare, recipe) if recipe.options.fuse else (build(bare, recipe), None)
+        return with_tiles(model), fusion
+
+    quantisation = None
+    if recipe.options.int8:
+        detector, quantisation = quantise(detector, recipe, images, labels, lambda d: finish(d)[0])
+    spliced, fusion = finish(detector)
     verification = verify_model(detector.probe, spliced) if verify else None
     if verification is not None:
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
-    return Attachment(spliced, recipe, verification, fusion, prepared)
+    return Attachment(spliced, recipe, verification, fusion, prepared, quantisation)
 
 
 def _trimmed(canvas: tuple[int, int], options: Options) -> tuple[int, int]:

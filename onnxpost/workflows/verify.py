@@ -15,6 +15,7 @@ from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Provider
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
+from onnxpost.rewrite.quantising import quantised_like
 from onnxpost.rewrite.restoring import restore_for
 from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
@@ -64,6 +65,8 @@ def verify(
     if (resized := resize_if_asked(probe.model, recipe.options)) is not probe.model:
         probe = Probe(resized, recipe.outputs, recipe.options.size)
     probe = with_fixed_shapes(probe, recipe.options)
+    if recipe.options.int8:
+        probe = Probe(quantised_like(model, probe.model), recipe.outputs, recipe.options.size)
     report = verify_model(probe, model, sources, provider=provider)
     check_swap(restored, report, sources)
     report.expected = None if expected is None else check_expected(model, expected)

@@ -65,7 +65,7 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
 def dropped_flags(old: Recipe, new: Recipe, choices: Collection[str]) -> str:
     """The flags of the `old` recipe that the `new` one lacks, although no choice replaced them."""
     usual = Options.parse(old.head.defaults)
-    settled = {*choices, "batch"}  # the batch size stays in the rewritten detector
+    settled = {*choices, "batch", "int8"}  # these stay in the rewritten detector
     return ", ".join(
         OPPOSITES[name] if name in OPPOSITES and not value else flag_of(name)
         for name, value in old.options
