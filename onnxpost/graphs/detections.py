@@ -162,7 +162,7 @@ def suppress(found: Candidates, params: NmsParams) -> Candidates:
     kind, most = params.options.nms_kind, params.options.max_det
 
     if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
-        kept = hard.hard_nms(found, params)
+        kept = found.if_more_than(0, lambda _: hard.hard_nms(found, params))
     elif kind.algorithm == "greedy":
         kept = soft.soft_nms(found, params)
     elif kind.algorithm == "matrix":

@@ -17,7 +17,7 @@ def fenced(node: Call, main: Body) -> list[Value]:
         return list(node.outputs)
     graph, earlier = node.outputs[0].graph, _ancestors(set(waits), main)
     with graph.scope("fence"):
-        samples = [_first_entry(value) for edge, value in waits.items() if edge not in earlier]
+        samples = [first_entry(value) for edge, value in waits.items() if edge not in earlier]
         # A Loop copies what it carries. A result of unknown size may be large, so it stays outside,
         # and waits for the lengths of a Reshape that changes nothing.
         carried = [graph.op("Shape", x) if None in x.shape else x for x in node.outputs]
@@ -38,7 +38,8 @@ def _ancestors(edges: set[Edge], main: Body) -> set[Edge]:
     return found
 
 
-def _first_entry(x: Value) -> Value:
+def first_entry(x: Value) -> Value:
+    """`x` cut to a length of 1 on each axis."""
     if all(length == 1 for length in x.shape):
         return x
     bounds = (x.graph.pack([bound] * x.rank) for bound in (0, 1))

@@ -6,7 +6,7 @@ the few bytes that they need, and leave the arithmetic to matrix products.
 
 from collections.abc import Callable
 from functools import partial, reduce
-from operator import or_
+from operator import and_, or_
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -99,8 +99,8 @@ def resize(
     return first_that_fits(ways)[0]
 
 
-def _all_zero(*integers: Any) -> Value | bool:
-    return sum(abs(each) for each in integers) < 1
+def _all_zero(*integers: Size) -> Value | bool:
+    return reduce(and_, (n.equals(0) if isinstance(n, Value) else n == 0 for n in integers))
 
 
 def _period(width: Size, length: Size) -> Size:

@@ -219,7 +219,8 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> Slots:
 
     def trip(slot: Value, scores: Value, picks: Value, final: Value) -> list[Value]:
         # The older WebGPU build would confuse ArgMax nodes whose axes differ only in length.
-        (score, best), slots = ops.top_k(scores, 1), first_slots + slot
+        # Down a column, OpenVINO too takes the first of equal scores.
+        (score, best), slots = ops.top_k(scores.reshape(0, -1, 1), 1, axis=1), first_slots + slot
         picks = ops.put_along(picks, slots, best, 2)
         final = ops.put_along(final, slots, score, 2)
         overlaps = pairwise.overlaps(

@@ -6,6 +6,7 @@ from onnx import helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.core.fence import first_entry
 from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
@@ -79,8 +80,10 @@ def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[V
     """
     data = frame_input(graph, options.camera, image.batch)
     with graph.scope("preprocess"):
-        # TensorRT takes uint8 only as the input of a Cast.
-        data = data.astype(np.float32) if options.fixed_shapes else data
+        if options.fixed_shapes:  # TensorRT takes uint8 only as the input of a Cast
+            data = data.astype(np.float32)
+        elif not options.frame:
+            data = _of_unknown_size(data)
         frames = Frames(data, options.camera, options.channels)
         with graph.scope("place"):
             placement = place(graph, options.camera.turned(frames.size), image.size, options)
@@ -88,6 +91,16 @@ def declare_frames(graph: Graph, image: ImageInput, options: Options) -> tuple[V
         for extra in image.extras:
             graph.output(extra.name, _extra_input(extra, placement, data.size(0)))
         return pixels, placement.stretched() if image.ignores_padding else placement
+
+
+def _of_unknown_size(frames: Value) -> Value:
+    """The frames, behind a Reshape that changes nothing but whose lengths depend on a pixel.
+
+    If an app fixes the frames' size, onnxruntime would otherwise infer shapes for every way of
+    resizing, and refuse the model over those that do not suit that size.
+    """
+    zeros = first_entry(frames).reshape(1).astype(np.int64) * ([0] * frames.rank)
+    return frames.graph.op("Reshape", frames, zeros, shape=frames.shape)
 
 
 def _as_input(planes: Value, image: ImageInput, placement: Placement) -> Value:
