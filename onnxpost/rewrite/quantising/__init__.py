@@ -3,6 +3,7 @@
 1. `layers` folds the weights, and says which nodes can run in 8 bits.
 2. `calibration` measures them on photos.
 3. `quantised` writes the QDQ model. It needs no photos, so `verify` can repeat it.
+4. For `--fuse`, `kernels` replaces the nodes that are slow on a CPU.
 """
 
 import json
@@ -18,6 +19,7 @@ from onnxpost.model.structure import attributes_of, copy_of, metadata_of
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.quantising import layers
 from onnxpost.rewrite.quantising.calibration import Calibration
+from onnxpost.rewrite.quantising.kernels import suit_the_cpu
 from onnxpost.spec.recipe import Recipe, read_recipe
 
 CALIBRATION_KEY = "onnxpost.calibration"
@@ -53,7 +55,9 @@ def quantised(
     quantiser.quantize_model()
     quantiser.model.topological_sort()
     model.graph.CopyFrom(quantiser.model.model.graph)
-    _tune(model, set(names), recipe)
+    _keep_in_float(GraphView(model.graph, "int8"), names)
+    if recipe.options.fuse:  # otherwise the model stays in the plain form that accelerators take
+        suit_the_cpu(model, names)
     outputs = {value.name for value in detector.graph.output}
     keep(model.graph.output, lambda value: value.name in outputs)
     del model.graph.value_info[:]
@@ -87,18 +91,9 @@ def _correct_bias(view: GraphView, conv: onnx.NodeProto, calibration: Calibratio
     conv.input[1:] = [layers.store(view, each) for each in changed]
 
 
-def _tune(model: onnx.ModelProto, in_8_bits: set[str], recipe: Recipe) -> None:
-    model.graph.CopyFrom(onnx.shape_inference.infer_shapes(model).graph)
-    view = GraphView(model.graph, "int8")
-    for node in list(model.graph.node):
-        if node.name not in in_8_bits:
-            source = view.is_layer(node) and view.source(node.input[0], layers.SAME_SCALE).op_type
-            if source == "DequantizeLinear":
-                # On loading, onnxruntime would quantise a float layer between 8-bit ones itself.
-                with view.before(node):
-                    node.input[0] = view.add("Max", node.input[0], np.array(np.finfo("f").min))
-        elif node.op_type == "Conv" and not recipe.options.portable:
-            layers.pad_colours(view, node)
-        elif node.op_type == "Resize" and recipe.options.fuse:  # accelerators prefer a Resize
-            layers.copy_whole_cells(view, node)
-    prune(model.graph)
+def _keep_in_float(view: GraphView, in_8_bits: list[str]) -> None:
+    """As it loads a model, onnxruntime quantises any float layer that reads a DequantizeLinear."""
+    for node in [n for n in view.graph.node if n.name not in in_8_bits and view.is_layer(n)]:
+        if view.source(node.input[0], layers.SAME_SCALE).op_type == "DequantizeLinear":
+            with view.before(node):
+                node.input[0] = view.add("Max", node.input[0], np.array(np.finfo("f").min))

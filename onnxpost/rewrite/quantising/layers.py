@@ -1,4 +1,4 @@
-"""Which nodes of a detector run in 8 bits, and rewrites that make them quicker but no different."""
+"""Making a float detector ready for the quantiser, and finding what can run in 8 bits."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from onnxpost.model.prune import freeze, keep
 from onnxpost.model.runtime import folded
-from onnxpost.model.structure import attributes_of, copy_of, declared_shape, inlined
+from onnxpost.model.structure import copy_of, inlined
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.recipe import Recipe
@@ -82,29 +82,3 @@ def _fold_hard_swish(view: GraphView, conv: onnx.NodeProto) -> None:
         add.input[1], clip.input[2] = store(view, _ROOT_6 / 2), store(view, _ROOT_6)
         product.output[0] = division.output[0]
         view.graph.node.remove(division)
-
-
-def pad_colours(view: GraphView, conv: onnx.NodeProto) -> None:
-    """Give a quantised convolution of three channels a fourth, which halves its time."""
-    pixels, weights = map(view.source, conv.input[:2])
-    values = weights_of(view, weights.input[0])
-    if values.shape[1] == 3 and attributes_of(conv).get("group", 1) == 1:
-        weights.input[0] = store(view, np.concatenate([values, values[:, :1] * 0], 1))
-        with view.before(conv):
-            padded = view.add("Gather", pixels.input[0], np.array([0, 1, 2, 0], np.int64), axis=1)
-            conv.input[0] = view.add("DequantizeLinear", padded, *pixels.input[1:])
-
-
-def copy_whole_cells(view: GraphView, resize: onnx.NodeProto) -> None:
-    """Double a quantised map with Gather, since Resize copies its bytes one at a time."""
-    shapes = {value.name: declared_shape(value)[2:] for value in view.graph.value_info}
-    sides = [2 * side for side in shapes.get(resize.input[0], ()) if isinstance(side, int)]
-    keys = "mode", "coordinate_transformation_mode", "nearest_mode"
-    repeats = [*map(attributes_of(resize).get, keys)] == [b"nearest", b"asymmetric", b"floor"]
-    if repeats and len(sides) == 2 and (*sides,) == shapes.get(resize.output[0]):
-        (quantiser,) = view.readers(resize.output[0])
-        with view.before(resize):
-            cells = view.add("Transpose", view.source(resize.input[0]).input[0], perm=[0, 2, 3, 1])
-            for axis in (2, 1):
-                cells = view.add("Gather", cells, np.arange(sides[axis - 1]) // 2, axis=axis)
-        view.become(quantiser, "Transpose", cells, perm=[0, 3, 1, 2])
