@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import cv2
@@ -126,8 +127,8 @@ def peers(bench: Bench, names: list[str]) -> None:
         print_table(["Pipeline", "ms", "Share of the bare export", "Over ours"], rows)
 
 
-def fresh_export(bench: Bench, size: tuple[int, int], **settings: object) -> onnx.ModelProto:
-    """What the owner of the weights can make. They are copied here from the ONNX file."""
+def fresh_network(bench: Bench) -> Any:
+    """What the owner of the weights has. They are copied here from the ONNX file."""
     import torch
     from ultralytics import YOLO
 
@@ -137,10 +138,15 @@ def fresh_export(bench: Bench, size: tuple[int, int], **settings: object) -> onn
     weights = {each.name: torch.tensor(numpy_helper.to_array(each)) for each in stored}
     assert not network.model.load_state_dict(weights, strict=False).missing_keys
     network.model.pt_path = str(bench.folder / "fresh.pt")  # it writes beside that
+    return network
+
+
+def fresh_export(bench: Bench, size: tuple[int, int], **settings: object) -> onnx.ModelProto:
+    network = fresh_network(bench)
     return onnx.load(network.export(format="onnx", imgsz=size, simplify=False, **settings))
 
 
-def predictor(bench: Bench, path: Path) -> Callable[[np.ndarray], object]:
+def predictor(bench: Bench, path: Path) -> Callable[..., Any]:
     import torch
     from ultralytics import YOLO
 
@@ -154,7 +160,7 @@ def predictor(bench: Bench, path: Path) -> Callable[[np.ndarray], object]:
         assert len(predict(cv2.imread(str(zoo() / "images" / "bus.jpg")))[0].boxes)
     torch.set_num_threads(bench.threads)
     cv2.setNumThreads(bench.threads)
-    return lambda frame: predict(frame[0])
+    return lambda frame, **settings: predict(frame[0], **settings)
 
 
 def extensions(bench: Bench) -> Callable[[np.ndarray], object]:
