@@ -216,6 +216,12 @@ class Options(Schema):
         return self.static or self.portable
 
     @property
+    def feeds_bytes(self) -> bool:
+        """Whether resized frames are rounded to bytes, which an int8 detector reads as they are."""
+        same_for_all = isinstance(self.fill, int) and len({*self.std}) == 1
+        return self.int8 and self.fuse and same_for_all and not any(self.mean)
+
+    @property
     def for_photos(self) -> Self:
         """Only the options that say how the detector takes an image."""
         return self.parse({name: getattr(self, name) for name in self.with_role("scaling", "fit")})

@@ -149,8 +149,17 @@ def prepare(frames: Frames, placement: Placement, options: Options, grey: bool =
         # On Qualcomm's NPU, a convolution that reads a Pad directly finds garbage in the padding.
         return ops.maximum(pixels, -_BRIGHTEST) if pixels is padded else pixels
 
-    size = frames.camera.turned((spans[0].length, spans[1].length))
-    pixels = resize(frames, size, on_canvas, options.fixed_shapes)
+    def as_bytes(planes: Value) -> Value:
+        if (planes := frames.colours(planes)).dtype != np.uint8:
+            planes = graph.op("QuantizeLinear", planes, graph.constant(1), zero)
+        return ops.pad(planes, before, after, fill[0])
+
+    graph, size = frames.graph, frames.camera.turned((spans[0].length, spans[1].length))
+    if options.feeds_bytes:  # onnxruntime cancels this against the detector's QuantizeLinear
+        zero, step = graph.constant(0, np.uint8), graph.constant(1 / std[0])
+        pixels = graph.op("DequantizeLinear", resize(frames, size, as_bytes), step, zero)
+    else:
+        pixels = resize(frames, size, on_canvas, options.fixed_shapes)
     if grey:
         pixels = ops.reduce_sum(pixels * np.reshape(LUMA, (3, 1, 1)), 1, keepdims=True)
     return pixels
