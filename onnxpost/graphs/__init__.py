@@ -3,7 +3,8 @@
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.detections import matrix_nms, nms, soft_nms
+from onnxpost.graphs.detections import decode_head, matrix_nms, nms, soft_nms
+from onnxpost.graphs.frames.preprocess import letterbox
 from onnxpost.graphs.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
 from onnxpost.graphs.geometry.iou import iou
 from onnxpost.graphs.geometry.rotated import rotated_iou
@@ -20,8 +21,10 @@ __all__ = [
     "class_masks",
     "convert_boxes",
     "decode_boxes",
+    "decode_head",
     "encode_boxes",
     "iou",
+    "letterbox",
     "make_anchors",
     "match_anchors",
     "matrix_nms",

@@ -16,6 +16,7 @@ from onnxpost.graphs.decode.rows import (
     decode,
     decode_extras,
     gather,
+    gather_all,
     levels_of,
     prefilter,
 )
@@ -27,7 +28,7 @@ from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
 from onnxpost.graphs.suppression.portable import detect_portable
 from onnxpost.graphs.suppression.static import detect_static
 from onnxpost.spec.conventions import Decay
-from onnxpost.spec.head import Head, Tensor
+from onnxpost.spec.head import Head, Tensor, check_decodable
 from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
 from onnxpost.spec.nms_kinds import NmsName
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
@@ -97,6 +98,30 @@ def matrix_nms(
     (1, 300)
     """
     return nms(boxes, scores, nms="matrix", **options)
+
+
+def decode_head(
+    head: Head, outputs: Sequence[Value], size: tuple[int, int] | None = None
+) -> Detections:
+    """Decode every anchor in a detector's `outputs`, for an input of the (height, width) `size`.
+
+    `head` is that of `onnxpost.inspect`, or of a recipe. The result has corner `boxes` [B, N, 4]
+    and class `scores` [B, N, C], and any `keypoints`, `angles` and mask `coefficients` [B, N, ...].
+
+    >>> head = onnxpost.inspect("yolov8n.onnx").head
+    >>> output = Graph().input("output0", [1, 4 + head.num_classes, 525])
+    >>> graphs.decode_head(head, [output])["boxes"].shape
+    (1, 525, 4)
+    """
+    check_decodable(head, len(outputs), size)
+    tables = dense_tables(head, outputs)
+    rows = gather_all(head, tables)
+    decoded = dict(zip(("boxes", "scores"), decode(head, rows, size), strict=True))
+    shape = tables[0].batch, sum(level[0][1].anchors for level in head.by_level(tables))
+    return {
+        name: x.reshape(*shape, *map(x.size, range(1, x.rank)))
+        for name, x in (decoded | decode_extras(head, rows, size)).items()
+    }
 
 
 def described(head: Head, outputs: Sequence[T]) -> list[tuple[Tensor, T]]:

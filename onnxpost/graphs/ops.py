@@ -82,6 +82,8 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     like = next((side for side in (a, b) if isinstance(side, Value)), graph.constant(0)).like
     parts = [condition, like(a), like(b)]
     if parts[1].dtype == np.bool_:  # for which onnxruntime has no Where
+        if not all(isinstance(side, Value | bool) for side in (a, b)):
+            raise TypeError("a number and a bool have no common type: convert with astype first")
         return (condition & parts[1]) | (~condition & parts[2])
     result = graph.op("Where", *parts)
     if None in result.shape:

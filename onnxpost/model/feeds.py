@@ -59,6 +59,8 @@ def _shape_to_feed(
     if not value.type.tensor_type.HasField("shape"):
         raise OnnxpostError(f"the input {value.name!r} has no shape: export it with one")
     declared = declared_shape(value)
+    if dtype_of(value) == np.uint8:  # frames in YUV have even sides, and half as many rows again
+        length += -length % 6
     free = [length if axis else batch for axis in range(len(declared))]
     if image and value.name == image.name:
         declared, (first, last) = image.shape, image.spatial_axes

@@ -1,6 +1,7 @@
 """The operations of `onnxpost.graphs` in plain NumPy: slow, short, and independent of them."""
 
-from onnxpost.reference.detections import matrix_nms, nms, soft_nms
+from onnxpost.reference.detections import decode_head, matrix_nms, nms, soft_nms
+from onnxpost.reference.frames.preprocess import letterbox
 from onnxpost.reference.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.reference.geometry.rotated import rotated_iou
@@ -15,8 +16,10 @@ __all__ = [
     "class_masks",
     "convert_boxes",
     "decode_boxes",
+    "decode_head",
     "encode_boxes",
     "iou",
+    "letterbox",
     "make_anchors",
     "match_anchors",
     "matrix_nms",

@@ -1,14 +1,17 @@
 """The whole post-processing of a batch."""
 
+from collections.abc import Sequence
 from typing import Unpack, cast
 
 import numpy as np
 
 from onnxpost.reference.arrays import Array
+from onnxpost.reference.decode.coders import decode, decode_extras
 from onnxpost.reference.suppression import matrix
 from onnxpost.reference.suppression.candidates import Pairs, select
 from onnxpost.reference.suppression.greedy import greedy_nms
 from onnxpost.spec.conventions import Decay
+from onnxpost.spec.head import Head, check_decodable
 from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
 from onnxpost.spec.nms_kinds import NmsName
 from onnxpost.spec.options import Options
@@ -25,6 +28,24 @@ def nms(boxes: Array, scores: Array, **options: Unpack[NmsKeywords[float]]) -> D
     [[0, -1]]
     """
     return detect(boxes, scores, Options.choose(nms_choices(options)))
+
+
+def decode_head(
+    head: Head, outputs: Sequence[Array], size: tuple[int, int] | None = None
+) -> Detections:
+    """`graphs.decode_head` in NumPy: every anchor's box, scores and whatever else the head has.
+
+    >>> head = onnxpost.Head(
+    ...     name="own", box="cxcywh", num_classes=1,
+    ...     tensors=[{"axes": "BNC", "columns": ["box", "classes"]}],
+    ... )
+    >>> reference.decode_head(head, [np.array([[[5, 5, 4, 2, 0.9]]])])["boxes"].tolist()
+    [[[3.0, 4.0, 7.0, 6.0]]]
+    """
+    check_decodable(head, len(outputs), size)
+    size = size or head.input_size or (0, 0)
+    boxes, scores = decode(head, outputs, size)
+    return {"boxes": boxes, "scores": scores} | decode_extras(head, outputs, size)
 
 
 def suppress(boxes: Array, found: Pairs, options: Options) -> Pairs:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import Options
 from onnxpost.spec.priors import Coding, Count, Priors
 from onnxpost.spec.schema import Schema
@@ -259,3 +260,20 @@ class Head(Schema):
         """The detector's outputs with their descriptions, one level at a time; no prototypes."""
         for start in range(0, len(outputs) - self.has("coefficients"), len(self.tensors)):
             yield list(zip(self.tensors, outputs[start:], strict=False))
+
+
+def check_decodable(head: Head, outputs: int, size: object) -> None:
+    """Refuse what a user hands to `decode_head` by mistake."""
+    if not isinstance(head, Head) or head.num_classes is None:
+        raise OnnxpostError(
+            "give a head that is fitted to the detector: onnxpost.inspect(model).head"
+        )
+    tables = outputs - head.has("coefficients")
+    if tables < 1 or tables % len(head.tensors):
+        raise OnnxpostError(
+            f"a {head.name} head does not have {outputs} outputs: give all, in order"
+        )
+    if size is None and head.input_size is None and (head.coded or head.normalised or head.clip):
+        raise OnnxpostError(
+            f"a {head.name} head is decoded by the input's size: give (height, width)"
+        )

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LayoutName
 from onnxpost.spec.nms_kinds import NmsName
-from onnxpost.spec.options import Fit
+from onnxpost.spec.options import Fit, Options
 from onnxpost.spec.pixels import PixelFormat, YuvStandard
 from onnxpost.spec.schema import given
 
@@ -42,7 +42,18 @@ class NmsKeywords(SelectionKeywords[Threshold], Generic[Threshold], total=False)
     nms: NmsName | None
 
 
-class OptionKeywords(NmsKeywords[float], total=False):
+class ImageKeywords(TypedDict, total=False):
+    """The options that say how a picture is put on a canvas."""
+
+    fit: Fit | None
+    stride: int | None
+    fill: int | Sequence[float] | Literal["mean"] | None
+    channels: Literal["rgb", "bgr"] | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+
+
+class OptionKeywords(NmsKeywords[float], ImageKeywords, total=False):
     """Every option of `attach`. `Options` describes each."""
 
     layout: LayoutName | None
@@ -61,20 +72,22 @@ class OptionKeywords(NmsKeywords[float], total=False):
     batch: int | Literal["any"] | None
     tile: int | None
     overlap: float | None
-    fit: Fit | None
-    stride: int | None
-    fill: int | Sequence[float] | Literal["mean"] | None
-    channels: Literal["rgb", "bgr"] | None
-    mean: float | Sequence[float] | None
-    std: float | Sequence[float] | None
 
 
 def nms_choices(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that were given to an NMS function. It refuses those that it cannot act on."""
-    known = NmsKeywords.__annotations__
+    return _among(keywords, NmsKeywords.__annotations__, "the NMS functions, which take")
+
+
+def letterbox_options(keywords: Mapping[str, Any]) -> Options:
+    """Likewise for `letterbox`."""
+    return Options.choose(_among(keywords, ImageKeywords.__annotations__, "letterbox, which takes"))
+
+
+def _among(keywords: Mapping[str, Any], known: Mapping[str, Any], taker: str) -> dict[str, Any]:
     if unknown := [name for name in keywords if name not in known]:
         raise OnnxpostError(
-            f"{unknown[0]} is not an option of the NMS functions, which take {', '.join(known)}. "
+            f"{unknown[0]} is not an option of {taker} {', '.join(known)}. "
             "Options that shape a whole model belong to onnxpost.attach"
         )
     return given(keywords)

@@ -16,7 +16,6 @@ from onnxpost.model.load import ModelSource, files_of
 from onnxpost.model.probe import Probe
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.frames import preprocess
-from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.suppression.candidates import select
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
@@ -29,17 +28,15 @@ from onnxpost.rewrite.splicing.tiles import with_tiles
 from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
-from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.utils.files import PathLike, check_destination, files_among
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
-from onnxpost.workflows.prepare import Prepared, prepare
+from onnxpost.workflows.prepare import Prepared, prepare, tight_size
 from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
 
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
-_USUAL_FRAME, _USUAL_STRIDE = (1080, 1920), 32
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Attachment:
         padded = options.preprocess and options.fit in ("letterbox", "corner")
         if not padded or options.tile or options.size or image is None:
             return None
-        size = _trimmed(image.size, options)
+        size = tight_size(self.prepared.detector, options)
         return None if size == image.size else size
 
 
@@ -170,11 +167,6 @@ def attach_and_report(
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
     return Attachment(spliced, recipe, verification, fusion, prepared, quantisation)
-
-
-def _trimmed(canvas: tuple[int, int], options: Options) -> tuple[int, int]:
-    frame = options.camera.turned(options.frame or _USUAL_FRAME)
-    return Placement.of(frame, canvas, "tight", options.stride or _USUAL_STRIDE).canvas
 
 
 def _top_k_advice(probe: Probe, recipe: Recipe, images: Sequence[ImageSource] | ImageSource) -> str:

@@ -14,7 +14,7 @@ from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names, image_input
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import flag_of
+from onnxpost.spec.options import Options, flag_of
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_images
 from onnxpost.utils.text import counted
@@ -23,9 +23,7 @@ from onnxpost.workflows.diff import diff
 from onnxpost.workflows.evaluate import NMS_OPTIONS, with_photos_if_needed
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
-_IMAGE_OPTIONS = {
-    f"recipe.options.{name}" for name in ("fit", "fill", "channels", "mean", "std", "size")
-}
+_IMAGE_OPTIONS = {f"recipe.options.{name}" for name in Options.with_role("scaling", "fit")}
 # These shape the file, and leave its detections as they are.
 _FORM_OPTIONS = {"layout", "tunable", "require_thresholds", "standalone", "fuse", "static"}
 _FORM_OPTIONS |= {"preprocess", "pixels", "batch"}

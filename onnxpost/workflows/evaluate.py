@@ -45,7 +45,7 @@ _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
 FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
 # What a bare detector takes over from the spliced model that it is compared with.
-NMS_OPTIONS = ("nms", "score", "iou", "sigma", "max_det", "multi_label", "agnostic")
+NMS_OPTIONS = ("nms", *Options.with_role("threshold"), "multi_label", "agnostic")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from onnxpost.heads.recognition import Evidence
 from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
+from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.rewrite.resizing import resize
 from onnxpost.rewrite.restoring import Restored, restore
 from onnxpost.rewrite.restoring.spliced import dropped_flags
@@ -31,6 +32,7 @@ from onnxpost.rewrite.splicing.classes import (
     with_prompts,
     without_class_options,
 )
+from onnxpost.rewrite.splicing.frames import canvas_input
 from onnxpost.rewrite.splicing.recipe import write_recipe
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.flags import as_flags
@@ -41,6 +43,7 @@ from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource
 
 Images = Sequence[ImageSource] | ImageSource | None
+_USUAL_FRAME, _USUAL_STRIDE = (1080, 1920), 32
 _NOT_STANDALONE = (
     "--standalone leaves the detector out, but this one must be changed first, to remove its NMS, "
     "to decode in float, or for --size or --batch: drop --standalone"
@@ -102,7 +105,8 @@ def prepare(
     # The user's flags rule, then a head file, the expected detections and the old post-processing.
     stated = {key: value for key, value in head_defaults.items() if key in restored.defaults}
     restored, flags = replace(restored, defaults=restored.options(stated)), stated | choices
-    earlier, general = find_recipe(model), without_class_options(restored.options(choices))
+    given, earlier = choices, find_recipe(model)
+    general = without_class_options(restored.options(choices))
     wanted = head_to_check(restored, head, earlier)
     exported = examine(restored.model, wanted, restored.outputs, evidence=evidence, choices=general)
     found = exported.recognition
@@ -112,6 +116,9 @@ def prepare(
         raise UndecidedHead(_guesses_refused(found, command))
 
     detector, image = exported, exported.probe.image
+    if options.frame and options.fit == "tight" and image:  # then the size is known, and is fixed
+        fixed = given | {"fit": "letterbox", "size": tight_size(exported, options), "stride": None}
+        return prepare(source, fixed, head, outputs, names, images, expect, labels, output)
     if (resized := resize_if_asked(exported.model, options)) is not exported.model and image:
         if options.standalone:
             raise OnnxpostError(_NOT_STANDALONE)
@@ -127,6 +134,17 @@ def prepare(
         note = f"These options do not carry over, so give them again to keep them: {dropped}"
         restored = replace(restored, notes=(*restored.notes, note))
     return Prepared(detector, recipe, restored, exported)
+
+
+def tight_size(detector: BareDetector, options: Options) -> tuple[int, int]:
+    """The detector's size without the padding that its frames get, or else that 16:9 frames do."""
+    priors, canvas = (
+        detector.recognition.head.priors,
+        canvas_input(detector.model, options.replace(fit="letterbox")).size,
+    )
+    stride = options.stride or max([_USUAL_STRIDE, *((priors and priors.strides) or ())])
+    frame = options.camera.turned(options.frame or _USUAL_FRAME)
+    return Placement.of(frame, canvas, "tight", stride).canvas
 
 
 def gather_evidence(

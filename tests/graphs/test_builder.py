@@ -108,3 +108,31 @@ def test_misuse_is_named():
         Graph(10)
     with pytest.raises(TypeError, match="branch"):
         bool(Graph().input("x", []) > 0)
+
+
+def test_a_wrong_model_is_refused_where_the_mistake_is_made():
+    graph, leaked = Graph(), []
+    x = graph.input("x", [2])
+    with pytest.raises(OnnxpostError, match="has an input 'x' already"):
+        graph.output("x", x + 1)
+    with pytest.raises(TypeError, match="another Graph"):
+        x + Graph().input("y", [2])
+    with pytest.raises(TypeError, match="another Graph"):
+        graph.output("y", Graph().input("y", [2]))
+    graph.loop(lambda trip, value: leaked.append(value + 1) or leaked, [x], 3)
+    for use in (lambda: leaked[0] * 2, lambda: graph.output("y", leaked[0])):
+        with pytest.raises(TypeError, match="only inside its Loop"):
+            use()
+    with pytest.raises(TypeError, match="make types and ranks agree"):
+        graph.loop(lambda trip, value: [value[None]], [x], 3)
+    with pytest.raises(TypeError, match="make types and ranks agree"):
+        graph.branch(x[0] > 0, lambda: [x], lambda: [x > 0])
+    with pytest.raises(TypeError, match="a single value"):
+        graph.branch(x > 0, lambda: [x], lambda: [x])
+
+
+def test_the_checker_runs_on_what_is_built():
+    graph = Graph()
+    graph.output("y", graph.op("Relu", graph.input("x", [2]), shape=(3,)))
+    with pytest.raises(OnnxpostError, match="checker refuses"):
+        graph.to_model()

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import onnxpost
 from onnxpost import OnnxpostError
@@ -66,3 +67,20 @@ def test_a_model_that_keeps_its_outputs_still_runs_and_verifies():
 def test_mistakes_are_named(build, cause):
     with pytest.raises(OnnxpostError, match=cause):
         onnxpost.splice(passthrough([[1, 3]]), build)
+
+
+@pytest.mark.parametrize("pixels", ["rgb", "nv12", "yuyv"])
+def test_a_splice_reads_the_inputs_and_a_detector_gives_its_outputs(pixels):
+    def added(found):
+        frames = found["boxes"].graph.inputs["image"]
+        sides = found["boxes"][..., 2:] - found["boxes"][..., :2]
+        width = frames.graph.pack([frames.size(2)])
+        return found | {"areas": sides[..., 0] * sides[..., 1], "width": width}
+
+    model = onnxpost.attach(SHAPES, preprocess=True, pixels=pixels, verify=False)
+    photo = Image.fromarray(generate_scene(3).image[:, :140])
+    for found in onnxpost.Detector(onnxpost.splice(model, added))([photo, photo]):
+        areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
+        assert len(areas) > 1
+        np.testing.assert_allclose(found.extras["areas"], areas, rtol=1e-5)
+        assert found.extras["width"] == 140

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient, remainder
@@ -13,6 +14,7 @@ from onnxpost.graphs.frames.formats import Frames
 from onnxpost.graphs.frames.resize import resize
 from onnxpost.graphs.suppression.slots import where_scored
 from onnxpost.spec.conventions import LUMA
+from onnxpost.spec.keywords import ImageKeywords, letterbox_options
 from onnxpost.spec.options import Options
 
 _BRIGHTEST = 255
@@ -122,6 +124,29 @@ def place(
 def _rounded_quotient(a: Size, b: Size) -> Size:
     """Python's round(a / b), with halves going to the even side, in integers alone."""
     return quotient(2 * a + b - 1 + remainder(quotient(a, b), 2), 2 * b)
+
+
+@scoped("letterbox")
+def letterbox(
+    frames: Value, size: tuple[int, int], **options: Unpack[ImageKeywords]
+) -> dict[str, Value]:
+    """Resize, pad and normalise uint8 RGB `frames` [B, H, W, 3] for an input of (height, width).
+
+    The result has `pixels` [B, 3, height, width], and `offset` and `scale` [2], both as x and y.
+    A point of `pixels` lies at (point - offset) * scale in the frames.
+
+    >>> frames = Graph().input("frames", [1, 1080, 1920, 3], "uint8")
+    >>> graphs.letterbox(frames, (384, 640), fill=0)["pixels"].shape
+    (1, 3, 384, 640)
+    """
+    if frames.dtype != np.uint8 or frames.shape[3:] != (3,):
+        raise OnnxpostError(f"expected uint8 frames [B, H, W, 3], not {frames}")
+    known = None if None in frames.shape[1:3] else frames.shape[1:3]
+    chosen = letterbox_options(options).replace(frame=known)
+    source = Frames(frames, chosen.camera, chosen.channels)
+    placement = place(frames.graph, source.size, size, chosen)
+    pixels = prepare(source, placement, chosen).reshape(0, 3, *placement.canvas)
+    return {"pixels": pixels, "offset": placement.start, "scale": placement.scale}
 
 
 @scoped("prepare")

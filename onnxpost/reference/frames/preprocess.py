@@ -1,10 +1,11 @@
 """From a frame's pixels to a detector's input, and its coordinates back to the frame."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
 from onnxpost.reference.arrays import Array
+from onnxpost.spec.keywords import ImageKeywords, letterbox_options
 from onnxpost.spec.options import Options
 from onnxpost.spec.pixels import YUV_MATRICES
 
@@ -71,6 +72,26 @@ def resize(pixels: Array, size: tuple[int, int]) -> Array:
     for axis, length in enumerate(size):
         pixels = sample(pixels, (np.arange(length) + 0.5) * pixels.shape[axis] / length, axis)
     return pixels
+
+
+def letterbox(
+    frames: Array, size: tuple[int, int], **options: Unpack[ImageKeywords]
+) -> dict[str, Array]:
+    """`graphs.letterbox` in NumPy: `pixels` [B, 3, *size], and the `offset` and `scale` back.
+
+    >>> boxed = reference.letterbox(np.zeros((1, 20, 40, 3), np.uint8), (10, 10))
+    >>> boxed["offset"].tolist(), boxed["scale"].tolist()
+    ([0.0, 2.0], [4.0, 4.0])
+    """
+    chosen = letterbox_options(options)
+    placed = Placement.of((frames.shape[1], frames.shape[2]), size, chosen.fit, chosen.stride)
+    return {
+        "pixels": np.stack([prepare(frame, size, chosen) for frame in frames]).transpose(
+            0, 3, 1, 2
+        ),
+        "offset": np.array(placed.corner[::-1], np.float32),
+        "scale": np.divide(placed.frame, placed.size)[::-1].astype(np.float32),
+    }
 
 
 def prepare(rgb: Array, canvas: tuple[int, int], options: Options) -> Array:

@@ -17,8 +17,7 @@ from onnxpost.spec.vocabularies import UNUSED
 
 _PREFIX = "onnxpost/"
 # What carries over to the next `attach`: the thresholds, and what the detector expects of images.
-_KEPT_THRESHOLDS = ("score", "iou", "sigma", "max_det")
-_KEPT_OPTIONS = (*_KEPT_THRESHOLDS, "size", "stride", "fit", "fill", "channels", "mean", "std")
+_KEPT_OPTIONS = Options.with_role("threshold", "fit", "scaling")
 
 
 def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
