@@ -93,7 +93,7 @@ def _to_known_boxes(found: TopRows, own: Array, pictures: Sequence[Picture]) -> 
         near = (reach > 0).all((2, 3)) & (off_centre < NEAR).all(2)
         trust = near * scores[:, None] ** 2
         if picture.known and picture.known.scores is not None:
-            error = abs(scores[:, None] - picture.known.scores) + off_centre.max(2)
+            error = abs(scores[:, None] - picture.known.scores[: len(known)]) + off_centre.max(2)
             trust = trust * (1 + (NEAR / (error + EXACT * NEAR)) ** 2)
         pick = np.arange(len(rows)), (trust * overlaps(boxes, known)).argmax(1)
         gaps = np.log(half[pick] / halves)

@@ -208,8 +208,8 @@ def against_facts(reading: Reading) -> Iterator[Objection]:
         by_chance = reading.is_transposed and reading.rows < MOST_QUERIES
         cost = FATAL if traits.has_objectness_of_1 else 2 * SEVERE if by_chance else DOUBT
         yield Objection("no values show that it is read so", cost)
-    if traits.is_lookalike and not (facts.is_network or (traits.marks or last) <= last):
-        yield Objection("its last operators do not show that it is read so", DOUBT)
+    if traits.is_lookalike and traits.marks and not traits.marks <= facts.marks:
+        yield Objection(f"it has no {min(traits.marks)} node", DOUBT)
     picks = last & {"TopK", "ArgMax"} or facts.end_to_end
     if head.has("label") and not (picks or reading.rows == _END_TO_END_ROWS):
         yield Objection("nothing shows that it picks a label for each row", DOUBT)

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxpost.heads.anchors import fired
 from onnxpost.heads.pool import Hypothesis, Pool
-from onnxpost.heads.preparation import PARTS, Preparation
+from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading, is_yolo_coding
 from onnxpost.heads.reproduction import overlaps
 from onnxpost.heads.search import HeadSearch
@@ -168,36 +168,27 @@ def decide_preparation(
     bases, pool = dict(assumed.bases), Pool(pool.experiment, pool.pictures)
     if not best.measurement.is_confirmed:
         return pool.put(best, assumed.preparation), bases, doubts
-    few = Pool(pool.experiment, pool.pictures[: search.few])
-    for part in PARTS:
+    few, where = Pool(pool.experiment, pool.pictures[: search.few]), evidence_of(pool)
+    for part, basis in assumed.bases.items():
         # Only a rival that a few photos do not rule out is run on all.
         leader, others = few.vary(best, best.preparation), search.rivals(pool, best, part)
-        usual = best.preparation._replace(**assumed.preparation.part(part))
         close = [each for each in others if not few.beats(leader, few.vary(best, each))]
         field = [best, *(pool.vary(best, each) for each in close)]
-        top = max(field, key=lambda each: each.measurement.gains.mean())
-        rivals = [h for h in field if not h.preparation.agrees_with(top.preparation, part)]
-        unbeaten = [each for each in rivals if not pool.beats(top, each)]
-        holds = any(h.preparation == usual and not pool.beats(top, h) for h in field)
-        where, kind = f"it does best on {evidence_of(pool)}", bases[part].kind
-        if kind == "given" or (kind != "guess" and not holds and not search.photos):
-            if not holds:
-                doubts.append(
-                    f"{top.preparation.describe(part)} does better on {evidence_of(pool)}"
-                )
-                bases[part] = bases[part] if kind == "given" else Basis("guess", "")
-            best = top
-        elif holds and kind != "guess" and (unbeaten or top.preparation.agrees_with(usual, part)):
-            best = next(each for each in field if each.preparation == usual)
-            bases[part] = Basis("confirmed", where) if others and not unbeaten else bases[part]
-        elif unbeaten:
-            other = unbeaten[0].preparation.describe(part)
-            best, bases[part] = (
-                top,
-                Basis("guess", f"{evidence_of(pool)} do not tell it from {other}"),
-            )
+        usual = best.preparation._replace(**assumed.preparation.part(part))
+        best = max(field, key=lambda each: each.measurement.gains.mean())
+        standing = [each for each in field if not pool.beats(best, each)]
+        ties = [h for h in standing if not h.preparation.agrees_with(best.preparation, part)]
+        confirmed = Basis("confirmed", f"which does best on {where}")
+        if kept := [h for h in standing if h.preparation == usual and basis.kind != "guess"]:
+            is_shown = others and not ties and basis.kind != "given"
+            best, bases[part] = kept[0], confirmed if is_shown else basis
+        elif basis.kind == "given":
+            doubts.append(f"{best.preparation.describe(part)} does better on {where}")
+        elif ties:
+            other = ties[0].preparation.describe(part)
+            bases[part] = Basis("guess", f"but {where} do not tell it from {other}")
         elif others or pool.has_expected:
-            best, bases[part] = top, Basis("confirmed", where)
+            bases[part] = confirmed
     return best, bases, doubts
 
 

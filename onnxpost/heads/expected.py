@@ -33,7 +33,7 @@ _Row = tuple[str, tuple[Any, ...]]
 
 
 class KnownBoxes(NamedTuple):
-    """What is in one photo."""
+    """What is in one photo. Detections come best first."""
 
     image: ImageSource
     boxes: Array  # [n, 4], corners in the photo's pixels
@@ -81,6 +81,7 @@ def read_expected(
 
 
 def _known(image: ImageSource, rows: Sequence[tuple[Any, ...]], in_fractions: bool) -> KnownBoxes:
+    rows = sorted(rows, key=lambda row: -row[4])
     table = np.array([row[:5] for row in rows], np.float32).reshape(-1, 5)
     scale = read_image(image).shape[1::-1] * 2 if in_fractions else 1
     return KnownBoxes(image, table[:, :4] * scale, table[:, 4], [row[5] for row in rows])

@@ -13,7 +13,13 @@ from onnxpost.heads.measurement import TopRows
 from onnxpost.heads.pictures import ImageSize, Picture
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
-from onnxpost.heads.tuning import CONFIDENT, MOST_PHOTOS, ROWS_FOR_AN_OBJECT, SAMPLED_ROWS
+from onnxpost.heads.tuning import (
+    CONFIDENT,
+    MANY_ROWS,
+    MOST_PHOTOS,
+    ROWS_FOR_AN_OBJECT,
+    SAMPLED_ROWS,
+)
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Tensors
@@ -179,7 +185,9 @@ class Experiment:
     ) -> tuple[Array, Columns, Placement]:
         key = reading.score_key, picture, self._effective(picture, preparation)
         if key not in self._rows:
-            objects = 2 * len(picture.objects) if picture.known else len(picture.views)
+            objects = (
+                min(2 * len(picture.objects), MANY_ROWS) if picture.known else len(picture.views)
+            )
             run, count = self.run(picture, preparation), ROWS_FOR_AN_OBJECT * (objects + 2)
             self._rows[key] = *run.best_rows(reading, count), run.placement
         return self._rows[key]

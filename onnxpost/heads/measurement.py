@@ -137,7 +137,7 @@ def _on_expected(found: TopRows, pictures: Sequence[Picture]) -> Measurement:
     closeness = []
     for at, picture in enumerate(pictures):
         assert picture.known is not None and picture.known.scores is not None
-        own, expected = found.pictures == at, picture.known.scores
+        own, expected = found.pictures == at, picture.known.scores[: len(picture.objects)]
         table = overlaps_to_a_pixel(picture.objects, found.boxes[own])
         gaps = abs(found.class_scores[own] - expected[:, None, None]).min(2)
         # An anchor with the same box and a higher score would have been reported in its place.

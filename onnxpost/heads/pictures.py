@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from onnxpost.heads.drawings import drawing
 from onnxpost.heads.expected import KnownBoxes
 from onnxpost.heads.reproduction import clipped
-from onnxpost.heads.tuning import MOST_PHOTOS
+from onnxpost.heads.tuning import MANY_ROWS, MOST_PHOTOS
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image, readable_images
 
@@ -93,7 +93,8 @@ def known_pictures(photos: Sequence[KnownBoxes]) -> tuple[Picture, ...]:
         pixels = read_image(photo.image)
         view = View(f"photo {index}", np.r_[0, 0, pixels.shape[1::-1]], False)
         known = clipped(photo, pixels.shape)
-        pictures.append(Picture(pixels, (view,), known.boxes, known))
+        sought = known.boxes if known.scores is None else known.boxes[:MANY_ROWS]
+        pictures.append(Picture(pixels, (view,), sought, known))
     return tuple(sorted(pictures, key=lambda p: (len({*p.pixels.shape[:2]}) == 1, -len(p.objects))))
 
 

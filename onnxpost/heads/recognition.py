@@ -121,8 +121,9 @@ def recognise(
 
 
 _CHECK_THE_FILE = (
-    "Check that the file has corners in the pixels of these photos. For a decoding of your own, "
-    "give a head file (docs/head-files.md)"
+    "Check that the file has corners in the pixels of these photos, and that your code resizes "
+    "without antialiasing, as cv2.resize does by default. For a decoding of your own, give a head "
+    "file (docs/head-files.md)"
 )
 
 

@@ -154,13 +154,14 @@ class HeadSearch:
         if not pool.members:
             return pool
         best = pool.ranking()[0]
-        if pool.has_expected and not _is_exact(best) and best.measurement.is_confirmed:
-            solved = with_solved_scaling(pool, best)
-            best = solved if _is_exact(solved) and pool.beats(solved, best) else best
+        least = best.score / 2
+        if pool.has_expected and best.measurement.is_confirmed and not is_settled(pool, best):
+            # Six free numbers fit some noise too, so all photos must bear them out.
+            solved = with_solved_scaling(Pool(self.experiment, pool.pictures), best)
+            judge = Pool(self.experiment, self.photos)
+            best = solved if judge.beats(judge.put(solved), judge.put(best)) else best
         final = Pool(self.experiment, self.photos)
-        finalists = dict.fromkeys(
-            h.reading for h in pool.ranking()[:FINALISTS] if h.score > best.score / 2
-        )
+        finalists = dict.fromkeys(h.reading for h in pool.ranking()[:FINALISTS] if h.score > least)
         _add_details(final, final.add(finalists, best.preparation) or [final.put(best)])
         return final
 
@@ -184,9 +185,10 @@ class HeadSearch:
         image = self.experiment.probe.image
         assert image is not None
         if not pool.has_known_boxes:
-            others = [
-                own._replace(**each.part(part)) for each in assumed.rivals if part == "pixels"
-            ]
+            # Neither drawings nor photos tell a fit or a size, or replace pixels that work.
+            is_open = assumed.rivals or not own.agrees_with(usual, part)
+            pixels = [*assumed.rivals, own.swapped()] if part == "pixels" and is_open else []
+            others = [own._replace(**each.part(part)) for each in pixels]
         elif part == "pixels":
             swapped = [own.swapped()] * (not image.grey)
             unswapped = [each._replace(mean=own.mean, std=own.std) for each in swapped]

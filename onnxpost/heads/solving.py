@@ -8,9 +8,8 @@ import numpy as np
 from onnxpost.heads.expected import Expected, KnownBoxes
 from onnxpost.heads.experiment import priors_of
 from onnxpost.heads.pool import Hypothesis, Pool
-from onnxpost.heads.preparation import Preparation
-from onnxpost.heads.reproduction import Reproduction, compare, overlaps
-from onnxpost.heads.tuning import EXACT, FLOOR, MOST_QUERIES, NEAR, ROUNDS
+from onnxpost.heads.reproduction import Reproduction, compare
+from onnxpost.heads.tuning import EXACT, MOST_QUERIES, NEAR, ROUNDS
 from onnxpost.model.interface import class_names
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode_boxes, decode_scores
@@ -21,44 +20,30 @@ _TWENTIETHS = [step / 20 for step in range(1, 20)]  # the thresholds that people
 SUPPRESSION = ("nms", "iou", "agnostic", "multi_label", "score", "classes", "top_k", "top_k_per")
 
 
-def with_solved_scaling(pool: Pool, start: Hypothesis) -> Hypothesis:
-    """Gauss-Newton steps on the mean and the std: first of all channels alike, then of each."""
+def with_solved_scaling(pool: Pool, best: Hypothesis) -> Hypothesis:
+    """A pattern search over brightness and contrast, of all channels alike and of each.
 
-    def moved(preparation: Preparation, change: Array) -> Preparation:
-        std = preparation.std * np.exp(change[3:].clip(-1, 1))
-        mean = preparation.mean + 255 * change[:3].clip(-1, 1)
-        return preparation._replace(mean=(*mean.round(2).tolist(),), std=(*std.round(3).tolist(),))
+    A network's answer to them is too rough for gradients, and flat in some directions. So this
+    finds values that give the owner's detections, which need not be the owner's own.
+    """
 
-    def rows(preparation: Preparation, like: Array, leading: bool) -> Array:
-        """The picture, the box and the score of the anchor nearest to each of `like`."""
-        found = pool.rows(Hypothesis(start.reading, preparation))
-        table = overlaps(like[:, 1:5], found.boxes) * (like[:, :1] == found.pictures)
-        nearest = (table + leading * (table > FLOOR) * found.scores / EXACT).argmax(1)
-        return np.c_[found.pictures, found.boxes, found.scores][nearest]
+    def moved(change: Array) -> Hypothesis:
+        own, growth, grey = best.preparation, np.exp(change[3:]), 255 / 2
+        mean = (grey + np.subtract(own.mean, grey) * growth + grey * change[:3]).round(1).tolist()
+        std = (growth * own.std).round(2).tolist()
+        return pool.put(best, own._replace(mean=tuple(mean), std=tuple(std)))
 
-    def residuals(found: Array) -> Array:
-        sides = np.tile(known[:, 3:5] - known[:, 1:3], 2).clip(1)
-        return np.c_[(found - known)[:, 1:5] / sides, (found - known)[:, 5]].ravel()
-
-    photos = [each.known for each in pool.pictures if each.known]
-    known = np.vstack(
-        [np.c_[[at] * len(p.boxes), p.boxes, p.scores] for at, p in enumerate(photos)]
-    )
-    best, found = start.preparation, rows(start.preparation, known, leading=True)
-    for directions in (np.eye(2).repeat(3, 1), np.eye(6)):
-        for _ in range(ROUNDS):
-            steps, errors = directions * NEAR / 4, residuals(found)
-            slopes = np.array(
-                [residuals(rows(moved(best, s), found, False)) - errors for s in steps]
-            ).T
-            # A box that the photo's edge cuts, or that another anchor gave, is far off.
-            weights = 1 / np.hypot(errors, 2 * np.median(abs(errors)) + EXACT**2)
-            solution = np.linalg.lstsq(slopes * weights[:, None], -errors * weights, rcond=None)[0]
-            after = rows(tried := moved(best, solution @ steps), known, leading=True)
-            if np.median(abs(residuals(after))) > (1 - NEAR / 2) * np.median(abs(errors)):
-                break
-            best, found = tried, after
-    return pool.put(start, best)
+    for step in 3 * NEAR / 2 ** np.arange(ROUNDS):
+        before = best.measurement.agreement
+        for change in step * np.r_[np.eye(2).repeat(3, 1), np.eye(6)]:
+            for sign in (1, -1):
+                while (
+                    tried := moved(sign * change)
+                ).measurement.agreement > best.measurement.agreement + EXACT / 10:
+                    best = tried
+        if best.measurement.agreement < before + EXACT / 2:
+            break
+    return best
 
 
 def reproduce(

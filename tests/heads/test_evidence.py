@@ -10,8 +10,9 @@ from PIL import Image
 
 import onnxpost
 from onnxpost import OnnxpostError, reference, testing
+from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads.expected import KnownBoxes
+from onnxpost.heads.expected import Expected, KnownBoxes
 from onnxpost.heads.preprocessor_config import options_beside
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
@@ -61,7 +62,7 @@ def test_the_owners_script_is_reproduced(script, options, tmp_path):
 
 
 def test_a_mean_and_a_std_that_no_list_has_are_solved_for(zoo, tmp_path):
-    path, mean, std = zoo / "models" / "ultraface.onnx", (90, 110, 140), (80, 100, 90)
+    path, mean, std = zoo / "models" / "ultraface.onnx", (20, 40, 60), 40
     faces, network, photos = Image.open(zoo / "images" / "faces.jpg"), session(str(path)), []
     for left in (0, 200, 400, 600):
         photo = np.asarray(faces.crop((left, 200, left + 320, 440)))
@@ -71,9 +72,12 @@ def test_a_mean_and_a_std_that_no_list_has_are_solved_for(zoo, tmp_path):
         )
         boxes, scores = (kept[name][0, : kept["count"][0]] for name in ("boxes", "scores"))
         photos.append(KnownBoxes(photo, boxes, scores, [1] * len(boxes)))
-    model = onnxpost.attach(path, expect=write_csv(tmp_path / "e.csv", photos), verify=False)
-    np.testing.assert_allclose(read_recipe(model).options.mean, mean, atol=2)
-    np.testing.assert_allclose(read_recipe(model).options.std, std, atol=2)
+    given, kept = (write_csv(tmp_path / "e.csv", photos[:3]), Expected(photos[3:], 0, False))
+    solved, usual = (
+        onnxpost.attach(path, score=0.3, verify=False, expect=e) for e in (given, None)
+    )
+    errors = [check_expected(each, kept).score_error for each in (solved, usual)]
+    assert errors[0] < 0.01 < errors[1] and "123.675" not in str(read_recipe(solved).options.mean)
 
 
 def test_flags_rule_over_the_thresholds_that_the_detections_show(tmp_path):
