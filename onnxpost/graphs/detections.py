@@ -105,10 +105,10 @@ def decode_head(
 ) -> Detections:
     """Decode every anchor in a detector's `outputs`, for an input of the (height, width) `size`.
 
-    `head` is that of `onnxpost.inspect`, or of a recipe. The result has corner `boxes` [B, N, 4]
+    `head` is the `fitted_head` of `onnxpost.inspect`. The result has corner `boxes` [B, N, 4]
     and class `scores` [B, N, C], and any `keypoints`, `angles` and mask `coefficients` [B, N, ...].
 
-    >>> head = onnxpost.inspect("yolov8n.onnx").head
+    >>> head = onnxpost.inspect("yolov8n.onnx").fitted_head
     >>> output = Graph().input("output0", [1, 4 + head.num_classes, 525])
     >>> graphs.decode_head(head, [output])["boxes"].shape
     (1, 525, 4)

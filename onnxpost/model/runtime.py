@@ -69,7 +69,7 @@ class Session:
             # Idle threads that spin would take the cores from the next session.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         options.intra_op_num_threads = threads or options.intra_op_num_threads
-        if self.provider != _CPU:
+        if providers:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with _loadable(model) as source:
             try:
@@ -117,8 +117,8 @@ class Session:
 def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
     """The full name and the options of a provider, given as cuda or as qnn:soc_model=57,..."""
     text, options = (provider, {}) if isinstance(provider, str) else provider
-    name, _, settings = text.partition(":")
-    pairs = [setting.partition("=") for setting in settings.split(",") if setting]
+    name, colon, settings = text.partition(":")
+    pairs = [setting.partition("=") for setting in settings.split(",") if colon]
     if not all(key and value for key, _, value in pairs):
         raise OnnxpostError(
             f"give a provider's options as in qnn:soc_model=57, not as {text!r:.60}"
@@ -162,8 +162,17 @@ def _as_arguments(chosen: dict[str, dict[str, Any]], options: SessionOptions) ->
     plugged = [each for each in onnxruntime.get_ep_devices() if "library_path" in each.ep_metadata]
     if not (devices := [each for each in plugged if each.ep_name == name]):
         return [*chosen.items()]
+    if name == "QNNExecutionProvider":
+        devices.sort(key=lambda each: each.device.type.name != "NPU")
+        settings = _for_qnn(settings, devices[0].device.type.name == "NPU")
     options.add_provider_for_devices(devices[:1], {key: str(v) for key, v in settings.items()})
     return None
+
+
+def _for_qnn(settings: dict[str, Any], has_npu: bool) -> dict[str, Any]:
+    """QNN runs on the NPU unless told otherwise. Without one, it emulates a Snapdragon 8 Gen 3."""
+    usual = {} if "backend_path" in settings else {"backend_type": "htp"}
+    return usual | ({} if has_npu else {"soc_model": 57}) | settings
 
 
 @contextmanager

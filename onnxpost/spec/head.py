@@ -266,7 +266,7 @@ def check_decodable(head: Head, outputs: int, size: object) -> None:
     """Refuse what a user hands to `decode_head` by mistake."""
     if not isinstance(head, Head) or head.num_classes is None:
         raise OnnxpostError(
-            "give a head that is fitted to the detector: onnxpost.inspect(model).head"
+            "give a Head that suits the detector, as onnxpost.inspect(model).fitted_head"
         )
     tables = outputs - head.has("coefficients")
     if tables < 1 or tables % len(head.tensors):

@@ -41,6 +41,7 @@ class Inspection:
     recipe: Recipe | None = None  # that of a spliced model
     operators: dict[str, int] = field(default_factory=dict)  # the nodes that onnxpost added
     confirmation: Confirmation | None = None  # of a bare detector's head and image preparation
+    fitted_head: Head | None = None  # all that is known of the head, as `decode_head` takes it
 
 
 def inspect(
@@ -81,7 +82,9 @@ def inspect(
             raise OnnxpostError("this model is spliced already: use `verify --expect` or `eval`")
         _save(save_head, recipe.head, ["The head in the recipe of a model that onnxpost wrote."])
         own, added = recipe.head, added_operators(loaded)
-        return Inspection(*interface, own.name, own.known_classes, recipe=recipe, operators=added)
+        return Inspection(
+            *interface, own.name, own.known_classes, recipe=recipe, operators=added, fitted_head=own
+        )
     restored = restore(loaded, outputs)
     prompts = len(class_names(loaded) if names is None else load_names(names))
     found = examine(
@@ -105,6 +108,7 @@ def inspect(
         None if found.question else command,
         found.question,
         confirmation=found.confirmation,
+        fitted_head=None if found.question else found.head,
     )
 
 

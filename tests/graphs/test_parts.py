@@ -39,5 +39,5 @@ def test_mistakes_are_named():
         graphs.letterbox(graph.input("x", [1, 3, 8, 8]), (8, 8))
     with pytest.raises(OnnxpostError, match="nms is not an option of letterbox"):
         reference.letterbox(FRAMES, (8, 8), nms="hard")
-    with pytest.raises(OnnxpostError, match=r"inspect\(model\).head"):
+    with pytest.raises(OnnxpostError, match=r"inspect\(model\).fitted_head"):
         graphs.decode_head("yolov8", [graph.input("rows", [1, 7, 21])])

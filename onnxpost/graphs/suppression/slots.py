@@ -6,7 +6,7 @@ stay integers, so that the graph survives a conversion to float16.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,8 +22,11 @@ from onnxpost.spec.head import Head
 _LAST_RANK = 60_000  # for empty slots; it fits float16
 
 
+@dataclass(frozen=True)
 class Slots(Candidates):
     """Boxes [B, n, 4 or 5], ids and scores [B, m]. Empty slots score 0."""
+
+    anchors: Value  # [B, n]: that of each box, which may be in any order
 
     def __getitem__(self, positions: Value) -> Slots:
         ids, scores = (ops.take_rows(x, positions) for x in (self.ids, self.scores))
@@ -43,8 +46,9 @@ class Slots(Candidates):
 
     @property
     def is_earlier(self) -> Value:
-        """[B, m, m]: true where the column has a lower id than the row."""
-        ids = self.ids.astype(np.int32)
+        """[B, m, m]: true where the column has a lower anchor than the row, or a lower class."""
+        anchors = ops.take_rows(self.anchors, self.rows)
+        ids = (anchors * self.num_classes + self.labels).astype(np.int32)
         return ids[:, None] < ids[..., None]
 
     @property
@@ -90,7 +94,9 @@ def slots_of(
         )
         ids = ops.broadcast_to(ids, *shape, scores.size(2)).reshape(0, -1)
         scores = ops.where(passes, scores, 0).reshape(0, -1)
-        return Slots(boxes.reshape(*shape, boxes.size(1)), ids, scores, classes)
+        return Slots(
+            boxes.reshape(*shape, boxes.size(1)), ids, scores, classes, rows.anchors.reshape(shape)
+        )
 
 
 def padded(head: Head, kept: Slots, rows: Rows, most: int, size: InputSize) -> dict[str, Value]:
@@ -105,7 +111,7 @@ def padded(head: Head, kept: Slots, rows: Rows, most: int, size: InputSize) -> d
             "scores": kept.scores,
             "labels": where_scored(kept.scores, kept.labels.astype(np.int32), -1),
             "count": ops.reduce_sum((kept.scores > 0).astype(np.int32), 1),
-            "anchors": where_scored(kept.scores, chosen.anchors.reshape(batch, most), -1),
+            "anchors": where_scored(kept.scores, ops.take_rows(kept.anchors, kept.rows), -1),
         }
         for name, extra in decode_extras(head, chosen, size).items():
             extra = extra.reshape(batch, most, *map(extra.size, range(1, extra.rank)))

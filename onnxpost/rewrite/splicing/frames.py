@@ -111,6 +111,8 @@ def _as_input(planes: Value, image: ImageInput, placement: Placement) -> Value:
         limits = np.iinfo(image.dtype)
         planes = ops.clip(planes.graph.op("Round", planes), limits.min, limits.max)
     batch = [image.batch if isinstance(image.batch, int) else -1] if image.batched else []
+    if None in planes.shape:  # else onnxruntime would merge the Reshape below with a fence's
+        planes = planes.graph.op("Flatten", planes)
     # OpenVINO loses the shape in an If, and then gets some convolutions wrong.
     return planes.astype(image.dtype).reshape(*batch, *sizes)
 

@@ -12,9 +12,11 @@ from numpy.testing import assert_allclose
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.transformers import float16
+from PIL import Image
 
 import onnxpost
-from onnxpost import OnnxpostError
+from compatibility.detectors import shapes_model
+from onnxpost import OnnxpostError, reference
 from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.model.interface import ImageInput
 from onnxpost.model.structure import copy_of, declared_shape, metadata_of, subgraphs
@@ -268,3 +270,77 @@ def test_what_cannot_go_together_is_refused(detector, options, reason):
 def test_a_stride_at_which_some_frames_would_fail_is_refused(stride):
     with pytest.raises(OnnxpostError, match=f"multiple of {stride}: .* multiple of 32"):
         onnxpost.attach(SHAPES, fit="tight", stride=stride)
+
+
+@pytest.mark.parametrize("pixels", ["rgb", "nv12"])
+def test_an_app_may_fix_the_size_of_its_frames(pixels):
+    model = onnxpost.attach(SHAPES, preprocess=True, pixels=pixels, score=0.01, verify=False)
+    axes = model.graph.input[0].type.tensor_type.shape.dim[1:3]
+    for size in (320, 180), (122, 250):
+        frame, options = noise(1, *Camera(pixels).shape(*size)), onnxruntime.SessionOptions()
+        for axis, length in zip(axes, frame.shape[1:], strict=False):
+            options.add_free_dimension_override_by_name(axis.dim_param, length)
+        fixed = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        expected = session(model)(image=frame)["scores"]
+        assert_allclose(fixed.run(["scores"], {"image": frame})[0], expected, atol=1e-4)
+        assert expected.any()
+
+
+@pytest.mark.parametrize("options", [{}, {"preprocess": True}, {"frame": (81, 640)}])
+def test_a_box_wholly_in_the_padding_is_no_detection(options):
+    frame = np.tile(generate_scene(3).image[:81], (1, 4, 1))
+    model = onnxpost.attach(SHAPES, **options)
+    boxes = [onnxpost.Detector(model)(frame).boxes]
+    if options:
+        found = session(model)(image=frame[None])
+        boxes.append(found["boxes"][0, : found["count"][0]])
+    for each in boxes:
+        assert len(each)
+        assert (each[:, 2:] > each[:, :2]).all()
+
+
+def test_one_frame_size_needs_no_branch_and_makes_a_tight_fit_fixed():
+    model = onnxpost.attach(shapes_model(), frame=(270, 480), fit="tight")
+    assert read_recipe(model).options.size == (96, 160)
+    assert declared_shape(model.graph.input[0]) == (1, 270, 480, 3)
+    assert not {"If", "Loop"} & {node.op_type for node in model.graph.node}
+    with pytest.raises(OnnxpostError, match=r"give uint8 \[270, 480, 3\]"):
+        onnxpost.Detector(model)(noise(100, 100, 3))
+    photo = Image.fromarray(generate_scene(3).image)
+    found, free = (onnxpost.Detector(each)(photo) for each in (model, onnxpost.attach(SHAPES)))
+    assert reference.iou(found.boxes[:2], free.boxes).max(1).min() > 0.8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fuse": True}, {"tile": 160}, {"portable": True, "top_k": 128}, {"static": True}],
+    ids=str,
+)
+@pytest.mark.parametrize(("pixels", "rotate"), [("i420", 90), ("yuyv", 270), ("bgr", 180)])
+def test_a_padded_and_turned_camera_finds_what_an_upright_one_does(pixels, rotate, options):
+    picture = np.hstack([generate_scene(seed).image for seed in (3, 5)])
+    size = (320, 160) if rotate % 180 else (160, 320)
+    camera = {"pixels": pixels, "rotate": rotate, "frame": size, "pitch": 1024}
+    model = onnxpost.attach(shapes_model(), score=0.7, **camera, **options)
+    upright = onnxpost.attach(shapes_model(), frame=(160, 320), score=0.4, verify=False, **options)
+    found = onnxpost.Detector(model)(from_rgb(picture, read_recipe(model).options.camera))
+    assert reference.iou(found.boxes, onnxpost.Detector(upright)(picture).boxes).max(1).min() > 0.8
+    assert len(found) > 2
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"frame": (0, 5)}, "as in 1080,1920"),
+        ({"frame": (481, 640), "pixels": "nv12"}, "an even --frame"),
+        ({"preprocess": True, "pitch": 4096}, "add --frame"),
+        ({"frame": (480, 640), "pitch": 640}, "a row of rgb has 1920"),
+        ({"frame": (480, 640), "pixels": "i420", "pitch": 641}, "an even --pitch"),
+        ({"preprocess": True, "rotate": 45}, "90, 180 or 270"),
+        ({"rotate": 90}, "add it, or --frame"),
+        ({"preprocess": True, "yuv": "bt709"}, "frames in YUV"),
+    ],
+)
+def test_an_impossible_camera_is_refused(options, advice):
+    with pytest.raises(OnnxpostError, match=advice):
+        onnxpost.attach("not even read.onnx", **options)

@@ -167,7 +167,8 @@ def _unexplained(
     if options.nms_kind.parameter == "iou":
         tipped |= (compete & (abs(overlaps - options.iou) <= slack.score)).any(1)
     # Of two rivals with nearly equal scores, or of two such classes of one box, either may win.
-    rivals = (overlaps > min(options.iou, 0.5)) & (abs(scores[:, None] - scores) <= slack.score)
+    least = options.iou - slack.score if options.nms_kind.is_hard else min(options.iou, 0.5)
+    rivals = (overlaps > least) & (abs(scores[:, None] - scores) <= slack.score)
     tipped |= (rivals & alone).any(1)
     # A box that only one side has also changes the fate of the weaker ones that it overlaps.
     weaker = compete & (scores[:, None] <= scores + slack.score)
