@@ -39,7 +39,8 @@ from onnxpost.utils.progress import tracked
 NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
 _FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 10
 # docs/quantised.md says how these limits relate to AP.
-_LEAST_AGREEMENT, _MOST_LOST, _MOST_AP_LOST, _MOST_TIME = 0.84, 0.05, 0.01, 0.85
+_LEAST_AGREEMENT, _MOST_LOST, _MOST_TIME = 0.84, 0.05, 0.85
+_LEAST_AGREEMENT_WITH_AP, _MOST_AP_LOST, _LEAST_AP = 0.7, 0.01, 0.1
 # Of the photos, whose values a range holds. The first is finer, but may clip rare objects.
 _SHARES = 0.8, 1.0
 _MOST_BLOCKS, _PHOTOS_FOR_A_BLOCK = 48, 6
@@ -58,11 +59,11 @@ class Quantisation:
 
     @property
     def accurate(self) -> bool:
-        """AP decides, where there are enough labels to tell."""
+        """AP decides, where there are enough labels to tell. It sees no masks or keypoints."""
+        found, allowed = self.agreement, _MOST_LOST * self.agreement.detections
         if (ap := self.ap_change) and not ap.low < -_MOST_AP_LOST <= ap.high:
-            return ap.low >= -_MOST_AP_LOST
-        found = self.agreement
-        return found.value >= _LEAST_AGREEMENT and found.lost <= _MOST_LOST * found.detections
+            return ap.low >= -_MOST_AP_LOST and found.value >= _LEAST_AGREEMENT_WITH_AP
+        return found.value >= _LEAST_AGREEMENT and found.lost <= allowed + allowed**0.5  # by chance
 
     def lines(self) -> Iterator[str]:
         found, count = self.agreement, self.layers - len(self.float_layers)
@@ -152,6 +153,11 @@ class _Trials:
             )
         self.fullest = sorted(self.calibrating, key=lambda at: -counts[at])[:_PHOTOS_FOR_A_BLOCK]
         self.float_ap = self._ap(detector.model)
+        if self.task and (ap := self.float_ap[0]) < _LEAST_AP:
+            raise OnnxpostError(
+                f"the detector's AP on these labels is only {ap:.3f} in float, too low to show a "
+                "loss: check the labels and the names of the classes, or drop --labels"
+            )
 
     def calibrations(self) -> Iterator[Calibration]:
         """First with every layer in int8, and then with more and more of the worst in float."""

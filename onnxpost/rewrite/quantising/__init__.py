@@ -39,7 +39,7 @@ def quantised(
     prune(model.graph)
     names = [node.name for layer in chosen for node in layer]
     kinds = sorted({node.op_type for layer in chosen for node in layer})
-    ranges = {k: (np.array(a, "f"), np.array(b, "f")) for k, (a, b) in calibration.ranges.items()}
+    ranges = {name: _exact(*each) for name, each in calibration.ranges.items()}
     quantiser = tools.QDQQuantizer(
         model,
         per_channel=True,
@@ -76,6 +76,12 @@ def quantised_like(spliced: onnx.ModelProto, detector: onnx.ModelProto) -> onnx.
     return quantised(detector, layers.ready_to_quantise(detector, recipe), recipe, stored)
 
 
+def _exact(*bounds: float) -> tuple[np.ndarray, ...]:
+    """Rounded so that their difference is exact, and every onnxruntime finds the same scale."""
+    step = np.spacing(np.float32(max(map(abs, bounds)))) * 4
+    return tuple(np.array(round(each / float(step)) * float(step), np.float32) for each in bounds)
+
+
 def _correct_bias(view: GraphView, conv: onnx.NodeProto, calibration: Calibration) -> None:
     """Take from the bias what the rounding of the weights will add to each output on average."""
     weights, groups = layers.weights_of(view, conv.input[1]), attributes_of(conv).get("group", 1)
@@ -92,7 +98,7 @@ def _correct_bias(view: GraphView, conv: onnx.NodeProto, calibration: Calibratio
 
 
 def _keep_in_float(view: GraphView, in_8_bits: list[str]) -> None:
-    """As it loads a model, onnxruntime quantises any float layer that reads a DequantizeLinear."""
+    """Put a Max before each float layer between 8-bit ones, or onnxruntime would quantise it."""
     for node in [n for n in view.graph.node if n.name not in in_8_bits and view.is_layer(n)]:
         if view.source(node.input[0], layers.SAME_SCALE).op_type == "DequantizeLinear":
             with view.before(node):

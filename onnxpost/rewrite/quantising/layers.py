@@ -7,7 +7,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from onnxpost.model.prune import freeze, keep
+from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import folded
 from onnxpost.model.structure import copy_of, inlined
 from onnxpost.model.view import GraphView
@@ -29,7 +29,8 @@ def ready_to_quantise(detector: onnx.ModelProto, recipe: Recipe) -> onnx.ModelPr
     inner = sorted({*recipe.outputs} - {value.name for value in source.graph.output})
     source.graph.output.extend(map(helper.make_empty_tensor_value_info, inner))
     model = folded(source)
-    keep(model.opset_import, lambda each: each in source.opset_import)
+    del model.opset_import[:]  # onnxruntime lists all that it knows, and quantises no duplicate
+    model.opset_import.extend({each.domain: each for each in source.opset_import}.values())
     view = GraphView(model.graph, "int8")
     for conv, *_ in layers_of(view).values():
         _fold_hard_swish(view, conv)
