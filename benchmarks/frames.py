@@ -19,7 +19,7 @@ from onnxpost.reference import convert_boxes
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.rewrite.splicing.frames import declare_frames
 from onnxpost.spec.options import Options
-from onnxpost.spec.pixels import Camera
+from onnxpost.spec.pixels import YUV_FORMATS, Camera
 from onnxpost.utils.images import read_image
 
 CANVAS = (640, 640)
@@ -148,8 +148,36 @@ def resizing(bare: onnx.ModelProto) -> None:
     print_table([*header, "NV12: ours, ms", "OpenCV"], rows)
 
 
+def cameras(bare: onnx.ModelProto) -> None:
+    """Each format, against OpenCV's conversion, resizing and, for a phone, turning."""
+    app, rows = OpenCvApp(bare), []
+    for pixels, rotate in (*((each, 0) for each in YUV_FORMATS), ("nv21", 90)):
+        camera, code = (
+            Camera(pixels, rotate=rotate),
+            getattr(cv2, f"COLOR_YUV2RGB_{pixels.upper()}"),
+        )
+
+        def with_opencv(frame: np.ndarray, code: int = code, rotate: int = rotate) -> None:
+            rgb = cv2.cvtColor(frame, code)
+            if rotate:
+                rgb = cv2.rotate(cv2.resize(rgb, (640, 360)), cv2.ROTATE_90_CLOCKWISE)
+            app.prepare(rgb)
+
+        rows.append([f"`{pixels}`" + f", turned by {rotate}°" * bool(rotate)])
+        for size in (720, 1280), (1080, 1920):
+            options = {"pixels": pixels, "rotate": rotate}
+            ours = {"any": preprocessing(bare, **options)}
+            ours["one"] = preprocessing(bare, frame=size, **options)
+            frames = [from_rgb(each, camera) for each in frames_of_size(*camera.turned(size))]
+            rows[-1] += map(np.median, in_turns(ours | {"OpenCV": with_opencv}, frames).values())
+    columns = ["`--preprocess`", "`--frame`", "OpenCV"]
+    print_table(
+        ["ms", *(f"{size}: {name}" for size in ("720p", "1080p") for name in columns)], rows
+    )
+
+
 if __name__ == "__main__":
     cv2.setNumThreads(1)
-    parts = {"speed": speed, "resizing": resizing, "accuracy": accuracy}
+    parts = {"speed": speed, "resizing": resizing, "cameras": cameras, "accuracy": accuracy}
     for part in sys.argv[1:] or parts:
         parts[part](onnx.load(zoo() / "models" / "yolov8n.onnx"))

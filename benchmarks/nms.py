@@ -143,7 +143,11 @@ def at_usual_score() -> None:
     own = {
         "hard NMS": standalone(),
         "hard NMS, `--static`": standalone(static=True),
+        "hard NMS, `--portable --top-k 256`": standalone(portable=True, top_k=256),
         "Gaussian": standalone(nms="soft-gaussian"),
+        "Gaussian, `--portable --top-k 256`": standalone(
+            nms="soft-gaussian", portable=True, top_k=256
+        ),
         "Only reading the scores": reading_alone(),
     }
     peers = {"Ultralytics": ultralytics(), "onnxruntime-extensions": extensions()}

@@ -112,13 +112,7 @@ class Frames:
 
     def colours(self, planes: Value) -> Value:
         """Planes [B, C, h, w] of these frames, upright and as three colours."""
-        # Only the order of whole rows is ever reversed, which is quick.
-        if self.camera.rotate in (90, 180):
-            planes = ops.swap_last_axes(_upside_down(planes))
-        if self.camera.rotate == 180:
-            planes = ops.swap_last_axes(_upside_down(planes))
-        if self.camera.rotate == 270:
-            planes = _upside_down(ops.swap_last_axes(planes))
+        planes = _turned(planes, self.camera.rotate) if self.camera.rotate else planes
         if not self.camera.is_yuv:
             return ops.concat([planes] * (3 // len(self.planes[0].order)), 1)
         rows, black = YUV_MATRICES[self.camera.yuv]
@@ -152,6 +146,12 @@ class Frames:
         return ops.concat(parts, 1).reshape(0, *shape)
 
 
-def _upside_down(planes: Value) -> Value:
-    start, stop, axis, step = (planes.graph.pack([n]) for n in (-1, -(2**31), 2, -1))
-    return planes.graph.op("Slice", planes, start, stop, axis, step, shape=planes.shape)
+def _turned(planes: Value, degrees: int) -> Value:
+    """[B, C, h, w], clockwise. Only the order of whole rows is ever reversed, which is quick."""
+    # With four axes, onnxruntime would merge these Transposes with earlier ones into a slow one.
+    stack = planes.reshape(-1, planes.size(2), planes.size(3))
+    for step in {90: "ft", 180: "ftft", 270: "tf"}[degrees]:  # flip, transpose
+        rows = stack.size(1)
+        backwards = rows - 1 - ops.arange(planes.graph, rows)
+        stack = stack[:, backwards] if step == "f" else stack.transpose(0, 2, 1)
+    return stack.reshape(planes.size(0), planes.size(1), stack.size(1), stack.size(2))

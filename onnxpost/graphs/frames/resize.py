@@ -122,8 +122,10 @@ def _shrink(frames: Frames, size: tuple[Size, Size], ratio: int, block: int) -> 
         else:
             planes = _pick(each, size) if ratios[0] % 2 else _average(each, size, ratios, block)
         parts.append(planes)
-    # Without the Reshape, onnxruntime would join them with their channels last, which is slow.
-    return ops.concat([parts[0].reshape(0, 0, *size), *parts[1:]] if parts[1:] else parts, 1)
+    if len(parts) == 1:
+        return parts[0]
+    # With four axes, onnxruntime would join them with their channels last, which is slow.
+    return ops.concat([each.reshape(0, 0, -1) for each in parts], 1).reshape(0, 0, *size)
 
 
 def _middles(graph: Graph, given: Size, length: Size) -> _Integers:
