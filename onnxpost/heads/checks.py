@@ -118,7 +118,7 @@ def against_boxes(
         yield found
     if head.keypoints and (reading.family or not found):
         points = decode_keypoints(head, columns, own, size)[filled]
-        yield from _against_keypoints(head, columns["keypoints"][filled], points, boxes)
+        yield from _against_keypoints(reading, columns["keypoints"][filled], points, boxes)
 
 
 def _against_decoded(
@@ -167,8 +167,9 @@ def _against_codes(head: Head, codes: Array, cells: list[Array]) -> Objection | 
 
 
 def _against_keypoints(
-    head: Head, codes: Array, points: Array, boxes: Array
+    reading: Reading, codes: Array, points: Array, boxes: Array
 ) -> Iterator[Objection]:
+    head = reading.head
     if head.coded:
         places = codes.reshape(points.shape)[..., :2]
         if _behave_like_classes(places) and head.keypoint_unit != "box":
@@ -177,7 +178,8 @@ def _against_keypoints(
     centres, side = (boxes[:, :2] + boxes[:, 2:]) / 2, np.median(abs(boxes[:, 2:] - boxes[:, :2]))
     away = np.median(abs(points[..., :2] - centres[:, None]), 0) / max(side, 1)
     places = abs(points[..., :2]).reshape(len(points), -1)
-    if away.max() > 2 * FAR or are_fractions(places[:, places.mean(0).argmin()]):
+    stays = reading.facts.is_network and head.priors and not follow(points.mean(1)[:, :2], centres)
+    if stays or away.max() > 2 * FAR or are_fractions(places[:, places.mean(0).argmin()]):
         yield Objection("its keypoints would lie far from their boxes", beside_boxes=True)
     elif points.shape[2] == 3 and not are_probabilities(points[..., 2]):
         yield Objection("its keypoints have no scores")

@@ -8,7 +8,7 @@ from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading, is_yolo_coding
 from onnxpost.heads.reproduction import overlaps
 from onnxpost.heads.search import HeadSearch
-from onnxpost.heads.tuning import CONFIDENT, GOOD, NEAR, SEVERE, TWIN_SCORE
+from onnxpost.heads.tuning import CONFIDENT, GOOD, SEVERE, TWIN_SCORE
 from onnxpost.heads.verdict import Basis, roles
 from onnxpost.utils.text import counted
 
@@ -190,16 +190,3 @@ def decide_preparation(
         elif others or pool.has_expected:
             bases[part] = confirmed
     return best, bases, doubts
-
-
-def doubts_about(pool: Pool, best: Hypothesis) -> list[str]:
-    reading, found = best.reading, best.measurement
-    doubts = [] if pool.has_expected else [each.text for each in best.objections]
-    if found.keypoint_error > NEAR:
-        doubts.append("its keypoints do not follow the pictures in any known coding")
-    if reading.sizes == "fitted" and (idle := (~fired(reading, pool.rows(best))).sum()):
-        doubts.append(
-            f"{counted(idle, 'prior')} never fired, and may have wrong sizes: add photos with "
-            "larger and smaller objects"
-        )
-    return doubts

@@ -1,5 +1,6 @@
 """What a detector's file states, and the shapes that a run shows. Names decide nothing."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +10,18 @@ import onnx
 
 from onnxpost.errors import shape_text
 from onnxpost.heads.pictures import ImageSize
-from onnxpost.heads.tuning import FEWEST_LAYERS, MOST, STANDARD_ERRORS
+from onnxpost.heads.tuning import FEWEST_LAYERS, FEWEST_WEIGHTS, MOST, STANDARD_ERRORS
 from onnxpost.model.interface import class_names, metadata_literal, metadata_pair, prompt_inputs
 from onnxpost.model.operators import CONVOLUTIONS, MOVING, QUANTISING, WEIGHTS_AT
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RuntimeRefusal
-from onnxpost.model.structure import metadata_of, nodes_for, required_inputs, upstream
+from onnxpost.model.structure import (
+    metadata_of,
+    nodes_for,
+    required_inputs,
+    stored_tensors,
+    upstream,
+)
 from onnxpost.model.tensors import Watcher
 from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
@@ -76,7 +83,8 @@ def read_facts(probe: Probe, ordered: bool) -> Facts:
     means = [each.size for each in weights if each is not None and _counts_up(each.ravel())]
     # Convolutions that all read the image itself find no objects in it.
     sources = {node.input[0] for node in nodes if node.op_type in WEIGHTS_AT}
-    is_network = image is not None and len(sources) >= FEWEST_LAYERS
+    stored = sum(math.prod(tensor.dims) for tensor in stored_tensors(model))
+    is_network = image is not None and len(sources) >= FEWEST_LAYERS and stored >= FEWEST_WEIGHTS
     first = _first_convolution(probe) if is_network else None
     named, keypoints = max(class_names(model), default=-1) + 1, _stated_pair(model, "kpt_shape")
     return Facts(

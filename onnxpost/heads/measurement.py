@@ -17,7 +17,6 @@ from onnxpost.heads.tuning import (
     FLOOR,
     LOOSE,
     NEAR,
-    NONSENSE,
     TWIN_IOU,
 )
 from onnxpost.reference.arrays import Array
@@ -48,7 +47,7 @@ class Measurement:
     @property
     def is_nonsense(self) -> bool:
         """Whether it finds much, and what it finds agrees with nothing."""
-        return self.confident >= 2 * ENOUGH and self.agreement < NONSENSE
+        return self.confident >= 2 * ENOUGH and self.agreement < 1 - FLOOR
 
 
 class Subject(NamedTuple):

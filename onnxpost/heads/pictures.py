@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import cycle
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps
 from onnxpost.heads.drawings import drawing
 from onnxpost.heads.expected import KnownBoxes
 from onnxpost.heads.reproduction import clipped
-from onnxpost.heads.tuning import MANY_ROWS, MOST_PHOTOS
+from onnxpost.heads.tuning import MANY_ROWS, MOST_PHOTOS, NEAR
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image, readable_images
 
@@ -96,6 +97,27 @@ def known_pictures(photos: Sequence[KnownBoxes]) -> tuple[Picture, ...]:
         sought = known.boxes if known.scores is None else known.boxes[:MANY_ROWS]
         pictures.append(Picture(pixels, (view,), sought, known))
     return tuple(sorted(pictures, key=lambda p: (len({*p.pixels.shape[:2]}) == 1, -len(p.objects))))
+
+
+def zoomed_pictures(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
+    """Each photo about its largest known box, which is small in some and fills others."""
+    zoomed = []
+    for picture, share in zip(cycle(pictures), np.geomspace(NEAR / 2, 1 - NEAR, MOST_PHOTOS)):
+        boxes, size = picture.objects, np.array(picture.pixels.shape[1::-1])
+        start, end = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()].reshape(2, 2)
+        step = max(((end - start) / size).max(), 1 / size.max()) / share
+        corner = (start + end - size * step) / 2
+        window = (*corner, *(corner + size * step))
+        image = Image.fromarray(picture.pixels).transform(
+            (*size,), Image.Transform.EXTENT, window, Image.Resampling.BILINEAR, fillcolor=_GREY
+        )
+        # A box that the photo's own edge cuts says nothing of a size.
+        whole = boxes[((boxes > 1) & (boxes < np.tile(size, 2) - 1)).all(1)]
+        moved = KnownBoxes(image, (whole - np.tile(corner, 2)) / step, None)
+        known = clipped(moved, picture.pixels.shape)
+        view = picture.views[0]._replace(subject=f"zoomed {len(zoomed)}")
+        zoomed.append(Picture(np.asarray(image), (view,), known.boxes, known))
+    return tuple(zoomed)
 
 
 def photo_pictures(

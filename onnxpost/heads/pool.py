@@ -1,17 +1,17 @@
 """Hypotheses, the one score that ranks them, and the one rule by which one beats another."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from onnxpost.heads import checks
-from onnxpost.heads.anchors import with_fitted_sizes
+from onnxpost.heads.anchors import fired, with_fitted_sizes
 from onnxpost.heads.checks import DOUBT, FATAL, Objection
 from onnxpost.heads.experiment import DetectorRun, Experiment
 from onnxpost.heads.measurement import Measurement, TopRows, estimate, measure
-from onnxpost.heads.pictures import Picture
+from onnxpost.heads.pictures import Picture, zoomed_pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.tuning import DISCOUNT, FINALISTS, MARGIN, STANDARD_ERRORS, WIDE_MARGIN
@@ -138,6 +138,13 @@ class Pool:
         )
         reading = with_fitted_sizes(start.reading, rows, self.pictures)
         return self.put(Hypothesis(reading, start.preparation, start.objections))
+
+    def refit_on_zoomed_photos(self, start: Hypothesis) -> tuple[Hypothesis, int]:
+        """Few photos leave some priors idle. Returns how many of them zooming does not wake."""
+        pictures = self.pictures + zoomed_pictures(self.pictures)
+        rows = partial(self.experiment.top_rows, preparation=start.preparation, pictures=pictures)
+        reading = with_fitted_sizes(start.reading, rows, pictures)
+        return replace(start, reading=reading), int((~fired(reading, rows(reading))).sum())
 
     def rows(self, hypothesis: Hypothesis) -> TopRows:
         return self.experiment.top_rows(hypothesis.reading, hypothesis.preparation, self.pictures)

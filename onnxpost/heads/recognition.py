@@ -12,7 +12,6 @@ from onnxpost.heads.decision import (
     decide_decoding,
     decide_preparation,
     differ,
-    doubts_about,
     measured,
 )
 from onnxpost.heads.enumeration import of_families
@@ -27,7 +26,7 @@ from onnxpost.heads.preparation import PARTS, Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.search import HeadSearch, add_keypoint_codings, is_settled
 from onnxpost.heads.solving import reproduce
-from onnxpost.heads.tuning import CONFIDENT, EXACT, MANY_ROWS, SEVERE
+from onnxpost.heads.tuning import CONFIDENT, EXACT, MANY_ROWS, NEAR, SEVERE
 from onnxpost.heads.verdict import Basis, Confirmation, Recognition, reasons
 from onnxpost.model.probe import Probe
 from onnxpost.reference.arrays import sigmoid
@@ -35,6 +34,7 @@ from onnxpost.spec.head import Head
 from onnxpost.spec.options import in_pixel_units
 from onnxpost.spec.schema import given as given_only
 from onnxpost.utils.images import ImageSource
+from onnxpost.utils.text import counted
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,13 @@ def recognise(
     decoding, question = decide_decoding(pool, best)
     if wanted and wanted.stated and not best.measurement.is_confirmed:
         decoding = Basis("stated", "it is the decoding that the model came with")
-    doubts = [] if wanted and wanted.stated else doubts_about(pool, best)
+    doubts = [each.text for each in best.objections if not pool.has_expected]
+    if best.measurement.keypoint_error > NEAR:
+        doubts.append("its keypoints do not follow the pictures in any known coding")
     best, bases, more = decide_preparation(search, pool, best)
+    if known and best.reading.sizes == "fitted" and not question:
+        best, idle = pool.refit_on_zoomed_photos(best)
+        doubts += [f"{counted(idle, 'prior')} never fired, and may have wrong sizes"] * bool(idle)
     reading = _with_keypoints_tested(search, best) if known else best.reading
     if wanted is None or wanted.built_in:
         reading = _without_untrained_class(search, reading)
@@ -212,7 +217,7 @@ def _finds_nonsense(search: HeadSearch, pool: Pool, best: Hypothesis) -> bool:
     if not best.finds_nonsense or pool.has_expected:
         return False
     on_noise = best_scores(reading.head, search.experiment.noise.best_rows(reading, 1)[1]).max()
-    is_trained = on_noise < pool.rows(best).scores.max() - CONFIDENT
+    is_trained = max(on_noise, CONFIDENT) < pool.rows(best).scores.max() / 2
     return is_trained and search.assumption(reading).bases["pixels"].kind != "given"
 
 

@@ -138,6 +138,9 @@ class HeadSearch:
                 final.members.append(each)
             elif each.preparation == best.preparation:
                 final.put(each, preparation)
+        final.members = [
+            h for h in final.members if not any(_outweighs(o, h) for o in final.members)
+        ]
         return final
 
     def _on_known_boxes(
@@ -217,6 +220,13 @@ class HeadSearch:
 
 def _other_scalings(own: Preparation) -> list[Preparation]:
     return [each for each in map(own.scaled_like, SCALINGS) if not each.agrees_with(own, "pixels")]
+
+
+def _outweighs(usual: Hypothesis, odd: Hypothesis) -> bool:
+    """Without known boxes, an odd reading does not win by a hair, nor against what is stated."""
+    ours, theirs = usual.measurement, odd.measurement
+    by_a_hair = theirs.is_confirmed > ours.is_confirmed and ours.agreement + NEAR > theirs.agreement
+    return usual.cost < odd.cost and (usual.is_stated or by_a_hair)
 
 
 def _is_exact(hypothesis: Hypothesis) -> bool:

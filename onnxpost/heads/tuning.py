@@ -19,8 +19,7 @@ STANDARD_ERRORS = 3  # and by so much more than the noise
 
 # Agreement with known boxes, or between two views of a subject, as an IoU.
 GOOD = 0.92  # no other reading need be tried
-FLOOR = 0.7  # below this, nothing is confirmed
-NONSENSE = 0.3
+FLOOR = 0.7  # below this nothing is confirmed, and below 1 - FLOOR boxes are nonsense
 LOOSE = 0.8  # as good as any on a drawing, since detectors differ in where they let a face end
 ENOUGH = 5  # confident boxes, for a measurement to count
 CONFIDENT = 0.25  # the score of such a box
@@ -37,5 +36,6 @@ RARE = 0.1  # the probability of an object at a typical anchor is below this
 FAR = 4  # in sides of the image or of a box; also a typical distance to a box's side, in strides
 MANY_ROWS = 50  # a pattern in so many is no chance
 MOST_QUERIES = 1500  # a head with more rows needs NMS
-FEWEST_LAYERS = 8  # a model with fewer stands in for a detector, and is shown no pictures
+# A model with less stands in for a detector, and is shown no pictures.
+FEWEST_LAYERS, FEWEST_WEIGHTS = 8, 10_000
 FILTER_NORM = 0.11  # first filters below half of this saw values up to 255, and above twice it not

@@ -260,3 +260,11 @@ def test_detr_keeps_the_aspect_ratio_where_its_export_allows(sides, fit):
     graph.output("logits", queries @ rng.normal(size=(32, 3)) + [-5, -5, 9])
     defaults = examine(graph.to_model()).recognition.head.defaults
     assert (defaults["fit"], defaults.get("stride")) == (fit, 1 if fit == "tight" else None)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_one_poor_photo_does_not_replace_the_usual_reading(has_names):
+    detector = onnx.load(SHAPES) if has_names else shapes_with(lambda rows: {"rows": rows * 1})
+    for photo in (np.tile(SCENES[0], (2, 3, 1)), SCENES[1][:60], np.tile(SCENES[2], (3, 3, 1))):
+        found = onnxpost.inspect(detector, images=photo)
+        assert (found.head, found.num_classes) == ("yolov8", 3)
