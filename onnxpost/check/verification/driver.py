@@ -151,7 +151,7 @@ class Driver:
         averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]
         is_yuv = options.camera.is_yuv
         rounding = averaged * (tolerances.YUV_MEAN_SLACK if is_yuv else tolerances.MEAN_SLACK)
-        rounding += options.feeds_bytes * tolerances.MEAN_SLACK
+        rounding += (options.feeds_bytes or is_yuv) * tolerances.MEAN_SLACK
         for name, wanted in feeds.items():
             actual, slack = prepared[self.recipe.spliced_name(name)], 0.0
             if name == image.name:  # half-precision and integer pixels may be rounded either way

@@ -107,6 +107,28 @@ def _positions(passed: Value) -> Value:
     return ops.take_along(places, ops.nonzero(blocks[occupied]))
 
 
+def gather_each(head: Head, tables: Sequence[Table], chosen: Sequence[Value]) -> tuple[Rows, Size]:
+    """The rows `chosen` [B, n] on each level, image by image, and their number in an image."""
+    graph, batch = chosen[0].graph, tables[0].batch
+    anchors: list[Value] = []
+    first_anchor: Size = 0
+    parts: list[list[Value]] = [[] for _ in head.tensors]
+    with graph.scope("gather"):
+        for level, local in zip(head.by_level(tables), chosen, strict=True):
+            anchors.append(local + first_anchor)
+            images = (local * 0 + ops.arange(graph, batch)[:, None]).reshape(-1)
+            for part, (tensor, table) in zip(parts, level, strict=True):
+                rows = table.rows(0 if local.shape[0] == 1 else images, local.reshape(-1))
+                part.append(rows.reshape(batch, -1, head.row_width(tensor)))
+            first_anchor = first_anchor + table.anchors
+        joined = [
+            [ops.concat(part, 1).reshape(-1, head.row_width(tensor))]
+            for tensor, part in zip(head.tensors, parts, strict=True)
+        ]
+        every = ops.concat(anchors, 1)
+        return join_rows(head, joined, every.reshape(-1)), every.size(1)
+
+
 def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
     """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
     dense = cast(Sequence[DenseTable], tables)  # the options that come here exclude --fuse

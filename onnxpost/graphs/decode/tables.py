@@ -79,6 +79,18 @@ class DenseTable:
             return abs(sums.reshape(self.batch, self.anchors))
         return bound.reshape(self.batch, self.anchors)
 
+    def maximum(self, columns: slice) -> Value:
+        """[B, N]: the largest of these columns, or NaN if one of them is not finite."""
+        if self._columns_last or columns.stop - columns.start == 1:
+            return self.upper_bound(columns, signed=True)
+        table = self._shaped(self.batch * self._stacked, self._width, self._cells)
+        # Reducing groups of columns first makes the Slice small, which copies what it takes.
+        group = math.gcd(columns.start, columns.stop, self._width)
+        best = ops.reduce_max(table.reshape(0, -1, group, self._cells), 2) if group > 1 else table
+        best = ops.reduce_max(best[:, columns.start // group : columns.stop // group], 1, True)
+        means = np.full((1, self._width), 1 / self._width) @ table
+        return (best + means * 0).reshape(self.batch, self.anchors)
+
     def rows(self, image: Size, anchors: Value) -> Value:
         if self._axes == "BNC" and self._stacked == 1 and isinstance(image, Value):
             # The tables of a level share these places, and need no lengths.

@@ -117,8 +117,15 @@ class Frames:
             return ops.concat([planes] * (3 // len(self.planes[0].order)), 1)
         rows, black = YUV_MATRICES[self.camera.yuv]
         matrix = np.array([rows["rgb".index(colour)] for colour in self._channels])
-        mixed = matrix @ planes.astype(np.float32).reshape(0, 3, -1)
-        colours = ops.clip(mixed - (matrix @ black)[:, None], 0, 255)
+        flat, graph = planes.reshape(0, 3, -1), self.graph
+        if planes.dtype == np.uint8 and graph.opset >= 13:  # fewer passes, and the result in bytes
+            levels = graph.constant([1, 1, 1]), graph.constant(black, np.uint8)
+            mixed = matrix @ graph.op("DequantizeLinear", flat, *levels, axis=1)
+            colours = graph.op(
+                "QuantizeLinear", mixed, graph.constant(1), graph.constant(0, np.uint8)
+            )
+        else:
+            colours = ops.clip(matrix @ flat.astype(np.float32) - (matrix @ black)[:, None], 0, 255)
         return colours.reshape(0, 3, planes.size(2), planes.size(3))
 
     def crop(self, top: Value, left: Value, bottom: Value, right: Value) -> Value:

@@ -7,6 +7,7 @@ whether that gave the result of the default graph.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -14,13 +15,13 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.decode import coders
-from onnxpost.graphs.decode.rows import InputSize, Rows, gather_all
-from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.decode.rows import InputSize, gather_all, gather_each
+from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, reach, unbeaten
 from onnxpost.graphs.suppression.matrix import matrix_scores
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
-from onnxpost.spec.head import Head
+from onnxpost.spec.head import FACTORS, Head, Tensor
 from onnxpost.spec.options import COMPLETE_OUTPUT
 
 _ABOVE_ANY_SCORE = 60_000  # and within float16
@@ -37,20 +38,22 @@ def detect_portable(
             "--portable needs --top-k, and a fixed number of images and of anchors: export the "
             "detector with fixed shapes, or use --static"
         )
-    with graph.scope("gather"):
-        rows = gather_all(head, tables)
     # The best score that a cap leaves out, as [B, 1] for each cap. A score decays only by better
     # ones, so all detections above it are those of the default graph.
-    left_out = [ops.full(graph, [batch, 1], 0)]
+    left_out = []
     by_score_alone = not (options.classes or options.class_score or options.min_size)
-    if count > options.top_k and by_score_alone:  # then only so many anchors need to be decoded
+    if by_score_alone and head.has("classes") and head.activation != "softmax":
+        # Then only the best anchors of each level need to be decoded.
         with graph.scope("best_anchors"):
-            rows, best_other = _best_anchors(
-                head, rows, (batch, count), options.top_k, params.score
-            )
-        count, left_out = options.top_k, [best_other]
+            levels = head.by_level(cast(Sequence[DenseTable], tables))
+            best = [_best(_best_scores(head, each, params), options.top_k) for each in levels]
+        left_out += [other for _, other in best]
+        rows, count = gather_each(head, tables, [positions for positions, _ in best])
+    else:
+        with graph.scope("gather"):
+            rows = gather_all(head, tables)
     found = slots_of(head, rows, (batch, count), params, size)
-    if (found.scores.shape[1] or 0) > options.top_k:
+    if (found.scores.shape[1] or 0) > options.top_k or not left_out:
         with graph.scope("select"):
             positions, best_other = _best(found.scores, options.top_k)
             found, left_out = found[positions], [*left_out, best_other]
@@ -64,22 +67,29 @@ def detect_portable(
 
 
 def _best(scores: Value, count: int) -> tuple[Value, Value]:
-    """Where the best `count` of `scores` [B, m] are, and the next best score [B, 1]."""
+    """Where the best `count` of `scores` [B, m] are, and the next best score [B, 1], or 0."""
+    graph, (batch, length) = scores.graph, map(scores.size, (0, 1))
+    if isinstance(length, int) and length <= count:
+        every = ops.broadcast_to(ops.arange(graph, length), batch, length)
+        return every, ops.full(graph, [batch, 1], 0)
     best, positions = ops.top_k(scores, count + 1)
     return positions[:, :count], best[:, count:]
 
 
-def _best_anchors(
-    head: Head, rows: Rows, shape: tuple[int, int], count: int, threshold: Value
-) -> tuple[Rows, Value]:
-    """The rows of each image's best `count` anchors, and the best score of the other anchors."""
-    scores = coders.scores(head, rows.columns)
-    # NaN can hide a row's maximum, so a row that has one is taken.
-    is_finite = abs(ops.reduce_sum(scores, 1)) < math.inf
-    best = ops.where(is_finite, ops.reduce_max(scores, 1), _ABOVE_ANY_SCORE)
-    # With zeros for the many that cannot pass, TopK is several times as quick.
-    positions, best_other = _best(above(best, threshold).reshape(shape), count)
-    return rows[ops.flat_positions(positions, shape[1]).reshape(-1)], best_other
+def _best_scores(
+    head: Head, level: Sequence[tuple[Tensor, DenseTable]], params: NmsParams
+) -> Value:
+    """[B, N]: each anchor's best score, or 0 if that does not pass."""
+    columns = {}
+    for tensor, table in level:
+        for column, span in head.spans(tensor).items():
+            if column == "classes":
+                span = slice(span.start + head.foreground.start, span.start + head.foreground.stop)
+            if column in ("classes", *FACTORS):
+                columns[column] = table.maximum(span)
+    best = coders.scores(head.replace(num_classes=1, background="none"), columns)
+    # NaN may hide a score, so its anchor is taken. With zeros for the rest, TopK is much quicker.
+    return above(ops.where(abs(best) < math.inf, best, _ABOVE_ANY_SCORE), params.score)
 
 
 def _suppress(found: Slots, params: NmsParams) -> tuple[Slots, list[Value]]:

@@ -15,7 +15,7 @@ from onnxpost.graphs.decode.rows import (
     InputSize,
     Rows,
     gather_all,
-    join_rows,
+    gather_each,
     levels_of,
     prefilter,
 )
@@ -81,7 +81,9 @@ def detect_static(
         return _completed(among_all(True), among_all)
     passed = [each.astype(np.float32) for each in prefilter(head, tables, params.lowest(classes))]
     crowded = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) > _FEW_ANCHORS
-    found, short = among(*_gather_few(head, tables, passed), only_best=True)
+    with graph.scope("gather"):
+        few = [ops.sort(ops.top_k(own, _FEW_ANCHORS)[1]) for own in passed]
+    found, short = among(*gather_each(head, tables, few), only_best=True)
     short = crowded if short is None else crowded | short
     return _completed(_again_if(short, found, lambda: among_all(True), 1), among_all)
 
@@ -117,29 +119,6 @@ def _again_if(
     pairs = zip(found.items(), results, strict=True)
     found = {name: ops.where(needed, new, old).shaped(*old.shape) for (name, old), new in pairs}
     return found, None if complete[0] else needed & (short.squeeze(0) > 0)
-
-
-def _gather_few(head: Head, tables: Sequence[Table], passed: Sequence[Value]) -> tuple[Rows, Size]:
-    """The rows that `passed` [B, N] on each level, among others, and their number in an image."""
-    graph, batch = passed[0].graph, tables[0].batch
-    anchors: list[Value] = []
-    first_anchor: Size = 0
-    parts: list[list[Value]] = [[] for _ in head.tensors]
-    with graph.scope("gather"):
-        for level, own in zip(head.by_level(tables), passed, strict=True):
-            local = ops.sort(ops.top_k(own, _FEW_ANCHORS)[1])
-            anchors.append(local + first_anchor)
-            images = (local * 0 + ops.arange(graph, batch)[:, None]).reshape(-1)
-            for part, (tensor, table) in zip(parts, level, strict=True):
-                rows = table.rows(0 if own.shape[0] == 1 else images, local.reshape(-1))
-                part.append(rows.reshape(batch, -1, head.row_width(tensor)))
-            first_anchor = first_anchor + table.anchors
-        joined = [
-            [ops.concat(part, 1).reshape(-1, head.row_width(tensor))]
-            for tensor, part in zip(head.tensors, parts, strict=True)
-        ]
-        chosen = ops.concat(anchors, 1)
-        return join_rows(head, joined, chosen.reshape(-1)), chosen.size(1)
 
 
 @scoped("select")

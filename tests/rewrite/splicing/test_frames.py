@@ -64,6 +64,7 @@ def test_preparation_equals_the_reference(size, scaling, padding, **choices):
     expected = [prepare_frame(each, IMAGE.size, options) for each in frames]
     rounding = 1.7 if options.camera.is_yuv else 0.51  # means round to bytes
     slack = rounding if size[0] % 32 == 0 or size[1] % 32 == 0 else 0.01
+    slack += 0.5 * options.camera.is_yuv  # and so do converted colours
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=slack / min(options.std))
 
 
@@ -73,7 +74,8 @@ def test_camera_frames_are_converted_as_opencv_does(pixels):
     model = preprocessing_model(IMAGE, Options(pixels=pixels, std=(1, 1, 1)))
     prepared = session(model)(image=frame[None])["pixels"][0].transpose(1, 2, 0)
     expected = cv2.cvtColor(frame, getattr(cv2, f"COLOR_YUV2RGB_{pixels.upper()}"))
-    assert_allclose(prepared, expected, atol=0.6)
+    assert_allclose(prepared, expected, atol=1)
+    assert (prepared == expected).mean() > 0.95
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_each_standard_gives_its_own_red(choices, yuv):
     frame = np.vstack([np.full((48, 64), yuv[0]), np.tile([yuv[2], yuv[1]], (24, 32))])
     options = Options.choose(choices | {"preprocess": True, "std": 1})
     prepared = session(preprocessing_model(IMAGE, options))(image=np.uint8([frame]))["pixels"]
-    assert_allclose(prepared.mean((0, 2, 3)), [255, 0, 0], atol=1.1)
+    assert_allclose(prepared.mean((0, 2, 3)), [255, 0, 0], atol=1)
 
 
 @pytest.mark.parametrize(("rotate", "corner"), [(90, (0, -1)), (180, (-1, -1)), (270, (-1, 0))])
@@ -106,7 +108,7 @@ def test_camera_frames_at_each_whole_ratio(pixels, ratio):
     frames = noise(2, *options.camera.shape(48 * ratio, 64 * ratio))
     prepared = session(preprocessing_model(IMAGE, options))(image=frames)["pixels"]
     expected = [prepare_frame(frame, IMAGE.size, options) for frame in frames]
-    rounding = 0.01 if ratio % 2 else 1.6  # means are rounded to bytes
+    rounding = 0.51 if ratio % 2 else 2.1  # colours and means are rounded to bytes
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=rounding)
 
 
