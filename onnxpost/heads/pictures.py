@@ -101,7 +101,7 @@ def known_pictures(photos: Sequence[KnownBoxes]) -> tuple[Picture, ...]:
 
 def zoomed_pictures(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
     """Each photo about its largest known box, which is small in some and fills others."""
-    zoomed = []
+    zoomed: list[Picture] = []
     for picture, share in zip(cycle(pictures), np.geomspace(NEAR / 2, 1 - NEAR, MOST_PHOTOS)):
         boxes, size = picture.objects, np.array(picture.pixels.shape[1::-1])
         start, end = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()].reshape(2, 2)
