@@ -61,7 +61,7 @@ class HeadSearch:
             self._assumptions[key] = assume(reading, probe, self._given, self._beside)
         return self._assumptions[key]
 
-    def drawn(self, count: int = DRAWN_PICTURES) -> list[Picture]:
+    def drawn(self, count: int) -> list[Picture]:
         return [drawn_picture(index, self.experiment.size) for index in range(count)]
 
     def run(self, readings: Sequence[Reading], recombine: bool) -> Pool:
@@ -78,17 +78,16 @@ class HeadSearch:
         start = self.assumption(blind.ranking()[0].reading).preparation
         if self.photos and self.photos[0].known:
             return self._on_known_boxes(readings, start, recombine)
-        for pictures in filter(None, (self.photos, self.drawn(FEW_PICTURES), self.drawn())):
+        if not self.photos:
+            pool = Pool(self.experiment, self.drawn(FEW_PICTURES))
+            pool.add(readings, start)
+            if any(is_settled(pool, best) for best in pool.ranking()[:1]):
+                return self._under_its_own_preparation(pool)
+        for pictures in filter(None, (self.photos, self.drawn(DRAWN_PICTURES))):
             pool = Pool(self.experiment, pictures)
             pool.add(readings, start)
-            if len(pictures) == FEW_PICTURES and pictures is not self.photos:
-                if pool.members and is_settled(pool, pool.ranking()[0]):
-                    break
-                continue
             self._widen(pool, readings, start, recombine)
-            if any(
-                h.measurement.is_confirmed or h.measurement.is_nonsense for h in pool.ranking()[:1]
-            ):
+            if any(h.measurement.is_confirmed or h.finds_nonsense for h in pool.ranking()[:1]):
                 break
         return self._under_its_own_preparation(pool) if pool.members else blind
 
@@ -169,14 +168,20 @@ class HeadSearch:
         return final
 
     def _climb(self, pool: Pool, best: Hypothesis) -> Hypothesis:
-        """Changes one part of the preparation at a time, while that raises the score."""
+        """Changes one part of the preparation at a time, or else two, while that does better."""
+
+        def best_of(others: Sequence[Preparation]) -> Hypothesis:
+            tried = [] if _is_exact(best) else tracked(others, "Trying preparations")
+            return max([best, *(pool.vary(best, each) for each in tried)], key=lambda h: h.score)
+
         for _ in range(ROUNDS):
             before = best
-            for part in tracked(["fit", "pixels", "size"], "Trying preparations"):
-                others = [] if _is_exact(best) else self.rivals(pool, best, part)
-                best = max(
-                    [best, *(pool.vary(best, each) for each in others)], key=lambda h: h.score
-                )
+            for part in ("fit", "pixels", "size"):
+                best = best_of(self.rivals(pool, best, part))
+            if best is before and pool.has_expected and not is_settled(pool, best):
+                fits = {each.fit: each for each in self.rivals(pool, best, "fit")[::-1]}.values()
+                pixels = [each.part("pixels") for each in self.rivals(pool, best, "pixels")]
+                best = best_of([fit._replace(**each) for fit in fits for each in pixels])
             if best is before:
                 break
         return best

@@ -113,6 +113,15 @@ def test_a_convention_or_a_head_file_gives_the_owners_boxes(zoo, name, head, sco
     assert share_found(model, rows, score) >= 0.85
 
 
+def test_a_fit_and_a_channel_order_that_only_show_together(zoo, tmp_path):
+    path, photos = zoo / "wild" / "fastestdet.onnx", sorted((zoo / "coco" / "images").iterdir())[:8]
+    own = {"fit": "corner", "channels": "rgb", "score": 0.5}
+    reports = onnxpost.run(onnxpost.attach(path, verify=False, **own), photos)
+    (tmp_path / "e.json").write_text(json.dumps({"images": [vars(each) for each in reports]}))
+    model = onnxpost.attach(path, expect=tmp_path / "e.json", verify=False)
+    assert onnxpost.inspect(model).recipe.options.model_dump(include={*own}) == own
+
+
 def test_fastestdet_takes_its_own_head(zoo, tmp_path):
     path, saved = zoo / "wild" / "fastestdet.onnx", tmp_path / "head.toml"
     assert onnxpost.inspect(path, head="fastestdet", save_head=saved).question is None

@@ -104,7 +104,8 @@ def test_a_cut_yolov8_equals_the_whole(zoo, name, block, branches):
 def test_a_few_photos_do_not_replace_a_scaling_that_works(zoo, name, grey):
     paths = [*sorted((zoo / "coco" / "images").iterdir())[:2], zoo / "images" / "faces.jpg"]
     photos = [read_image(path)[..., :: 3 if grey else 1] for path in paths]
-    found = onnxpost.inspect(zoo / "models" / f"{name}.onnx", images=photos)
+    model = zoo / "models" / f"{name}.onnx"
+    found = onnxpost.inspect(model, head=name.partition("_")[0], images=photos)
     assert found.confirmation.pixels.kind == "convention"
 
 
