@@ -47,6 +47,7 @@ CHOICES = {
 }
 # Every option meets these heads, and every head meets each kind of NMS, layout and switch below.
 VARIED_HEADS = ["yolov8", "yolov8-seg", "yolov8-pose", "yolov8-obb", "yolov8-cut"]
+UNBUILT = {"yolov5-raw", "darknet", "rtdetr-seg"}  # `network` has no anchors or queries for them
 FOR_EVERY_HEAD = {name: CHOICES[name] for name in ("nms", "layout", "tunable", "static", "fuse")}
 FOR_EVERY_HEAD |= {"standalone": (None, True), "dynamic": (None, True), "pixels": [None, "rgb"]}
 # Choices that cannot go together, and what the refusal says. ANY is any value but None.
@@ -132,7 +133,7 @@ def label(case):
 
 CASES = [
     *pairwise({"head": VARIED_HEADS} | CHOICES),
-    *pairwise({"head": sorted({*HEADS} - {"yolov5-raw"}), "top_k": [TOP_K]} | FOR_EVERY_HEAD),
+    *pairwise({"head": sorted({*HEADS} - UNBUILT), "top_k": [TOP_K]} | FOR_EVERY_HEAD),
 ]
 
 
