@@ -1,8 +1,8 @@
 """Splice decoding and suppression onto a detector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx
 
@@ -29,10 +29,10 @@ from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.utils.files import PathLike, check_destination, files_among
+from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
-from onnxpost.workflows.prepare import Prepared, prepare, tight_size
+from onnxpost.workflows.prepare import Images, Prepared, prepare, tight_size
 from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
 
@@ -133,21 +133,8 @@ def attach_and_report(
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
     merged = with_stored_options(options, head=head, outputs=outputs, names=names, **keywords)
-    head, outputs, names = map(merged.pop, ("head", "outputs", "names"))
-    choices = checked_choices(merged)
-    if output is not None:
-        photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
-        inputs = files_among(head, names, options, expect, labels)
-        check_destination(output, files_of(model) + inputs + photos)
-    if choices.get("portable") and "top_k" not in choices and images is None:
-        raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
-    if choices.get("int8") and images is None and labels is None:
-        raise OnnxpostError(f"{NEEDS_PHOTOS}: give `attach` a folder of about 40 with --images")
-    prepared = prepare(model, choices, head, outputs, names, images, expect, labels, output)
-    detector = prepared.detector
-    recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
-    if recipe.options.portable and "top_k" not in choices and images is not None:
-        raise OnnxpostError(f"{_NEEDS_TOP_K}. {_top_k_advice(detector.probe, recipe, images)}")
+    prepared = prepare_to_build(model, [output], options, merged, images, expect, labels)
+    detector, recipe = prepared.detector, prepared.recipe
     if (fixed := with_fixed_shapes(detector.probe, recipe.options)) is not detector.probe:
         detector = replace(detector, model=fixed.model, probe=fixed)
     if recipe.options.fuse:
@@ -167,6 +154,38 @@ def attach_and_report(
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
     return Attachment(spliced, recipe, verification, fusion, prepared, quantisation)
+
+
+def prepare_to_build(
+    model: ModelSource,
+    written: Sequence[PathLike | None],
+    options: OptionsSource | None,
+    keywords: Mapping[str, Any],
+    images: Images,
+    expect: PathLike | None,
+    labels: PathLike | None,
+) -> Prepared:
+    """`prepare`, with the checks of a command that builds the files `written`, the model last.
+
+    `keywords` are what `with_stored_options` made of the file `options`.
+    """
+    merged = dict(keywords)
+    head, outputs, names = map(merged.pop, ("head", "outputs", "names"))
+    choices = checked_choices(merged)
+    photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
+    if any(path is not None for path in written):
+        inputs = files_among(head, names, options, expect, labels)
+        check_destinations(written, files_of(model) + inputs + photos)
+    if choices.get("portable") and "top_k" not in choices and images is None:
+        raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
+    if choices.get("int8") and images is None and labels is None:
+        raise OnnxpostError(f"{NEEDS_PHOTOS}: give a folder of about 40 with --images")
+    prepared = prepare(model, choices, head, outputs, names, images, expect, labels, written[-1])
+    detector = prepared.detector
+    recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
+    if recipe.options.portable and "top_k" not in choices and images is not None:
+        raise OnnxpostError(f"{_NEEDS_TOP_K}. {_top_k_advice(detector.probe, recipe, images)}")
+    return replace(prepared, recipe=recipe)
 
 
 def _top_k_advice(probe: Probe, recipe: Recipe, images: Sequence[ImageSource] | ImageSource) -> str:

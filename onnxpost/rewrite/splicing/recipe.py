@@ -52,7 +52,7 @@ def write_recipe(
     options = with_settled_fit(options, detector.probe, head)
     if options.preprocess or options.size or options.fit == "tight":
         canvas_input(detector.model, options)
-    _refuse_unmappable(head, options)
+    refuse_unmappable(head, options)
     if options.tile and image and image.least_batch > 1:
         raise OnnxpostError("--tile runs the detector on one tile at a time: add --batch 1")
     check_classes(options, foreground)
@@ -69,7 +69,7 @@ def write_recipe(
     )
 
 
-def _refuse_unmappable(head: Head, options: Options) -> None:
+def refuse_unmappable(head: Head, options: Options) -> None:
     if options.preprocess and head.has("angle") and options.fit == "stretch":
         raise OnnxpostError("stretching turns rotated boxes into parallelograms: use another --fit")
     if options.tile and head.has("coefficients"):

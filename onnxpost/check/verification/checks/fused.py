@@ -38,7 +38,7 @@ def row_tensors(driver: Driver) -> dict[str, str]:
     """For each of the original's tensors that fusing removed, the one that holds its rows."""
     return {
         name: node.output[0]
-        for index, name in enumerate(driver.recipe.outputs if driver.recipe.options.fuse else ())
+        for index, name in enumerate(driver.recipe.outputs)
         for node in tagged_nodes(driver.model, driver.recipe, ROWS.format(index))
     }
 
