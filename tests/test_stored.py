@@ -57,13 +57,14 @@ def test_a_snapshot(stored):
 
 
 @pytest.mark.parametrize(
-    ("name", "original"), [("fused", "network"), ("static", "network"), ("chained", "backbone")]
+    "name", ["fused", "static", "chained", "0.2/tiled", "0.2/nv21", "0.2/tight"]
 )
-def test_models_verify_and_detect_as_they_did(stored, name, original):
+def test_models_verify_and_detect_as_they_did(stored, name):
     model = stored / f"{name}.onnx"
-    assert onnxpost.verify(stored / f"{original}.onnx", model)
-    then = json.loads((stored / "detections.json").read_text())[name]
-    now = onnxpost.Detector(model)(generate_scene(0).image[:100])
+    assert onnxpost.verify(stored / f"{'backbone' if name == 'chained' else 'network'}.onnx", model)
+    then = json.loads(model.with_name("detections.json").read_text())[model.stem]
+    frame = generate_scene(0).image[:100]
+    now = onnxpost.Detector(model)(frame[:96, :, 1] if name == "0.2/nv21" else frame)
     expected = onnxpost.Result(*(np.array(then[key]) for key in ("boxes", "scores", "labels")))
     assert_detections_close(replace(now, masks=None), expected)
 
@@ -76,3 +77,11 @@ def test_the_detector_comes_back_with_its_own_input_and_metadata(stored, name):
     assert detector.graph.node == original.graph.node
     (image,) = detector.graph.input
     assert (image.name, declared_shape(image)[1:]) == ("images", (3, 128, 160))
+
+
+def test_an_nv21_model_of_0_2_keeps_its_colours(stored):
+    assert read_recipe(onnx.load(stored / "0.2/nv21.onnx")).options.yuv == "bt601"
+    again = onnxpost.attach(
+        stored / "network.onnx", head="yolov8", options=stored / "0.2/nv21.onnx"
+    )
+    assert read_recipe(again).options.yuv == "bt601"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import onnx
 
 RECIPE_KEY = "onnxpost.recipe"
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 # What 0.1 wrote for Ultralytics' predictor, but for `imgsz`, which may be the detector's own.
 _KEYS_OF_0_1 = ("stride", "batch", "channels", "end2end", "task", "kpt_shape")
 # 0.1 ended the name of a tagged tensor in its tag.
@@ -30,7 +30,8 @@ _TAGGED_IN_0_1 = re.compile(r"onnxpost/(?:.+/fuse/|select/)?(\w+?)(?:_\d+)?")
 class Recipe(Schema):
     """What a model was built from: the head, the tensors that it reads, and the options."""
 
-    version: Literal[1] = 1
+    # Models of version 1 keep boxes in the padding, and join the fragments of tiles in pairs.
+    version: Literal[1, 2] = 2
     head: Head
     outputs: tuple[str, ...]  # the tensors that the head reads, as the original names them
     options: Options
@@ -39,8 +40,6 @@ class Recipe(Schema):
     names: dict[int, str] | None = None  # of the classes, where the user gave them
     # The original's metadata that ours replaced. None stands for a key that it did not have.
     replaced_metadata: dict[str, str | None] = Field(default_factory=dict)
-    # Whether a box with no area on the frame is dropped. Releases before 0.3 kept it.
-    drops_empty: bool = False
     # In a fused model: for each tag, the tensors that verification sets or watches.
     tags: dict[str, tuple[str, ...]] | None = None
     interface: tuple[OldOutput, ...] = ()  # the outputs of the model whose NMS was replaced
@@ -52,6 +51,11 @@ class Recipe(Schema):
         """The outputs that the layout gives for every head, in their order."""
         old = tuple(each.name for each in self.interface)
         return old if self.options.layout == "original" else self.options.output_layout.outputs
+
+    @property
+    def drops_empty(self) -> bool:
+        """Whether a box with no area on the frame is dropped."""
+        return self.options.preprocess and self.version > 1 and not self.chain
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)

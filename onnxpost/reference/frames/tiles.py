@@ -34,22 +34,15 @@ def join_fragments(
     of its tile. Of the fragments of one object only the best keeps its score, and if it is upright
     it grows to cover them all. A box that is only a part of an object gets the score 0 too.
     """
-    own, margin = windows[tiles].astype(np.float32), EDGE_MARGIN * (options.tile or 0)
-    hulls = _within(_upright_hulls(boxes), own)
-    at_edge = np.c_[hulls[:, :2] < own[:, :2] + margin, hulls[:, 2:] > own[:, 2:] - margin]
-    cut = (at_edge & (own != windows[0])).any(1)
+    hulls, cut, matches = _fragments(boxes, labels, tiles, windows, options)
     longest = np.float32(large_side(options)) * np.float32(windows[0].max())
     large = (hulls[:, 2:] - hulls[:, :2]).max(1) > longest
     joined, remaining, groups = boxes.copy(), scores.copy(), np.arange(len(boxes))
-    for row in np.flatnonzero((cut | large) & (tiles > 0)):
+    for row in np.flatnonzero((cut | large) & (tiles > 0)).tolist():
         wholes = hulls[(tiles == 0) & large & (scores > PART_SCORE * scores[row])]
         if (_area(_within(wholes, hulls[row])) > PART_COVER * _area(hulls[row])).any():
             remaining[row] = 0
-    for row in np.flatnonzero(cut):
-        others = np.flatnonzero((labels == labels[row]) & (tiles != tiles[row]))
-        mine = np.where(cut[others, None], _within(hulls[row], own[others]), hulls[row])
-        theirs = _within(hulls[others], own[row])
-        same = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > SAME_OBJECT_IOU]
+    for row, same in matches.items():
         if not cut[same].all() or (large[row] and not len(same)):
             remaining[row] = 0
         groups[np.isin(groups, groups[same[cut[same]]])] = groups[row]
@@ -60,6 +53,36 @@ def join_fragments(
         if boxes.shape[1] == 4:
             joined[best] = *hulls[rows, :2].min(0), *hulls[rows, 2:].max(0)
     return joined, remaining
+
+
+def join_pairs(
+    boxes: Array, scores: Array, labels: Array, tiles: Array, windows: Array, options: Options
+) -> tuple[Array, Array]:
+    """`join_fragments` in recipes of version 1: a fragment meets only those that it overlaps."""
+    hulls, cut, matches = _fragments(boxes, labels, tiles, windows, options)
+    joined, remaining = boxes.copy(), scores.copy()
+    for row, same in matches.items():
+        if any(not cut[other] or (scores[other], row) > (scores[row], other) for other in same):
+            remaining[row] = 0
+        elif boxes.shape[1] == 4:
+            joined[row] = *hulls[[row, *same], :2].min(0), *hulls[[row, *same], 2:].max(0)
+    return joined, remaining
+
+
+def _fragments(
+    boxes: Array, labels: Array, tiles: Array, windows: Array, options: Options
+) -> tuple[Array, Array, dict[int, Array]]:
+    """Upright boxes within their tiles, which are fragments, and the rows of each one's object."""
+    own, margin = windows[tiles].astype(np.float32), EDGE_MARGIN * (options.tile or 0)
+    hulls = _within(_upright_hulls(boxes), own)
+    at_edge = np.c_[hulls[:, :2] < own[:, :2] + margin, hulls[:, 2:] > own[:, 2:] - margin]
+    cut, matches = (at_edge & (own != windows[0])).any(1), {}
+    for row in np.flatnonzero(cut).tolist():
+        others = np.flatnonzero((labels == labels[row]) & (tiles != tiles[row]))
+        mine = np.where(cut[others, None], _within(hulls[row], own[others]), hulls[row])
+        theirs = _within(hulls[others], own[row])
+        matches[row] = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > SAME_OBJECT_IOU]
+    return hulls, cut, matches
 
 
 def _area(boxes: Array) -> Array:

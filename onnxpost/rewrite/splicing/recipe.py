@@ -59,14 +59,7 @@ def write_recipe(
     if options.output_layout.for_ultralytics and not options.standalone:
         _refuse_unless_ultralytics_can_feed(detector.model, options)
     renamed = make_room(detector.model.graph, options.reserved_names)
-    return Recipe(
-        head=head,
-        outputs=outputs,
-        options=options,
-        renamed=renamed,
-        names=stored,
-        drops_empty=options.preprocess,
-    )
+    return Recipe(head=head, outputs=outputs, options=options, renamed=renamed, names=stored)
 
 
 def refuse_unmappable(head: Head, options: Options) -> None:

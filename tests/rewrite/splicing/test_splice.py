@@ -267,7 +267,7 @@ def test_duplicate_metadata_keys():
 def test_the_recipe_is_versioned_json():
     model = onnxpost.attach(boxes_detector(), sigma=0.3)
     stored = json.loads(metadata_of(model)[RECIPE_KEY])
-    assert (stored["version"], stored["options"]["sigma"]) == (1, 0.3)
+    assert (stored["version"], stored["options"]["sigma"]) == (2, 0.3)
     for text, message in [(json.dumps(stored | {"version": 99}), "upgrade"), ("[", "damaged")]:
         helper.set_model_props(model, {RECIPE_KEY: text})
         with pytest.raises(OnnxpostError, match=message):

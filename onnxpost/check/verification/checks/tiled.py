@@ -9,7 +9,6 @@ from onnxpost.check.verification.compare.outputs import compare_extras
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.synthetic.post_processor import PostProcessor
-from onnxpost.errors import OnnxpostError
 from onnxpost.inference.frames import frame_size, from_rgb
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.interface import dtype_of
@@ -18,7 +17,7 @@ from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.structure import copy_of, extract
 from onnxpost.model.tiled import inner_name, tile_loop
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.frames.tiles import join_fragments, tile_windows
+from onnxpost.reference.frames.tiles import join_fragments, join_pairs, tile_windows
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import FRAME_INPUT, Options
 from onnxpost.spec.tiles import RAW_SCORES, tile_step
@@ -52,11 +51,6 @@ def check_crops(driver: Driver) -> None:
 
 def check_merge(driver: Driver) -> None:
     """The nodes after the Loop merge objects that we cut along the tiles ourselves."""
-    if any("/merge/fragments/" in node.name for node in driver.model.graph.node):
-        raise OnnxpostError(
-            "onnxpost 0.2 wrote this tiled model, and its merge reports parts of large objects as "
-            "objects: attach to it again with the same options, and verify the result"
-        )
     stacks, rng = _stacks(driver.model), np.random.default_rng(0)
     session = PostProcessor(driver.model, {name: dtype_of(each) for name, each in stacks.items()})
     for options, thresholds in driver.settings():
@@ -106,8 +100,8 @@ def _compare(
     if "keypoints" in rows:
         extras["keypoints"] = rows["keypoints"][None]
         extras["keypoints"][..., :2] += origins[:, None]
-    labels = rows["labels"]
-    boxes, scores = join_fragments(boxes, rows[RAW_SCORES], labels, places[0], windows, options)
+    labels, join = rows["labels"], join_fragments if driver.recipe.version > 1 else join_pairs
+    boxes, scores = join(boxes, rows[RAW_SCORES], labels, places[0], windows, options)
     table = np.zeros((1, len(boxes), driver.recipe.head.width("classes")), np.float32)
     table[0, np.arange(len(boxes)), labels] = scores
     # Each tile has chosen its candidates already.
