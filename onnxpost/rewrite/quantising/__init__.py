@@ -3,7 +3,7 @@
 1. `layers` folds the weights, and says which nodes can run in 8 bits.
 2. `calibration` measures them on photos.
 3. `quantised` writes the QDQ model. It needs no photos, so `verify` can repeat it.
-4. For `--fuse`, `kernels` replaces the nodes that are slow on a CPU.
+4. `kernels` replaces the nodes that are slow on a CPU.
 """
 
 import json
@@ -19,7 +19,7 @@ from onnxpost.model.structure import attributes_of, copy_of, metadata_of
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.quantising import layers
 from onnxpost.rewrite.quantising.calibration import Calibration
-from onnxpost.rewrite.quantising.kernels import suit_the_cpu
+from onnxpost.rewrite.quantising.kernels import straighten_silus, suit_the_cpu
 from onnxpost.spec.recipe import Recipe, read_recipe
 
 CALIBRATION_KEY = "onnxpost.calibration"
@@ -55,9 +55,11 @@ def quantised(
     quantiser.quantize_model()
     quantiser.model.topological_sort()
     model.graph.CopyFrom(quantiser.model.model.graph)
-    _keep_in_float(GraphView(model.graph, "int8"), names)
+    _keep_in_float(view := GraphView(model.graph, "int8"), names)
+    straighten_silus(view, names, on_bytes=recipe.options.fuse)
     if recipe.options.fuse:  # otherwise the model stays in the plain form that accelerators take
         suit_the_cpu(model, names)
+    prune(model.graph)
     outputs = {value.name for value in detector.graph.output}
     keep(model.graph.output, lambda value: value.name in outputs)
     del model.graph.value_info[:]

@@ -1,16 +1,17 @@
-"""Rewrites of a quantised detector that change no value, and avoid onnxruntime's slow kernels."""
+"""Rewrites of a quantised detector that avoid onnxruntime's slow kernels."""
 
 from collections.abc import Collection
 
 import numpy as np
 import onnx
 
-from onnxpost.model.prune import prune
 from onnxpost.model.structure import attributes_of, declared_shape
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.quantising.layers import store, weights_of
 
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]  # in which onnxruntime convolves
+# A gate that rises straight from -2.65 to 2.65 is nearest to a SiLU's. Later layers mind the rest.
+_HARD_REACH, _HARD_ERROR, _FIRST_SILUS = 2.65, 0.14, 2
 _NEAREST = {
     "mode": b"nearest",
     "coordinate_transformation_mode": b"asymmetric",
@@ -18,7 +19,29 @@ _NEAREST = {
 }
 
 
+def straighten_silus(view: GraphView, in_8_bits: Collection[str], on_bytes: bool) -> None:
+    """Make hard swishes of the first SiLUs, where the two are within about one 8-bit step.
+
+    A sigmoid is looked up byte by byte, and the first maps are the largest. A hard sigmoid only
+    clips the bytes. It gives the same values whether it is written so or as the usual operator.
+    """
+    sigmoids = [n for n in view.graph.node if n.op_type == "Sigmoid" and n.name in in_8_bits]
+    for sigmoid in sigmoids[:_FIRST_SILUS]:
+        source, (quantiser,) = view.source(x := sigmoid.input[0]), view.readers(sigmoid.output[0])
+        step, zero = (view.scalar(source.input, at) for at in (1, 2))
+        (gate,) = view.readers(quantiser.output[0])
+        is_silu = [(n.op_type, x in n.input) for n in view.readers(gate.output[0])] == [("Mul", 1)]
+        if is_silu and _HARD_ERROR <= step <= 1 and (reach := round(_HARD_REACH / step)) <= zero:
+            view.become(sigmoid, "HardSigmoid", x, alpha=0.5 / reach / step, beta=0.5)
+            quantiser.input[1] = gate.input[1] = store(view, np.array(0.5 / reach, np.float32))
+            if on_bytes:
+                low, high = (store(view, np.array(zero + n, np.uint8)) for n in (-reach, reach))
+                view.become(quantiser, "Clip", source.input[0], low, high)
+                gate.input[2] = low
+
+
 def suit_the_cpu(model: onnx.ModelProto, in_8_bits: Collection[str]) -> None:
+    """These rewrites change no value, but they would take the detector off an accelerator."""
     view, typed = GraphView(model.graph, "int8"), onnx.shape_inference.infer_shapes(model).graph
     shapes = {value.name: declared_shape(value)[1:] for value in typed.value_info}
     for node in [n for n in model.graph.node if n.name in in_8_bits]:
@@ -28,7 +51,6 @@ def suit_the_cpu(model: onnx.ModelProto, in_8_bits: Collection[str]) -> None:
                 _convolve_pixel_pairs(view, node, height, width)
             case "Resize", [_, int(height), int(width), _, *new] if new == [2 * height, 2 * width]:
                 _copy_whole_cells(view, node, height, width)
-    prune(model.graph)
 
 
 def _convolve_pixel_pairs(view: GraphView, conv: onnx.NodeProto, height: int, width: int) -> None:

@@ -18,7 +18,7 @@ from tests.support.helpers import session
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 1, 3, 16, 24)).astype(np.float32) / 255
 
 
-def small_network(side=3, pad=1):
+def small_network(side=3, pad=1, gain=12):
     """SiLU, a hard swish, an upsampling and a Concat, and then logits."""
     rng, shape = np.random.default_rng(1), PIXELS.shape[1:]
     graph = helper.make_graph([], "net", [helper.make_tensor_value_info("x", 1, shape)], [])
@@ -32,7 +32,7 @@ def small_network(side=3, pad=1):
         stored = number(weights), number(rng.normal(0, 0.3, 8))
         return view.add("Conv", x, *stored, pads=[pad] * 4, strides=[stride] * 2)
 
-    x = conv("x", 3, side, pad, 2, gain=12)
+    x = conv("x", 3, side, pad, 2, gain=gain)
     fine = view.add("Mul", x, view.add("Sigmoid", x))
     x = conv(fine, 8, 3, 1, 2)
     gate = view.add("Clip", view.add("Add", x, number(3)), number(0), number(6))
@@ -61,7 +61,7 @@ def test_it_is_standard_qdq_and_close_to_float():
     model, _ = in_int8(original := small_network())
     onnx.checker.check_model(model, full_check=True)
     assert [each.domain for each in model.opset_import] == [""]
-    assert "Div" not in {node.op_type for node in model.graph.node}
+    assert not {"Div", "HardSigmoid"} & {node.op_type for node in model.graph.node}
     view = GraphView(model.graph)
     assert view.source("y").op_type == "Sigmoid"  # the decoding is not rounded
     assert 0 < abs(outputs(model) - outputs(original)).mean() < 0.01
@@ -100,8 +100,11 @@ def test_the_bias_makes_up_for_rounded_weights():
 
 @pytest.mark.parametrize(("side", "pad"), [(3, 1), (6, 2), (7, 3)])
 def test_the_quicker_kernels_change_no_value(side, pad):
-    plain, quick = (in_int8(small_network(side, pad), fuse=fuse)[0] for fuse in (False, True))
-    assert "Resize" not in {node.op_type for node in quick.graph.node}
+    original = small_network(side, pad, gain=40)
+    plain, quick = (in_int8(original, fuse=fuse)[0] for fuse in (False, True))
+    assert {"Resize", "HardSigmoid"} <= {node.op_type for node in plain.graph.node}
+    assert not {"Resize", "HardSigmoid"} & {node.op_type for node in quick.graph.node}
+    assert abs(outputs(plain) - outputs(original)).mean() < 0.02
     assert [16, 12, side] in [t.dims[:3] for t in quick.graph.initializer]
     assert np.array_equal(outputs(plain), outputs(quick))
 
