@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from onnxpost.workflows.run import ImageReport as ImageReport
     from onnxpost.workflows.run import run as run
     from onnxpost.workflows.splice import splice as splice
+    from onnxpost.workflows.split import Halves as Halves
+    from onnxpost.workflows.split import split as split
     from onnxpost.workflows.tune import Tuning as Tuning
     from onnxpost.workflows.tune import tune as tune
     from onnxpost.workflows.verify import verify as verify
@@ -58,6 +60,7 @@ _EXPORTS = {
     "workflows.inspect": ["Inspection", "inspect"],
     "workflows.run": ["ImageReport", "run"],
     "workflows.splice": ["splice"],
+    "workflows.split": ["Halves", "split"],
     "workflows.tune": ["Tuning", "tune"],
     "workflows.verify": ["verify"],
 }

@@ -11,7 +11,19 @@ from typing import Annotated
 
 import typer
 
-from onnxpost.cli import attach, chain, demo, diff, dump, evaluate, inspect, run, tune, verify
+from onnxpost.cli import (
+    attach,
+    chain,
+    demo,
+    diff,
+    dump,
+    evaluate,
+    inspect,
+    run,
+    split,
+    tune,
+    verify,
+)
 from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
@@ -26,6 +38,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command(cls=GroupedCommand)(inspect.inspect)
 app.command(cls=GroupedCommand, epilog=attach.EXAMPLES)(attach.attach)
+app.command(cls=GroupedCommand, epilog=split.EXAMPLES)(split.split)
 app.command(cls=GroupedCommand)(chain.chain)
 app.command()(verify.verify)
 app.command()(run.run)

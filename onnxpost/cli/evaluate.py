@@ -8,7 +8,7 @@ import onnxpost
 from onnxpost.cli.describe import option_fields
 from onnxpost.cli.flags import AsJson, HeadFlag, NamesFlag, OutputsFlag, split_list, with_options
 from onnxpost.cli.output import say, say_fields, say_json, say_table
-from onnxpost.cli.run import ProviderFlag
+from onnxpost.cli.run import NetworkFlag, ProviderFlag
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
     folder: ImagesFlag = None,
     labels: LabelsFlag = None,
+    network: NetworkFlag = None,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="MODEL", help="Exit with 1 if AP is below this model's beyond noise."),
@@ -73,6 +74,7 @@ def evaluate(
         model,
         folder,
         labels,
+        network=network,
         baseline=baseline,
         min_ap=min_ap,
         split=split,

@@ -16,11 +16,15 @@ if TYPE_CHECKING:
 
 Threshold = Annotated[str | None, typer.Option(metavar="NUMBER", help="For a --tunable model.")]
 ProviderFlag = Annotated[list[str] | None, PROVIDER_OPTION]
+NetworkFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The network, if the model is from split.")
+]
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="A model that attach or chain wrote.")],
+    model: Annotated[Path, typer.Argument(help="A model that attach, chain or split wrote.")],
     images: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
+    network: NetworkFlag = None,
     draw: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save pictures of the detections here.")
     ] = None,
@@ -39,7 +43,13 @@ def run(
         warnings.filterwarnings("ignore", module="PIL")  # about large photos and odd metadata
         warnings.filterwarnings("ignore", category=IncompleteWarning)  # each image says so below
         reports = onnxpost.run(
-            model, images, draw=draw, progress=True, providers=provider, **thresholds
+            model,
+            images,
+            network=network,
+            draw=draw,
+            progress=True,
+            providers=provider,
+            **thresholds,
         )
     if as_json:
         say_json({"images": reports})

@@ -13,9 +13,10 @@ from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.preparer import Preparer
 from onnxpost.inference.result import Result
 from onnxpost.model.interface import USUAL_SIZE, class_names, image_input, threshold_feeds
-from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.load import ModelSource
 from onnxpost.model.runtime import Provider, Session, SessionOptions, Tensors
 from onnxpost.model.structure import all_nodes
+from onnxpost.rewrite.splicing.pair import load_whole
 from onnxpost.spec.options import COMPLETE_OUTPUT, Options
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.spec.schema import given
@@ -27,10 +28,11 @@ _MOST_SIZES_WAITING = 4  # only images of one size share a batch
 
 
 class Detector:
-    """Runs a model that `attach` or `chain` wrote. Load it once, and call it on images.
+    """Runs a model that `attach`, `chain` or `split` wrote. Load it once, and call it on images.
 
     Args:
         model: The model, as a path or a ModelProto.
+        network: The network that `split` wrote, if `model` is its post-processing.
         score: With `iou` and `sigma`, the thresholds to use in a model that is tunable.
         threads: How many threads onnxruntime uses; 0 lets it choose.
         providers: onnxruntime's execution providers, best first, as in ["cuda"] or
@@ -50,6 +52,7 @@ class Detector:
         self,
         model: ModelSource,
         *,
+        network: ModelSource | None = None,
         score: float | None = None,
         iou: float | None = None,
         sigma: float | None = None,
@@ -57,7 +60,7 @@ class Detector:
         providers: str | Sequence[Provider] | None = None,
         session_options: SessionOptions | None = None,
     ) -> None:
-        loaded = load_model(model)
+        loaded = load_whole(model, network)
         self.recipe = _runnable_recipe(loaded)
         self.names = class_names(loaded)
         self._image = None if self.recipe.options.preprocess else image_input(loaded)
@@ -131,7 +134,7 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
     if recipe.options.standalone:
         raise OnnxpostError(
             "this model is the post-processing alone and takes no image: attach to the detector "
-            "without --standalone, and give that model"
+            "without --standalone, or use `split`"
         )
     if recipe.head.has("angle") and recipe.options.fit == "stretch":
         raise OnnxpostError(

@@ -20,11 +20,40 @@ if TYPE_CHECKING:
     import onnx
 
 RECIPE_KEY = "onnxpost.recipe"
+# The class names as a JSON array, by label. The key `names` is a Python literal.
+NAMES_KEY = "onnxpost.names"
+# The input, (height, width), of a post-processing from `split` that takes frames of any size.
+FRAME_SIZE_INPUT = "frame_size"
 RECIPE_VERSION = 2
 # What 0.1 wrote for Ultralytics' predictor, but for `imgsz`, which may be the detector's own.
 _KEYS_OF_0_1 = ("stride", "batch", "channels", "end2end", "task", "kpt_shape")
 # 0.1 ended the name of a tagged tensor in its tag.
 _TAGGED_IN_0_1 = re.compile(r"onnxpost/(?:.+/fuse/|select/)?(\w+?)(?:_\d+)?")
+
+Cut = Literal["layers", "decoded"]
+InputType = Literal["float", "int8", "uint8"]
+
+
+class Split(Schema):
+    """Where `split` cut the detector, and in what form the post-processing takes its tensors."""
+
+    cut: Cut = "decoded"
+    inputs: InputType = "float"
+    channels_last: bool = False
+    # For each tensor at the cut, its name as an output of the network.
+    tensors: dict[str, str] = Field(default_factory=dict)
+
+    def is_quantised(self, kind: str) -> bool:
+        """Whether a tensor comes in 8 bits, by NumPy's letter for its kind. Indices do not."""
+        return self.inputs != "float" and kind == "f"
+
+    def is_channels_last(self, rank: int) -> bool:
+        return self.channels_last and rank == 4
+
+
+def quantisation_inputs(name: str) -> tuple[str, str]:
+    """The names of the two scalars that come with an integer input."""
+    return f"{name}_scale", f"{name}_zero_point"
 
 
 class Recipe(Schema):
@@ -37,6 +66,7 @@ class Recipe(Schema):
     options: Options
     renamed: dict[str, str] = Field(default_factory=dict)  # tensors whose names ours took
     chain: Chain | None = None  # of a two-stage detector, whose original is its backbone
+    split: Split | None = None  # of a post-processing that `split` wrote
     names: dict[int, str] | None = None  # of the classes, where the user gave them
     # The original's metadata that ours replaced. None stands for a key that it did not have.
     replaced_metadata: dict[str, str | None] = Field(default_factory=dict)
@@ -56,6 +86,12 @@ class Recipe(Schema):
     def drops_empty(self) -> bool:
         """Whether a box with no area on the frame is dropped."""
         return self.options.preprocess and self.version > 1 and not self.chain
+
+    @property
+    def fixes_detector(self) -> bool:
+        """Whether a dynamic detector is given a length for each axis."""
+        sized = self.options.size is not None and self.options.batch != "any"
+        return self.options.portable or bool(self.split and (self.split.cut == "layers" or sized))
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)

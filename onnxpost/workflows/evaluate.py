@@ -27,6 +27,7 @@ from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Provider
 from onnxpost.rewrite.splicing.classes import with_class_numbers
+from onnxpost.rewrite.splicing.pair import load_whole
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
@@ -72,6 +73,7 @@ def evaluate(
     images: PathLike | None = None,
     labels: PathLike | None = None,
     *,
+    network: ModelSource | None = None,
     baseline: ModelSource | None = None,
     min_ap: float | None = None,
     split: str | None = None,
@@ -94,6 +96,7 @@ def evaluate(
         images: The folder of images. It is not needed with a data.yaml.
         labels: A data.yaml, a COCO JSON file, or a folder of YOLO or Pascal VOC files. It is not
             needed if the labels are in `images`.
+        network: The network that `split` wrote, if `model` is its post-processing.
         baseline: An earlier model. A box AP below its own, beyond noise, is among the `failures`.
         min_ap: A box AP below this is among the `failures`.
         split: Which part of a divided data set to use. The default is "val".
@@ -114,10 +117,11 @@ def evaluate(
     choices, files = checked_choices(options), LabelFiles(images, labels, split, skip_missing)
     if min_ap is not None and not 0 <= min_ap <= 1:
         raise OnnxpostError(f"--min-ap is {min_ap:g} but should be a fraction, as 0.35")
-    sources = [model] if baseline is None else [model, baseline]
+    sources = [each for each in (model, network, baseline) if each is not None]
     inputs = [path for source in sources for path in files_of(source)] + files_among(head, names)
     check_destinations([save, plot], inputs + files.inputs())
-    subject, *others = _subjects([*map(load_model, sources)], head, outputs, names, choices, files)
+    models = [load_whole(model, network), *([] if baseline is None else [load_model(baseline)])]
+    subject, *others = _subjects(models, head, outputs, names, choices, files)
 
     def start(subject: _Subject) -> tuple[Detector, Task]:
         detector = Detector(subject.model, providers=providers, **subject.thresholds)

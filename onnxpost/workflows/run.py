@@ -40,6 +40,7 @@ def run(
     model: ModelSource,
     images: ImageSource | Iterable[ImageSource],
     *,
+    network: ModelSource | None = None,
     draw: PathLike | None = None,
     progress: bool = False,
     score: float | None = None,
@@ -51,18 +52,24 @@ def run(
     """Detect in many images. One that cannot be read gets an `error`, and the rest go on.
 
     Args:
-        model: A model that `attach` or `chain` wrote.
+        model: A model that `attach`, `chain` or `split` wrote.
         images: Files, folders, Pillow images, or arrays in the format that the model takes.
         draw: A folder in which to save each image with its detections drawn on it.
         progress: Whether to show a progress bar.
-        score: This and the other keywords are those of `Detector`.
+        network: This and the other keywords are those of `Detector`.
 
     >>> (report,) = onnxpost.run("detector.onnx", "photo.jpg")
     >>> report.image, report.error
     ('photo.jpg', None)
     """
     detector = Detector(
-        model, score=score, iou=iou, sigma=sigma, threads=threads, providers=providers
+        model,
+        network=network,
+        score=score,
+        iou=iou,
+        sigma=sigma,
+        threads=threads,
+        providers=providers,
     )
     folder = None if draw is None else Path(draw)
     jobs = list(named_images(images, skip=folder))

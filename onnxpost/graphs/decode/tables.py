@@ -1,6 +1,7 @@
 """Reading a detector's output as a table of anchors, touching as little of it as possible."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -31,10 +32,17 @@ class Table(Protocol):
 
 
 class DenseTable:
-    """A table over a tensor that exists whole. It is never transposed or copied."""
+    """A table over a tensor that exists whole. It is never transposed or copied.
 
-    def __init__(self, tensor: Value, axes: Axes, width: int) -> None:
-        self.graph, self._tensor = tensor.graph, tensor.astype(np.float32)
+    An 8-bit tensor comes with a `quantisation`, its scale and its zero point. Its columns are then
+    compared as integers, and only the results and the chosen rows are converted.
+    """
+
+    def __init__(
+        self, tensor: Value, axes: Axes, width: int, quantisation: Sequence[Value] = ()
+    ) -> None:
+        self.graph, self._quantisation = tensor.graph, quantisation
+        self._tensor = tensor if quantisation else tensor.astype(np.float32)
         self._axes, self._width = axes, width
         self._columns_last = "C" not in axes[:-1]
         self.batch: Size = tensor.size(0) if "B" in axes else 1
@@ -61,11 +69,13 @@ class DenseTable:
         else:
             table = self._shaped(self.batch * self._stacked, self._width, self._cells)
         if count == 1 and self._columns_last:
-            return self._column(columns.start)
+            return self._real(self._column(columns.start))
         mask = np.zeros(self._width, np.float32)
         mask[columns] = 1
         if count == 1:
-            bound = table[:, columns]
+            bound = self._real(table[:, columns])
+        elif self._quantisation:
+            bound = self._real(self._largest_integer(table, columns))
         elif self._columns_last and (signed or count == self._width):
             # NaN can hide the maximum; the sum brings it to light.
             part = table[:, :, columns]
@@ -92,6 +102,22 @@ class DenseTable:
         return (best + means * 0).reshape(self.batch, self.anchors)
 
     def rows(self, image: Size, anchors: Value) -> Value:
+        return self._real(self._stored_rows(image, anchors))
+
+    def _real(self, x: Value) -> Value:
+        return x.graph.op("DequantizeLinear", x, *self._quantisation) if self._quantisation else x
+
+    def _largest_integer(self, table: Value, columns: slice) -> Value:
+        if self._columns_last:
+            return self.graph.op_on_axes("ReduceMax", table[:, :, columns], [2], keepdims=0)
+        # onnxruntime cancels the Transposes, and pools with vector instructions. That is 20x as
+        # fast as its ReduceMax over this axis.
+        planes = self._tensor.reshape(table.size(0), self._width, 1, self._cells)[:, columns]
+        window = [columns.stop - columns.start, 1]
+        pooled = self.graph.op("MaxPool", planes.transpose(0, 3, 1, 2), kernel_shape=window)
+        return pooled.transpose(0, 2, 3, 1)
+
+    def _stored_rows(self, image: Size, anchors: Value) -> Value:
         if self._axes == "BNC" and self._stacked == 1 and isinstance(image, Value):
             # The tables of a level share these places, and need no lengths.
             places = anchors[:, None] * [0, 1] + image.reshape(-1, 1) * [1, 0]

@@ -10,11 +10,12 @@ A cell is one position of a feature map. A dense tensor is one that is computed 
    expressions only at the candidates' cells (`targets`).
 5. The detector's nodes that nothing reads any more are removed.
 
-`end_to_end` comes before all that for heads that end in TopK.
+`end_to_end` comes before all that for heads that end in TopK. `split` takes the same steps on the
+nodes after the network, whose outputs are then the only dense maps.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -27,7 +28,8 @@ from onnxpost.heads import Head
 from onnxpost.model.operators import CONVOLUTIONS
 from onnxpost.model.prune import freeze, prune
 from onnxpost.model.runtime import RuntimeRefusal
-from onnxpost.model.structure import inlined, tensor_names
+from onnxpost.model.structure import declared_shape, inlined, tensor_names
+from onnxpost.model.tensors import Watcher
 from onnxpost.rewrite.axes import CannotRewrite
 from onnxpost.rewrite.fusing.costs import fusing_pays
 from onnxpost.rewrite.fusing.expressions import DenseChannels
@@ -39,6 +41,7 @@ from onnxpost.rewrite.fusing.tensor_info import TensorInfo, measure_tensors
 from onnxpost.rewrite.fusing.trace import traceable
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.received import Received
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.recipe import Recipe
 
@@ -95,8 +98,31 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     return fused, Fusion(len(gone), convolutions, chosen.left)
 
 
+def for_candidates(
+    detector: BareDetector, recipe: Recipe, decoding: onnx.ModelProto
+) -> onnx.ModelProto:
+    """The post-processing of `split`, which runs as much of `decoding` as it can on candidates."""
+    assert recipe.split is not None
+    read, is_plain = None, recipe.split.inputs == "float" and not recipe.split.channels_last
+    feeds = {value.name: value for value in decoding.graph.input}
+    is_fixed = all(isinstance(n, int) for value in feeds.values() for n in declared_shape(value))
+    if is_fixed and not recipe.options.fixed_shapes and (decoding.graph.node or not is_plain):
+        seen = Watcher(detector.model, [], list(feeds))(detector.probe.samples[0].feeds)
+        found = measure_tensors(decoding, traceable(decoding.graph, recipe.outputs), [seen])
+        chosen = plan(decoding, found, recipe.head, recipe.outputs)
+        read = partial(_make_tables, chosen, found, recipe)
+    post = build(detector, recipe, read, decoding)
+    prune(post.graph)
+    return post
+
+
 def _make_tables(
-    chosen: Plan, found: TensorInfo, recipe: Recipe, head: Head, tensors: Sequence[Value]
+    chosen: Plan,
+    found: TensorInfo,
+    recipe: Recipe,
+    head: Head,
+    tensors: Sequence[Value],
+    received: Mapping[str, Received],
 ) -> list[Table]:
     graph, tables = tensors[0].graph, dense_tables(head, tensors)
     groups = defaultdict[tuple[int, Hashable], dict[int, IndexMap]](dict)
@@ -105,7 +131,7 @@ def _make_tables(
             anchors = tuple(segment.columns.shape[1] for segment in index_map.segments)
             groups[output // len(head.tensors), (index_map.cell_order, anchors)][output] = index_map
     with graph.scope(SCOPE):
-        maps = Maps(graph, found, chosen.exprs, recipe.spliced_name)
+        maps = Maps(graph, found, chosen.exprs, recipe.spliced_name, received)
         for expr in (expr for expr in chosen.exprs if isinstance(expr, DenseChannels)):
             maps.add(expr, AllCells(maps, expr.grid).read(expr.source))
         for (level, _), index_maps in groups.items():

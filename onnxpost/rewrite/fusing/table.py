@@ -18,7 +18,7 @@ from onnxpost.rewrite.fusing.expressions import (
     spatial_convolutions,
     split_increasing,
 )
-from onnxpost.rewrite.fusing.index_map import IndexMap, Segment
+from onnxpost.rewrite.fusing.index_map import Columns, IndexMap, Segment
 from onnxpost.rewrite.fusing.targets import (
     AllCells,
     Maps,
@@ -99,6 +99,10 @@ class FusedTable:
     def _largest(self, segment: Segment, span: slice) -> Value:
         logits, steps = split_increasing(segment.columns[0, :, span])
         (stacked, count), inner = logits.shape, segment.adjacent_anchors
+        if (bounds := self._of_inputs(logits)) is not None:
+            runs = [ops.stack(bounds[at : at + inner], 2) for at in range(0, stacked, inner)]
+            best = ops.concat(bounds if inner == 1 else runs, 1)
+            return apply_all(steps, best.reshape(self.batch, -1))
         best = AllCells(self.group.maps, segment.grid).read(logits.ravel())
         if count > 1:
             best = best.reshape(-1, count)
@@ -107,6 +111,16 @@ class FusedTable:
         if stacked > inner:
             best = best.reshape(self.batch, -1, stacked // inner, inner).transpose(0, 2, 1, 3)
         return apply_all(steps, best.reshape(self.batch, -1))
+
+    def _of_inputs(self, logits: Columns) -> list[Value] | None:
+        """A bound [B, cells] for each row of `logits`, if each is a run of an input's channels."""
+        bounds = []
+        for row in logits:
+            expr, span = row[0].expr, slice(row[0].index, row[0].index + len(row))
+            if expr not in self.group.maps.inputs or [*expr.columns[span]] != [*row]:
+                return None
+            bounds.append(self.group.maps.inputs[expr].upper_bound(span, signed=True))
+        return bounds
 
 
 def _level_rows(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.value import Size, quotient, remainder
+from onnxpost.graphs.decode.tables import DenseTable
 from onnxpost.rewrite.axes import Side, dims_of, multiple
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
@@ -24,6 +25,7 @@ from onnxpost.rewrite.fusing.expressions import (
 )
 from onnxpost.rewrite.fusing.index_map import CellGrid, Columns
 from onnxpost.rewrite.fusing.tensor_info import TensorInfo
+from onnxpost.rewrite.splicing.received import Received
 
 _MOST_SLICES = 16
 
@@ -37,6 +39,7 @@ class Maps:
         info: TensorInfo,
         exprs: Sequence[Expression],
         rename: Callable[[str], str],
+        received: Mapping[str, Received],
     ) -> None:
         self.graph, self._info, self._rename = graph, info, rename
         self._sizes: dict[CellGrid, dict[str, Size]] = {}
@@ -45,6 +48,12 @@ class Maps:
         for expr in sorted(stored, key=lambda expr: not expr.is_map):
             table = self._from_map(expr) if expr.is_map else self._rearranged(expr)
             self.add(expr, table)
+        # The inputs of a post-processing are read where they lie, and not through `tables`.
+        self.inputs: dict[Expression, DenseTable] = {
+            expr: received[expr.name].cells(expr.width)
+            for expr in stored
+            if expr.is_map and expr.name in received
+        }
 
     def add(self, expr: DenseTensor | DenseChannels, values: Value) -> None:
         """Store an expression's values, which are ordered cell by cell."""
@@ -221,6 +230,8 @@ class SelectedCells(Target):
         self._dilations: dict[int, SelectedCells] = {}
 
     def look_up(self, expr: DenseTensor | DenseChannels) -> Value:
+        if expr in self.maps.inputs:
+            return self.maps.inputs[expr].rows(self._image, self._cells)
         table, plane = self.maps.tables[expr], expr.dims.replace("B", "")
         if not expr.dims and self.grid.varying("BHW"):
             return table  # one row, which broadcasts

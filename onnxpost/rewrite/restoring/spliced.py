@@ -23,8 +23,9 @@ _KEPT_OPTIONS = Options.with_role("threshold", "fit", "scaling")
 def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
     """The detector that `model` was made from, with its own inputs, outputs and metadata."""
     options = recipe.options
-    if recipe.chain or options.standalone or options.fuse:
-        how = next((f"--{n}" for n in ("standalone", "fuse") if getattr(options, n)), "chain")
+    ways: dict[str, object] = {"chain": recipe.chain, "split": recipe.split}
+    ways |= {"--standalone": options.standalone, "--fuse": options.fuse}
+    if how := next((name for name, was_used in ways.items() if was_used), None):
         raise OnnxpostError(
             f"onnxpost wrote this model with `{how}`, so it no longer holds the detector as it "
             "was. Start again from the original file"

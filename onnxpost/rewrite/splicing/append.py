@@ -1,11 +1,13 @@
 """Appending a built graph to a detector, which keeps its nodes, weights, opset and metadata."""
 
+import json
 from collections.abc import Iterable
 
 import onnx
 from onnx import helper
 
 from onnxpost.graphs import Graph
+from onnxpost.model.interface import class_names
 from onnxpost.model.structure import (
     FIRST_IR_WITH_OPTIONAL_INPUTS,
     all_graphs,
@@ -19,7 +21,7 @@ from onnxpost.model.structure import (
     upstream,
 )
 from onnxpost.rewrite.splicing.outputs import layout_metadata
-from onnxpost.spec.recipe import RECIPE_KEY, Recipe
+from onnxpost.spec.recipe import NAMES_KEY, RECIPE_KEY, Recipe
 
 
 def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
@@ -47,7 +49,8 @@ def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) 
     before = upstream(added, fed)
     # The inputs that we replace stay described, last, so that `restoring` can bring them back.
     graph.value_info.extend(value for value in graph.input if value.name in fed)
-    inputs = [value for value in graph.input if value.name not in fed]
+    ours = fed | {value.name for value in added.input}
+    inputs = [value for value in graph.input if value.name not in ours]
     frames = int(bool(fed))  # our first input then stands for all that are fed
     inputs = [*added.input[:frames], *inputs, *added.input[frames:]]
     for position, node in enumerate(n for n in added.node if before.intersection(n.output)):
@@ -84,6 +87,9 @@ def stamp(model: onnx.ModelProto, detector: onnx.ModelProto, recipe: Recipe) -> 
     """Give a model the detector's metadata and the recipe."""
     theirs = metadata_of(detector)
     ours = {"names": str(recipe.names)} if recipe.names else {}
+    if names := recipe.names or class_names(detector):
+        listed = [names.get(label, str(label)) for label in range(recipe.head.width("classes"))]
+        ours[NAMES_KEY] = json.dumps(listed, ensure_ascii=False)
     ours |= layout_metadata(detector, recipe)
     replaced = {key: theirs.get(key) for key, value in ours.items() if theirs.get(key) != value}
     stored = recipe.replace(replaced_metadata=replaced).model_dump_json()

@@ -1,58 +1,74 @@
 """Building what a recipe describes, on a detector or standing alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs import Graph, Value
+from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.builder import OLDEST_OPSET
+from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.decode.rows import InputSize
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables, described, detect
-from onnxpost.graphs.frames.preprocess import Placement
+from onnxpost.graphs.frames.preprocess import Placement, place
 from onnxpost.graphs.masks.prototypes import prototype_masks
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.heads import Head, Tensor
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import ImageInput, dtype_of, image_input
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.rewrite.splicing.append import append, stamp
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
 from onnxpost.rewrite.splicing.original import publish_original
 from onnxpost.rewrite.splicing.outputs import publish
+from onnxpost.rewrite.splicing.received import Received, receive
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
-from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.recipe import FRAME_SIZE_INPUT, Recipe
 from onnxpost.spec.tiles import RAW_SCORES
 
-TableReader = Callable[[Head, Sequence[Value]], list[Table]]
+TableReader = Callable[[Head, Sequence[Value], Mapping[str, Received]], list[Table]]
 
 
 def build(
-    detector: BareDetector, recipe: Recipe, read: TableReader = dense_tables
+    detector: BareDetector,
+    recipe: Recipe,
+    read: TableReader | None = None,
+    decoding: onnx.ModelProto | None = None,
 ) -> onnx.ModelProto:
     """The finished model. `read` makes the tables of the tensors that the recipe names.
 
-    With `--tile` this is the model for one tile, which `with_tiles` completes.
+    With `--tile` this is the model for one tile, which `with_tiles` completes. For `split`, it is
+    built on the detector's `decoding` alone. `--standalone` is the case in which that is empty.
     """
     options, head = recipe.options.of_a_tile, recipe.head
-    graph = Graph(max(opset_of(detector.model), OLDEST_OPSET))
-    declare = graph.input if options.standalone else graph.existing
+    graph = Graph(max(opset_of(decoding or detector.model), OLDEST_OPSET))
     shapes = {
         name: _shape(detector, name, tensor) for tensor, name in described(head, recipe.outputs)
     }
+    cut: dict[str, Any] = {name: (shapes[name], detector.probe.dtype(name)) for name in shapes}
+    if not options.standalone:
+        given = decoding.graph.input if decoding else ()
+        cut = {v.name: cut.get(v.name, (declared_shape(v), dtype_of(v))) for v in given}
+    received = {name: receive(graph, recipe, name, *form) for name, form in cut.items()}
     tensors = [
-        declare(recipe.spliced_name(name), shape, detector.probe.dtype(name))
+        received[name].whole
+        if name in received
+        else graph.existing(recipe.spliced_name(name), shape, detector.probe.dtype(name))
         for name, shape in shapes.items()
     ]
     placement = None
     if options.preprocess:
         image = canvas_input(detector.model, options)
-        pixels, placement = declare_frames(graph, image, options)
-        graph.output(recipe.spliced_name(image.name), pixels)
+        if decoding:
+            placement = _declare_frame_size(graph, image, options)
+        else:
+            pixels, placement = declare_frames(graph, image, options)
+            graph.output(recipe.spliced_name(image.name), pixels)
         size: InputSize = placement.canvas
     else:
         by_level = head.priors and options.top_k and options.top_k_per == "level"
@@ -60,7 +76,8 @@ def build(
     params = declare_params(graph, options, placement)
     if placement and recipe.drops_empty:
         params = replace(params, region=placement.region)
-    detections = detect(head, read(head, tensors), params, size, placement)
+    tables = read(head, tensors, received) if read else dense_tables(head, tensors)
+    detections = detect(head, tables, params, size, placement)
     if size and head.has("coefficients"):
         canvas = placement or Placement.filling(graph, size)
         detections["prototypes"] = tensors[-1].astype(np.float32)
@@ -75,9 +92,21 @@ def build(
     if options.standalone:
         model = graph.to_model()
     else:
-        model = append(upgrade(detector.model), graph, recipe.renamed)
-    stamp(model, detector.model, recipe.replace(tags=graph.tags) if options.fuse else recipe)
+        model = append(decoding or upgrade(detector.model), graph, recipe.renamed)
+    tagged = read or options.fuse
+    stamp(model, detector.model, recipe.replace(tags=graph.tags) if tagged else recipe)
     return model
+
+
+def _declare_frame_size(graph: Graph, image: ImageInput, options: Options) -> Placement:
+    """Where frames lie on the canvas, if the app has put them there."""
+    with graph.scope("place"):
+        sides: tuple[Size, Size] | None = options.frame
+        if sides is None:
+            given = ops.maximum(graph.input(FRAME_SIZE_INPUT, [2], np.int64), 1)  # 0 would divide
+            sides = given[:1], given[1:]
+        placement = place(graph, sides, image.size, options)
+    return placement.stretched() if image.ignores_padding else placement
 
 
 def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSize:
@@ -90,8 +119,8 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
         )
     if image.fixed_size:
         return image.size
-    if recipe.options.standalone and recipe.options.size:
-        return recipe.options.size
+    if recipe.split or (recipe.options.standalone and recipe.options.size):
+        return recipe.options.size or image.size
     if recipe.options.standalone:
         given = graph.input(SIZE_INPUT, [2], np.int64)
         return given[:1], given[1:]

@@ -1,0 +1,133 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import onnxpost
+from onnxpost.cli import flags
+from onnxpost.cli.describe import describe_head, describe_options, unused_field
+from onnxpost.cli.output import say, say_fields, say_json
+from onnxpost.errors import shape_text
+from onnxpost.spec.flags import spelled_value
+
+if TYPE_CHECKING:
+    import onnx
+
+    from onnxpost.workflows.split import Halves
+
+EXAMPLES = """\b
+Examples:
+  onnxpost split yolov8n.onnx --network npu.onnx -o post.onnx --inputs int8 --frame 1080,1920
+  onnxpost split with_nms.onnx --network bare.onnx --cut decoded
+"""
+
+
+@flags.with_options
+def split(
+    model: Annotated[Path, typer.Argument(help="The exported detector.")],
+    network: Annotated[Path, typer.Option(metavar="FILE", help="The network to write.")],
+    output: Annotated[Path | None, flags.output_flag("The post-processing to write.")] = None,
+    cut: Annotated[
+        str,
+        typer.Option(metavar="layers|decoded", help="After the last weights, or before any NMS."),
+    ] = "layers",
+    inputs: Annotated[
+        str, typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
+    ] = "float",
+    channels_last: Annotated[
+        bool, typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
+    ] = False,
+    head: flags.HeadFlag = "auto",
+    outputs: flags.OutputsFlag = None,
+    names: flags.NamesFlag = None,
+    images: flags.PhotosFlag = None,
+    stored: flags.OptionsFlag = None,
+    expect: flags.ExpectFlag = None,
+    labels: flags.LabelsFlag = None,
+    verify: flags.VerifyFlag = True,
+    as_json: flags.AsJson = False,
+    **options: Any,
+) -> None:
+    """Write a detector's network for an NPU, and a post-processing model for the CPU.
+
+    The two are verified together. The report says how frames must be prepared for the network.
+    """
+    form: dict[str, Any] = {"cut": cut, "inputs": inputs, "channels_last": channels_last}
+    result = onnxpost.split(
+        model,
+        network,
+        output,
+        head=head,
+        outputs=flags.split_list(outputs),
+        names=names,
+        images=images,
+        expect=expect,
+        labels=labels,
+        verify=verify,
+        options=stored,
+        **form,
+        **options,
+    )
+    recipe, confirmation = result.recipe, result.prepared.exported.recognition.confirmation
+    if as_json:
+        report: dict[str, Any] = {"network": network, "output": output, "recipe": recipe}
+        report |= {"preparation": _preparation(result), "confirmation": confirmation}
+        say_json(
+            report | {"verification": result.verification, "quantisation": result.quantisation}
+        )
+        return
+    say_fields(
+        [
+            ("Model", result.prepared.restored.notes),
+            ("Head", describe_head(recipe.head.name, recipe.head.known_classes)),
+            *confirmation.fields(),
+            ("Int8", list(result.quantisation.lines()) if result.quantisation else []),
+            ("Prepare", _preparation(result)),
+            ("Network", [*map(_described, result.network.graph.output)]),
+            ("Post takes", [*map(_described, result.post.graph.input)] if result.post else []),
+            ("NMS", [describe_options(recipe.options)] if result.post else []),
+            unused_field(options, recipe.options),
+        ]
+    )
+    say("Not verified" if result.verification is None else result.verification)
+    say(f"Wrote {network}" + (f" and {output}" if output else ""))
+
+
+def _described(value: "onnx.ValueInfoProto") -> str:
+    from onnxpost.model.interface import dtype_of
+    from onnxpost.model.structure import declared_shape
+
+    return f"{value.name}: {dtype_of(value)} {shape_text(declared_shape(value))}"
+
+
+def _preparation(result: "Halves") -> list[str]:
+    """The steps from a frame to the network's inputs."""
+    from onnxpost.model.interface import image_input
+    from onnxpost.reference.frames.preprocess import Placement
+
+    options = result.recipe.options
+    if (image := image_input(result.network, options.size)) is None:
+        return []
+    height, width = image.size
+    resize = f"by min({width} / width, {height} / height), and round its sides"
+    where = "at the top left" if options.fit == "corner" else "at (gap // 2) on each axis"
+    if options.frame:
+        rows, columns = (placed := Placement.of(options.frame, image.size, options.fit)).region
+        resize = "to {1}x{0}".format(*placed.size)
+        where = f"at x {columns.start}, y {rows.start}"
+    steps = [
+        f"Resize the frame {resize} (bilinear)",
+        f"Put it {where} of a canvas of {width}x{height}, filled with "
+        + spelled_value(options.fill_colour),
+    ]
+    if options.fit == "stretch":
+        steps = [f"Stretch the frame to {width}x{height} (bilinear)"]
+    mean, std = spelled_value(options.mean), spelled_value(options.std)
+    grey = ", and take its luma" if image.grey else ""
+    steps.append(f"In {options.channels.upper()} order, subtract {mean} and divide by {std}{grey}")
+    steps.append(f"Feed it as {image.name}: {image.dtype} {shape_text(image.shape)}")
+    for extra in image.extras:
+        value = spelled_value(extra.row(height, width))
+        value = "1 on the frame and 0 on the padding" if extra.role == "mask" else value
+        steps.append(f"Feed {extra.name}: {value}")
+    return steps

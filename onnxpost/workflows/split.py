@@ -1,0 +1,168 @@
+"""Split a detector into a network for an NPU and a post-processing for the CPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
+
+import onnx
+
+from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.checks.swap import check_swap
+from onnxpost.check.verification.report import Verification
+from onnxpost.errors import OnnxpostError
+from onnxpost.heads import HeadSource
+from onnxpost.heads.decision import GIVE_EVIDENCE
+from onnxpost.heads.verdict import UndecidedHead
+from onnxpost.model.load import ModelSource
+from onnxpost.model.save import save_model
+from onnxpost.rewrite.fusing import for_candidates
+from onnxpost.rewrite.fusing.end_to_end import before_top_k
+from onnxpost.rewrite.splicing.cut import decoding_of, network_of, with_cut
+from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
+from onnxpost.rewrite.splicing.pair import to_verify
+from onnxpost.rewrite.splicing.recipe import checked_choices, refuse_unmappable
+from onnxpost.spec.flags import as_flags
+from onnxpost.spec.keywords import OptionKeywords
+from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options, flag_of
+from onnxpost.spec.recipe import Cut, InputType, Recipe, Split
+from onnxpost.utils.files import PathLike
+from onnxpost.workflows.attach import prepare_to_build
+from onnxpost.workflows.option_files import OptionsSource, with_stored_options
+from onnxpost.workflows.prepare import Images, Prepared
+from onnxpost.workflows.quantise import Quantisation, quantise
+from onnxpost.workflows.save import save_if_verified
+
+# The options of `attach` that `split` has no use for, and why.
+NOT_FOR_SPLIT = {
+    "fuse": "the NPU computes every layer",
+    "tile": "the network runs once a frame",
+    "standalone": "the post-processing stands alone anyway",
+    **dict.fromkeys(
+        ["preprocess", "pixels", "yuv", "pitch", "rotate"], "the app or the NPU prepares the frames"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Halves:
+    """What `split` made. `post` is None if only the network was asked for."""
+
+    network: onnx.ModelProto
+    post: onnx.ModelProto | None
+    recipe: Recipe
+    verification: Verification | None
+    quantisation: Quantisation | None
+    prepared: Prepared = field(repr=False)
+
+
+def split(
+    model: ModelSource,
+    network: PathLike | None = None,
+    output: PathLike | None = None,
+    *,
+    cut: Cut = "layers",
+    inputs: InputType = "float",
+    channels_last: bool = False,
+    head: HeadSource = "auto",
+    outputs: Sequence[str] | None = None,
+    names: Names | None = None,
+    images: Images = None,
+    expect: PathLike | None = None,
+    labels: PathLike | None = None,
+    verify: bool = True,
+    options: OptionsSource | None = None,
+    **keywords: Unpack[OptionKeywords],
+) -> Halves:
+    """Cut a detector's network off for an NPU, and make a post-processing model for its outputs.
+
+    Args:
+        model: The exported detector, as a path or a ModelProto. NMS inside it is removed.
+        network: Where to write the network, if anywhere.
+        output: Where to write the post-processing. With `network` and no `output`, there is none.
+        cut: "layers" ends the network at its last layers with weights, "decoded" before any NMS.
+        inputs: The type in which the NPU gives its outputs: "float", "int8" or "uint8".
+        channels_last: Whether it gives feature maps as [B, H, W, C].
+        head: This and the other keywords are those of `attach`.
+
+    The post-processing answers in the pixels of the frame, whose height and width it takes as the
+    input `frame_size` unless `frame` gives them. Nothing is written if the two fail verification.
+
+    >>> halves = onnxpost.split("yolov8n.onnx", inputs="int8", frame=(1080, 1920))
+    >>> len(onnxpost.Detector(halves.post, network=halves.network)("photo.jpg")) > 0
+    True
+    """
+    form = Split.parse({"cut": cut, "inputs": inputs, "channels_last": channels_last})
+    merged = with_stored_options(options, head=head, outputs=outputs, names=names, **keywords)
+    frame = _checked(merged, keywords, form).frame
+    has_post = output is not None or network is None
+    bare = merged | dict.fromkeys([*NOT_FOR_SPLIT, "frame"])
+    prepared = prepare_to_build(model, [network, output], options, bare, images, expect, labels)
+    detector, recipe = prepared.detector, prepared.recipe
+    if has_post:
+        recipe = _in_frames(prepared, frame)
+    if recipe.replace(split=form).fixes_detector:
+        fixed = with_fixed_shapes(detector.probe, recipe.options.replace(portable=True))
+        detector = replace(detector, model=fixed.model, probe=fixed)
+    if cut == "layers":
+        detector, recipe = before_top_k(detector, recipe)
+    quantisation = None
+    if recipe.options.int8:
+        detector, quantisation = quantise(detector, recipe, images, labels)
+    recipe = with_cut(detector.model, recipe, form)
+    assert recipe.split is not None
+    _refuse_shared_scale(recipe, recipe.split)
+    front = network_of(detector.model, recipe.split)
+    post = for_candidates(detector, recipe, decoding_of(detector.probe, front, recipe))
+    verification = verify_model(*to_verify(detector.probe, post, front)) if verify else None
+    if verification is not None:
+        check_swap(prepared.restored, verification)
+    save_if_verified(front, verification, network)
+    if output is not None:
+        save_model(post, output)
+    return Halves(front, post if has_post else None, recipe, verification, quantisation, prepared)
+
+
+def _checked(merged: Mapping[str, Any], typed: Mapping[str, Any], form: Split) -> Options:
+    """Refuse what cannot be split. Stored options of a single file are passed over instead."""
+    for name, reason in NOT_FOR_SPLIT.items():
+        value = (merged if name == "tile" else typed).get(name)
+        if value not in (None, Options.model_fields[name].default):
+            raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
+    options = Options.parse(
+        checked_choices({name: merged.get(name) for name in ("frame", "fit", "batch", "layout")})
+    )
+    if options.fit == "tight" or (options.batch == "any" and form.cut == "layers"):
+        flag = "--fit tight" if options.fit == "tight" else "--batch any"
+        raise OnnxpostError(f"an NPU takes one shape, unlike {flag}: give --size or --batch N")
+    if options.output_layout.for_ultralytics:
+        raise OnnxpostError("Ultralytics' predictor runs one file: choose another --layout")
+    return options
+
+
+def _in_frames(prepared: Prepared, frame: tuple[int, int] | None) -> Recipe:
+    """The recipe that answers in the frames' pixels, for which their preparation must be known."""
+    recipe, found = prepared.recipe, prepared.exported.recognition
+    if found.guessed:
+        raise UndecidedHead(
+            f"the app must prepare frames as this detector was trained, but nothing shows its "
+            f"{' and its '.join(found.confirmation.guesses)}. Give {GIVE_EVIDENCE}. Or check these "
+            f"flags against your own code, and add them: {' '.join(as_flags(found.guessed))}"
+        )
+    options = recipe.options.replace(preprocess=True, frame=frame)
+    canvas_input(prepared.detector.model, options)
+    refuse_unmappable(recipe.head, options)
+    if options.portable and recipe.head.has("coefficients") and not frame:
+        raise OnnxpostError("--portable fixes the shape of the masks: give --frame HEIGHT,WIDTH")
+    return recipe.replace(options=options)
+
+
+def _refuse_shared_scale(recipe: Recipe, form: Split) -> None:
+    head = recipe.head
+    for tensor, name in (pair for level in head.by_level(recipe.outputs) for pair in level):
+        in_pixels = "box" in tensor.columns and not (head.coded or head.normalised)
+        if form.inputs != "float" and name in form.tensors and in_pixels and tensor.columns[1:]:
+            raise OnnxpostError(
+                f"{name} holds boxes in pixels beside other columns, which one scale of 8 bits "
+                "would round to nothing: use --cut layers, or --inputs float"
+            )
