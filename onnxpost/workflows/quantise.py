@@ -37,7 +37,7 @@ from onnxpost.utils.images import ImageSource, named_images, read_image
 from onnxpost.utils.progress import tracked
 
 NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
-_FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 10
+_FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 20
 # docs/quantised.md says how these limits relate to AP.
 _LEAST_AGREEMENT, _MOST_LOST, _MOST_TIME = 0.84, 0.05, 0.85
 _LEAST_AGREEMENT_WITH_AP, _MOST_AP_LOST, _LEAST_AP = 0.7, 0.01, 0.1
@@ -146,11 +146,13 @@ class _Trials:
         everyone = tracked(range(len(self.photos)), "Detecting in float")
         self.expected = [thinned(self.float(self._photo(at))) for at in everyone]
         counts = [int((each.scores > self.threshold).sum()) for each in self.expected]
-        if min(sum(counts[::2]), sum(counts[1::2])) < _FEWEST_DETECTIONS:
+        if sum(counts) < _FEWEST_DETECTIONS:
             raise OnnxpostError(
                 f"{NEEDS_PHOTOS}, and it finds only {sum(counts)} objects in these {len(counts)}: "
-                f"give photos with {4 * _FEWEST_DETECTIONS} or more"
+                f"give photos with {_FEWEST_DETECTIONS} or more"
             )
+        if 2 * sum(counts[1::2]) < _FEWEST_DETECTIONS:  # too few to check on
+            self.calibrating, self.held_out = self.held_out, self.calibrating
         self.fullest = sorted(self.calibrating, key=lambda at: -counts[at])[:_PHOTOS_FOR_A_BLOCK]
         self.float_ap = self._ap(detector.model)
         if self.task and (ap := self.float_ap[0]) < _LEAST_AP:
