@@ -15,10 +15,10 @@ from onnxpost.rewrite.fusing.expressions import (
     apply_all,
     expressions_in,
     expressions_under,
-    spatial_convolutions,
     split_increasing,
 )
 from onnxpost.rewrite.fusing.index_map import Columns, IndexMap, Segment
+from onnxpost.rewrite.fusing.levels import AllLevels, are_alike
 from onnxpost.rewrite.fusing.targets import (
     AllCells,
     Maps,
@@ -63,13 +63,20 @@ class OutputGroup:
             for start in self._starts[1:-1]
         ]
         spans = (slice(*span) for span in pairwise([None, *level_starts, None]))
-        parts = [
-            _level_rows(self.maps, part, image, anchors[span] - start)
-            for part, span, start in zip(self._parts, spans, self._starts, strict=False)
-        ]
+        local = [anchors[span] - start for span, start in zip(spans, self._starts, strict=False)]
+        levels = list(zip(self._parts, local, strict=True))
+        segments = [segment for part in self._parts for segment in part]
+        if all(each.columns.shape[1] == 1 for each in segments) and _is_cheap(segments):
+            cells = [SelectedCells(self.maps, part[0].grid, image, at) for part, at in levels]
+            target = AllLevels(cells, anchors)
+            columns = ([x.columns.ravel() for x in y.segments] for y in self.index_maps.values())
+            rows = [target.read(target.merged(each)) for each in columns]
+        else:
+            parts = [_level_rows(self.maps, part, image, at) for part, at in levels]
+            rows = [ops.concat(each) for each in zip(*parts, strict=True)]
         return {
-            output: graph.op("Identity", ops.concat(rows)).tagged(ROWS.format(output))
-            for output, rows in zip(self.index_maps, zip(*parts, strict=True), strict=True)
+            output: graph.op("Identity", each).tagged(ROWS.format(output))
+            for output, each in zip(self.index_maps, rows, strict=True)
         }
 
 
@@ -91,18 +98,24 @@ class FusedTable:
     def upper_bound(self, columns: slice, signed: bool) -> Value:
         with self.group.maps.graph.scope(SCOPE):
             segments = self.group.index_maps[self.output].segments
-            return ops.concat([self._largest(segment, columns) for segment in segments], 1)
+            parts = [split_increasing(segment.columns[0, :, columns]) for segment in segments]
+            bounds = [
+                self._largest(x, logits) for x, (logits, _) in zip(segments, parts, strict=True)
+            ]
+            first, *others = (steps for _, steps in parts)
+            if all(len(each) == len(first) and all(map(are_alike, each, first)) for each in others):
+                return apply_all(first, ops.concat(bounds, 1))
+            return ops.concat([*map(apply_all, [first, *others], bounds)], 1)
 
     def rows(self, image: Size, anchors: Value) -> Value:
         return self.group.rows(image, anchors)[self.output]
 
-    def _largest(self, segment: Segment, span: slice) -> Value:
-        logits, steps = split_increasing(segment.columns[0, :, span])
+    def _largest(self, segment: Segment, logits: Columns) -> Value:
         (stacked, count), inner = logits.shape, segment.adjacent_anchors
         if (bounds := self._of_inputs(logits)) is not None:
             runs = [ops.stack(bounds[at : at + inner], 2) for at in range(0, stacked, inner)]
             best = ops.concat(bounds if inner == 1 else runs, 1)
-            return apply_all(steps, best.reshape(self.batch, -1))
+            return best.reshape(self.batch, -1)
         best = AllCells(self.group.maps, segment.grid).read(logits.ravel())
         if count > 1:
             best = best.reshape(-1, count)
@@ -110,7 +123,7 @@ class FusedTable:
             best = ops.reduce_max(best, 1) + ops.reduce_sum(best, 1) * 0
         if stacked > inner:
             best = best.reshape(self.batch, -1, stacked // inner, inner).transpose(0, 2, 1, 3)
-        return apply_all(steps, best.reshape(self.batch, -1))
+        return best.reshape(self.batch, -1)
 
     def _of_inputs(self, logits: Columns) -> list[Value] | None:
         """A bound [B, cells] for each row of `logits`, if each is a run of an input's channels."""
@@ -121,6 +134,12 @@ class FusedTable:
                 return None
             bounds.append(self.group.maps.inputs[expr].upper_bound(span, signed=True))
         return bounds
+
+
+def _is_cheap(segments: Sequence[Segment]) -> bool:
+    """Whether single cells suit any number of candidates. QLinearConv takes no empty map."""
+    exprs = expressions_under(expressions_in(*(segment.columns for segment in segments)))
+    return not any(isinstance(e, Convolution) and (e.radius or e.quantisation) for e in exprs)
 
 
 def _level_rows(
@@ -134,6 +153,7 @@ def _level_rows(
     grid, stacked, inner = first.grid, first.columns.shape[1], first.adjacent_anchors
     size = maps.size(grid, "HW")
     exprs = expressions_in(*(segment.columns for segment in segments))
+    convolves = any(isinstance(expr, Convolution) for expr in expressions_under(exprs))
 
     def read(target: Target, positions: Value | None = None) -> list[Value]:
         """A cell is computed once for all of its anchors; `positions` then choose among them."""
@@ -156,6 +176,9 @@ def _level_rows(
         if stacked == 1:
             return read(SelectedCells(maps, grid, image, anchors))
         positions = cell_by_cell()
+        if not convolves:  # then a cell may be computed again for each of its anchors
+            own = ops.arange(graph, anchors.size()) * stacked + remainder(positions, stacked)
+            return read(SelectedCells(maps, grid, image, quotient(positions, stacked)), own)
         marked = indicator(positions, size * stacked).reshape(size, stacked)
         cells = ops.nonzero(marked @ np.ones((stacked, 1)) > 0)
         positions = inverse_index(cells, size)[quotient(positions, stacked)] * stacked + remainder(
@@ -166,9 +189,7 @@ def _level_rows(
     def nothing() -> list[Value]:
         return [ops.full(graph, [0, segment.columns.shape[2]], 0) for segment in segments]
 
-    # QLinearConv takes no empty map.
-    in_8_bits = any(isinstance(e, Convolution) and e.quantisation for e in expressions_under(exprs))
-    if stacked == 1 and not spatial_convolutions(exprs) and not in_8_bits:
+    if not convolves or (stacked == 1 and _is_cheap(segments)):
         return by_patches()
     # The candidates of one object share cells, but not all of their anchors.
     most = break_even_share(exprs) * math.sqrt(stacked)

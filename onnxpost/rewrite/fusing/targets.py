@@ -94,19 +94,16 @@ class Maps:
         return tensor.reshape(*sizes).transpose(*cells, *numbers)
 
 
-class Target(ABC):
-    """The cells of one grid at which expressions are evaluated. Each is evaluated once."""
+class Evaluator(ABC):
+    """Evaluates each expression once."""
 
-    def __init__(self, maps: Maps, grid: CellGrid) -> None:
-        self.maps, self.grid, self.graph = maps, grid, maps.graph
-        self.height, self.width = maps.size(grid, "H"), maps.size(grid, "W")
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self._values: dict[Expression, Value] = {}
 
     @abstractmethod
-    def look_up(self, expr: DenseTensor | DenseChannels) -> Value: ...
-
-    @abstractmethod
-    def convolve(self, expr: Convolution) -> Value: ...
+    def leaf(self, expr: Expression) -> Value:
+        """The value of an expression that depends on where its cells are."""
 
     def value(self, expr: Expression) -> Value:
         if expr not in self._values:
@@ -121,10 +118,7 @@ class Target(ABC):
             groups = self.read(expr.groups.ravel()).reshape(-1, expr.groups.shape[1])
             result = ops.softmax(groups) if expr.matrix is None else groups @ expr.matrix
             return result.reshape(-1, expr.width)
-        if isinstance(expr, DenseTensor | DenseChannels):
-            return self.look_up(expr)
-        assert isinstance(expr, Convolution)
-        return self.convolve(expr)
+        return self.leaf(expr)
 
     def operand(self, operand: NDArray[Any]) -> Value:
         if operand.dtype == object:
@@ -146,6 +140,27 @@ class Target(ABC):
         order = [starts[column.expr] + column.index for column in columns]
         # Gather copies one number at a time from a last axis, which is 5x as slow as this.
         return joined.transpose()[order].transpose() if joined.rank == 2 else joined[:, order]
+
+
+class Target(Evaluator):
+    """The cells of one grid at which expressions are evaluated."""
+
+    def __init__(self, maps: Maps, grid: CellGrid) -> None:
+        super().__init__(maps.graph)
+        self.maps, self.grid = maps, grid
+        self.height, self.width = maps.size(grid, "H"), maps.size(grid, "W")
+
+    @abstractmethod
+    def look_up(self, expr: DenseTensor | DenseChannels) -> Value: ...
+
+    @abstractmethod
+    def convolve(self, expr: Convolution) -> Value: ...
+
+    def leaf(self, expr: Expression) -> Value:
+        if isinstance(expr, DenseTensor | DenseChannels):
+            return self.look_up(expr)
+        assert isinstance(expr, Convolution)
+        return self.convolve(expr)
 
 
 class AllCells(Target):
@@ -222,7 +237,10 @@ def conv_as_matmul(patches: Value, expr: Convolution) -> Value:
 
 
 class SelectedCells(Target):
-    """Evaluates to rows [n, K], one for each of `cells`: distinct indices y * width + x."""
+    """Evaluates to rows [n, K], one for each of `cells`: indices y * width + x.
+
+    They must be distinct if a convolution is evaluated.
+    """
 
     def __init__(self, maps: Maps, grid: CellGrid, image: Size, cells: Value) -> None:
         super().__init__(maps, grid)
