@@ -10,7 +10,7 @@ from onnxpost.model.view import GraphView
 from onnxpost.rewrite.quantising.layers import store, weights_of
 
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]  # in which onnxruntime convolves
-# A gate that rises straight from -2.65 to 2.65 is nearest to a SiLU's. Later layers mind the rest.
+# A gate that rises straight from -2.65 to 2.65 fits a SiLU best. Later layers lose AP by it.
 _HARD_REACH, _HARD_ERROR, _FIRST_SILUS = 2.65, 0.14, 2
 _NEAREST = {
     "mode": b"nearest",
@@ -30,7 +30,7 @@ def straighten_silus(view: GraphView, in_8_bits: Collection[str], on_bytes: bool
         source, (quantiser,) = view.source(x := sigmoid.input[0]), view.readers(sigmoid.output[0])
         step, zero = (view.scalar(source.input, at) for at in (1, 2))
         (gate,) = view.readers(quantiser.output[0])
-        is_silu = [(n.op_type, x in n.input) for n in view.readers(gate.output[0])] == [("Mul", 1)]
+        is_silu = all(n.op_type == "Mul" and x in n.input for n in view.readers(gate.output[0]))
         if is_silu and _HARD_ERROR <= step <= 1 and (reach := round(_HARD_REACH / step)) <= zero:
             view.become(sigmoid, "HardSigmoid", x, alpha=0.5 / reach / step, beta=0.5)
             quantiser.input[1] = gate.input[1] = store(view, np.array(0.5 / reach, np.float32))
