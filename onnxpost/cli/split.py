@@ -28,15 +28,15 @@ def split(
     network: Annotated[Path, typer.Option(metavar="FILE", help="The network to write.")],
     output: Annotated[Path | None, flags.output_flag("The post-processing to write.")] = None,
     cut: Annotated[
-        str,
-        typer.Option(metavar="layers|decoded", help="After the last weights, or before any NMS."),
-    ] = "layers",
+        str | None,
+        typer.Option(metavar="layers|decoded", help="After the weights (default), or before NMS."),
+    ] = None,
     inputs: Annotated[
-        str, typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
-    ] = "float",
+        str | None, typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
+    ] = None,
     channels_last: Annotated[
-        bool, typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
-    ] = False,
+        bool | None, typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
+    ] = None,
     head: flags.HeadFlag = "auto",
     outputs: flags.OutputsFlag = None,
     names: flags.NamesFlag = None,

@@ -37,7 +37,7 @@ InputType = Literal["float", "int8", "uint8"]
 class Split(Schema):
     """Where `split` cut the detector, and in what form the post-processing takes its tensors."""
 
-    cut: Cut = "decoded"
+    cut: Cut = "layers"
     inputs: InputType = "float"
     channels_last: bool = False
     # For each tensor at the cut, its name as an output of the network.
@@ -90,8 +90,9 @@ class Recipe(Schema):
     @property
     def fixes_detector(self) -> bool:
         """Whether a dynamic detector is given a length for each axis."""
-        sized = self.options.size is not None and self.options.batch != "any"
-        return self.options.portable or bool(self.split and (self.split.cut == "layers" or sized))
+        options, cut = self.options, self.split and self.split.cut
+        sized = options.layout == "original" or bool(options.size and options.batch != "any")
+        return options.portable or cut == "layers" or (cut == "decoded" and sized)
 
     def spliced_name(self, original_name: str) -> str:
         return self.renamed.get(original_name, original_name)

@@ -12,13 +12,13 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.heads.decision import GIVE_EVIDENCE
-from onnxpost.heads.verdict import UndecidedHead
+from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.load import ModelSource
 from onnxpost.model.save import save_model
 from onnxpost.rewrite.fusing import for_candidates
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.cut import decoding_of, network_of, with_cut
-from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
+from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.rewrite.splicing.recipe import checked_choices, refuse_unmappable
 from onnxpost.spec.flags import as_flags
@@ -26,6 +26,7 @@ from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options, flag_of
 from onnxpost.spec.recipe import Cut, InputType, Recipe, Split
+from onnxpost.spec.schema import given
 from onnxpost.utils.files import PathLike
 from onnxpost.workflows.attach import prepare_to_build
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
@@ -34,7 +35,7 @@ from onnxpost.workflows.quantise import Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
 
 # The options of `attach` that `split` has no use for, and why.
-NOT_FOR_SPLIT = {
+_NOT_FOR_SPLIT = {
     "fuse": "the NPU computes every layer",
     "tile": "the network runs once a frame",
     "standalone": "the post-processing stands alone anyway",
@@ -61,9 +62,9 @@ def split(
     network: PathLike | None = None,
     output: PathLike | None = None,
     *,
-    cut: Cut = "layers",
-    inputs: InputType = "float",
-    channels_last: bool = False,
+    cut: Cut | None = None,
+    inputs: InputType | None = None,
+    channels_last: bool | None = None,
     head: HeadSource = "auto",
     outputs: Sequence[str] | None = None,
     names: Names | None = None,
@@ -80,8 +81,8 @@ def split(
         model: The exported detector, as a path or a ModelProto. NMS inside it is removed.
         network: Where to write the network, if anywhere.
         output: Where to write the post-processing. With `network` and no `output`, there is none.
-        cut: "layers" ends the network at its last layers with weights, "decoded" before any NMS.
-        inputs: The type in which the NPU gives its outputs: "float", "int8" or "uint8".
+        cut: Where the network ends: at its last "layers" with weights (the default), or "decoded".
+        inputs: The type of the NPU's outputs: "float" (the default), "int8" or "uint8".
         channels_last: Whether it gives feature maps as [B, H, W, C].
         head: This and the other keywords are those of `attach`.
 
@@ -92,19 +93,24 @@ def split(
     >>> len(onnxpost.Detector(halves.post, network=halves.network)("photo.jpg")) > 0
     True
     """
-    form = Split.parse({"cut": cut, "inputs": inputs, "channels_last": channels_last})
-    merged = with_stored_options(options, head=head, outputs=outputs, names=names, **keywords)
+    own = {"cut": cut, "inputs": inputs, "channels_last": channels_last}
+    merged = with_stored_options(
+        options, head=head, outputs=outputs, names=names, **own, **keywords
+    )
+    form = Split.parse(given({name: merged.pop(name) for name in own}))
     frame = _checked(merged, keywords, form).frame
     has_post = output is not None or network is None
-    bare = merged | dict.fromkeys([*NOT_FOR_SPLIT, "frame"])
+    bare = merged | dict.fromkeys([*_NOT_FOR_SPLIT, "frame"])
     prepared = prepare_to_build(model, [network, output], options, bare, images, expect, labels)
     detector, recipe = prepared.detector, prepared.recipe
-    if has_post:
-        recipe = _in_frames(prepared, frame)
+    if recipe.options.layout != "original":  # which keeps the old model's coordinates
+        recipe = recipe.replace(options=recipe.options.replace(preprocess=True, frame=frame))
+        if has_post:
+            _refuse_unplaceable(recipe, prepared.exported.recognition)
     if recipe.replace(split=form).fixes_detector:
         fixed = with_fixed_shapes(detector.probe, recipe.options.replace(portable=True))
         detector = replace(detector, model=fixed.model, probe=fixed)
-    if cut == "layers":
+    if form.cut == "layers":
         detector, recipe = before_top_k(detector, recipe)
     quantisation = None
     if recipe.options.int8:
@@ -125,7 +131,7 @@ def split(
 
 def _checked(merged: Mapping[str, Any], typed: Mapping[str, Any], form: Split) -> Options:
     """Refuse what cannot be split. Stored options of a single file are passed over instead."""
-    for name, reason in NOT_FOR_SPLIT.items():
+    for name, reason in _NOT_FOR_SPLIT.items():
         value = (merged if name == "tile" else typed).get(name)
         if value not in (None, Options.model_fields[name].default):
             raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
@@ -137,24 +143,22 @@ def _checked(merged: Mapping[str, Any], typed: Mapping[str, Any], form: Split) -
         raise OnnxpostError(f"an NPU takes one shape, unlike {flag}: give --size or --batch N")
     if options.output_layout.for_ultralytics:
         raise OnnxpostError("Ultralytics' predictor runs one file: choose another --layout")
+    if options.frame and options.layout == "original":
+        raise OnnxpostError("--layout original keeps the old model's coordinates: drop --frame")
     return options
 
 
-def _in_frames(prepared: Prepared, frame: tuple[int, int] | None) -> Recipe:
-    """The recipe that answers in the frames' pixels, for which their preparation must be known."""
-    recipe, found = prepared.recipe, prepared.exported.recognition
+def _refuse_unplaceable(recipe: Recipe, found: Recognition) -> None:
+    """To answer in the frames' pixels, the post-processing must know how they are prepared."""
     if found.guessed:
         raise UndecidedHead(
             f"the app must prepare frames as this detector was trained, but nothing shows its "
             f"{' and its '.join(found.confirmation.guesses)}. Give {GIVE_EVIDENCE}. Or check these "
             f"flags against your own code, and add them: {' '.join(as_flags(found.guessed))}"
         )
-    options = recipe.options.replace(preprocess=True, frame=frame)
-    canvas_input(prepared.detector.model, options)
-    refuse_unmappable(recipe.head, options)
-    if options.portable and recipe.head.has("coefficients") and not frame:
+    refuse_unmappable(recipe.head, recipe.options)
+    if recipe.options.portable and recipe.head.has("coefficients") and not recipe.options.frame:
         raise OnnxpostError("--portable fixes the shape of the masks: give --frame HEIGHT,WIDTH")
-    return recipe.replace(options=options)
 
 
 def _refuse_shared_scale(recipe: Recipe, form: Split) -> None:

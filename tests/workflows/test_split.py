@@ -11,6 +11,7 @@ import onnxpost
 from onnxpost.errors import OnnxpostError, VerificationError
 from onnxpost.graphs import ops
 from onnxpost.heads.families import HEADS
+from onnxpost.model.interface import dtype_of
 from onnxpost.model.structure import declared_shape, metadata_of
 from onnxpost.model.tensors import Watcher
 from onnxpost.scenes import generate_scene
@@ -118,6 +119,22 @@ def test_masks_keypoints_and_angles(kind, width):
     assert whole_maps(halves.post) == []
 
 
+@pytest.mark.parametrize("moves_integers", [False, True])
+def test_a_quantised_layer_keeps_its_rounding(moves_integers):
+    net, op = Net(), lambda *arguments: net.graph.op(*arguments, *steps)
+    steps = net.graph.constant(0.05), net.graph.constant(3, np.int8)
+    rows = op("QuantizeLinear", net.conv(net.maps[0], 4 + CLASSES))
+    rows = rows if moves_integers else op("DequantizeLinear", rows)
+    rows = rows.transpose(0, 2, 3, 1).reshape(1, -1, 4 + CLASSES)
+    start, size, logits = ops.split(
+        op("DequantizeLinear", rows) if moves_integers else rows, [2, 2, CLASSES]
+    )
+    corners = ops.concat([start * 9 + 30, start * 9 + ops.exp(size) + 40], 2)
+    detector = net.finish(corners=corners, classes=ops.sigmoid(logits))
+    (end,) = like_the_single_file(detector, head="boxes").network.graph.output
+    assert dtype_of(end) == (np.int8 if moves_integers else np.float32)
+
+
 def test_a_dynamic_export_gets_one_shape_and_may_get_a_batch():
     detector = distribution_head(Net(DYNAMIC))
     halves = like_the_single_file(detector, "int8", head="yolov8", size=(96, 64), batch=2)
@@ -143,6 +160,24 @@ def test_only_the_nms_is_removed(tmp_path, cli):
     assert "NonMaxSuppression" not in {node.op_type for node in bare.graph.node}
     assert metadata_of(bare) == metadata_of(old)
     assert [525 in declared_shape(value) for value in bare.graph.output] == [True, True]
+
+
+def test_the_original_layout_gives_what_the_old_model_gave():
+    old = with_nms(*FORMS["filtered, with class offsets"][:2])
+    halves = onnxpost.split(old, layout="original", **KNOWN)
+    pixels = generate_scene(3).image.transpose(2, 0, 1)[None] / np.float32(255)
+    wanted = session(old)(images=pixels)["out"]
+    found = session(halves.post)(**session(halves.network)(images=pixels))["out"]
+    assert wanted.any()
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_a_guessed_preparation_is_refused_unless_only_the_network_is_wanted(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxpost.heads.facts.FEWEST_LAYERS", 8)  # so that it is no stand-in
+    old = with_nms(*FORMS["filtered, with class offsets"][:2])
+    with pytest.raises(OnnxpostError, match=r"nothing shows its .*--fit"):
+        onnxpost.split(old)
+    assert onnxpost.split(old, tmp_path / "n.onnx", verify=False).post is None
 
 
 def test_outputs_with_the_names_of_ours_are_renamed_in_both_files():

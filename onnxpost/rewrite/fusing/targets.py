@@ -52,7 +52,7 @@ class Maps:
         self.inputs: dict[Expression, DenseTable] = {
             expr: received[expr.name].cells(expr.width)
             for expr in stored
-            if expr.is_map and expr.name in received
+            if expr.is_map and expr.name in received and received[expr.name].dtype.kind == "f"
         }
 
     def add(self, expr: DenseTensor | DenseChannels, values: Value) -> None:

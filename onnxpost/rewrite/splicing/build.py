@@ -119,8 +119,8 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
         )
     if image.fixed_size:
         return image.size
-    if recipe.split or (recipe.options.standalone and recipe.options.size):
-        return recipe.options.size or image.size
+    if recipe.options.standalone and recipe.options.size:
+        return recipe.options.size
     if recipe.options.standalone:
         given = graph.input(SIZE_INPUT, [2], np.int64)
         return given[:1], given[1:]
