@@ -38,7 +38,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command(cls=GroupedCommand)(inspect.inspect)
 app.command(cls=GroupedCommand, epilog=attach.EXAMPLES)(attach.attach)
-app.command(cls=GroupedCommand, epilog=split.EXAMPLES)(split.split)
+app.command(cls=split.SplitCommand, epilog=split.EXAMPLES)(split.split)
 app.command(cls=GroupedCommand)(chain.chain)
 app.command()(verify.verify)
 app.command()(run.run)

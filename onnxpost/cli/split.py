@@ -5,10 +5,12 @@ import typer
 
 import onnxpost
 from onnxpost.cli import flags
+from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.describe import describe_head, describe_options, unused_field
 from onnxpost.cli.output import say, say_fields, say_json
 from onnxpost.errors import shape_text
 from onnxpost.spec.flags import spelled_value
+from onnxpost.spec.split import NOT_FOR_SPLIT
 
 if TYPE_CHECKING:
     import onnx
@@ -20,6 +22,16 @@ Examples:
   onnxpost split yolov8n.onnx --network npu.onnx -o post.onnx --inputs int8 --frame 1080,1920
   onnxpost split with_nms.onnx --network bare.onnx --cut decoded
 """
+
+
+class SplitCommand(GroupedCommand):
+    """Its help leaves out the flags that it refuses."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        params: list[Any] = super().get_params(ctx)
+        for each in params:
+            each.hidden = each.name in NOT_FOR_SPLIT
+        return params
 
 
 @flags.with_options
@@ -76,6 +88,7 @@ def split(
             report | {"verification": result.verification, "quantisation": result.quantisation}
         )
         return
+    nms = recipe.options.replace(preprocess=False)
     say_fields(
         [
             ("Model", result.prepared.restored.notes),
@@ -85,7 +98,7 @@ def split(
             ("Prepare", _preparation(result)),
             ("Network", [*map(_described, result.network.graph.output)]),
             ("Post takes", [*map(_described, result.post.graph.input)] if result.post else []),
-            ("NMS", [describe_options(recipe.options)] if result.post else []),
+            ("NMS", [describe_options(nms)] if result.post else []),
             unused_field(options, recipe.options),
         ]
     )
@@ -109,22 +122,22 @@ def _preparation(result: "Halves") -> list[str]:
     if (image := image_input(result.network, options.size)) is None:
         return []
     height, width = image.size
-    resize = f"by min({width} / width, {height} / height), and round its sides"
-    where = "at the top left" if options.fit == "corner" else "at (gap // 2) on each axis"
+    resize = f"by min({width} / width, {height} / height), to rounded sides"
+    where = "at the top left" if options.fit == "corner" else "in the middle (rounded down)"
     if options.frame:
         rows, columns = (placed := Placement.of(options.frame, image.size, options.fit)).region
         resize = "to {1}x{0}".format(*placed.size)
         where = f"at x {columns.start}, y {rows.start}"
+    order, fill = options.channels.upper(), spelled_value(options.fill_colour)
     steps = [
         f"Resize the frame {resize} (bilinear)",
-        f"Put it {where} of a canvas of {width}x{height}, filled with "
-        + spelled_value(options.fill_colour),
+        f"Put it {where} of a canvas of {width}x{height}, filled with {order} {fill}",
     ]
     if options.fit == "stretch":
         steps = [f"Stretch the frame to {width}x{height} (bilinear)"]
     mean, std = spelled_value(options.mean), spelled_value(options.std)
     grey = ", and take its luma" if image.grey else ""
-    steps.append(f"In {options.channels.upper()} order, subtract {mean} and divide by {std}{grey}")
+    steps.append(f"In {order} order, subtract {mean} and divide by {std}{grey}")
     steps.append(f"Feed it as {image.name}: {image.dtype} {shape_text(image.shape)}")
     for extra in image.extras:
         value = spelled_value(extra.row(height, width))

@@ -14,6 +14,7 @@ from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import OldOutput
 from onnxpost.spec.options import Options
 from onnxpost.spec.schema import Schema
+from onnxpost.spec.split import Split
 from onnxpost.spec.style import Chain
 
 if TYPE_CHECKING:
@@ -22,38 +23,11 @@ if TYPE_CHECKING:
 RECIPE_KEY = "onnxpost.recipe"
 # The class names as a JSON array, by label. The key `names` is a Python literal.
 NAMES_KEY = "onnxpost.names"
-# The input, (height, width), of a post-processing from `split` that takes frames of any size.
-FRAME_SIZE_INPUT = "frame_size"
 RECIPE_VERSION = 2
 # What 0.1 wrote for Ultralytics' predictor, but for `imgsz`, which may be the detector's own.
 _KEYS_OF_0_1 = ("stride", "batch", "channels", "end2end", "task", "kpt_shape")
 # 0.1 ended the name of a tagged tensor in its tag.
 _TAGGED_IN_0_1 = re.compile(r"onnxpost/(?:.+/fuse/|select/)?(\w+?)(?:_\d+)?")
-
-Cut = Literal["layers", "decoded"]
-InputType = Literal["float", "int8", "uint8"]
-
-
-class Split(Schema):
-    """Where `split` cut the detector, and in what form the post-processing takes its tensors."""
-
-    cut: Cut = "layers"
-    inputs: InputType = "float"
-    channels_last: bool = False
-    # For each tensor at the cut, its name as an output of the network.
-    tensors: dict[str, str] = Field(default_factory=dict)
-
-    def is_quantised(self, kind: str) -> bool:
-        """Whether a tensor comes in 8 bits, by NumPy's letter for its kind. Indices do not."""
-        return self.inputs != "float" and kind == "f"
-
-    def is_channels_last(self, rank: int) -> bool:
-        return self.channels_last and rank == 4
-
-
-def quantisation_inputs(name: str) -> tuple[str, str]:
-    """The names of the two scalars that come with an integer input."""
-    return f"{name}_scale", f"{name}_zero_point"
 
 
 class Recipe(Schema):

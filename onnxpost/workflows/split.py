@@ -1,8 +1,8 @@
 """Split a detector into a network for an NPU and a post-processing for the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import onnx
 
@@ -20,29 +20,20 @@ from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.cut import decoding_of, network_of, with_cut
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
-from onnxpost.rewrite.splicing.recipe import checked_choices, refuse_unmappable
+from onnxpost.rewrite.splicing.recipe import refuse_unmappable
 from onnxpost.spec.flags import as_flags
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options, flag_of
-from onnxpost.spec.recipe import Cut, InputType, Recipe, Split
+from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.schema import given
+from onnxpost.spec.split import NOT_FOR_SPLIT, Cut, InputType, Split
 from onnxpost.utils.files import PathLike
 from onnxpost.workflows.attach import prepare_to_build
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Images, Prepared
 from onnxpost.workflows.quantise import Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
-
-# The options of `attach` that `split` has no use for, and why.
-_NOT_FOR_SPLIT = {
-    "fuse": "the NPU computes every layer",
-    "tile": "the network runs once a frame",
-    "standalone": "the post-processing stands alone anyway",
-    **dict.fromkeys(
-        ["preprocess", "pixels", "yuv", "pitch", "rotate"], "the app or the NPU prepares the frames"
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -98,13 +89,16 @@ def split(
         options, head=head, outputs=outputs, names=names, **own, **keywords
     )
     form = Split.parse(given({name: merged.pop(name) for name in own}))
-    frame = _checked(merged, keywords, form).frame
+    for name, reason in NOT_FOR_SPLIT.items():  # those in `options` are passed over
+        if keywords.get(name):
+            raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
     has_post = output is not None or network is None
-    bare = merged | dict.fromkeys([*_NOT_FOR_SPLIT, "frame"])
+    bare = merged | dict.fromkeys([*NOT_FOR_SPLIT, "frame"])
     prepared = prepare_to_build(model, [network, output], options, bare, images, expect, labels)
     detector, recipe = prepared.detector, prepared.recipe
-    if recipe.options.layout != "original":  # which keeps the old model's coordinates
-        recipe = recipe.replace(options=recipe.options.replace(preprocess=True, frame=frame))
+    _refuse_for_npus(chosen := recipe.options.replace(frame=merged.get("frame")), form)
+    if chosen.layout != "original":  # which keeps the old model's coordinates
+        recipe = recipe.replace(options=chosen.replace(preprocess=True))
         if has_post:
             _refuse_unplaceable(recipe, prepared.exported.recognition)
     if recipe.replace(split=form).fixes_detector:
@@ -129,15 +123,7 @@ def split(
     return Halves(front, post if has_post else None, recipe, verification, quantisation, prepared)
 
 
-def _checked(merged: Mapping[str, Any], typed: Mapping[str, Any], form: Split) -> Options:
-    """Refuse what cannot be split. Stored options of a single file are passed over instead."""
-    for name, reason in _NOT_FOR_SPLIT.items():
-        value = (merged if name == "tile" else typed).get(name)
-        if value not in (None, Options.model_fields[name].default):
-            raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
-    options = Options.parse(
-        checked_choices({name: merged.get(name) for name in ("frame", "fit", "batch", "layout")})
-    )
+def _refuse_for_npus(options: Options, form: Split) -> None:
     if options.fit == "tight" or (options.batch == "any" and form.cut == "layers"):
         flag = "--fit tight" if options.fit == "tight" else "--batch any"
         raise OnnxpostError(f"an NPU takes one shape, unlike {flag}: give --size or --batch N")
@@ -145,7 +131,6 @@ def _checked(merged: Mapping[str, Any], typed: Mapping[str, Any], form: Split) -
         raise OnnxpostError("Ultralytics' predictor runs one file: choose another --layout")
     if options.frame and options.layout == "original":
         raise OnnxpostError("--layout original keeps the old model's coordinates: drop --frame")
-    return options
 
 
 def _refuse_unplaceable(recipe: Recipe, found: Recognition) -> None:

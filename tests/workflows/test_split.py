@@ -195,7 +195,7 @@ def test_the_commands_take_the_pair(tmp_path, cli, monkeypatch):
     flags = "--inputs int8 --frame 128,160 --expect own.csv --images ."
     result = cli("split", SHAPES, "-o", *pair, *flags.split())
     assert "Resize the frame to 160x128" in result.out
-    assert "at x 0, y 16 of a canvas of 160x160, filled with 114,114,114" in result.out
+    assert "at x 0, y 16 of a canvas of 160x160, filled with RGB 114,114,114" in result.out
     assert "subtract 0,0,0 and divide by 255,255,255" in result.out
     (image,) = json.loads(cli("run", *pair, "0.png", "--json").out)["images"]
     boxes = sorted(each["box"] for each in image["detections"])

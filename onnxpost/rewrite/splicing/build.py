@@ -28,7 +28,8 @@ from onnxpost.rewrite.splicing.outputs import publish
 from onnxpost.rewrite.splicing.received import Received, receive
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
-from onnxpost.spec.recipe import FRAME_SIZE_INPUT, Recipe
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.split import FRAME_SIZE_INPUT
 from onnxpost.spec.tiles import RAW_SCORES
 
 TableReader = Callable[[Head, Sequence[Value], Mapping[str, Received]], list[Table]]

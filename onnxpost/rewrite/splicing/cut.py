@@ -25,7 +25,8 @@ from onnxpost.model.tensors import Watcher
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.splicing.append import make_room
 from onnxpost.rewrite.splicing.upgrade import upgrade
-from onnxpost.spec.recipe import FRAME_SIZE_INPUT, Recipe, Split, quantisation_inputs
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.split import FRAME_SIZE_INPUT, Split, quantisation_inputs
 
 # With a number for each channel at most, these are a layer's bias, gain or quantisation.
 _PARTS_OF_A_LAYER = {*QUANTISING, "Cast", "BatchNormalization", "Add", "Mul"}

@@ -31,14 +31,8 @@ from onnxpost.rewrite.splicing.append import append, make_room
 from onnxpost.rewrite.splicing.cut import network_of
 from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
 from onnxpost.rewrite.splicing.upgrade import upgrade
-from onnxpost.spec.recipe import (
-    FRAME_SIZE_INPUT,
-    RECIPE_KEY,
-    Split,
-    find_recipe,
-    quantisation_inputs,
-    read_recipe,
-)
+from onnxpost.spec.recipe import RECIPE_KEY, find_recipe, read_recipe
+from onnxpost.spec.split import FRAME_SIZE_INPUT, Split, quantisation_inputs
 
 _SCOPE = "onnxpost/npu"
 

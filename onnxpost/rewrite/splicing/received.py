@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxpost.graphs import Graph, Value
 from onnxpost.graphs.decode.tables import DenseTable
-from onnxpost.spec.recipe import Recipe, Split, quantisation_inputs
+from onnxpost.spec.recipe import Recipe
+from onnxpost.spec.split import Split, quantisation_inputs
 
 
 @dataclass(frozen=True)
