@@ -114,12 +114,13 @@ def _described(value: "onnx.ValueInfoProto") -> str:
 
 
 def _preparation(result: "Halves") -> list[str]:
-    """The steps from a frame to the network's inputs."""
+    """The steps from a frame to the network's inputs, where they are known."""
     from onnxpost.model.interface import image_input
     from onnxpost.reference.frames.preprocess import Placement
 
     options = result.recipe.options
-    if (image := image_input(result.network, options.size)) is None:
+    image = image_input(result.network, options.size)
+    if image is None or result.prepared.exported.recognition.guessed:
         return []
     height, width = image.size
     resize = f"by min({width} / width, {height} / height), to rounded sides"

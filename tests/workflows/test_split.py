@@ -135,6 +135,20 @@ def test_a_quantised_layer_keeps_its_rounding(moves_integers):
     assert dtype_of(end) == (np.int8 if moves_integers else np.float32)
 
 
+def test_a_prompt_stays_with_the_network_and_a_size_becomes_a_constant():
+    net = Net()
+    text = net.graph.input("text", [1, CLASSES, 8])
+    extent = net.graph.input("orig_target_sizes", [1, 2], np.int64).astype(np.float32)
+    features, codes = (net.conv(net.maps[0], n).reshape(1, n, -1) for n in (8, 2))
+    start = ops.sigmoid(codes).transpose(0, 2, 1) * extent
+    scores = ops.sigmoid(text @ features).transpose(0, 2, 1)
+    detector = net.finish(corners=ops.concat([start, start + 9], 2), classes=scores)
+    halves = onnxpost.split(detector, head="boxes", inputs="int8", frame=(64, 96), **PREPARED)
+    assert [value.name for value in halves.network.graph.input] == ["images", "text"]
+    ports = tuple(value.name for value in halves.network.graph.output)
+    assert all(value.name.startswith(ports) for value in halves.post.graph.input)
+
+
 def test_a_dynamic_export_gets_one_shape_and_may_get_a_batch():
     detector = distribution_head(Net(DYNAMIC))
     halves = like_the_single_file(detector, "int8", head="yolov8", size=(96, 64), batch=2)
