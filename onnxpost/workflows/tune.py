@@ -126,6 +126,7 @@ def tune(
 
     best, judges = trials[choice.chosen].options, int(halves.held_out.sum())
     keywords: dict[str, Any] = {"nms": best.nms, **best.thresholds, "multi_label": best.multi_label}
+    photos = files.folder.root if recipe.options.int8 else photos  # to calibrate on
     keywords |= given(
         {"class_score": dict(best.class_score) or None, "names": names, "images": photos}
     )
