@@ -66,7 +66,8 @@ class GraphView:
         if node.op_type not in (*WEIGHTS_AT, "RoiAlign"):
             return False
         # YOLOv8 takes the mean of its distributions with a convolution.
-        return "Softmax" not in self.source(node.input[0], RESHAPING | QUANTISING).op_type
+        through = RESHAPING | QUANTISING | {"DynamicQuantizeLinear"}
+        return "Softmax" not in self.source(node.input[0], through).op_type
 
     def network(self, names: Iterable[str]) -> set[str]:
         """The tensors up to and including the last layers that `names` depend on."""

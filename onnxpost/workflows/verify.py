@@ -19,6 +19,7 @@ from onnxpost.rewrite.quantising import quantised_like
 from onnxpost.rewrite.restoring import restore_for
 from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
+from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.spec.recipe import find_recipe, read_recipe
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource, named_images
@@ -36,8 +37,8 @@ def verify(
     """Check that a spliced model is its original followed by what its recipe says.
 
     Args:
-        original: The model that `attach` was given, or the backbone that `chain` was given.
-        spliced: The model that it wrote.
+        original: The model that `attach` or `split` was given, or the backbone for `chain`.
+        spliced: The model that it wrote; of `split`'s two, the post-processing.
         images: Files, folders or arrays to try, besides the synthetic objects.
         provider: An execution provider on which to run it too, as for `Detector`.
         expect: A file of what the owner's own code detects in them, which the model must give too.
@@ -64,9 +65,11 @@ def verify(
     probe = Probe(detector, recipe.outputs, recipe.options.size)
     if (resized := resize_if_asked(probe.model, recipe.options)) is not probe.model:
         probe = Probe(resized, recipe.outputs, recipe.options.size)
-    probe = with_fixed_shapes(probe, recipe.options)
+    probe = with_fixed_shapes(probe, recipe.options.replace(portable=recipe.fixes_detector))
     if recipe.options.int8:
         probe = Probe(quantised_like(model, probe.model), recipe.outputs, recipe.options.size)
+    if recipe.split:
+        probe, model = to_verify(probe, model)
     report = verify_model(probe, model, sources, provider=provider)
     check_swap(restored, report, sources)
     report.expected = None if expected is None else check_expected(model, expected)
