@@ -19,8 +19,8 @@ def _file_name(text: str | Path) -> Path:
     return Path(text)
 
 
-def output_flag(meaning: str) -> Any:
-    return typer.Option("-o", "--output", metavar="FILE", parser=_file_name, help=meaning)
+def output_flag(meaning: str, names: tuple[str, ...] = ("-o", "--output")) -> Any:
+    return typer.Option(*names, metavar="FILE", parser=_file_name, help=meaning)
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]

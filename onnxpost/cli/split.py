@@ -37,7 +37,7 @@ class SplitCommand(GroupedCommand):
 @flags.with_options
 def split(
     model: Annotated[Path, typer.Argument(help="The exported detector.")],
-    network: Annotated[Path, typer.Option(metavar="FILE", help="The network to write.")],
+    network: Annotated[Path, flags.output_flag("The network to write.", ("--network",))],
     output: Annotated[Path | None, flags.output_flag("The post-processing to write.")] = None,
     cut: Annotated[
         str | None,

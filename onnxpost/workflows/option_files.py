@@ -45,6 +45,8 @@ def with_stored_options(source: OptionsSource | None, **keywords: Any) -> dict[s
         model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
         recipe = read_recipe(model)
         stored = _by_name(dict(recipe.options), class_names(model))
+        if recipe.split and "cut" in keywords:
+            stored |= recipe.split.model_dump(exclude={"tensors"})
         if recipe.names:
             labels = range(recipe.head.known_classes or max(recipe.names) + 1)
             stored["names"] = [recipe.names.get(label, UNUSED) for label in labels]

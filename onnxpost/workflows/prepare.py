@@ -46,7 +46,7 @@ Images = Sequence[ImageSource] | ImageSource | None
 _USUAL_FRAME, _USUAL_STRIDE = (1080, 1920), 32
 _NOT_STANDALONE = (
     "--standalone leaves the detector out, but this one must be changed first, to remove its NMS, "
-    "to decode in float, or for --size or --batch: drop --standalone"
+    "to decode in float, or for --size or --batch: drop --standalone, or use `split`"
 )
 
 

@@ -222,11 +222,15 @@ def test_the_commands_take_the_pair(tmp_path, cli, monkeypatch):
     assert cli("verify", SHAPES, "post.onnx").status == 0
     assert json.loads(metadata_of(onnx.load("post.onnx"))[NAMES_KEY])[1] == "square"
 
+    again = onnxpost.split(SHAPES, options="post.onnx", verify=False).recipe
+    assert (again.split.inputs, again.options.frame) == ("int8", (128, 160))
+
     onnxpost.split(SHAPES, "other.onnx", head="yolov8", size=(96, 96), verify=False)
     for words, advice in [
         ("run post.onnx 0.png", "take that with --network"),
         ("run post.onnx 0.png --network other.onnx", "give the network that `split` wrote"),
         ("run n.onnx 0.png --network post.onnx", "--network is for a post-processing"),
+        ("split n.onnx --network folder/", "names a folder"),
         ("attach post.onnx -o again.onnx", "with `split`"),
     ]:
         result = cli(*words.split())
