@@ -20,6 +20,7 @@ from tests.support.helpers import KINDS, SHAPES, session
 from tests.support.networks import fitted, network
 
 MAX_DET, TOP_K, MIN_SIZE, SCORE, CLASS_SCORE = 12, 9, 3, 1e-6, 1e-3
+FRAME = (150, 200)
 OUTPUTS = {
     "padded": {"boxes": (MAX_DET, 4), "scores": (MAX_DET,), "labels": (MAX_DET,), "count": ()},
     "efficientnms": {
@@ -31,12 +32,16 @@ OUTPUTS = {
     "ultralytics": {"output0": (MAX_DET,)},
     "flat": {"output": (7,)},
 }
-SWITCHES = """tunable require_thresholds static fuse standalone dynamic multi_label agnostic
-    plus_one classes class_score names"""
+SWITCHES = """tunable require_thresholds static portable fuse standalone dynamic multi_label
+    agnostic plus_one classes class_score names"""
 CHOICES = {
     "nms": KINDS,
     "layout": list(OUTPUTS),
-    "pixels": [None, "rgb", "bgr", "rgba", "nv12", "nv21", "grey"],
+    "pixels": [None, "rgb", "bgr", "rgba", "nv12", "nv21", "i420", "yuyv", "grey"],
+    "frame": [None, FRAME],
+    "pitch": [None, 1024],
+    "rotate": [None, 90],
+    "yuv": [None, "bt709"],
     "fit": [None, "tight"],
     "tile": [None, 96],
     "size": [None, (128, 192)],
@@ -49,6 +54,7 @@ CHOICES = {
 VARIED_HEADS = ["yolov8", "yolov8-seg", "yolov8-pose", "yolov8-obb", "yolov8-cut"]
 UNBUILT = {"yolov5-raw", "darknet", "rtdetr-seg"}  # `network` has no anchors or queries for them
 FOR_EVERY_HEAD = {name: CHOICES[name] for name in ("nms", "layout", "tunable", "static", "fuse")}
+FOR_EVERY_HEAD["portable"] = None, True
 FOR_EVERY_HEAD |= {"standalone": (None, True), "dynamic": (None, True), "pixels": [None, "rgb"]}
 # Choices that cannot go together, and what the refusal says. ANY is any value but None.
 ANY = object()
@@ -57,6 +63,19 @@ CONFLICTS = [
     ({"static": True, "nms": "matrix", "top_k": None}, "choose that number"),
     ({"static": True, "fuse": True}, "--static forbids"),
     ({"static": True, "tile": ANY}, "unlike --static"),
+    ({"portable": True, "layout": "flat"}, "cannot be .*--portable"),
+    ({"portable": True, "top_k": None}, "needs --top-k"),
+    ({"portable": True, "static": True}, "drop --static"),
+    ({"portable": True, "fuse": True}, "--portable forbids"),
+    ({"portable": True, "tile": ANY}, "unlike --portable"),
+    ({"portable": True, "batch": "any"}, "give --batch a number"),
+    ({"portable": True, "pixels": ANY, "frame": None}, "give the frames' size"),
+    ({"portable": True, "fit": "tight", "frame": None}, "give --size or --frame"),
+    ({"pitch": ANY, "frame": None}, "add --frame"),
+    ({"rotate": ANY, "pixels": None, "frame": None, "tile": None}, "--rotate turns"),
+    *(({"yuv": ANY, "pixels": each}, "in YUV") for each in (None, "rgb", "bgr", "rgba", "grey")),
+    ({"standalone": True, "frame": ANY}, "--standalone leaves out"),
+    ({"layout": "ultralytics", "frame": ANY}, "cannot feed frames"),
     ({"standalone": True, "pixels": ANY}, "--standalone leaves out"),
     ({"standalone": True, "tile": ANY}, "--standalone leaves out"),
     ({"standalone": True, "fuse": True}, "--standalone leaves out"),
@@ -83,7 +102,16 @@ def is_refused(case):
 def pairwise(choices):
     """Few cases that hold every pair which can go together, found greedily among random ones."""
     rng = random.Random(0)
-    drawn = ({name: rng.choice(values) for name, values in choices.items()} for _ in range(12_000))
+
+    def draw():
+        """Leaving out a random share of the options makes more of the cases possible."""
+        share = rng.random()
+        return {
+            name: v[0] if rng.random() < share and v[0] is None else rng.choice(v)
+            for name, v in choices.items()
+        }
+
+    drawn = (draw() for _ in range(12_000))
     allowed = [(case, {*combinations(case.items(), 2)}) for case in drawn if not is_refused(case)]
     missing = set().union(*(pairs for _, pairs in allowed))
     for least_new in (100, 60, 40, 25, 16, 12, 9, 7, 5, 4, 3, 2, 1):
@@ -108,7 +136,7 @@ def attach(head, dynamic=False, **options):
     names = [f"class {label}" for label in range(own.num_classes)]
     values = {"classes": [own.foreground.start], "class_score": {last: CLASS_SCORE}, "names": names}
     options |= {name: value for name, value in values.items() if options.get(name)}
-    options |= {"preprocess": bool(options.get("pixels")), "max_det": MAX_DET, "score": SCORE}
+    options |= {"preprocess": options.get("pixels") and True, "max_det": MAX_DET, "score": SCORE}
     if options.get("top_k"):
         options["top_k_per"] = "image"
     if options.get("layout") == "ultralytics" and head != "yolox":
@@ -157,8 +185,11 @@ def test_choices_keep_their_promises_together(case, monkeypatch):
     assert all(outputs[name].shape[1 : 1 + len(rest)] == rest for name, rest in shapes.items())
     check_inputs(case, model, required)
     check_detections(case, recipe, to_padded(outputs, recipe, len(feeds[required[0]])))
-    if case.get("static"):
-        assert not {"NonZero", "NonMaxSuppression"} & {node.op_type for node in all_nodes(model)}
+    operators = {node.op_type for node in all_nodes(model)}
+    if case["static"] or case["portable"]:
+        assert not {"NonZero", "NonMaxSuppression"} & operators
+    if case["portable"]:
+        assert not {"If", "Loop"} & operators
 
 
 def check_inputs(case, model, required):
@@ -166,8 +197,12 @@ def check_inputs(case, model, required):
     assert ("score_threshold" in required) == bool(case.get("require_thresholds"))
     assert ("score_threshold" in inputs) == bool(case["tunable"] or case.get("require_thresholds"))
     shape = inputs[required[0]]
-    if case["pixels"]:
-        channels = {"rgb": (3,), "bgr": (3,), "rgba": (4,)}.get(case["pixels"], ())
+    if case.get("pitch"):
+        assert shape[2:] == (case["pitch"],)
+    elif case["pixels"] or case.get("frame"):
+        channels = {"rgb": (3,), "bgr": (3,), "rgba": (4,), "yuyv": (2,)}.get(
+            case["pixels"] or "rgb", ()
+        )
         assert (required[0], shape[3:]) == ("image", channels)
     elif case.get("size") and not (case["dynamic"] or case["fit"] or case["tile"]):
         assert shape[2:] == case["size"]
@@ -199,7 +234,13 @@ def test_choices_that_clash_are_refused(clash, reason):
         attach(**{"head": "yolov8"} | case)
 
 
-NEED_THE_HEAD = ("choose that number", "must be changed", "only RGB / 255", "join the masks")
+NEED_THE_HEAD = (
+    "choose that number",
+    "must be changed",
+    "only RGB / 255",
+    "join the masks",
+    "needs --top-k",
+)
 EARLY = [each for each in CONFLICTS if not any(part in each[1] for part in NEED_THE_HEAD)]
 
 
@@ -207,7 +248,7 @@ EARLY = [each for each in CONFLICTS if not any(part in each[1] for part in NEED_
 def test_choices_that_clash_on_any_detector_are_refused_before_it_is_read(clash, reason):
     case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
     with pytest.raises(OnnxpostError, match=reason):
-        attach_and_report("missing.onnx", preprocess="pixels" in case, **case)
+        attach_and_report("missing.onnx", preprocess=case.get("pixels") and True, **case)
 
 
 @pytest.mark.parametrize(
