@@ -142,8 +142,8 @@ def in_litert(model: Path, outputs: list[str]) -> Runner:
     def run(feeds: Tensors) -> list[np.ndarray]:
         for port in interpreter.get_input_details():
             x = feeds[port["name"]]
-            x = x if tuple(port["shape"]) == x.shape else np.moveaxis(x, 1, -1).copy()
-            interpreter.set_tensor(port["index"], x)
+            x = x if x.ndim < 4 or tuple(port["shape"]) == x.shape else np.moveaxis(x, 1, -1)
+            interpreter.set_tensor(port["index"], x.reshape(port["shape"]).copy())
         interpreter.invoke()
         return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
 

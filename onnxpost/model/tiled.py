@@ -62,4 +62,6 @@ def per_tile_model(model: onnx.ModelProto) -> onnx.ModelProto:
     graph.output.extend(body.output[1:])
     names = [inner_name(FRAME_INPUT), *(value.name for value in graph.output)]
     rename(graph, {name: name.removeprefix(_INNER) for name in names})
+    shape = [1, *recipe.options.of_a_tile.camera.declared_shape]
+    graph.input[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.UINT8, shape))
     return part

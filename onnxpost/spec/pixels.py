@@ -79,6 +79,17 @@ class Camera(NamedTuple):
             return rows, self.pitch
         return (rows, width, step) if step > 1 else (rows, width)
 
+    @property
+    def declared_shape(self) -> list[int | str]:
+        """That of a frame in a model's input, with names for the sides that may change."""
+        shape: list[int | str] = [*self.shape(*self.size or (2, 2))]
+        if self.size is None:
+            shape[:2] = (
+                "frame_height_times_1.5" if self.is_stacked else "frame_height",
+                "frame_width",
+            )
+        return shape
+
     def turned(self, size: tuple[T, T]) -> tuple[T, T]:
         """A frame's height and width once it is upright, or the other way."""
         return (size[1], size[0]) if self.rotate % 180 else size

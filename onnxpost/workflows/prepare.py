@@ -116,7 +116,7 @@ def prepare(
         raise UndecidedHead(_guesses_refused(found, command))
 
     detector, image = exported, exported.probe.image
-    if options.frame and options.fit == "tight" and image:  # then the size is known, and is fixed
+    if options.of_a_tile.frame and options.fit == "tight" and image:  # then one size will do
         fixed = given | {"fit": "letterbox", "size": tight_size(exported, options), "stride": None}
         return prepare(source, fixed, head, outputs, names, images, expect, labels, output)
     if (resized := resize_if_asked(exported.model, options)) is not exported.model and image:
@@ -138,10 +138,8 @@ def prepare(
 
 def tight_size(detector: BareDetector, options: Options) -> tuple[int, int]:
     """The detector's size without the padding that its frames get, or else that 16:9 frames do."""
-    priors, canvas = (
-        detector.recognition.head.priors,
-        canvas_input(detector.model, options.replace(fit="letterbox")).size,
-    )
+    priors = detector.recognition.head.priors
+    canvas = options.size or canvas_input(detector.model, options.replace(fit="letterbox")).size
     stride = options.stride or max([_USUAL_STRIDE, *((priors and priors.strides) or ())])
     frame = options.camera.turned(options.frame or _USUAL_FRAME)
     return Placement.of(frame, canvas, "tight", stride).canvas

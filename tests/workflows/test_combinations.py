@@ -15,6 +15,7 @@ from onnxpost.inference.layouts import to_padded
 from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.rewrite.splicing.append import append
+from onnxpost.scenes import generate_scene
 from onnxpost.workflows.attach import attach_and_report
 from tests.support.helpers import KINDS, SHAPES, session
 from tests.support.networks import fitted, network
@@ -64,7 +65,7 @@ CONFLICTS = [
     ({"static": True, "fuse": True}, "--static forbids"),
     ({"static": True, "tile": ANY}, "unlike --static"),
     ({"portable": True, "layout": "flat"}, "cannot be .*--portable"),
-    ({"portable": True, "top_k": None}, "needs --top-k"),
+    ({"portable": True, "top_k": None}, "which --top-k gives"),
     ({"portable": True, "static": True}, "drop --static"),
     ({"portable": True, "fuse": True}, "--portable forbids"),
     ({"portable": True, "tile": ANY}, "unlike --portable"),
@@ -175,7 +176,11 @@ def test_choices_keep_their_promises_together(case, monkeypatch):
     assert result.verification.compared > 0
 
     required = [value.name for value in required_inputs(model.graph)]
-    feeds = Driver(result.prepared.detector.probe, per_tile_model(model), recipe).noise[0].feeds
+    probe = result.prepared.detector.probe
+    driver = Driver(probe, per_tile_model(model), recipe.replace(options=recipe.options.of_a_tile))
+    feeds = driver.noise[0].feeds
+    if case.get("tile") and case["frame"]:
+        feeds["image"] = driver.frames_of(generate_scene(0).image, recipe.options.camera)
     feeds |= {"score_threshold": SCORE, "iou_threshold": 0.7, "sigma": 0.5}
     outputs = session(model)(
         **{name: np.asarray(feeds[name], getattr(feeds[name], "dtype", "f")) for name in required}
@@ -227,11 +232,15 @@ def check_detections(case, recipe, found):
         assert recipe.names[0] == "class 0"
 
 
+def clashing(clash):
+    case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
+    return {"top_k": TOP_K} | case if "portable" in case else case
+
+
 @pytest.mark.parametrize(("clash", "reason"), CONFLICTS, ids=[reason for _, reason in CONFLICTS])
 def test_choices_that_clash_are_refused(clash, reason):
-    case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
     with pytest.raises(OnnxpostError, match=reason):
-        attach(**{"head": "yolov8"} | case)
+        attach(**{"head": "yolov8"} | clashing(clash))
 
 
 NEED_THE_HEAD = (
@@ -239,14 +248,13 @@ NEED_THE_HEAD = (
     "must be changed",
     "only RGB / 255",
     "join the masks",
-    "needs --top-k",
 )
 EARLY = [each for each in CONFLICTS if not any(part in each[1] for part in NEED_THE_HEAD)]
 
 
 @pytest.mark.parametrize(("clash", "reason"), EARLY, ids=[reason for _, reason in EARLY])
 def test_choices_that_clash_on_any_detector_are_refused_before_it_is_read(clash, reason):
-    case = {name: CHOICES[name][-1] if value is ANY else value for name, value in clash.items()}
+    case = clashing(clash)
     with pytest.raises(OnnxpostError, match=reason):
         attach_and_report("missing.onnx", preprocess=case.get("pixels") and True, **case)
 

@@ -16,10 +16,7 @@ Indices: TypeAlias = Any  # a Value or an array
 
 def frame_input(graph: Graph, camera: Camera, batch: int | str) -> Value:
     """Declare the uint8 input for the camera's frames."""
-    shape: list[int | str] = [*camera.shape(*camera.size or (2, 2))]
-    if camera.size is None:
-        shape[:2] = "frame_height_times_1.5" if camera.is_stacked else "frame_height", "frame_width"
-    return graph.input(FRAME_INPUT, [batch, *shape], np.uint8)
+    return graph.input(FRAME_INPUT, [batch, *camera.declared_shape], np.uint8)
 
 
 @dataclass(frozen=True)
