@@ -35,6 +35,8 @@ _PART = (
 def try_all(runtime: Runtime, cases: Sequence[Case], part: bool) -> dict[str, list[Verdict]]:
     """The verdicts on each row that the runtime is promised to get right."""
     cases = [case for case in cases if case.graph in runtime.graphs]
+    if runtime.fails_on_frames:
+        cases = [case for case in cases if not case.recipe.options.preprocess]
     if part and runtime.slow:
         cases = [*{case.row: case for case in cases[::-1] if case.row in _PART}.values()]
     verdicts = defaultdict(list)

@@ -25,6 +25,7 @@ class Runtime:
     graphs: Sequence[str] = GRAPHS  # those that it must get right
     slow: bool = False  # an emulator or a converter, which takes seconds for each model
     float16: bool = False
+    fails_on_frames: bool = False  # by a fault of its own, which faults.py shows
 
     def answers(self, folders: Sequence[Path]) -> list[dict[str, Any]]:
         """One for each case. A case that takes the process down does not stop the others."""
@@ -59,12 +60,12 @@ def installed(root: Path) -> list[Runtime]:
         environment = {"PYTHONPATH": str(home)}
         return Runtime(name, version(package or kind, home), command, environment, **traits)
 
-    def on_the_web(name: str, build: str) -> Runtime:
+    def on_the_web(name: str, build: str, **traits: Any) -> Runtime:
         package = json.loads((modules / "onnxruntime-web" / "package.json").read_text())
         browser = shutil.which(os.environ.get("CHROMIUM", "chromium")) or ""
         environment = {"NODE_PATH": str(modules), "CHROMIUM": browser}
         command = ["node", _HERE / "worker.cjs", build]
-        return Runtime(name, package["version"], command, environment, slow=build != "wasm")
+        return Runtime(name, package["version"], command, environment, **traits)
 
     own, litert = importlib.metadata.version("onnxruntime"), root / "litert"
     converter: dict[str, Any] = {"graphs": ("portable",), "slow": True}
@@ -87,6 +88,6 @@ def installed(root: Path) -> list[Runtime]:
             **converter,
         ),
         apart("QNN", "qnn", "onnxruntime-qnn", slow=True, float16=True),
-        on_the_web("WebGPU", "ort.webgpu.min.mjs"),
-        on_the_web("WebGPU (JSEP)", "ort.min.mjs"),
+        on_the_web("WebGPU", "ort.webgpu.min.mjs", slow=True),
+        on_the_web("WebGPU (JSEP)", "ort.min.mjs", slow=True, fails_on_frames=True),
     ]

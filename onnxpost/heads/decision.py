@@ -137,7 +137,8 @@ def _missing_sizes(pool: Pool, best: Hypothesis) -> str | None:
     shown = fired(reading, pool.rows(best)) if is_confirmed else np.zeros(1)
     # YOLO's training refits the anchors, and SSD's leaves them.
     is_usual = reading.sizes == "own" and reading.family and not is_yolo_coding(head)
-    is_exact = reading.sizes in ("own", "stock") or pool.has_known_boxes
+    is_confirmed &= pool.has_known_boxes or any(len(each.objects) for each in pool.pictures)
+    is_exact = pool.has_known_boxes or (is_confirmed and reading.sizes in ("own", "stock"))
     if is_usual or (is_exact and (shown.mean() >= 0.5 or pool.has_expected)):
         return None
     cause = f"only {shown.sum()} of {len(shown)} fired" if is_exact else "they are no stock set"

@@ -83,11 +83,18 @@ class HeadSearch:
             pool.add(readings, start)
             if any(is_settled(pool, best) for best in pool.ranking()[:1]):
                 return self._under_its_own_preparation(pool)
-        for pictures in filter(None, (self.photos, self.drawn(DRAWN_PICTURES))):
+        trials = [self.photos, self.drawn(DRAWN_PICTURES)]
+        if any(h.reading.has_anchors and not h.reading.fixed for h in blind.ranking()[:1]):
+            trials.reverse()  # only the known boxes of drawings tell sets of anchors apart
+        for pictures in filter(None, trials):
             pool = Pool(self.experiment, pictures)
             pool.add(readings, start)
             self._widen(pool, readings, start, recombine)
-            if any(h.measurement.is_confirmed or h.finds_nonsense for h in pool.ranking()[:1]):
+            is_real = pictures is self.photos
+            if any(
+                h.measurement.is_confirmed or (is_real and h.finds_nonsense)
+                for h in pool.ranking()[:1]
+            ):
                 break
         return self._under_its_own_preparation(pool) if pool.members else blind
 

@@ -243,6 +243,13 @@ def test_anchors_of_its_own_are_not_taken_for_stock_ones(zoo):
     assert "no stock set" in found.question and np.median(errors) < 0.06
 
 
+def test_photos_alone_do_not_choose_among_stock_anchors(zoo):
+    """On these, YOLOv7's anchors give the more consistent boxes."""
+    photos = sorted((zoo / "coco").rglob("*.jpg"))[::5][:16]
+    head = onnxpost.inspect(zoo / "models" / "yolov5n_raw.onnx", images=photos).fitted_head
+    assert np.array_equal(head.priors.sizes, YOLO_ANCHORS["yolov5"])
+
+
 def test_one_untrained_class_column_is_left_out_of_the_score(zoo):
     detector, graph = onnx.load(zoo / "models" / "yolov5n.onnx"), Graph(17)
     rows = graph.existing("output0", [1, 25200, 85])[:, :, :6]

@@ -10,7 +10,6 @@ from PIL import Image
 from onnxpost import OnnxpostError
 from onnxpost.check.verification.driver import Driver
 from onnxpost.graphs import Graph
-from onnxpost.heads import HEADS
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.structure import all_nodes, declared_shape, required_inputs
 from onnxpost.model.tiled import per_tile_model
@@ -51,9 +50,11 @@ CHOICES = {
     "min_size": [None, MIN_SIZE],
     **dict.fromkeys(SWITCHES.split(), (None, True)),
 }
-# Every option meets these heads, and every head meets each kind of NMS, layout and switch below.
+# Every option meets these heads, and one head of each coding meets each kind of NMS,
+# layout and switch below.
 VARIED_HEADS = ["yolov8", "yolov8-seg", "yolov8-pose", "yolov8-obb", "yolov8-cut"]
-UNBUILT = {"yolov5-raw", "darknet", "rtdetr-seg"}  # `network` has no anchors or queries for them
+CODINGS = """blazeface fastestdet ultraface centerface retinanet ssd yolox yunet yolov2 detr rtdetr
+    yolov5 yolov5-seg fcos nanodet scrfd yolofastestv2 yolov5-stock yolov10-pose yolov10-obb"""
 FOR_EVERY_HEAD = {name: CHOICES[name] for name in ("nms", "layout", "tunable", "static", "fuse")}
 FOR_EVERY_HEAD["portable"] = None, True
 FOR_EVERY_HEAD |= {"standalone": (None, True), "dynamic": (None, True), "pixels": [None, "rgb"]}
@@ -162,7 +163,7 @@ def label(case):
 
 CASES = [
     *pairwise({"head": VARIED_HEADS} | CHOICES),
-    *pairwise({"head": sorted({*HEADS} - UNBUILT), "top_k": [TOP_K]} | FOR_EVERY_HEAD),
+    *pairwise({"head": CODINGS.split(), "top_k": [TOP_K]} | FOR_EVERY_HEAD),
 ]
 
 

@@ -109,9 +109,12 @@ class Frames:
 
     def colours(self, planes: Value) -> Value:
         """Planes [B, C, h, w] of these frames, upright and as three colours."""
+        # onnx2tf confuses the axes of planes that are turned before they are converted.
+        planes = self._from_yuv(planes) if self.camera.is_yuv else planes
         planes = _turned(planes, self.camera.rotate) if self.camera.rotate else planes
-        if not self.camera.is_yuv:
-            return ops.concat([planes] * (3 // len(self.planes[0].order)), 1)
+        return ops.concat([planes] * 3, 1) if self.camera.pixels == "grey" else planes
+
+    def _from_yuv(self, planes: Value) -> Value:
         rows, black = YUV_MATRICES[self.camera.yuv]
         matrix = np.array([rows["rgb".index(colour)] for colour in self._channels])
         flat, graph = planes.reshape(0, 3, -1), self.graph

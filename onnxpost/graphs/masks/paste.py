@@ -69,7 +69,7 @@ def paste_masks(
     scale = ops.where(cell > 0, 1 / cell, 0)
     origin = (first + 0.5 - start) * scale - 0.5
     shown = ops.arange(graph, masks.size(1)) < count.astype(np.int64)[:, None]
-    shown = shown & (ops.reduce_min(cell, 2) > 0)
+    shown = shown & (cell[..., 0] > 0) & (cell[..., 1] > 0)
     thresholds = ops.where(shown, threshold, np.inf)
     first, lengths = first.astype(np.int64)[..., [1, 0]], lengths.astype(np.int64)[..., [1, 0]]
 

@@ -88,7 +88,7 @@ def _passing(logits: Value, regions: Value, style: BoxStyle, params: NmsParams) 
     graph, classes = logits.graph, logits.shape[1]
     assert classes is not None
     is_background = np.arange(classes) == (0 if style.background == "first" else classes - 1)
-    zero_or_nan = ops.reduce_sum(logits * 0, 1, keepdims=True)
+    zero_or_nan = (logits * 0) @ np.ones((classes, 1))  # WebGPU cannot reduce no rows
     scores = ops.softmax(logits) * (zero_or_nan + ~is_background)
     if not params.options.multi_label:
         # Logits decide, as rounding can make the probabilities of different ones equal.
