@@ -18,9 +18,10 @@ from onnxpost.testing import assert_detections_close, assert_matches_snapshot
 from tests.support import parts
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
-def stored(request):
-    return request.param
+@pytest.fixture
+def stored():
+    """The files of format version 1. Its neighbours hold later ones."""
+    return Path(__file__).parent / "stored/1"
 
 
 def holds(opened, written):
@@ -57,7 +58,7 @@ def test_a_snapshot(stored):
 
 
 @pytest.mark.parametrize(
-    "name", ["fused", "static", "chained", "0.2/tiled", "0.2/nv21", "0.2/tight"]
+    "name", ["fused", "static", "chained", "0.2/tiled", "0.2/nv21", "0.2/tight", "../2/portable"]
 )
 def test_models_verify_and_detect_as_they_did(stored, name):
     model = stored / f"{name}.onnx"
@@ -85,3 +86,7 @@ def test_an_nv21_model_of_0_2_keeps_its_colours(stored):
         stored / "network.onnx", head="yolov8", options=stored / "0.2/nv21.onnx"
     )
     assert read_recipe(again).options.yuv == "bt601"
+
+
+def test_a_stored_calibration_gives_the_same_int8_detector(stored):
+    assert onnxpost.verify(stored / "network.onnx", stored / "../2/int8.onnx")
