@@ -11,7 +11,8 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import chain, repeat
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.harness import print_table
@@ -20,16 +21,8 @@ from compatibility.runtimes import GRAPHS, Runtime, installed
 from compatibility.verdicts import BUILDS, RIGHT, Verdict, judge
 from compatibility.worker import encode
 
-# With --part, the emulators and converters get one model of each of these rows.
-_PART = (
-    "hard NMS",
-    "soft-gaussian NMS",
-    "`--preprocess`",
-    "`--static`, hard NMS",
-    "`--portable`, hard NMS",
-    "`--portable`, soft-gaussian NMS",
-    "`--portable`, `--frame`",
-)
+# With --part, each row has only its first model, and emulators and converters get only these rows.
+_PART = ("soft-gaussian NMS", "`--portable`, hard NMS", "`--portable`, soft-gaussian NMS")
 
 
 def try_all(runtime: Runtime, cases: Sequence[Case], part: bool) -> dict[str, list[Verdict]]:
@@ -38,7 +31,7 @@ def try_all(runtime: Runtime, cases: Sequence[Case], part: bool) -> dict[str, li
     if runtime.fails_on_frames:
         cases = [case for case in cases if not case.recipe.options.preprocess]
     if part and runtime.slow:
-        cases = [*{case.row: case for case in cases[::-1] if case.row in _PART}.values()]
+        cases = [case for case in cases if case.row in _PART]
     verdicts = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(index)) for index in range(len(cases))]
@@ -67,7 +60,8 @@ def main() -> None:
     runtimes = installed(Path(os.environ["ONNXPOST_RUNTIMES"]).absolute())
     runtimes = [each for each in runtimes if each.name in (asked.runtime or [each.name])]
     with ProcessPoolExecutor(os.cpu_count()) as builders:
-        cases = [*chain.from_iterable(builders.map(build_cases, GRAPHS, repeat(asked.word)))]
+        build = partial(build_cases, word=asked.word, most=1 if asked.part else None)
+        cases = [*chain.from_iterable(builders.map(build, GRAPHS))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         # The slowest runtimes come last in the table, and start first.
         tried = pool.map(lambda runtime: try_all(runtime, cases, asked.part), runtimes[::-1])

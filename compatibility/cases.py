@@ -49,12 +49,12 @@ class Case:
     on_npu: str  # what an NPU must take: "all", each "Conv", or nothing in particular
 
 
-def build_cases(graph: str, word: str = "") -> list[Case]:
-    """Those rows of one kind of graph whose title contains `word`."""
+def build_cases(graph: str, word: str = "", most: int | None = None) -> list[Case]:
+    """Those rows of one kind of graph whose title contains `word`, with `most` models each."""
     cases = []
     for title, variants in _rows(graph):
         row = title if graph == "default" else f"`--{graph}`, {title}"
-        for variant, (detector, options) in variants.items() if word in row else ():
+        for variant, (detector, options) in [*variants.items()][:most] if word in row else ():
             join = onnxpost.chain if detector.heads else onnxpost.attach
             options = {"iou": 0.5, "verify": False} | _switches(graph, options) | options
             model = join(detector.model, *detector.heads, **options)
