@@ -126,7 +126,8 @@ def _against_decoded(
 ) -> Objection | None:
     head, extent = reading.head, np.array(size[::-1])
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
-    near_image = (abs(centres / extent - 0.5) < 1) & (sides < FAR * extent)
+    # By the longer side, so that exchanging x and y cannot pass for the better reading.
+    near_image = (abs(centres / max(size) - 0.5) < 1) & (sides < FAR * max(size))
     # No size is trained on the background, so one that is predicted as it is may be negative there.
     if not (may_be_corners(boxes) or (head.coding and head.coding.size == "linear")):
         return Objection("its boxes would have negative sizes")

@@ -51,8 +51,9 @@ class DequantizeLinear(OpRun):
 
     op_domain = ""
 
-    def _run(self, x, scale, **_):
-        return (x * scale,)
+    def _run(self, x, scale, zero_point=0, axis=1, **_):
+        last = np.moveaxis(x, axis, -1).astype(np.float32)
+        return (np.moveaxis((last - zero_point) * scale, -1, axis).astype(np.float32),)
 
 
 def evaluator(model):

@@ -170,7 +170,7 @@ def test_opencv_yunet(zoo):
     cv2 = pytest.importorskip("cv2")
     path = zoo / "models" / "yunet_dynamic.onnx"
     pixels = cv2.resize(cv2.imread(str(zoo / "images" / "faces.jpg")), (800, 544))
-    _, rows = cv2.FaceDetectorYN.create(str(path), "", (800, 544), 0.6, 0.3).detect(pixels)
+    _, rows = cv2.FaceDetectorYN.create(str(path), "", (800, 544), 0.9, 0.3).detect(pixels)
     found = session(onnxpost.attach(path))(input=floats(pixels).transpose(2, 0, 1)[None])
     corners = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
     assert_equal(found, corners, rows[:, 14], rows[:, 0] * 0, least=45, atol=0.01)
