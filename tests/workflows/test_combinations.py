@@ -53,7 +53,8 @@ CHOICES = {
 # Every option meets these heads, and one head of each coding meets each kind of NMS,
 # layout and switch below.
 VARIED_HEADS = ["yolov8", "yolov8-seg", "yolov8-pose", "yolov8-obb", "yolov8-cut"]
-CODINGS = """blazeface fastestdet ultraface centerface retinanet ssd yolox yunet yolov2 detr rtdetr
+# BlazeFace is left out: random weights give its boxes negative sizes, and a frame then shows none.
+CODINGS = """fastestdet ultraface centerface retinanet ssd yolox yunet yolov2 detr rtdetr
     yolov5 yolov5-seg fcos nanodet scrfd yolofastestv2 yolov5-stock yolov10-pose yolov10-obb"""
 FOR_EVERY_HEAD = {name: CHOICES[name] for name in ("nms", "layout", "tunable", "static", "fuse")}
 FOR_EVERY_HEAD["portable"] = None, True
