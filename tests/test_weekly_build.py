@@ -1,4 +1,4 @@
-"""docs/weekly-build.md as it is written: it passes on a retraining, and fails on each break."""
+"""The weekly build of docs/testing.md passes on a retraining, and fails on each break."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from tests.support.mutations import retrained, with_tensor
 pytest.importorskip("faster_coco_eval")
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the page is for a POSIX shell")
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/weekly-build.md").read_text("utf-8")
+PAGE = (ROOT / "docs/testing.md").read_text("utf-8").partition("## A weekly build")[2]
 OPTIONS, SUITE, FIRST_WEEK, EVERY_WEEK = re.findall(r"(?s)```\w+\n(.*?)```", PAGE)
 
 
