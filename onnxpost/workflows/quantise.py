@@ -38,7 +38,7 @@ from onnxpost.utils.progress import tracked
 
 NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
 _FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 20
-# docs/quantised.md says how these limits relate to AP.
+# docs/speed.md says how these limits relate to AP.
 _LEAST_AGREEMENT, _MOST_LOST, _MOST_TIME = 0.84, 0.05, 0.85
 _LEAST_AGREEMENT_WITH_AP, _MOST_AP_LOST, _LEAST_AP = 0.7, 0.01, 0.1
 # Of the photos, whose values a range holds. The first is finer, but may clip rare objects.
