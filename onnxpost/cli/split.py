@@ -131,11 +131,11 @@ def _preparation(result: "Halves") -> list[str]:
         where = f"at x {columns.start}, y {rows.start}"
     order, fill = options.channels.upper(), spelled_value(options.fill_colour)
     steps = [
-        f"Resize the frame {resize} (bilinear)",
+        f"Resize the frame {resize} ({options.interpolation})",
         f"Put it {where} of a canvas of {width}x{height}, filled with {order} {fill}",
     ]
     if options.fit == "stretch":
-        steps = [f"Stretch the frame to {width}x{height} (bilinear)"]
+        steps = [f"Stretch the frame to {width}x{height} ({options.interpolation})"]
     mean, std = spelled_value(options.mean), spelled_value(options.std)
     grey = ", and take its luma" if image.grey else ""
     steps.append(f"In {order} order, subtract {mean} and divide by {std}{grey}")

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.layouts import LayoutName
 from onnxpost.spec.nms_kinds import NmsName
-from onnxpost.spec.options import Fit, Options
+from onnxpost.spec.options import Fit, Interpolation, Options
 from onnxpost.spec.pixels import PixelFormat, YuvStandard
 from onnxpost.spec.schema import given
 
@@ -48,6 +48,7 @@ class ImageKeywords(TypedDict, total=False):
     fit: Fit | None
     stride: int | None
     fill: int | Sequence[float] | Literal["mean"] | None
+    interpolation: Interpolation | None
     channels: Literal["rgb", "bgr"] | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None

@@ -34,6 +34,9 @@ Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Grey = Annotated[int, Field(ge=0, le=255)]
 Level = Annotated[float, Field(ge=0, le=255)]
 Fit = Literal["letterbox", "corner", "stretch", "tight"]
+Interpolation = Literal[
+    "bilinear", "area", "bicubic", "pillow-bilinear", "pillow-bicubic", "pillow-lanczos"
+]
 # What an option is about. "scaling" and "fit" together say how the detector takes an image.
 Role = Literal[
     "threshold", "nms", "classes", "scaling", "fit", "frames", "device", "speed", "ports"
@@ -53,7 +56,8 @@ class Options(Schema):
     {'score': 0.25, 'sigma': 0.5}
     """
 
-    # Stored recipes hold every field, so a new one needs a default that changes nothing.
+    # A new field needs a default that changes nothing, and `exclude_if` that keeps this default
+    # out of recipes, which users' snapshots show.
     score: Fraction = _option("threshold", 0.25, "A detection scores above this fraction, as 0.25.")
     iou: float = _option(
         "threshold", 0.7, "Overlap above this fraction, as 0.45, suppresses.", ge=0, le=1
@@ -150,6 +154,12 @@ class Options(Schema):
     )
     fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option(
         "fit", 114, "The padding: a grey, three values like --mean, or mean."
+    )
+    interpolation: Interpolation = _option(
+        "fit",
+        "bilinear",
+        "How a frame is resized: as by OpenCV's filter of that name, or by Pillow's.",
+        exclude_if=lambda name: name == "bilinear",
     )
 
     channels: Literal["rgb", "bgr"] = _option(

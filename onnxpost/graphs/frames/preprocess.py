@@ -182,9 +182,9 @@ def prepare(frames: Frames, placement: Placement, options: Options, grey: bool =
     graph, size = frames.graph, frames.camera.turned((spans[0].length, spans[1].length))
     if options.feeds_bytes:  # onnxruntime cancels this against the detector's QuantizeLinear
         zero, step = graph.constant(0, np.uint8), graph.constant(1 / std[0])
-        pixels = graph.op("DequantizeLinear", resize(frames, size, as_bytes), step, zero)
+        pixels = graph.op("DequantizeLinear", resize(frames, size, as_bytes, options), step, zero)
     else:
-        pixels = resize(frames, size, on_canvas, options.fixed_shapes)
+        pixels = resize(frames, size, on_canvas, options)
     if grey:
         pixels = ops.reduce_sum(pixels * np.reshape(LUMA, (3, 1, 1)), 1, keepdims=True)
     return pixels

@@ -14,7 +14,9 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Size, Value, quotient, remainder
+from onnxpost.graphs.frames.filters import filtered
 from onnxpost.graphs.frames.formats import Frames, Samples
+from onnxpost.spec.options import Options
 
 EVEN_RATIOS = (2, 4, 6)  # those of 720p, 1440p and 4K to 640 pixels
 BLOCK = 8  # the pixels that `_average` makes at once; twice as many from YUV's narrow planes
@@ -52,18 +54,20 @@ def _range(graph: Graph, length: Size) -> _Integers:
 
 
 def resize(
-    frames: Frames, size: tuple[Size, Size], finish: Callable[[Value], Value], plain: bool = False
+    frames: Frames, size: tuple[Size, Size], finish: Callable[[Value], Value], options: Options
 ) -> Value:
     """`finish` of the frames' planes [B, C, *size], which are uint8 or float32.
 
-    Unless the graph must be `plain`, the quickest of several ways is chosen by the frames' size:
+    Unless shapes must be fixed, the quickest of several ways is chosen by the frames' size:
     now if that is known, and else by the graph. Each way calls `finish` itself, so that bytes can
     stay bytes for as long as possible.
     """
     graph, (height, width), (rows, columns) = frames.graph, frames.size, size
-    if plain and frames.camera.size:
+    if options.interpolation != "bilinear":
+        return finish(filtered(frames, size, options.interpolation))
+    if options.fixed_shapes and frames.camera.size:
         return finish(frames.whole() if size == frames.size else ops.resize(frames.whole(), *size))
-    if plain:
+    if options.fixed_shapes:
         return finish(_blend(frames, size, pick_rows=True))
     block = 2 * BLOCK if frames.camera.is_yuv else BLOCK
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Unpack
 
 import numpy as np
+from PIL import Image
 
 from onnxpost.reference.arrays import Array
 from onnxpost.spec.keywords import ImageKeywords, letterbox_options
@@ -63,15 +64,41 @@ def sample(values: Array, positions: Array, axis: int) -> Array:
     source = (positions - 0.5).clip(0, values.shape[axis] - 1)
     before = source.astype(int)
     after = np.minimum(before + 1, values.shape[axis] - 1)
-    share = (source - before).astype(np.float32).reshape(-1, *[1] * (values.ndim - axis - 1))
+    share = (source - before).astype(np.result_type(values, np.float32))
+    share = share.reshape(-1, *[1] * (values.ndim - axis - 1))
     return values.take(before, axis) * (1 - share) + values.take(after, axis) * share
 
 
-def resize(pixels: Array, size: tuple[int, int]) -> Array:
-    """Bilinear between pixel centres, without antialiasing, as OpenCV does: [H, W, C] float32."""
+def resize(pixels: Array, size: tuple[int, int], interpolation: str = "bilinear") -> Array:
+    """[H, W, C] as float32 [*size, C], with the filter of OpenCV or of Pillow but no rounding."""
+    if interpolation.startswith("pillow-"):
+        kind = Image.Resampling[interpolation.removeprefix("pillow-").upper()]
+        planes = map(Image.fromarray, np.moveaxis(pixels, 2, 0).astype(np.float32))
+        resized = [np.asarray(plane.resize(size[::-1], kind)) for plane in planes]
+        return np.dstack(resized).clip(0, 255)
+    along = {"bilinear": _bilinear, "area": _area, "bicubic": _bicubic}[interpolation]
     for axis, length in enumerate(size):
-        pixels = sample(pixels, (np.arange(length) + 0.5) * pixels.shape[axis] / length, axis)
-    return pixels
+        pixels = along(pixels, np.linspace(0, pixels.shape[axis], length + 1), axis)
+    return pixels.clip(0, 255).astype(np.float32, copy=False)
+
+
+def _bilinear(pixels: Array, edges: Array, axis: int) -> Array:
+    return sample(pixels, (edges[:-1] + edges[1:]) / 2, axis)
+
+
+def _area(pixels: Array, edges: Array, axis: int) -> Array:
+    """The mean between two edges, from the sums up to them."""
+    sums = np.insert(pixels, 0, 0, axis).cumsum(axis, float)
+    return np.asarray(np.diff(sample(sums, edges + 0.5, axis), axis=axis) / edges[1])
+
+
+def _bicubic(pixels: Array, edges: Array, axis: int) -> Array:
+    """Keys' cubic with a = -0.75, over the four nearest pixels."""
+    centres = (edges[:-1] + edges[1:] - 1) / 2
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)[:, None]
+    d = abs(taps - centres).astype(np.float32).reshape(4, -1, *[1] * (2 - axis))
+    weights = np.where(d < 1, (1.25 * d - 2.25) * d**2 + 1, ((3.75 - 0.75 * d) * d - 6) * d + 3)
+    return np.asarray(sum(pixels.take(taps[n], axis, mode="clip") * weights[n] for n in range(4)))
 
 
 def letterbox(
@@ -103,7 +130,7 @@ def prepare_frame(frame: Array, canvas: tuple[int, int], options: Options) -> Ar
     """Likewise, for a uint8 frame as the options describe it."""
     upright = np.rot90(_three_channels(frame, options), -options.rotate // 90)
     placed = Placement.of(upright.shape[:2], canvas, options.fit, options.stride)
-    colours = resize(upright, placed.size)
+    colours = resize(upright, placed.size, options.interpolation)
     if options.camera.is_yuv:
         rows, black = YUV_MATRICES[options.yuv]
         colours = ((colours - black) @ np.transpose(rows)).clip(0, 255)

@@ -1,6 +1,7 @@
 """--preprocess: pixels in, and detections in those pixels out."""
 
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -24,7 +25,7 @@ from onnxpost.reference import iou
 from onnxpost.reference.frames.preprocess import prepare, prepare_frame
 from onnxpost.rewrite.splicing.frames import preprocessing_model
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import Interpolation, Options
 from onnxpost.spec.pixels import PLANES, YUV_FORMATS, Camera
 from onnxpost.spec.recipe import read_recipe
 from tests.support.helpers import SHAPES, boxes_detector, constant_detector, session
@@ -36,7 +37,7 @@ def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-@settings(max_examples=120)
+@settings(max_examples=160)
 @given(
     size=st.tuples(st.integers(1, 100), st.integers(1, 100)).map(lambda s: (2 * s[0], 2 * s[1]))
     | st.tuples(st.integers(1, 200), st.integers(1, 200))
@@ -49,6 +50,7 @@ def noise(*shape):
     rotate=st.sampled_from([0, 0, 90, 180, 270]),
     yuv=st.sampled_from(["bt601", "bt709", "jfif"]),
     static=st.booleans(),
+    interpolation=st.just("bilinear") | st.sampled_from(get_args(Interpolation)),
     padding=st.sampled_from([None, None, 0, 6]),
 )
 def test_preparation_equals_the_reference(size, scaling, padding, **choices):
@@ -66,6 +68,21 @@ def test_preparation_equals_the_reference(size, scaling, padding, **choices):
     slack = rounding if size[0] % 32 == 0 or size[1] % 32 == 0 else 0.01
     slack += 0.5 * options.camera.is_yuv  # and so do converted colours
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=slack / min(options.std))
+
+
+@pytest.mark.parametrize("interpolation", get_args(Interpolation))
+def test_each_interpolation_equals_that_of_its_library(interpolation):
+    cv2, name = pytest.importorskip("cv2"), interpolation.removeprefix("pillow-").upper()
+    options = Options(fit="stretch", std=(1, 1, 1), interpolation=interpolation)
+    run = session(preprocessing_model(IMAGE, options))
+    for size in (144, 192), (131, 203), (30, 41), (48, 64):
+        frame = noise(*size, 3) // 2 + 64  # Pillow also clips between its two passes
+        if interpolation.startswith("pillow"):
+            expected = Image.fromarray(frame).resize((64, 48), Image.Resampling[name])
+        else:
+            flag = getattr(cv2, f"INTER_{name.removeprefix('BI')}")
+            expected = cv2.resize(frame, (64, 48), interpolation=flag)
+        assert_allclose(run(image=frame[None])["pixels"][0].transpose(1, 2, 0), expected, atol=1.3)
 
 
 @pytest.mark.parametrize("pixels", YUV_FORMATS)
