@@ -4,21 +4,9 @@ from typing import Annotated, Any
 import typer
 
 from onnxpost.cli.describe import describe_head, option_fields, unused_field
-from onnxpost.cli.flags import (
-    AsJson,
-    ExpectFlag,
-    HeadFlag,
-    LabelsFlag,
-    NamesFlag,
-    OptionsFlag,
-    OutputsFlag,
-    PhotosFlag,
-    VerifyFlag,
-    output_flag,
-    split_list,
-    with_options,
-)
+from onnxpost.cli.flags import BUILDING, AsJson, output_flag, with_flags
 from onnxpost.cli.output import say, say_fields, say_json
+from onnxpost.spec.flags import spelled_value
 
 EXAMPLES = """\b
 Examples:
@@ -28,20 +16,12 @@ Examples:
 """
 
 
-@with_options
+@with_flags(**BUILDING)
 def attach(
     model: Annotated[Path, typer.Argument(help="The exported detector.")],
     output: Annotated[Path, output_flag("The model to write.")],
-    head: HeadFlag = "auto",
-    outputs: OutputsFlag = None,
-    names: NamesFlag = None,
-    images: PhotosFlag = None,
-    stored: OptionsFlag = None,
-    expect: ExpectFlag = None,
-    labels: LabelsFlag = None,
-    verify: VerifyFlag = True,
     as_json: AsJson = False,
-    **options: Any,
+    **keywords: Any,
 ) -> None:
     """Add box decoding and NMS to a detector, verify the result, and write it.
 
@@ -50,23 +30,11 @@ def attach(
     from onnxpost.model.interface import unknown_inputs
     from onnxpost.workflows.attach import attach_and_report
 
-    result = attach_and_report(
-        model,
-        output,
-        head=head,
-        outputs=split_list(outputs),
-        names=names,
-        images=images,
-        expect=expect,
-        labels=labels,
-        verify=verify,
-        options=stored,
-        **options,
-    )
+    result = attach_and_report(model, output, **keywords)
     recipe, fusion, int8 = result.recipe, result.fusion, result.quantisation
     confirmation = result.prepared.exported.recognition.confirmation
     rewritten = fusion or int8 or result.prepared.detector is not result.prepared.exported
-    timing = result.time() if rewritten and verify else None
+    timing = result.time() if rewritten and result.verification is not None else None
     if as_json:
         report = {"output": output, "recipe": recipe, "verification": result.verification}
         report["confirmation"] = confirmation
@@ -80,7 +48,7 @@ def attach(
             ("Reads", ", ".join(recipe.outputs)),
             *confirmation.fields(),
             *option_fields(recipe.options),
-            unused_field(options, recipe.options),
+            unused_field(keywords, recipe.options),
             ("You feed", unknown_inputs(result.prepared.detector.model)),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
             ("Int8", list(int8.lines()) if int8 else []),
@@ -97,13 +65,11 @@ def attach(
 def _less_padding(size: tuple[int, int] | None, frame: tuple[int, int] | None) -> list[str]:
     if size is None:
         return []
-    advice = "--size {},{} skips the padding of {}".format(
-        *size, "these frames" if frame else "16:9 frames"
-    )
+    advice = f"--size {spelled_value(size)} skips the padding of"
     if frame:
-        return [advice]
+        return [f"{advice} these frames"]
     return [
-        f"{advice}, and --frame H,W suits a camera of one size",
+        f"{advice} 16:9 frames, and --frame H,W suits a camera of one size",
         "--fit tight skips it for any frame, but makes the detector dynamic, which most "
         "accelerators refuse",
     ]

@@ -9,14 +9,7 @@ from onnxpost.spec.options import Options
 
 # The first four are what most users come for.
 _GROUPS = {
-    "Attach": [
-        "output",
-        "nms",
-        *Options.with_role("threshold"),
-        "preprocess",
-        "names",
-        "stored",
-    ],
+    "Attach": ["output", "nms", *Options.with_role("threshold"), "preprocess", "names", "options"],
     "Match your own code": ["expect", "images", "labels"],
     "Run on your device": ["frame", "pixels", "top_k", *Options.with_role("device")],
     "Go faster": ["size", *Options.with_role("speed")],
@@ -27,9 +20,8 @@ _GROUPS = {
     "The written model": Options.with_role("ports"),
     "Reporting": ["verify", "as_json", "help"],
 }
-_GROUP_OF: dict[str, str] = {}
-for _title, _names in _GROUPS.items():
-    _GROUP_OF |= {name: _title for name in _names if name not in _GROUP_OF}
+_GROUP_OF = {name: title for title, names in reversed(_GROUPS.items()) for name in names}
+_ORDER = [name for names in _GROUPS.values() for name in names]
 
 
 class GroupedCommand(TyperCommand):
@@ -48,7 +40,7 @@ class GroupedCommand(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Required": []}
         sections |= {title: [] for title in ("Options of this command", *_GROUPS)}
-        order = {name: place for place, name in enumerate(_GROUP_OF)}
+        order = {name: _ORDER.index(name) for name in _ORDER}
         for each in sorted(self.get_params(ctx), key=lambda each: order.get(each.name or "", -1)):
             title = _GROUP_OF.get(each.name or "", "Options of this command")
             if each.required or each.param_type_name == "argument":

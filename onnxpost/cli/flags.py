@@ -11,6 +11,9 @@ import typer
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import OPPOSITES, Options, flag_of
+from onnxpost.spec.schema import given
+
+_Command = Callable[..., None]
 
 
 def _file_name(text: str | Path) -> Path:
@@ -63,7 +66,7 @@ PROVIDER_OPTION = typer.Option(
     metavar="NAME[:KEY=VALUE,...]",
     help="An execution provider of onnxruntime, as cuda or qnn, and any options for it.",
 )
-VerifyFlag = Annotated[bool, typer.Option(help="Prove the result before writing it.")]
+VerifyFlag = Annotated[bool, typer.Option(help="Prove the result before writing it (the default).")]
 IgnoreFlag = Annotated[
     list[str] | None,
     typer.Option(metavar="FIELD", help="Leave out weights, or a field such as metadata.date."),
@@ -108,28 +111,33 @@ def _joined_pairs(texts: list[str] | None) -> dict[str, str] | None:
 _REPEATABLE = {"classes": _joined_list, "class_score": _joined_pairs}
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     **_REPEATABLE,
-    **dict.fromkeys(["size", "frame", "fill", "mean", "std"], split_list),
+    **dict.fromkeys(["outputs", "size", "frame", "fill", "mean", "std"], split_list),
 }
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command that takes **options a flag for each field of `Options`."""
-    signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    added = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name)
-        )
-        for name in Options.model_fields
-    ]
+def with_flags(**flags: Any) -> Callable[[_Command], _Command]:
+    """Give a command these flags, which it takes as **keywords and can pass on as they are.
 
-    @functools.wraps(command)
-    def parsing(**arguments: Any) -> None:
-        command(**arguments | {name: parse(arguments[name]) for name, parse in _PARSERS.items()})
+    A flag is an annotation as Typer reads it. One that the user leaves out is not passed.
+    """
 
-    parsing.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-    parsing.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return parsing
+    def decorate(command: _Command) -> _Command:
+        signature, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+        listed = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        listed += [inspect.Parameter(k, kind, default=None, annotation=v) for k, v in flags.items()]
+
+        @functools.wraps(command)
+        def parsing(**typed: Any) -> None:
+            chosen = given({name: typed.pop(name) for name in flags})
+            command(
+                **typed, **{k: _PARSERS[k](v) if k in _PARSERS else v for k, v in chosen.items()}
+            )
+
+        parsing.__signature__ = signature.replace(parameters=listed)  # type: ignore[attr-defined]
+        parsing.__annotations__ = {parameter.name: parameter.annotation for parameter in listed}
+        return parsing
+
+    return decorate
 
 
 def _flag(name: str) -> Any:
@@ -144,3 +152,11 @@ def _flag(name: str) -> Any:
         metavar = "|".join(get_args(field.annotation))
     option = typer.Option(flag, metavar=metavar, help=field.description)
     return Annotated[list[str] | None if name in _REPEATABLE else str | None, option]
+
+
+OPTIONS = {name: _flag(name) for name in Options.model_fields}
+with_options = with_flags(**OPTIONS)
+# What the detector gives, what shows that, and the further flags of a command that builds on it.
+READING = {"head": HeadFlag, "outputs": OutputsFlag, "names": NamesFlag}
+EVIDENCE = {"images": PhotosFlag, "expect": ExpectFlag, "labels": LabelsFlag}
+BUILDING = {**READING, **EVIDENCE, "options": OptionsFlag, "verify": VerifyFlag, **OPTIONS}

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli import flags
 from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.describe import describe_head, describe_options, unused_field
+from onnxpost.cli.flags import BUILDING, AsJson, output_flag, with_flags
 from onnxpost.cli.output import say, say_fields, say_json
 from onnxpost.errors import shape_text
 from onnxpost.spec.flags import spelled_value
@@ -34,59 +34,35 @@ class SplitCommand(GroupedCommand):
         return params
 
 
-@flags.with_options
+_CUT = typer.Option(metavar="layers|decoded", help="After the weights (default), or before NMS.")
+_INPUTS = typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
+_CHANNELS_LAST = typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
+
+
+@with_flags(
+    cut=Annotated[str, _CUT],
+    inputs=Annotated[str, _INPUTS],
+    channels_last=Annotated[bool, _CHANNELS_LAST],
+    **BUILDING,
+)
 def split(
     model: Annotated[Path, typer.Argument(help="The exported detector.")],
-    network: Annotated[Path, flags.output_flag("The network to write.", ("--network",))],
-    output: Annotated[Path | None, flags.output_flag("The post-processing to write.")] = None,
-    cut: Annotated[
-        str | None,
-        typer.Option(metavar="layers|decoded", help="After the weights (default), or before NMS."),
-    ] = None,
-    inputs: Annotated[
-        str | None, typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
-    ] = None,
-    channels_last: Annotated[
-        bool | None, typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
-    ] = None,
-    head: flags.HeadFlag = "auto",
-    outputs: flags.OutputsFlag = None,
-    names: flags.NamesFlag = None,
-    images: flags.PhotosFlag = None,
-    stored: flags.OptionsFlag = None,
-    expect: flags.ExpectFlag = None,
-    labels: flags.LabelsFlag = None,
-    verify: flags.VerifyFlag = True,
-    as_json: flags.AsJson = False,
-    **options: Any,
+    network: Annotated[Path, output_flag("The network to write.", ("--network",))],
+    output: Annotated[Path | None, output_flag("The post-processing to write.")] = None,
+    as_json: AsJson = False,
+    **keywords: Any,
 ) -> None:
     """Write a detector's network for an NPU, and a post-processing model for the CPU.
 
     The two are verified together. The report says how frames must be prepared for the network.
     """
-    form: dict[str, Any] = {"cut": cut, "inputs": inputs, "channels_last": channels_last}
-    result = onnxpost.split(
-        model,
-        network,
-        output,
-        head=head,
-        outputs=flags.split_list(outputs),
-        names=names,
-        images=images,
-        expect=expect,
-        labels=labels,
-        verify=verify,
-        options=stored,
-        **form,
-        **options,
-    )
+    result = onnxpost.split(model, network, output, **keywords)
     recipe, confirmation = result.recipe, result.prepared.exported.recognition.confirmation
     if as_json:
         report: dict[str, Any] = {"network": network, "output": output, "recipe": recipe}
         report |= {"preparation": _preparation(result), "confirmation": confirmation}
-        say_json(
-            report | {"verification": result.verification, "quantisation": result.quantisation}
-        )
+        report |= {"verification": result.verification, "quantisation": result.quantisation}
+        say_json(report)
         return
     nms = recipe.options.replace(preprocess=False)
     say_fields(
@@ -99,7 +75,7 @@ def split(
             ("Network", [*map(_described, result.network.graph.output)]),
             ("Post takes", [*map(_described, result.post.graph.input)] if result.post else []),
             ("NMS", [describe_options(nms)] if result.post else []),
-            unused_field(options, recipe.options),
+            unused_field(keywords, recipe.options),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)

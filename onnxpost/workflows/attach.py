@@ -39,6 +39,19 @@ from onnxpost.workflows.save import save_if_verified
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
 
 
+class BuildKeywords(OptionKeywords, total=False):
+    """The options, and the other keywords that `attach` describes."""
+
+    head: HeadSource
+    outputs: Sequence[str] | None
+    names: Names | None
+    images: Images
+    expect: PathLike | None
+    labels: PathLike | None
+    verify: bool
+    options: OptionsSource | None
+
+
 @dataclass(frozen=True)
 class Attachment:
     """The spliced model, with what the command reports about it."""
@@ -67,18 +80,7 @@ class Attachment:
 
 
 def attach(
-    model: ModelSource,
-    output: PathLike | None = None,
-    *,
-    head: HeadSource = "auto",
-    outputs: Sequence[str] | None = None,
-    names: Names | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
-    expect: PathLike | None = None,
-    labels: PathLike | None = None,
-    verify: bool = True,
-    options: OptionsSource | None = None,
-    **keywords: Unpack[OptionKeywords],
+    model: ModelSource, output: PathLike | None = None, **keywords: Unpack[BuildKeywords]
 ) -> onnx.ModelProto:
     """Add box decoding and NMS to a detector, and return the result.
 
@@ -91,7 +93,7 @@ def attach(
         images: Photos or folders, on which to test the head and the preparation, and to quantise.
         expect: A file of what the owner's own code detects in them, which is then reproduced.
         labels: Their labels, in any form that `evaluate` reads, to choose what detects best.
-        verify: Whether to compare the result with the NumPy reference.
+        verify: False skips the comparison of the result with the NumPy reference.
         options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
         keywords: See `Options`. One that is left out, or None, gets the detector's own value.
 
@@ -102,38 +104,16 @@ def attach(
     >>> [each.name for each in model.graph.output]
     ['boxes', 'scores', 'labels', 'count']
     """
-    return attach_and_report(
-        model,
-        output,
-        head=head,
-        outputs=outputs,
-        names=names,
-        images=images,
-        expect=expect,
-        labels=labels,
-        verify=verify,
-        options=options,
-        **keywords,
-    ).model
+    return attach_and_report(model, output, **keywords).model
 
 
 def attach_and_report(
-    model: ModelSource,
-    output: PathLike | None = None,
-    *,
-    head: HeadSource = "auto",
-    outputs: Sequence[str] | None = None,
-    names: Names | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
-    expect: PathLike | None = None,
-    labels: PathLike | None = None,
-    verify: bool = True,
-    options: OptionsSource | None = None,
-    **keywords: Unpack[OptionKeywords],
+    model: ModelSource, output: PathLike | None = None, **keywords: Unpack[BuildKeywords]
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
-    merged = with_stored_options(options, head=head, outputs=outputs, names=names, **keywords)
-    prepared = prepare_to_build(model, [output], options, merged, images, expect, labels)
+    merged = with_stored_options(**dict[str, Any]({"head": None, **keywords}))
+    prepared = prepare_to_build(model, [output], merged, keywords.get("options"))
+    images, labels = keywords.get("images"), keywords.get("labels")
     detector, recipe = prepared.detector, prepared.recipe
     if (fixed := with_fixed_shapes(detector.probe, recipe.options)) is not detector.probe:
         detector = replace(detector, model=fixed.model, probe=fixed)
@@ -149,7 +129,7 @@ def attach_and_report(
     if recipe.options.int8:
         detector, quantisation = quantise(detector, recipe, images, labels, lambda d: finish(d)[0])
     spliced, fusion = finish(detector)
-    verification = verify_model(detector.probe, spliced) if verify else None
+    verification = verify_model(detector.probe, spliced) if keywords.get("verify", True) else None
     if verification is not None:
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
@@ -159,18 +139,13 @@ def attach_and_report(
 def prepare_to_build(
     model: ModelSource,
     written: Sequence[PathLike | None],
-    options: OptionsSource | None,
     keywords: Mapping[str, Any],
-    images: Images,
-    expect: PathLike | None,
-    labels: PathLike | None,
+    options: OptionsSource | None,
 ) -> Prepared:
-    """`prepare`, with the checks of a command that builds the files `written`, the model last.
-
-    `keywords` are what `with_stored_options` made of the file `options`.
-    """
-    merged = dict(keywords)
-    head, outputs, names = map(merged.pop, ("head", "outputs", "names"))
+    """`prepare`, with the checks of a command that builds the files `written`, the model last."""
+    merged = {name: each for name, each in keywords.items() if name != "verify"}
+    head, outputs, names = (merged.pop(name, None) for name in ("head", "outputs", "names"))
+    images, expect, labels = (merged.pop(name, None) for name in ("images", "expect", "labels"))
     choices = checked_choices(merged)
     photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
     if any(path is not None for path in written):
@@ -180,7 +155,9 @@ def prepare_to_build(
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
     if choices.get("int8") and images is None and labels is None:
         raise OnnxpostError(f"{NEEDS_PHOTOS}: give a folder of about 40 with --images")
-    prepared = prepare(model, choices, head, outputs, names, images, expect, labels, written[-1])
+    prepared = prepare(
+        model, choices, head or "auto", outputs, names, images, expect, labels, written[-1]
+    )
     detector = prepared.detector
     recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
     if recipe.options.portable and "top_k" not in choices and images is not None:

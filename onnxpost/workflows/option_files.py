@@ -34,12 +34,12 @@ class _OtherKeys(Schema):
     class_score: dict[str, float] | None = None
 
 
-def with_stored_options(source: OptionsSource | None, **keywords: Any) -> dict[str, Any]:
-    """A command's `keywords`, with those that were left out taken from `source`.
+def with_stored_options(options: OptionsSource | None = None, **keywords: Any) -> dict[str, Any]:
+    """A command's `keywords`, with those that were left out taken from the file `options`.
 
-    The command passes `head`, `outputs` and `names` if it has them.
+    The command passes `head` if it has one.
     """
-    if source is None:
+    if (source := options) is None:
         return keywords
     if isinstance(source, onnx.ModelProto) or Path(source).suffix.lower() == ".onnx":
         model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))

@@ -1,8 +1,7 @@
 """Split a detector into a network for an NPU and a post-processing for the CPU."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx
 
@@ -10,7 +9,6 @@ from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads import HeadSource
 from onnxpost.heads.decision import GIVE_EVIDENCE
 from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.load import ModelSource
@@ -22,16 +20,14 @@ from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.rewrite.splicing.recipe import refuse_unmappable
 from onnxpost.spec.flags import as_flags
-from onnxpost.spec.keywords import OptionKeywords
-from onnxpost.spec.names import Names
 from onnxpost.spec.options import Options, flag_of
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.schema import given
 from onnxpost.spec.split import NOT_FOR_SPLIT, Cut, InputType, Split
 from onnxpost.utils.files import PathLike
-from onnxpost.workflows.attach import prepare_to_build
-from onnxpost.workflows.option_files import OptionsSource, with_stored_options
-from onnxpost.workflows.prepare import Images, Prepared
+from onnxpost.workflows.attach import BuildKeywords, prepare_to_build
+from onnxpost.workflows.option_files import with_stored_options
+from onnxpost.workflows.prepare import Prepared
 from onnxpost.workflows.quantise import Quantisation, quantise
 from onnxpost.workflows.save import save_if_verified
 
@@ -56,15 +52,7 @@ def split(
     cut: Cut | None = None,
     inputs: InputType | None = None,
     channels_last: bool | None = None,
-    head: HeadSource = "auto",
-    outputs: Sequence[str] | None = None,
-    names: Names | None = None,
-    images: Images = None,
-    expect: PathLike | None = None,
-    labels: PathLike | None = None,
-    verify: bool = True,
-    options: OptionsSource | None = None,
-    **keywords: Unpack[OptionKeywords],
+    **keywords: Unpack[BuildKeywords],
 ) -> Halves:
     """Cut a detector's network off for an NPU, and make a post-processing model for its outputs.
 
@@ -75,7 +63,7 @@ def split(
         cut: Where the network ends: at its last "layers" with weights (the default), or "decoded".
         inputs: The type of the NPU's outputs: "float" (the default), "int8" or "uint8".
         channels_last: Whether it gives feature maps as [B, H, W, C].
-        head: This and the other keywords are those of `attach`.
+        keywords: Those of `attach`.
 
     The post-processing answers in the pixels of the frame, whose height and width it takes as the
     input `frame_size` unless `frame` gives them. Nothing is written if the two fail verification.
@@ -85,16 +73,14 @@ def split(
     True
     """
     own = {"cut": cut, "inputs": inputs, "channels_last": channels_last}
-    merged = with_stored_options(
-        options, head=head, outputs=outputs, names=names, **own, **keywords
-    )
+    merged = with_stored_options(**dict[str, Any]({"head": None, **own, **keywords}))
     form = Split.parse(given({name: merged.pop(name) for name in own}))
     for name, reason in NOT_FOR_SPLIT.items():  # those in `options` are passed over
         if keywords.get(name):
             raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
     has_post = output is not None or network is None
     bare = merged | dict.fromkeys([*NOT_FOR_SPLIT, "frame"])
-    prepared = prepare_to_build(model, [network, output], options, bare, images, expect, labels)
+    prepared = prepare_to_build(model, [network, output], bare, keywords.get("options"))
     detector, recipe = prepared.detector, prepared.recipe
     _refuse_for_npus(chosen := recipe.options.replace(frame=merged.get("frame")), form)
     if chosen.layout != "original":  # which keeps the old model's coordinates
@@ -108,14 +94,17 @@ def split(
         detector, recipe = before_top_k(detector, recipe)
     quantisation = None
     if recipe.options.int8:
-        detector, quantisation = quantise(detector, recipe, images, labels)
+        detector, quantisation = quantise(
+            detector, recipe, merged.get("images"), merged.get("labels")
+        )
     recipe = with_cut(detector.model, recipe, form)
     assert recipe.split is not None
     _refuse_shared_scale(recipe, recipe.split)
     front = network_of(detector.model, recipe.split)
     post = for_candidates(detector, recipe, decoding_of(detector.probe, front, recipe))
-    verification = verify_model(*to_verify(detector.probe, post, front)) if verify else None
-    if verification is not None:
+    verification = None
+    if keywords.get("verify", True):
+        verification = verify_model(*to_verify(detector.probe, post, front))
         check_swap(prepared.restored, verification)
     save_if_verified(front, verification, network)
     if output is not None:
