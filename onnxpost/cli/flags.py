@@ -26,6 +26,15 @@ def output_flag(meaning: str, names: tuple[str, ...] = ("-o", "--output")) -> An
     return typer.Option(*names, metavar="FILE", parser=_file_name, help=meaning)
 
 
+def flag(kind: Any, metavar: str, meaning: str) -> Any:
+    """One with a value, for `with_flags`."""
+    return Annotated[kind, typer.Option(metavar=metavar, help=meaning)]
+
+
+def switch(name: str, meaning: str) -> Any:
+    return Annotated[bool, typer.Option(name, help=meaning)]
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 HeadFlag = Annotated[
     str, typer.Option(metavar="auto|NAME|FILE.toml", help="What the outputs mean.")
