@@ -83,12 +83,9 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         complain(f"cannot write {error.filename or 'the report'}: {error.strerror}", typed)
         sys.exit(2)
-    except VerificationError as error:
-        complain(f"{error}\nNothing was written", typed)
-        sys.exit(1)
-    except OnnxpostError as error:
+    except (OnnxpostError, VerificationError) as error:
         complain(str(error), typed)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, VerificationError) else 2)
     except MemoryError:
         complain("there is not enough memory: use a smaller batch, image size or --max-det")
         sys.exit(2)

@@ -14,6 +14,7 @@ Examples:
   onnxpost attach yolov8n.onnx -o camera.onnx --preprocess --pixels bgr \\
       --nms soft-gaussian --classes person,car
 """
+_CROSSWISE = "The upright frames lie across --size, so objects shrink: exchange its two sides"
 
 
 @with_flags(**BUILDING)
@@ -55,6 +56,7 @@ def attach(
             ("Fused", [fusion] if fusion else []),
             ("Left as is", fusion.left if fusion else []),
             ("Time", [timing] if timing else []),
+            ("Note", [_CROSSWISE] if result.is_crosswise else []),
             ("Faster", _less_padding(result.tight_size, recipe.options.frame)),
         ]
     )

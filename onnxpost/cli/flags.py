@@ -12,6 +12,7 @@ import typer
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import OPPOSITES, Options, flag_of
 from onnxpost.spec.schema import given
+from onnxpost.spec.schema import split_list as split_list
 
 _Command = Callable[..., None]
 
@@ -92,13 +93,6 @@ _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
 }
 
 
-def split_list(text: str | None) -> list[str] | None:
-    """`a, b` or `[a, b]` as its items."""
-    if text is None:
-        return None
-    return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
-
-
 def _joined_list(texts: list[str] | None) -> list[str] | None:
     """The items of a flag that may be given several times."""
     return split_list(",".join(text.strip("[]() ") for text in texts)) if texts else None
@@ -118,10 +112,7 @@ def _joined_pairs(texts: list[str] | None) -> dict[str, str] | None:
 
 
 _REPEATABLE = {"classes": _joined_list, "class_score": _joined_pairs}
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    **_REPEATABLE,
-    **dict.fromkeys(["outputs", "size", "frame", "fill", "mean", "std"], split_list),
-}
+_PARSERS: dict[str, Callable[[Any], Any]] = {**_REPEATABLE, "outputs": split_list}
 
 
 def with_flags(**flags: Any) -> Callable[[_Command], _Command]:

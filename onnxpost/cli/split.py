@@ -6,11 +6,11 @@ import typer
 import onnxpost
 from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.describe import describe_head, describe_options, unused_field
-from onnxpost.cli.flags import BUILDING, AsJson, output_flag, with_flags
+from onnxpost.cli.flags import BUILDING, AsJson, flag, output_flag, switch, with_flags
 from onnxpost.cli.output import say, say_fields, say_json
 from onnxpost.errors import shape_text
 from onnxpost.spec.flags import spelled_value
-from onnxpost.spec.split import NOT_FOR_SPLIT
+from onnxpost.spec.split import NOT_FOR_SPLIT, quantisation_inputs
 
 if TYPE_CHECKING:
     import onnx
@@ -34,16 +34,11 @@ class SplitCommand(GroupedCommand):
         return params
 
 
-_CUT = typer.Option(metavar="layers|decoded", help="After the weights (default), or before NMS.")
-_INPUTS = typer.Option(metavar="float|int8|uint8", help="The type of the NPU's outputs.")
-_CHANNELS_LAST = typer.Option("--channels-last", help="The NPU gives maps as [B,H,W,C].")
-
-
 @with_flags(
-    cut=Annotated[str, _CUT],
-    inputs=Annotated[str, _INPUTS],
-    channels_last=Annotated[bool, _CHANNELS_LAST],
-    **BUILDING,
+    cut=flag(str, "layers|decoded", "After the weights (default), or before NMS."),
+    inputs=flag(str, "float|int8|uint8", "The type of the NPU's outputs."),
+    channels_last=switch("--channels-last", "The NPU gives maps as [B,H,W,C]."),
+    **BUILDING | {"frame": flag(str, "H,W", "The one height and width of the frames.")},
 )
 def split(
     model: Annotated[Path, typer.Argument(help="The exported detector.")],
@@ -73,13 +68,20 @@ def split(
             ("Int8", list(result.quantisation.lines()) if result.quantisation else []),
             ("Prepare", _preparation(result)),
             ("Network", [*map(_described, result.network.graph.output)]),
-            ("Post takes", [*map(_described, result.post.graph.input)] if result.post else []),
+            ("Post takes", _inputs(result.post) if result.post else []),
             ("NMS", [describe_options(nms)] if result.post else []),
             unused_field(keywords, recipe.options),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)
     say(f"Wrote {network}" + (f" and {output}" if output else ""))
+
+
+def _inputs(post: "onnx.ModelProto") -> list[str]:
+    scalars = {name for value in post.graph.input for name in quantisation_inputs(value.name)}
+    lines = [_described(value) for value in post.graph.input if value.name not in scalars]
+    more = "With each integer tensor X, the scalars X_scale (float32) and X_zero_point"
+    return lines + [more] * (len(lines) < len(post.graph.input))
 
 
 def _described(value: "onnx.ValueInfoProto") -> str:
@@ -103,15 +105,15 @@ def _preparation(result: "Halves") -> list[str]:
     where = "at the top left" if options.fit == "corner" else "in the middle (rounded down)"
     if options.frame:
         rows, columns = (placed := Placement.of(options.frame, image.size, options.fit)).region
-        resize = "to {1}x{0}".format(*placed.size)
+        resize = "to {1} wide and {0} high".format(*placed.size)
         where = f"at x {columns.start}, y {rows.start}"
     order, fill = options.channels.upper(), spelled_value(options.fill_colour)
     steps = [
         f"Resize the frame {resize} ({options.interpolation})",
-        f"Put it {where} of a canvas of {width}x{height}, filled with {order} {fill}",
+        f"Put it {where} of a canvas {width} wide and {height} high, filled with {order} {fill}",
     ]
     if options.fit == "stretch":
-        steps = [f"Stretch the frame to {width}x{height} ({options.interpolation})"]
+        steps = [f"Stretch the frame to {width} wide and {height} high ({options.interpolation})"]
     mean, std = spelled_value(options.mean), spelled_value(options.std)
     grey = ", and take its luma" if image.grey else ""
     steps.append(f"In {order} order, subtract {mean} and divide by {std}{grey}")

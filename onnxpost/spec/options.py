@@ -10,7 +10,7 @@ from onnxpost.spec.conflicts import first_conflict
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
 from onnxpost.spec.nms_kinds import NMS_KINDS, NmsKind, NmsName
 from onnxpost.spec.pixels import Camera, PixelFormat, YuvStandard
-from onnxpost.spec.schema import Schema
+from onnxpost.spec.schema import Schema, split_list
 
 MOST_DETECTIONS = 100_000
 MOST_CANDIDATES = 10_000_000
@@ -28,6 +28,7 @@ _FORMS = {
     "class_score": "classes with scores from 0 to below 1, as in person=0.5,car=0.3",
     "batch": f"a number from 1 to {LARGEST_BATCH}, or any",
 }
+_LISTS = ("size", "frame", "fill", "mean", "std")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
@@ -182,25 +183,24 @@ class Options(Schema):
             n for n, field in cls.model_fields.items() if field.json_schema_extra in extras
         )
 
-    @field_validator("class_score", mode="before")
+    @field_validator("*", mode="wrap")
     @classmethod
-    def _as_pairs(cls, scores: Any) -> Any:
-        return tuple(scores.items()) if isinstance(scores, Mapping) else scores
-
-    @field_validator("mean", "std", mode="before")
-    @classmethod
-    def _one_for_all_channels(cls, values: Any) -> Any:
-        values = [values] if isinstance(values, int | float) else values
-        return values * 3 if isinstance(values, list | tuple) and len(values) == 1 else values
-
-    @field_validator(*_FORMS, mode="wrap")
-    @classmethod
-    def _check_form(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
-        single = info.field_name == "fill" and isinstance(value, list | tuple) and len(value) == 1
+    def _as_typed(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        """A value as a flag, a file or a keyword spells it."""
+        name = str(info.field_name)
+        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+            raise ValueError("this is not a switch: give it a value")
+        if name in _LISTS and isinstance(value, str | int | float):
+            value = split_list(value) if isinstance(value, str) else [value]
+        if name in _LISTS and isinstance(value, list | tuple) and len(value) == 1:
+            value = value[0] if name == "fill" else value * 3 if name in ("mean", "std") else value
+        value = tuple(value.items()) if isinstance(value, Mapping) else value
         try:
-            return validate(value[0] if single else value)
+            return validate("grey" if name == "pixels" and value == "gray" else value)
         except ValueError:
-            raise ValueError(f"give {_FORMS[str(info.field_name)]}") from None
+            if name not in _FORMS:
+                raise
+            raise ValueError(f"give {_FORMS[name]}") from None
 
     @classmethod
     def choose(cls, choices: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:

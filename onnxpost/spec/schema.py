@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,8 +41,11 @@ class Schema(BaseModel):
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            known = f" (known: {', '.join(cls.model_fields)})" if len(problem["loc"]) == 1 else ""
-            return f"{key} is not a known key{known}"
+            known = [*cls.model_fields] if len(problem["loc"]) == 1 else []
+            hint = f" (known: {', '.join(known)})" if known else ""
+            if nearest := get_close_matches(key, known, 1):
+                hint = f" (did you mean {nearest[0]}?)"
+            return f"{key} is not a known key{hint}"
         if problem["type"] == "missing" and isinstance(problem["loc"][-1], int):
             key = key.rpartition(".")[0]
             return f"{key} has too few values{cls._meaning(key)}"
@@ -49,7 +53,7 @@ class Schema(BaseModel):
             return f"{key} is missing"
         if problem["type"] == "value_error":
             return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-        demand = problem["msg"].replace("Input should", "should")
+        demand = problem["msg"].replace("Input should", "should").partition(", unable to")[0]
         return f"{key} is {problem['input']!r:.60} but {demand}{cls._meaning(key)}".rstrip(".")
 
     @classmethod
@@ -67,6 +71,13 @@ def _causes(error: ValidationError) -> list[Mapping[str, Any]]:
 def given(choices: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that are None, which stands for a choice that was left out."""
     return {name: value for name, value in choices.items() if value is not None}
+
+
+def split_list(text: str | None) -> list[str] | None:
+    """`a, b` or `[a, b]` as its items."""
+    if text is None:
+        return None
+    return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
 
 
 def read_toml(path: Path, fix: str = "Check the path") -> dict[str, Any]:

@@ -11,7 +11,7 @@ FRAME_SIZE_INPUT = "frame_size"
 # The options of `attach` that `split` has no use for, and why.
 NOT_FOR_SPLIT = {
     "fuse": "the NPU computes every layer",
-    "tile": "the network runs once a frame",
+    **dict.fromkeys(["tile", "overlap"], "the network runs once a frame"),
     "standalone": "the post-processing stands alone anyway",
     **dict.fromkeys(
         ["preprocess", "pixels", "yuv", "pitch", "rotate"], "the app or the NPU prepares the frames"

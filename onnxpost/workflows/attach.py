@@ -12,7 +12,7 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.timing import Timing, time_models
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
-from onnxpost.model.load import ModelSource, files_of
+from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.probe import Probe
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.frames import preprocess
@@ -33,7 +33,7 @@ from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Images, Prepared, prepare, tight_size
-from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise
+from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise, refuse_unless_float32
 from onnxpost.workflows.save import save_if_verified
 
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
@@ -77,6 +77,15 @@ class Attachment:
             return None
         size = tight_size(self.prepared.detector, options)
         return None if size == image.size else size
+
+    @property
+    def is_crosswise(self) -> bool:
+        """Whether `size` is wide where the upright frames are tall, or the other way."""
+        options = self.recipe.options
+        if not (options.size and options.frame) or options.tile or options.fit == "stretch":
+            return False
+        (height, width), (rows, columns) = options.size, options.camera.turned(options.frame)
+        return (height - width) * (rows - columns) < 0
 
 
 def attach(
@@ -155,6 +164,8 @@ def prepare_to_build(
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
     if choices.get("int8") and images is None and labels is None:
         raise OnnxpostError(f"{NEEDS_PHOTOS}: give a folder of about 40 with --images")
+    if choices.get("int8"):
+        refuse_unless_float32(load_model(model))
     prepared = prepare(
         model, choices, head or "auto", outputs, names, images, expect, labels, written[-1]
     )

@@ -15,7 +15,7 @@ from onnxpost.model.load import parse_model
 from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_options
 from onnxpost.spec.names import is_file_name, labels_of, load_names
 from onnxpost.spec.options import Options
-from onnxpost.spec.recipe import read_recipe
+from onnxpost.spec.recipe import find_recipe
 from onnxpost.spec.schema import Schema, check_version, given, read_toml
 from onnxpost.spec.vocabularies import UNUSED
 from onnxpost.utils.files import PathLike, files_among, replacing
@@ -43,7 +43,10 @@ def with_stored_options(options: OptionsSource | None = None, **keywords: Any) -
         return keywords
     if isinstance(source, onnx.ModelProto) or Path(source).suffix.lower() == ".onnx":
         model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
-        recipe = read_recipe(model)
+        if (recipe := find_recipe(model)) is None:
+            raise OnnxpostError(
+                "onnxpost did not write the model of --options: give one that it did"
+            )
         stored = _by_name(dict(recipe.options), class_names(model))
         if recipe.split and "cut" in keywords:
             stored |= recipe.split.model_dump(exclude={"tensors"})

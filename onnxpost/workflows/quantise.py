@@ -37,6 +37,7 @@ from onnxpost.utils.images import ImageSource, named_images, read_image
 from onnxpost.utils.progress import tracked
 
 NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
+_UNTIMED = ".\nFor another device, `split --cut decoded --int8` does not judge by the time."
 _FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 20
 # docs/speed.md says how these limits relate to AP.
 _LEAST_AGREEMENT, _MOST_LOST, _MOST_TIME = 0.84, 0.05, 0.85
@@ -81,6 +82,13 @@ class Quantisation:
             )
 
 
+def refuse_unless_float32(model: onnx.ModelProto) -> None:
+    if any(node.op_type in {*QUANTISING, "ConvInteger"} for node in model.graph.node):
+        raise OnnxpostError("this detector is quantised already: drop --int8")
+    if any(each.data_type == each.FLOAT16 for each in model.graph.initializer):
+        raise OnnxpostError("this detector is in float16: give --int8 its float32 export")
+
+
 def quantise(
     detector: BareDetector,
     recipe: Recipe,
@@ -93,8 +101,6 @@ def quantise(
     `finish` builds the whole model on a detector. With it, one that is not faster is refused too.
     The time never chooses between models, so the same photos give the same bytes.
     """
-    if any(n.op_type in {*QUANTISING, "ConvInteger"} for n in detector.model.graph.node):
-        raise OnnxpostError("this detector is quantised already: drop --int8")
     trials = _Trials(detector, recipe, images, labels)
     in_float = finish(detector) if finish else None
     for calibration in trials.calibrations():
@@ -111,7 +117,9 @@ def quantise(
     raise OnnxpostError(
         "no int8 form of this detector is both accurate and faster on this machine: drop --int8. "
         f"It needs an agreement of {_LEAST_AGREEMENT}, at most {_MOST_LOST:.0%} lost, and at most "
-        f"{_MOST_TIME} of the time. The last try quantised " + ".\n".join(report.lines())
+        f"{_MOST_TIME} of the time. The last try quantised "
+        + ".\n".join(report.lines())
+        + (_UNTIMED if report.accurate else "")
     )
 
 
@@ -127,7 +135,7 @@ class _Trials:
     ) -> None:
         self.detector, self.ready = detector, ready_to_quantise(detector.model, recipe)
         self.layers = list(layers_of(GraphView(self.ready.graph)))
-        if not self.layers or detector.probe.dtype(recipe.outputs[0]) == np.float16:
+        if not self.layers:
             raise OnnxpostError("--int8 quantises float32 convolutions, and this detector has none")
         # The detector's usual thresholds judge it, so that the user's do not change its bytes.
         usual = Options.parse(recipe.head.defaults)

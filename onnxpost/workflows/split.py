@@ -15,7 +15,7 @@ from onnxpost.model.load import ModelSource
 from onnxpost.model.save import save_model
 from onnxpost.rewrite.fusing import for_candidates
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
-from onnxpost.rewrite.splicing.cut import decoding_of, network_of, with_cut
+from onnxpost.rewrite.splicing.cut import decoding_of, with_cut
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.rewrite.splicing.recipe import refuse_unmappable
@@ -97,10 +97,8 @@ def split(
         detector, quantisation = quantise(
             detector, recipe, merged.get("images"), merged.get("labels")
         )
-    recipe = with_cut(detector.model, recipe, form)
-    assert recipe.split is not None
-    _refuse_shared_scale(recipe, recipe.split)
-    front = network_of(detector.model, recipe.split)
+    recipe, front = with_cut(detector.model, recipe, form)
+    _refuse_shared_scale(recipe, recipe.split or form)
     post = for_candidates(detector, recipe, decoding_of(detector.probe, front, recipe))
     verification = None
     if keywords.get("verify", True):

@@ -185,3 +185,10 @@ sys.addaudithook(hook)
 onnxpost.attach
 """
     assert python(watcher) == "1"
+
+
+@pytest.mark.parametrize(("rotate", "noted"), [(0, False), (90, True)])
+def test_a_size_that_lies_across_the_frames_is_noted(cli, tmp_path, rotate, noted):
+    flags = f"--frame 90,160 --size 96,160 --rotate {rotate} --no-verify".split()
+    result = cli("attach", SHAPES, "-o", tmp_path / "a.onnx", *flags)
+    assert ("exchange its two sides" in result.out) == noted

@@ -68,7 +68,8 @@ def test_chain(tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("scroe = 0.5", r"a\.toml: scroe is not a known key"),
+        ("scroe = 0.5", r"a\.toml: scroe is not a known key \(did you mean score\?\)"),
+        ("max_det = true", "max_det: this is not a switch"),
         ("score = 25", r"a\.toml: score is 25"),
         ("max_det = 1\nmax-det = 2", "keep one"),
         ("names = 3", r"a\.toml: names"),
@@ -81,3 +82,9 @@ def test_a_bad_file_is_explained(tmp_path, text, words):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(OnnxpostError, match=words):
         built(options=tmp_path / "a.toml")
+
+
+def test_values_may_be_spelled_as_on_the_command_line(tmp_path):
+    (tmp_path / "a.toml").write_text('frame = "480, 640"\nmean = "1,2,3"\npixels = "gray"')
+    options = read_recipe(built(options=tmp_path / "a.toml")).options
+    assert (options.frame, options.mean, options.pixels) == ((480, 640), (1, 2, 3), "grey")

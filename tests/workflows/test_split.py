@@ -201,6 +201,11 @@ def test_outputs_with_the_names_of_ours_are_renamed_in_both_files():
     assert [value.name for value in halves.post.graph.input] == [*names, "frame_size"]
 
 
+def test_channels_last_leaves_a_tensor_that_is_no_map_as_it_is():
+    halves = like_the_single_file(SHAPES, channels_last=True, cut="decoded")
+    assert halves.post.graph.input[0].name == "output0"
+
+
 def test_the_commands_take_the_pair(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photos = [owners.shapes_script(photo) for photo in owners.scene_photos(3)]
@@ -208,8 +213,10 @@ def test_the_commands_take_the_pair(tmp_path, cli, monkeypatch):
     pair = ["post.onnx", "--network", "n.onnx"]
     flags = "--inputs int8 --frame 128,160 --expect own.csv --images ."
     result = cli("split", SHAPES, "-o", *pair, *flags.split())
-    assert "Resize the frame to 160x128" in result.out
-    assert "at x 0, y 16 of a canvas of 160x160, filled with RGB 114,114,114" in result.out
+    assert "Resize the frame to 160 wide and 128 high" in result.out
+    assert (
+        "at x 0, y 16 of a canvas 160 wide and 160 high, filled with RGB 114,114,114" in result.out
+    )
     assert "subtract 0,0,0 and divide by 255,255,255" in result.out
     (image,) = json.loads(cli("run", *pair, "0.png", "--json").out)["images"]
     boxes = sorted(each["box"] for each in image["detections"])

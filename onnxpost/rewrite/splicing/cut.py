@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.declarations import without_inner_shapes
-from onnxpost.model.interface import image_input
+from onnxpost.model.interface import dtype_of, image_input
 from onnxpost.model.operators import QUANTISING, SHAPE_ONLY
 from onnxpost.model.probe import Probe
 from onnxpost.model.prune import cut_at, freeze, keep
@@ -34,16 +34,22 @@ _SHAPED_BY_VALUES = {"NonZero", "Compress", "Unique", "NonMaxSuppression"}
 _OPSET_OF_8_BITS = 12
 
 
-def with_cut(model: onnx.ModelProto, recipe: Recipe, split: Split) -> Recipe:
-    """The recipe with the tensors at which the network ends, and with room for their names."""
+def with_cut(
+    model: onnx.ModelProto, recipe: Recipe, split: Split
+) -> tuple[Recipe, onnx.ModelProto]:
+    """The recipe with the tensors at which the network ends, and that network."""
     names = _read(recipe) if split.cut == "decoded" else _after_layers(inlined(model), recipe)
     ours = [*recipe.options.reserved_names, FRAME_SIZE_INPUT]
     renamed = recipe.renamed | make_room(model.graph, ours)
     tensors = {name: renamed.get(name, name) for name in names}
     renamed |= make_room(model.graph, (n for x in tensors.values() for n in quantisation_inputs(x)))
-    if split.inputs != "float" or split.channels_last:  # the inputs are then other tensors
-        renamed |= {name: f"onnxpost/received/{name}" for name in names}
-    return recipe.replace(split=split.replace(tensors=tensors), renamed=renamed)
+    network = network_of(model, split := split.replace(tensors=tensors))
+    for name, end in zip(names, network.graph.output, strict=True):
+        if split.is_quantised(dtype_of(end).kind) or split.is_channels_last(
+            len(declared_shape(end))
+        ):
+            renamed[name] = f"onnxpost/received/{name}"  # the input is then another tensor
+    return recipe.replace(split=split, renamed=renamed), network
 
 
 def network_of(model: onnx.ModelProto, split: Split) -> onnx.ModelProto:
