@@ -1,30 +1,20 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import IgnoreFlag
+from onnxpost.cli.diff import IGNORE
+from onnxpost.cli.flags import switch, with_flags
 
 
-def dump(
-    model: Annotated[Path, typer.Argument(help="Any ONNX model.")],
-    post_processing: Annotated[
-        bool, typer.Option("--post-processing", help="Leave the detector out.")
-    ] = False,
-    names: Annotated[bool, typer.Option("--names", help="Add node names as comments.")] = False,
-    skip_external: Annotated[
-        bool, typer.Option("--skip-external", help="Read no external data file.")
-    ] = False,
-    ignore: IgnoreFlag = None,
-) -> None:
+@with_flags(
+    post_processing=switch("--post-processing", "Leave the detector out."),
+    names=switch("--names", "Add node names as comments."),
+    skip_external=switch("--skip-external", "Read no external data file."),
+    ignore=IGNORE,
+)
+def dump(model: Annotated[Path, typer.Argument(help="Any ONNX model.")], **keywords: Any) -> None:
     """Print a model as canonical text, for review or for git's textconv."""
-    text = onnxpost.dump(
-        model,
-        post_processing=post_processing,
-        names=names,
-        skip_external=skip_external,
-        ignore=ignore or (),
-    )
-    sys.stdout.write(text)  # printable ASCII, whatever the model holds
+    sys.stdout.write(onnxpost.dump(model, **keywords))  # printable ASCII, whatever the model holds

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,60 +5,50 @@ import typer
 
 import onnxpost
 from onnxpost.cli.describe import option_fields
-from onnxpost.cli.flags import AsJson, HeadFlag, NamesFlag, OutputsFlag, split_list, with_options
+from onnxpost.cli.diff import NETWORKS
+from onnxpost.cli.flags import (
+    OPTIONS,
+    READING,
+    AsJson,
+    flag,
+    output_flag,
+    split_list,
+    switch,
+    with_flags,
+)
 from onnxpost.cli.output import say, say_fields, say_json, say_table
-from onnxpost.cli.run import NetworkFlag, ProviderFlag
+from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError
 
 if TYPE_CHECKING:
-    from onnxpost.check.evaluation.metrics import Metrics
     from onnxpost.workflows.evaluate import Evaluation
 
 _RATES = ("precision", "recall", "F1")
-ImagesFlag = Annotated[
-    Path | None, typer.Option("--images", metavar="DIR", help="The images, unless data.yaml says.")
-]
-LabelsFlag = Annotated[
-    Path | None,
-    typer.Option(metavar="PATH", help="data.yaml, COCO JSON, or a folder of YOLO or VOC files."),
-]
-SplitFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The part of the data set to use. Default: val.")
-]
-SkipMissingFlag = Annotated[
-    bool, typer.Option("--skip-missing", help="Leave out labels whose image is missing or damaged.")
-]
-PlotFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG, SVG or PDF plot.")]
+# The flags that `tune` has too.
+MEASURING = {
+    "images": flag(Path, "DIR", "The images, unless data.yaml says."),
+    "labels": flag(Path, "PATH", "data.yaml, COCO JSON, or a folder of YOLO or VOC files."),
+    "split": flag(str, "NAME", "The part of the data set to use. Default: val."),
+    "skip_missing": switch("--skip-missing", "Leave out labels whose image is missing or damaged."),
+    "plot": Annotated[Path, output_flag("Draw a PNG, SVG or PDF plot.", ("--plot",))],
+    **READING,
+    **OPTIONS,
+}
 
 
-@with_options
+@with_flags(
+    network=NETWORKS,
+    baseline=flag(Path, "MODEL", "Exit with 1 if AP is below this model's beyond noise."),
+    min_ap=flag(float, "NUMBER", "Exit with 1 if AP is below this."),
+    keypoint_sigmas=flag(str, "A,B,...", "For keypoints other than COCO's 17."),
+    save=Annotated[Path, output_flag("Write the detections as COCO JSON.", ("--save",))],
+    **MEASURING,
+)
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A spliced model, or a bare detector.")],
-    folder: ImagesFlag = None,
-    labels: LabelsFlag = None,
-    network: NetworkFlag = None,
-    baseline: Annotated[
-        Path | None,
-        typer.Option(metavar="MODEL", help="Exit with 1 if AP is below this model's beyond noise."),
-    ] = None,
-    min_ap: Annotated[
-        float | None, typer.Option(metavar="NUMBER", help="Exit with 1 if AP is below this.")
-    ] = None,
-    split: SplitFlag = None,
-    names: NamesFlag = None,
-    skip_missing: SkipMissingFlag = False,
-    keypoint_sigmas: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="For keypoints other than COCO's 17.")
-    ] = None,
-    save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the detections as COCO JSON.")
-    ] = None,
-    plot: PlotFlag = None,
     provider: ProviderFlag = None,
-    head: HeadFlag = "auto",
-    outputs: OutputsFlag = None,
     as_json: AsJson = False,
-    **options: Any,
+    **keywords: Any,
 ) -> None:
     """Measure AP, AR, precision, recall and F1 on labelled images.
 
@@ -67,47 +56,37 @@ def evaluate(
     options say otherwise.
     """
     try:
-        sigmas = [float(each) for each in split_list(keypoint_sigmas) or ()] or None
+        if (sigmas := split_list(keywords.get("keypoint_sigmas"))) is not None:
+            keywords["keypoint_sigmas"] = [float(each) for each in sigmas]
     except ValueError:
         raise OnnxpostError("--keypoint-sigmas should be numbers, as 0.05,0.1") from None
-    result = onnxpost.evaluate(
-        model,
-        folder,
-        labels,
-        network=network,
-        baseline=baseline,
-        min_ap=min_ap,
-        split=split,
-        names=names,
-        skip_missing=skip_missing,
-        keypoint_sigmas=sigmas,
-        save=save,
-        plot=plot,
-        providers=provider,
-        progress=True,
-        head=head,
-        outputs=split_list(outputs),
-        **options,
-    )
+    result = onnxpost.evaluate(model, providers=provider, progress=True, **keywords)
     if as_json:
         say_json(result)
     else:
-        _report(result, [path for path in (save, plot) if path])
+        _report(result, [keywords[name] for name in ("save", "plot") if name in keywords])
     raise typer.Exit(1 if result.failures else 0)
 
 
 def _report(result: "Evaluation", wrote: list[Path]) -> None:
-    kinds = {"boxes": result, "masks": result.masks, "keypoints": result.keypoints}
-    measured = {kind: metrics for kind, metrics in kinds.items() if metrics}
-    for table in (_by_class(measured), _overall(measured)):
+    kinds = {kind: each for kind in ("masks", "keypoints") if (each := getattr(result, kind))}
+    others = [{each.name: each.AP for each in metrics.classes} for metrics in kinds.values()]
+    columns = ("name", "objects", "AP", "AP50", "AP75", "AR", *_RATES)
+    by_class = [["class", *columns[1:], *(f"{kind} AP" for kind in kinds)]]
+    for each in result.classes:
+        by_class.append([getattr(each, c) for c in columns] + [ap.get(each.name) for ap in others])
+    overall = [["", "boxes", *kinds]]
+    for name in (name for name in vars(result) if name.startswith(("AP", "AR"))):
+        figures = [getattr(metrics, name) for metrics in (result, *kinds.values())]
+        if any(each is not None for each in figures):
+            overall.append([name.replace("_", " "), *figures])
+    for table in (by_class, overall):
         say_table(table)
         say("")
     objects = sum(each.objects for each in result.classes)
     counts = f"{result.images} images, {objects} objects, {result.detections} detections"
     rates = ", ".join(f"{name} {getattr(result, name):.3f}" for name in _RATES)
-    threshold = (
-        f"score {result.score:g}{' or the class-score' if result.options.class_score else ''}"
-    )
+    threshold = f"score {result.score:g}" + " or the class-score" * bool(result.options.class_score)
     say_fields([("In an app", f"{rates} (above {threshold}, at IoU 0.5)"), ("Data", counts)])
     say_fields([*option_fields(result.options), ("Note", result.notes), ("Wrote", wrote)])
     if old := result.baseline:
@@ -115,26 +94,3 @@ def _report(result: "Evaluation", wrote: list[Path]) -> None:
         summary = f"AP {old.AP:.3f}; the difference is {old.difference:+}, {verdict} noise"
         say_fields([("Baseline", summary), ("Moved most", old.moved())])
     say_fields([("Failed", result.failures)])
-
-
-def _by_class(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:
-    others = {
-        f"{kind} AP": {each.name: each.AP for each in metrics.classes}
-        for kind, metrics in measured.items()
-        if kind != "boxes"
-    }
-    columns = ("objects", "AP", "AP50", "AP75", "AR", *_RATES)
-    rows: list[Sequence[object]] = [["class", *columns, *others]]
-    for each in measured["boxes"].classes:
-        more = [column.get(each.name) for column in others.values()]
-        rows.append([each.name, *(getattr(each, name) for name in columns), *more])
-    return rows
-
-
-def _overall(measured: dict[str, "Metrics"]) -> list[Sequence[object]]:
-    rows: list[Sequence[object]] = [["", *measured]]
-    for name in vars(measured["boxes"]):
-        figures = [getattr(metrics, name, None) for metrics in measured.values()]
-        if name.startswith(("AP", "AR")) and any(each is not None for each in figures):
-            rows.append([name.replace("_", " "), *figures])
-    return rows

@@ -1,5 +1,5 @@
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,55 +7,30 @@ import typer
 
 import onnxpost
 from onnxpost.cli.describe import as_flags
-from onnxpost.cli.evaluate import ImagesFlag, LabelsFlag, PlotFlag, SkipMissingFlag, SplitFlag
-from onnxpost.cli.flags import (
-    AsJson,
-    HeadFlag,
-    NamesFlag,
-    OutputsFlag,
-    output_flag,
-    split_list,
-    with_options,
-)
+from onnxpost.cli.evaluate import MEASURING
+from onnxpost.cli.flags import AsJson, flag, output_flag, with_flags
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 
 if TYPE_CHECKING:
-    from onnxpost.check.evaluation.search import Estimate
     from onnxpost.workflows.tune import Tuning
 
 _BEST_FEW = 5
 
 
-@with_options
+@with_flags(
+    output=Annotated[Path, output_flag("Write the chosen model.")],
+    save_options=flag(Path, "FILE", "Write the choice for attach's --options."),
+    goal=flag(str, "ap|f1", "What to make highest. Default: ap."),
+    precision=flag(float, "NUMBER", "The best recall at this precision."),
+    recall=flag(float, "NUMBER", "The best precision at this recall."),
+    seed=flag(int, "N", "Decides which images are held out. Default: 0."),
+    **MEASURING,
+)
 def tune(
     model: Annotated[Path, typer.Argument(help="The detector. NMS inside it is replaced.")],
-    folder: ImagesFlag = None,
-    labels: LabelsFlag = None,
-    split: SplitFlag = None,
-    output: Annotated[Path | None, output_flag("Write the chosen model.")] = None,
-    save_options: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the choice for attach's --options.")
-    ] = None,
-    goal: Annotated[
-        str | None, typer.Option(metavar="ap|f1", help="What to make highest. Default: ap.")
-    ] = None,
-    precision: Annotated[
-        float | None, typer.Option(metavar="NUMBER", help="The best recall at this precision.")
-    ] = None,
-    recall: Annotated[
-        float | None, typer.Option(metavar="NUMBER", help="The best precision at this recall.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="Decides which images are held out.")] = 0,
-    names: NamesFlag = None,
-    skip_missing: SkipMissingFlag = False,
-    plot: PlotFlag = None,
-    head: HeadFlag = "auto",
-    outputs: OutputsFlag = None,
-    every: Annotated[
-        bool, typer.Option("--all", help="List every setting that was tried.")
-    ] = False,
+    every: Annotated[bool, typer.Option("--all", help="List every setting tried.")] = False,
     as_json: AsJson = False,
-    **options: Any,
+    **keywords: Any,
 ) -> None:
     """Choose the suppression and its thresholds from labelled images.
 
@@ -63,26 +38,8 @@ def tune(
     its gain. Goals other than ap also choose the score threshold, for each class where that helps.
     An option of attach that you give is not searched.
     """
-    result = onnxpost.tune(
-        model,
-        folder,
-        labels,
-        output,
-        split=split,
-        goal=goal,
-        precision=precision,
-        recall=recall,
-        save_options=save_options,
-        seed=seed,
-        names=names,
-        skip_missing=skip_missing,
-        plot=plot,
-        progress=True,
-        head=head,
-        outputs=split_list(outputs),
-        **options,
-    )
-    reading = {"head": None if head == "auto" else head, "outputs": outputs}
+    result, output = onnxpost.tune(model, progress=True, **keywords), keywords.get("output")
+    reading = {name: keywords.get(name) for name in ("head", "outputs")}
     words = ["onnxpost", "attach", str(model), "-o", str(output or "detector.onnx")]
     command = shlex.join(words + as_flags(reading | result.options))
     if as_json:
@@ -96,11 +53,11 @@ def tune(
         [
             ("Goal", f"{result.goal}; {len(result.trials)} settings tried; {parts}"),
             ("Held out", [f"{name} {each}" for name, each in result.held_out.items()]),
-            ("Gain", _verdicts(result)),
+            ("Gain", [*_verdicts(result)]),
             ("All images", f"{result.goal.figure} {overall}, as eval measures it"),
             ("Attach", command),
             ("Note", result.notes),
-            ("Wrote", [path for path in (output, save_options, plot) if path]),
+            ("Wrote", [keywords[k] for k in ("output", "save_options", "plot") if k in keywords]),
         ]
     )
 
@@ -126,14 +83,13 @@ def _rows(result: "Tuning", most: int) -> list[Sequence[object]]:
     return rows
 
 
-def _verdicts(result: "Tuning") -> list[str]:
-    def verdict(gain: "Estimate", source: str, doubt: str, otherwise: str) -> str:
-        outcome = f"{doubt}, so {otherwise} is kept" if doubt else "more than noise"
-        return f"{result.goal.figure} {gain:+} {source}: {outcome}"
-
-    lines = ["the default cannot meet the goal" if result.best else "none: the default is best"]
-    if result.gain:
-        lines = [verdict(result.gain, "over the default", result.doubt, "the default")]
-    if gain := result.class_gain:
-        lines.append(verdict(gain, "from class thresholds", result.class_doubt, "one threshold"))
-    return lines
+def _verdicts(result: "Tuning") -> Iterator[str]:
+    if not result.gain:
+        yield "the default cannot meet the goal" if result.best else "none: the default is best"
+    for gain, source, doubt, otherwise in (
+        (result.gain, "over the default", result.doubt, "the default"),
+        (result.class_gain, "from class thresholds", result.class_doubt, "one threshold"),
+    ):
+        if gain:
+            outcome = f"{doubt}, so {otherwise} is kept" if doubt else "more than noise"
+            yield f"{result.goal.figure} {gain:+} {source}: {outcome}"

@@ -117,13 +117,16 @@ def _unwritable(path: PathLike, error: OSError) -> OnnxpostError:
     return OnnxpostError(f"cannot write {path}: {error.strerror}. Choose another place")
 
 
-def read_text(path: PathLike, most_bytes: int = 1 << 26, fix: str = "Check the path") -> str:
-    """A UTF-8 file, with or without a byte order mark."""
+def read_bytes(path: PathLike, most_bytes: int, fix: str) -> bytes:
     with reading(path, fix), Path(path).open("rb") as stream:
         if os.fstat(stream.fileno()).st_size > most_bytes:
             raise OnnxpostError(f"{path} is over the limit of {most_bytes:,} bytes. {fix}")
-        contents = stream.read(most_bytes)
+        return stream.read(most_bytes)
+
+
+def read_text(path: PathLike, most_bytes: int = 1 << 26, fix: str = "Check the path") -> str:
+    """A UTF-8 file, with or without a byte order mark."""
     try:
-        return contents.decode("utf-8-sig")
+        return read_bytes(path, most_bytes, fix).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise OnnxpostError(f"{path} is not UTF-8 text: save it as UTF-8") from None

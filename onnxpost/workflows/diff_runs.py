@@ -12,7 +12,7 @@ from onnxpost.check.graphdiff.synthetic import synthetic_results
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
 from onnxpost.model.interface import class_names, image_input
-from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.load import ModelSource
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options, flag_of
 from onnxpost.spec.recipe import find_recipe, read_recipe
@@ -20,7 +20,12 @@ from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_im
 from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach
 from onnxpost.workflows.diff import diff
-from onnxpost.workflows.evaluate import NMS_OPTIONS, with_photos_if_needed
+from onnxpost.workflows.evaluate import (
+    NMS_OPTIONS,
+    Networks,
+    load_with_networks,
+    with_photos_if_needed,
+)
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
 _IMAGE_OPTIONS = {f"recipe.options.{name}" for name in Options.with_role("scaling", "fit")}
@@ -34,6 +39,7 @@ def diff_runs(
     b: ModelSource,
     images: ImageSource | Iterable[ImageSource] = (),
     *,
+    network: Networks = None,
     pixels: float = PIXELS,
     score: float = SCORE,
     progress: bool = False,
@@ -42,14 +48,14 @@ def diff_runs(
 
     A bare detector is attached to first. A detection is kept if it stays within `pixels` and
     `score`. With no images, generated scenes and synthetic head outputs take their place.
-    Raises OnnxpostError if nothing could be compared.
+    `network` is as in `evaluate`. Raises OnnxpostError if nothing could be compared.
 
     >>> onnxpost.diff_runs("detector.onnx", "detector.onnx", "photos").equal
     True
     """
     found = DetectionDifference(pixels, score)
     sources = [each.source for each in named_images(images)]
-    old, new = _spliced(load_model(a), load_model(b), sources)
+    old, new = _spliced(load_with_networks([a, b], network), sources)
     was, now = class_names(old), class_names(new)
     changed = (label for label in was if was[label] != now.get(label))
     found.renamed = [f"{label} from {was[label]!r} to {now.get(label)!r}" for label in changed]
@@ -65,13 +71,11 @@ def diff_runs(
     return found
 
 
-def _spliced(
-    old: onnx.ModelProto, new: onnx.ModelProto, images: list[ImageSource]
-) -> Iterator[onnx.ModelProto]:
+def _spliced(models: list[onnx.ModelProto], images: list[ImageSource]) -> Iterator[onnx.ModelProto]:
     """A bare detector gets its usual post-processing, with the other's NMS if that has one."""
-    recipe = find_recipe(old) or find_recipe(new)
+    recipe = next(filter(None, map(find_recipe, models)), None)
     nms = {name: getattr(recipe.options, name) for name in NMS_OPTIONS} if recipe else {}
-    for model in (old, new):
+    for model in models:
         step = partial(attach, model, verify=False, **nms)
         yield model if find_recipe(model) else with_photos_if_needed(step, images or None)[0]
 

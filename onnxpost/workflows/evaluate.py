@@ -6,23 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
+import numpy as np
 import onnx
 
-from onnxpost.check.evaluation import require
-from onnxpost.check.evaluation.baseline import Baseline
-from onnxpost.check.evaluation.entries import Kept, Kind
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.metrics import Metrics, keypoint_tolerances, measure, with_rates
-from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.metrics import Baseline, Metrics, measure
 from onnxpost.check.evaluation.plots import check_plot, plot_precision_recall
 from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE
 from onnxpost.check.evaluation.task import CHECK_PREPARATION, FAIR_SCORE, Task
+from onnxpost.check.evaluation.truth import COCO_DETECTIONS, with_run_lengths
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.heads.verdict import UndecidedHead
 from onnxpost.inference.detector import Detector
+from onnxpost.inference.result import Result
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.runtime import Provider
@@ -39,17 +38,21 @@ from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach_and_report
 
 T = TypeVar("T")
-P = TypeVar("P")
+Networks = ModelSource | list[ModelSource] | tuple[ModelSource, ...] | None
 
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
-FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
+FAIR_OPTIONS: dict[str, Any] = {
+    "score": FAIR_SCORE,
+    "max_det": COCO_DETECTIONS,
+    "multi_label": True,
+}
 # What a bare detector takes over from the spliced model that it is compared with.
 NMS_OPTIONS = ("nms", *Options.with_role("threshold"), "multi_label", "agnostic")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation(Metrics):
     """The metrics of the boxes, with those of masks and keypoints where both sides have them."""
 
@@ -58,8 +61,8 @@ class Evaluation(Metrics):
     recall: float
     F1: float
     score: float
-    masks: Metrics | None
-    keypoints: Metrics | None
+    masks: Metrics | None = None
+    keypoints: Metrics | None = None
     images: int
     detections: int
     options: Options  # as AP was measured
@@ -73,7 +76,7 @@ def evaluate(
     images: PathLike | None = None,
     labels: PathLike | None = None,
     *,
-    network: ModelSource | None = None,
+    network: Networks = None,
     baseline: ModelSource | None = None,
     min_ap: float | None = None,
     split: str | None = None,
@@ -96,7 +99,7 @@ def evaluate(
         images: The folder of images. It is not needed with a data.yaml.
         labels: A data.yaml, a COCO JSON file, or a folder of YOLO or Pascal VOC files. It is not
             needed if the labels are in `images`.
-        network: The network that `split` wrote, if `model` is its post-processing.
+        network: The network of `model` or `baseline`, if that is from `split`; a list for both.
         baseline: An earlier model. A box AP below its own, beyond noise, is among the `failures`.
         min_ap: A box AP below this is among the `failures`.
         split: Which part of a divided data set to use. The default is "val".
@@ -111,171 +114,148 @@ def evaluate(
     >>> result.AP50 > 0.5, result.score
     (True, 0.25)
     """
-    require("faster_coco_eval")
-    if plot is not None:
-        check_plot(plot)
+    check_plot(plot)
     choices, files = checked_choices(options), LabelFiles(images, labels, split, skip_missing)
     if min_ap is not None and not 0 <= min_ap <= 1:
         raise OnnxpostError(f"--min-ap is {min_ap:g} but should be a fraction, as 0.35")
-    sources = [each for each in (model, network, baseline) if each is not None]
-    inputs = [path for source in sources for path in files_of(source)] + files_among(head, names)
-    check_destinations([save, plot], inputs + files.inputs())
-    models = [load_whole(model, network), *([] if baseline is None else [load_model(baseline)])]
-    subject, *others = _subjects(models, head, outputs, names, choices, files)
-
-    def start(subject: _Subject) -> tuple[Detector, Task]:
-        detector = Detector(subject.model, providers=providers, **subject.thresholds)
-        return detector, Task(detector.recipe, detector.names, files, names)
-
-    (detector, task), notes = start(subject), subject.notes
-    if others and (count := len(task.dataset.images)) < FEWEST_TO_JUDGE:
+    sources = [model] if baseline is None else [model, baseline]
+    inputs = [path for source in sources + _listed(network) for path in files_of(source)]
+    check_destinations([save, plot], inputs + files_among(head, names) + files.inputs)
+    models = load_with_networks(sources, network)
+    choices |= {"head": head, "outputs": outputs, "names": names}
+    subject, *others = (
+        _Subject(m, _shared_nms(m, models) | choices, files, providers) for m in models
+    )
+    task, detector, count = subject.task, subject.detector, len(subject.task.dataset.images)
+    if others and count < FEWEST_TO_JUDGE:
         raise OnnxpostError(
             f"{counted(count, 'image')} cannot tell a loss from noise: label {FEWEST_TO_JUDGE} or "
             "more, or use --min-ap"
         )
-    sigmas = keypoint_tolerances(task, detector.recipe.head.keypoints, keypoint_sigmas, notes)
-    unoutlined = [i.path.name for i, o in task.measured_objects() if not (o.outline or o.crowd)]
-    kept, outcomes, has_masks = _detect(
-        detector, task, not unoutlined or save is not None, progress
-    )
-
-    notes += task.notes() + _unfairness(task, subject.measured)
-    measured: dict[Kind, Metrics] = {"boxes": measure(task, kept)}
-    if has_masks and unoutlined:
-        notes.append(
-            f"Masks are not measured: {task.dataset.source} has no outline for {len(unoutlined)} "
-            f"objects, first in {unoutlined[0]}."
+    gives = detector.infer(detector.prepare(task.dataset.images[0].path)[0])
+    points = gives["keypoints"].shape[2] if "keypoints" in gives else 0
+    sigmas = keypoint_sigmas
+    if sigmas is not None and not (len(sigmas) in (1, points) and all(0 < s < 1 for s in sigmas)):
+        raise OnnxpostError(
+            f"the model has {points} keypoints: give --keypoint-sigmas one fraction, as 0.05, for "
+            "each or for all"
         )
-    elif has_masks:
-        measured["masks"] = measure(task, kept, "masks")
-    if sigmas and kept[0].keypoints is not None:
-        measured["keypoints"] = measure(task, kept, "keypoints", sigmas)
-    if (measured["boxes"].AP50 or 0) < _NEXT_TO_NOTHING:
+    truths = {
+        "masks": task.masks() if _MASK_OUTPUTS & gives.keys() else None,
+        "keypoints": task.keypoints(points, sigmas) if points else None,
+    }
+
+    found = subject.detect(progress, with_masks=bool(truths["masks"] or save))
+    fields = measure(task.truth, found, subject.app)
+    fields |= {kind: Metrics(**measure(truth, found)) for kind, truth in truths.items() if truth}
+    notes = subject.notes + task.notes + list(_unfairness(task, subject.measured))
+    if fields["AP50"] < _NEXT_TO_NOTHING:
         notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")
     compared, failures = None, []
-    for old_detector, old_task in map(start, others):
-        old_outcomes = _detect(old_detector, old_task, False, progress)[1]
-        notes += [f"Baseline: {note}" for note in old_task.notes() if note not in notes]
-        compared = Baseline.of((task, outcomes), (old_task, old_outcomes))
+    for old in others:
+        compared = Baseline.of((task.truth, found), (old.task.truth, old.detect(progress)))
+        notes += [f"Baseline: {note}" for note in old.task.notes if note not in notes]
         if compared.difference.high < 0:
             failures.append(f"AP is below the baseline's beyond noise: {compared.difference:+}")
-    if min_ap is not None and (ap := measured["boxes"].AP or 0) < min_ap:
-        failures.append(f"AP is {ap:.4f}, below the floor of {min_ap:g}")
-    if save is not None:
-        _save(save, task, kept)
-    if plot is not None:
-        plot_precision_recall(plot, measured)
-    return Evaluation(
-        **with_rates(measured["boxes"], task, outcomes, subject.deployed),
-        score=subject.deployed.score,
-        masks=measured.get("masks"),
-        keypoints=measured.get("keypoints"),
-        images=len(kept),
-        detections=sum(len(each.scores) for each in kept),
+    if min_ap is not None and fields["AP"] < min_ap:
+        failures.append(f"AP is {fields['AP']:.4f}, below the floor of {min_ap:g}")
+    result = Evaluation(
+        **fields,
+        score=subject.app.score,
+        images=count,
+        detections=sum(int((task.truth.indices[each.labels] >= 0).sum()) for each in found),
         options=subject.measured,
         notes=notes,
         baseline=compared,
         failures=failures,
     )
+    if save is not None:
+        with replacing(save) as stream:
+            stream.writelines(text.encode() for text in _coco_results(task, found))
+    if plot is not None:
+        measured = {kind: fields[kind] for kind in truths if kind in fields}
+        plot_precision_recall(plot, {"boxes": result, **measured})
+    return result
 
 
-class _Subject(NamedTuple):
-    """The model to run. AP needs a lower score threshold than an app would use."""
+class _Subject:
+    """A model to run. Its options are `measured` for AP, and those of an `app` for the rest."""
 
-    model: onnx.ModelProto
-    measured: Options  # for AP
-    deployed: Options  # for precision, recall and F1
-    thresholds: dict[str, Any]  # to feed to the model
-    notes: list[str]
-
-
-def _subjects(
-    models: list[onnx.ModelProto],
-    head: HeadSource,
-    outputs: Sequence[str] | None,
-    names: Names | None,
-    choices: dict[str, Any],
-    files: LabelFiles,
-) -> Iterator[_Subject]:
-    """Each model under the NMS of a spliced one among them, as far as its own can change."""
-    built = [recipe.options for recipe in map(find_recipe, models) if recipe]
-    fixed: dict[str, Any] = next(({"score": each.score} for each in built if not each.tunable), {})
-    shared = {
-        name: getattr(each, name) for each in built for name in NMS_OPTIONS if name != "score"
-    }
-    for model in models:
-        if not (recipe := find_recipe(model)):
-            yield _bare_subject(model, head, outputs, names, shared | fixed | choices, files)
+    def __init__(
+        self, model: onnx.ModelProto, keywords: dict[str, Any], files: LabelFiles, providers: Any
+    ) -> None:
+        notes, fed = [], {}
+        if recipe := find_recipe(model):
+            app = _with_thresholds(model, **keywords)
+            fed = {name: getattr(app, name) for name in TUNABLE_INPUTS if name in keywords}
+            if app.tunable and "score" not in fed and app.score > FAIR_SCORE:
+                fed["score"] = FAIR_SCORE
+                notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
         else:
-            own = (fixed if recipe.options.tunable else {}) | choices
-            yield _spliced_subject(model, head, outputs, own)
+            step = partial(attach_and_report, model, **FAIR_OPTIONS | keywords)
+            attached, _ = with_photos_if_needed(step, files.root)
+            model, recipe, prepared = attached.model, attached.recipe, attached.prepared
+            usual = dict(Options()) | recipe.head.defaults | prepared.restored.options(keywords)
+            app = recipe.options.replace(score=usual["score"])
+            notes = prepared.notes(shlex.quote(str(files.root)))
+            notes.append("The bare detector was measured with the NMS shown.")
+        self.app, self.measured, self.notes = app, recipe.options.replace(**fed), notes
+        self.detector = Detector(model, providers=providers, **fed)
+        self.task = Task(recipe, self.detector.names, files, keywords["names"])
+
+    def detect(self, progress: bool, with_masks: bool = False) -> list[Result]:
+        results, unwanted = [], () if with_masks else _MASK_OUTPUTS
+        for image in tracked(self.task.dataset.images, "Detecting", progress):
+            feeds, framing = self.detector.prepare(image.path)
+            padded = {k: v for k, v in self.detector.infer(feeds).items() if k not in unwanted}
+            results.append(with_run_lengths(framing.result(padded)))
+        self.task.check_classes(results)
+        return results
 
 
-def _spliced_subject(
-    model: onnx.ModelProto, head: HeadSource, outputs: Sequence[str] | None, choices: dict[str, Any]
-) -> _Subject:
-    """The model as it is. Only its thresholds can change, and any other choice is refused."""
-    recipe, choices = read_recipe(model), with_class_numbers(choices, class_names(model))
-    deployed = recipe.options.replace(**choices)
-    changed = [
-        k for k, v in deployed if v != getattr(recipe.options, k) and k not in TUNABLE_INPUTS
-    ]
-    if head not in ("auto", recipe.head.name):
-        changed.append("head")
-    if outputs:
-        changed.append("outputs")
-    if changed:
+def _with_thresholds(
+    model: onnx.ModelProto, head: HeadSource, outputs: object, names: object, **choices: Any
+) -> Options:
+    """The options of a spliced model, in which only thresholds can change."""
+    recipe = read_recipe(model)
+    wanted = recipe.options.replace(**with_class_numbers(choices, class_names(model)))
+    differs = {name: value != getattr(recipe.options, name) for name, value in wanted}
+    differs |= {"head": head not in ("auto", recipe.head.name), "outputs": bool(outputs)}
+    if changed := [name for name in differs if differs[name] and name not in TUNABLE_INPUTS]:
         raise OnnxpostError(
             f"this model is spliced already, so its {changed[0].replace('_', '-')} cannot change: "
             "leave that option out, or give the bare detector"
         )
-    fed, notes = {name: getattr(deployed, name) for name in TUNABLE_INPUTS if name in choices}, []
-    if deployed.tunable and "score" not in choices and deployed.score > FAIR_SCORE:
-        fed["score"] = FAIR_SCORE
-        notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
-    return _Subject(model, deployed.replace(**fed), deployed, fed, notes)
+    return wanted
 
 
-def _bare_subject(
-    model: onnx.ModelProto,
-    head: HeadSource,
-    outputs: Sequence[str] | None,
-    names: Names | None,
-    choices: dict[str, Any],
-    files: LabelFiles,
-) -> _Subject:
-    """The detector with the post-processing that is fair for AP."""
-    fair: dict[str, Any] = FAIR_OPTIONS | choices
-    attach = partial(attach_and_report, model, head=head, outputs=outputs, names=names, **fair)
-    attached, _ = with_photos_if_needed(attach, files.folder.root)
-    recipe, restored = attached.recipe, attached.prepared.restored
-    usual = dict(Options()) | recipe.head.defaults | restored.options(choices)
-    deployed = recipe.options.replace(score=usual["score"])
-    notes = [
-        *attached.prepared.notes(shlex.quote(str(files.folder.root))),
-        "The bare detector was measured with the NMS shown.",
-    ]
-    return _Subject(attached.model, recipe.options, deployed, {}, notes)
+def _shared_nms(model: onnx.ModelProto, models: list[onnx.ModelProto]) -> dict[str, Any]:
+    """The NMS of a spliced one among the `models`, as far as `model` can take it over."""
+    built = [recipe.options for recipe in map(find_recipe, models) if recipe]
+    score = next(({"score": each.score} for each in built if not each.tunable), {})
+    if recipe := find_recipe(model):
+        return score if recipe.options.tunable else {}
+    return {k: getattr(each, k) for each in built for k in NMS_OPTIONS if k != "score"} | score
 
 
-def _detect(
-    detector: Detector, task: Task, with_masks: bool, progress: bool
-) -> tuple[list[Kept], Outcomes, bool]:
-    """The detections in each image, what became of each, and whether the model gives masks."""
-    kept, records, has_masks = [], [], False
-    for index, image in enumerate(tracked(task.dataset.images, "Detecting", progress)):
-        feeds, framing = detector.prepare(image.path)
-        padded = detector.infer(feeds)
-        has_masks = bool(_MASK_OUTPUTS & padded.keys())
-        if not with_masks:
-            padded = {name: each for name, each in padded.items() if name not in _MASK_OUTPUTS}
-        found = framing.result(padded)
-        records += task.judge(index, [found])
-        kept.append(Kept.of(found, task.classes))
-    return kept, Outcomes(records, task.objects), has_masks
+def load_with_networks(sources: list[ModelSource], network: Networks) -> list[onnx.ModelProto]:
+    """The models. Each that is a post-processing from `split` is joined to the next network."""
+    models, networks = list(map(load_model, sources)), _listed(network)
+    halves = [bool((recipe := find_recipe(model)) and recipe.split) for model in models]
+    if sum(halves) != len(networks):
+        raise OnnxpostError(
+            f"`split` wrote {sum(halves) or 'none'} of the models here, and --network is given "
+            f"{counted(len(networks), 'time')}: give it once for each of those, in their order"
+        )
+    pairs = zip(models, halves, strict=True)
+    return [load_whole(model, networks.pop(0)) if is_half else model for model, is_half in pairs]
 
 
-def with_photos_if_needed(step: Callable[..., T], photos: P) -> tuple[T, P | None]:
+def _listed(network: Networks) -> list[ModelSource]:
+    return [*network] if isinstance(network, list | tuple) else [network] if network else []
+
+
+def with_photos_if_needed(step: Callable[..., T], photos: object) -> tuple[T, object]:
     """`step()`, or if that cannot tell the head, `step(images=...)` with the photos that it got."""
     try:
         return step(), None
@@ -283,32 +263,42 @@ def with_photos_if_needed(step: Callable[..., T], photos: P) -> tuple[T, P | Non
         return step(images=photos), photos
 
 
-def _unfairness(task: Task, options: Options) -> list[str]:
+def _unfairness(task: Task, options: Options) -> Iterator[str]:
     """Notes on what keeps the AP below that which the detector could reach."""
-    notes = []
     if (score := max([options.score, *dict(options.class_score).values()])) > _HIGHEST_FAIR_SCORE:
-        notes.append(
+        yield (
             f"The score threshold {score:g} is too high for a fair AP: it cuts off the "
             f"precision-recall curve. Build the model with --score {FAIR_SCORE} or --tunable."
         )
     if options.max_det < COCO_DETECTIONS:
-        notes.append(f"Max-det {options.max_det} is below the {COCO_DETECTIONS} of published APs.")
-    crowds = Counter((image.path, each.category) for image, each in task.measured_objects())
-    (path, _), most = crowds.most_common(1)[0]
+        yield f"Max-det {options.max_det} is below the {COCO_DETECTIONS} of published APs."
+    crowds = Counter(zip(task.truth.images, task.truth.classes, strict=True))
+    (image, _), most = crowds.most_common(1)[0]
     if most > COCO_DETECTIONS:
-        notes.append(
+        yield (
             f"COCO's AP counts {COCO_DETECTIONS} detections of a class in an image, and "
-            f"{path.name} has {most} objects of one: no detector reaches AP 1 here."
+            f"{task.dataset.images[image].path.name} has {most} objects of one: no detector "
+            "reaches AP 1 here."
         )
-    return notes
 
 
-def _save(path: PathLike, task: Task, kept: Sequence[Kept]) -> None:
-    """A detection a line, written as it is made."""
-    pairs = zip(task.dataset.images, kept, strict=True)
-    entries = (entry for image, each in pairs for entry in each.entries(image.id))
-    with replacing(path) as stream:
-        stream.write(b"[")
-        for index, entry in enumerate(entries):
-            stream.write(f"{',' if index else ''}\n{json.dumps(entry)}".encode())
-        stream.write(b"\n]\n")
+def _coco_results(task: Task, detections: Sequence[Result]) -> Iterator[str]:
+    """The text of COCO's results file, with a line for each detection of a measured class."""
+    yield "["
+    separator = ""
+    for image, found in zip(task.dataset.images, detections, strict=True):
+        indices = task.classes.indices[found.labels]
+        for row in np.flatnonzero(indices >= 0):
+            x1, y1, x2, y2 = found.boxes[row].tolist()
+            entry: dict[str, Any] = {"image_id": image.id}
+            entry["category_id"] = task.classes.categories[indices[row]]
+            entry |= {"score": float(found.scores[row]), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            if found.keypoints is not None:
+                entry["keypoints"] = [
+                    v for p in found.keypoints[row].tolist() for v in [*p, 1.0][:3]
+                ]
+            if found.masks is not None:
+                entry["segmentation"] = found.masks[row]
+            yield f"{separator}\n{json.dumps(entry)}"
+            separator = ","
+    yield "\n]\n"

@@ -1,32 +1,25 @@
 """Choose the suppression and its thresholds from labelled images."""
 
-import os
 import shlex
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Unpack
 
-import numpy as np
-from numpy.typing import NDArray
-
 from onnxpost.check.evaluation.labels import LabelFiles
 from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.plots import check_plot, plot_search
-from onnxpost.check.evaluation.postprocessors import PostProcessors
 from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
 from onnxpost.check.evaluation.settings import Goal, settings_to_try
+from onnxpost.check.evaluation.sweep import Sweep
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
-from onnxpost.model.runtime import Tensors
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
-from onnxpost.spec.options import Options
 from onnxpost.spec.schema import given
 from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.progress import tracked
@@ -92,52 +85,52 @@ def tune(
     >>> tuning = onnxpost.tune("yolov8n.onnx", "photos", goal="f1", nms="hard")
     >>> model = onnxpost.attach("yolov8n.onnx", **tuning.options)
     """
-    aim = Goal.parse(goal, precision, recall)
+    aim, fixed = Goal.parse(goal, precision, recall), checked_choices(options)
     if seed < 0:
         raise OnnxpostError(f"the seed is {seed} but should be 0 or more")
-    if plot is not None:
-        check_plot(plot)
-    fixed = checked_choices(options)
     if fixed.get("tile"):
         raise OnnxpostError(_NO_TILES)
+    check_plot(plot)
     files = LabelFiles(images, labels, split, skip_missing)
-    inputs = files_of(model) + files_among(head, names) + files.inputs()
+    inputs = files_of(model) + files_among(head, names) + files.inputs
     check_destinations([output, plot, save_options], inputs)
     loaded = load_model(model)
     fair = FAIR_OPTIONS if aim.figure == "AP" else {"score": FAIR_SCORE}  # AP is that of eval
-    prepared, photos = with_photos_if_needed(
-        partial(prepare, loaded, fair | fixed, head, outputs, names), files.folder.root
-    )
+    step = partial(prepare, loaded, fair | fixed, head, outputs, names)
+    prepared, photos = with_photos_if_needed(step, files.root)
     recipe = prepared.recipe
     if recipe.options.tile:  # from a head file
         raise OnnxpostError(_NO_TILES)
     task = Task(recipe, class_names(loaded), files, names)
-    halves = Halves.of(len(task.dataset.images), task.objects, seed)
+    truth, paths = task.truth, [image.path for image in task.dataset.images]
+    halves = Halves.of(len(paths), truth.images[~truth.crowd], seed)
 
     settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
-    postprocessors = PostProcessors(prepared.detector, recipe, settings)
-    records, samples = _sweep(task, postprocessors, settings, progress)
-    notes = [*prepared.notes(shlex.quote(str(files.folder.root))), *task.notes()]
-    choice = choose(
-        settings, lru_cache(1)(lambda i: Outcomes(records[i], task.objects)), aim, halves
-    )
-    times = postprocessors.milliseconds(samples, [trial.options for trial in choice.trials])
+    sweep, by_default, overlaps = Sweep(prepared.detector, recipe, settings), [], []
+    for image, found in enumerate(sweep(tracked(paths, "Searching", progress))):
+        by_default.append(found[0])
+        overlaps.append([truth.overlaps(image, each) for each in found])
+    task.check_classes(by_default)
+    outcomes = lru_cache(1)(lambda setting: Outcomes([own[setting] for own in overlaps], truth))
+    choice = choose(settings, outcomes, aim, halves)
+    timed = paths[:: len(paths) // _TIMED_IMAGES or 1][:_TIMED_IMAGES]
+    times = sweep.milliseconds(timed, [trial.options for trial in choice.trials])
     trials = [replace(t, milliseconds=ms) for t, ms in zip(choice.trials, times, strict=True)]
 
     best, judges = trials[choice.chosen].options, int(halves.held_out.sum())
     keywords: dict[str, Any] = {"nms": best.nms, **best.thresholds, "multi_label": best.multi_label}
-    photos = files.folder.root if recipe.options.int8 else photos  # to calibrate on
-    keywords |= given(
-        {"class_score": dict(best.class_score) or None, "names": names, "images": photos}
-    )
+    photos = files.root if recipe.options.int8 else photos  # to calibrate on
+    keywords |= given({"class_score": dict(best.class_score) or None, "names": names})
+    keywords |= given({"images": photos})
     keywords |= {name: value for name, value in (fair | fixed).items() if name not in _SEARCHED}
+    notes = prepared.notes(shlex.quote(str(files.root))) + task.notes
     result = Tuning(
         **vars(replace(choice, trials=trials)),
         options=keywords,
         goal=aim,
-        choosing_images=len(task.dataset.images) - judges,
+        choosing_images=len(paths) - judges,
         held_out_images=judges,
-        notes=notes + _cautions(choice, aim, judges, task.unlabelled_classes()),
+        notes=[*notes, *_cautions(task, choice, aim, judges)],
     )
     if output is not None:
         attach(loaded, output, head=head, outputs=outputs, **keywords)
@@ -149,46 +142,21 @@ def tune(
     return result
 
 
-def _sweep(
-    task: Task, postprocessors: PostProcessors, settings: Sequence[Options], progress: bool
-) -> tuple[list[list[NDArray[np.void]]], list[Tensors]]:
-    """Each setting's records of each image, and the detector's outputs for a few images.
-
-    An image's candidates are kept until every setting has seen them; only the records stay.
-    """
-    images = task.dataset.images
-    timed = np.linspace(0, len(images) - 1, _TIMED_IMAGES).astype(int)
-    records: list[list[NDArray[np.void]]] = [[] for _ in settings]
-    samples = []
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for index, image in enumerate(tracked(images, "Searching", progress)):
-            feeds, framing = postprocessors.prepare(image.path)
-            inputs = postprocessors.inputs(feeds)
-            found = list(map(framing.result, pool.map(partial(postprocessors, inputs), settings)))
-            for own, each in zip(records, task.judge(index, found), strict=True):
-                own.append(each)
-            if index in timed:
-                samples.append(inputs)
-    return records, samples
-
-
-def _cautions(choice: Choice, goal: Goal, judges: int, unlabelled: list[str]) -> list[str]:
-    notes = []
-    if unlabelled:
-        notes.append(
+def _cautions(task: Task, choice: Choice, goal: Goal, judges: int) -> Iterator[str]:
+    model, truth = task.model, task.truth
+    reported, labelled = model.reported or model.foreground, set(truth.classes[~truth.crowd])
+    if untested := [model.names.get(k, k) for k in reported if truth.indices[k] not in labelled]:
+        yield (
             f"The chosen setting also applies to classes without labelled objects, on which it is "
-            f"untested: {some(unlabelled)}. Leave them out with --classes, or give --class-score."
+            f"untested: {some(untested)}. Leave them out with --classes, or give --class-score."
         )
     if judges < FEWEST_TO_JUDGE:
-        notes.append(f"{judges} held-out images are too few to trust an interval: label more.")
+        yield f"{judges} held-out images are too few to trust an interval: label more."
     if goal.constraint and (reached := choice.held_out[goal.constraint]).low < goal.required:
-        notes.append(
+        yield (
             f"On new images {goal.constraint} may be as low as {reached.low:.3f}. To be sure of "
             f"{goal.required:g}, require more."
         )
     if goal.figure == "AP":
         score = choice.trials[choice.chosen].options.score
-        notes.append(
-            f"AP counts every box above score {score:g}. --goal f1 chooses one for an app."
-        )
-    return notes
+        yield f"The choice keeps score {score:g}, to suit a benchmark. For an app, use --goal f1."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.check.evaluation.labels import Dataset
+from onnxpost.check.evaluation.labels.dataset import Dataset
 from onnxpost.errors import OnnxpostError
 from onnxpost.rewrite.splicing.classes import names_by_label
 from onnxpost.spec.names import Names, name_key

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from onnxpost.check.evaluation import require
-from onnxpost.check.evaluation.entries import Kind
 from onnxpost.check.evaluation.metrics import Metrics
 from onnxpost.check.evaluation.search import Choice
 from onnxpost.check.evaluation.settings import Goal
@@ -21,14 +20,13 @@ _LONGEST_NAME = 24
 _INK = "#14213d"
 
 
-def check_plot(path: PathLike) -> None:
+def check_plot(path: PathLike | None) -> None:
     """Refuse, before any work is done, a plot that could not be drawn."""
-    require("matplotlib")
-    if _format(path) not in _FORMATS:
+    if path is not None and require("matplotlib") and _format(path) not in _FORMATS:
         raise OnnxpostError(f"cannot tell what kind of picture {path} is: end it in .png or .svg")
 
 
-def plot_precision_recall(path: PathLike, measured: Mapping[Kind, Metrics]) -> None:
+def plot_precision_recall(path: PathLike, measured: Mapping[str, Metrics]) -> None:
     """A panel for each of boxes, masks and keypoints, with a line for each class and their mean."""
     figure = _figure(7.5 * len(measured))
     recall = np.linspace(0, 1, 101)

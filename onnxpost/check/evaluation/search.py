@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from onnxpost.check.evaluation.outcomes import Figures, Instances, Outcomes, Weights
+from onnxpost.check.evaluation.outcomes import Outcomes, Weights
 from onnxpost.check.evaluation.settings import Goal, best_scores
 from onnxpost.check.evaluation.task import CHECK_PREPARATION
+from onnxpost.check.evaluation.truth import Figures, Indices
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import Options
 
@@ -37,7 +37,7 @@ class Estimate:
         return f"{value} (95% interval {low} to {high})"
 
 
-def bootstrap(chosen: NDArray[np.int64], images: int, rng: np.random.Generator) -> Weights:
+def bootstrap(chosen: Indices, images: int, rng: np.random.Generator) -> Weights:
     """The `chosen` among so many images, and then samples of them."""
     draws = np.zeros((1 + _DRAWS, images))
     draws[0, chosen] = 1
@@ -54,10 +54,10 @@ class Halves:
     draws: Weights  # the held-out images, then bootstrap samples of them
 
     @classmethod
-    def of(cls, images: int, objects: Instances, seed: int) -> "Halves":
+    def of(cls, images: int, with_objects: Indices, seed: int) -> "Halves":
         """Random halves, which share the images that have objects equally."""
         rng = np.random.default_rng(seed)
-        labelled = np.isin(np.arange(images), objects.images)
+        labelled = np.isin(np.arange(images), with_objects)
         if labelled.sum() < 2:
             raise OnnxpostError(
                 "only one image has objects, and one part of the images has to choose while "
@@ -105,21 +105,21 @@ def choose(
     A score threshold for each class is then tried, and has to prove itself in the same way.
     """
 
-    def figures(index: int, options: Options, weights: Weights) -> dict[str, Figures]:
+    def figures(setting: int, options: Options, weights: Weights) -> dict[str, Figures]:
         if goal.figure == "AP":
-            return {"AP": outcomes(index).average_precision(weights)}
-        return outcomes(index).rates(weights, options)
+            return {"AP": outcomes(setting).average_precision(weights)}
+        return outcomes(setting).rates(weights, options)
 
-    def trial(index: int, shared: float | None = None) -> Trial:
-        options = best_scores(outcomes(index), goal, settings[index], halves.choosing, shared)
+    def trial(setting: int, shared: float | None = None) -> Trial:
+        options = best_scores(outcomes(setting), goal, settings[setting], halves.choosing, shared)
         if options is None:
-            return Trial(settings[index])
-        both = figures(index, options, np.vstack([halves.choosing, halves.held_out])).items()
+            return Trial(settings[setting])
+        both = figures(setting, options, np.vstack([halves.choosing, halves.held_out])).items()
         choosing, held_out = ({name: float(each[part]) for name, each in both} for part in (0, 1))
         return Trial(options, choosing, held_out)
 
     trials = list(map(trial, range(len(settings))))
-    best = chosen = int(np.argmax([each.merit(goal.figure) for each in trials]))
+    best = int(np.argmax([each.merit(goal.figure) for each in trials]))
     if trials[best].merit(goal.figure) < 0:
         raise OnnxpostError(
             f"no setting reaches {goal.constraint} {goal.required:g} at any score above "
@@ -128,27 +128,25 @@ def choose(
     if trials[best].merit(goal.figure) == 0:
         raise OnnxpostError(f"no setting finds any labelled object. {CHECK_PREPARATION}")
     drawn = figures(best, trials[best].options, halves.draws)
-    gain, class_gain, doubt, class_doubt = None, None, "", ""
+    chosen, gain, class_gain, doubt, class_doubt = best, None, None, "", ""
     if best and trials[0].choosing:
         default = figures(0, trials[0].options, halves.draws)
         gain, doubt = _gain(drawn, default, goal, halves)
         chosen, drawn = (0, default) if doubt else (best, drawn)
-    measured = {"default": 0, "chosen": chosen}  # the settings that those trials are of
     # Under agnostic NMS, one class's threshold changes what is suppressed in the others.
     free = not (goal.figure == "AP" or settings[0].agnostic or settings[0].class_score)
-    several = outcomes(0).objects.indices.max() > 0
-    if free and several and (by_class := trial(chosen, trials[chosen].options.score)).choosing:
+    setting, several = chosen, len(outcomes(chosen).truth.names) > 1
+    if free and several and (by_class := trial(setting, trials[chosen].options.score)).choosing:
         trials.append(by_class)
-        own = figures(chosen, by_class.options, halves.draws)
+        own = figures(setting, by_class.options, halves.draws)
         class_gain, class_doubt = _gain(own, drawn, goal, halves)
         chosen, drawn = (chosen, drawn) if class_doubt else (len(trials) - 1, own)
     held_out = {name: Estimate.of(each) for name, each in drawn.items()}
-    everything = halves.choosing + halves.held_out
+    clear, everything = bool(gain and not doubt), halves.choosing + halves.held_out
     overall = {
         role: float(figures(index, trials[at].options, everything)[goal.figure][0])
-        for (role, index), at in zip(measured.items(), (0, chosen), strict=True)
+        for role, index, at in (("default", 0, 0), ("chosen", setting, chosen))
     }
-    clear = bool(gain and not doubt)
     return Choice(
         trials, best, chosen, held_out, gain, clear, class_gain, doubt, class_doubt, overall
     )

@@ -57,7 +57,7 @@ class Goal:
             return cls("recall", "precision", precision)
         if recall is not None:
             return cls("precision", "recall", recall)
-        if (figure := (goal or "ap").upper()) not in ("AP", "F1"):
+        if (figure := ("ap" if goal is None else goal).upper()) not in ("AP", "F1"):
             raise OnnxpostError(f"there is no goal {goal!r}: use ap or f1, --precision or --recall")
         return cls("AP" if figure == "AP" else "F1")
 
@@ -74,7 +74,7 @@ def best_scores(
     steps = np.arange(_SCORE_STEPS) / _SCORE_STEPS
     thresholds = np.array([options.score, *steps[steps > options.score]])
     counts = outcomes.counts(weights[0], thresholds, options)
-    wanted = outcomes.objects.count(weights[0])
+    wanted = outcomes.objects(weights[0])
     if shared is not None:
         own = np.flatnonzero(wanted >= _FEWEST_FOR_CLASS_SCORE)
         picks = np.full((len(wanted), len(_PENALTIES)), np.searchsorted(thresholds, shared))
@@ -95,7 +95,7 @@ def best_scores(
     best = _middle(f1 == f1.max())
     if shared is None:
         return options.replace(score=float(thresholds[best]))
-    indices = enumerate(outcomes.objects.indices.tolist())
+    indices = enumerate(outcomes.truth.indices.tolist())
     scores = {label: float(thresholds[picks[i, best]]) for label, i in indices if i in own}
     return options.replace(score=shared, class_score=scores) if scores else None
 

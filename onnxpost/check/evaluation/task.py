@@ -1,15 +1,19 @@
 """What `evaluate` and `tune` both start from: the labels, tied to a model's classes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnxpost.check.evaluation.classes import NAME_THEM, ModelClasses, map_classes
-from onnxpost.check.evaluation.labels import LabelFiles, LabelledImage, LabelledObject
-from onnxpost.check.evaluation.matching import Truth, close_pairs
-from onnxpost.check.evaluation.outcomes import Instances, judge
+from onnxpost.check.evaluation.labels import LabelFiles
+from onnxpost.check.evaluation.truth import (
+    IOU_THRESHOLDS,
+    KeypointTruth,
+    MaskTruth,
+    Overlaps,
+    Truth,
+)
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.result import Result
 from onnxpost.spec.names import Names
@@ -22,10 +26,15 @@ CHECK_PREPARATION = (
 _FEWEST_CONFUSIONS = 10
 _CONFIDENT = 0.25
 _NEARLY_ALWAYS = 0.8
+# How far off each of COCO's 17 body points may be, as a share of the person's size.
+_COCO_SIGMAS = (
+    *(0.026, 0.025, 0.025, 0.035, 0.035, 0.079, 0.079, 0.072, 0.072),
+    *(0.062, 0.062, 0.107, 0.107, 0.087, 0.087, 0.089, 0.089),
+)
 
 
 class Task:
-    """Judges detections, and watches them for signs that the classes are tied wrongly."""
+    """`truth` has the labelled boxes, and `notes` what the user should know so far."""
 
     def __init__(
         self, recipe: Recipe, model_names: Mapping[int, str], files: LabelFiles, names: Names | None
@@ -36,60 +45,71 @@ class Task:
                 "this model's boxes are rotated, and COCO's AP is for upright ones: measure it "
                 "with its training framework"
             )
-        self.dataset = files.read(head.keypoints)
-        count = head.width("classes")
+        self.dataset, count = files.read(head.keypoints), head.width("classes")
         column = recipe.chain.style.boxes.background if recipe.chain else head.background
         background = {"first": 0, "last": count - 1}.get(column)
-        self._model = ModelClasses(
+        self.model = ModelClasses(
             count, background, model_names, recipe.options.classes, not head.has("label")
         )
-        self.classes = map_classes(self._model, self.dataset, names)
-        self._truths = [Truth.of(image, self.classes) for image in self.dataset.images]
-        self.objects = Instances.of(self._truths, self.classes.indices)
-        self._confusions = Counter[tuple[int, int]]()  # of the model's label and the class index
+        self.classes = map_classes(self.model, self.dataset, names)
+        self.truth = Truth(self.dataset.images, self.classes)
+        self.notes = self.dataset.notes + self.classes.notes
 
-    def measured_objects(self) -> Iterator[tuple[LabelledImage, LabelledObject]]:
-        measured = set(self.classes.categories)
-        for image in self.dataset.images:
-            yield from ((image, each) for each in image.objects if each.category in measured)
+    def masks(self) -> MaskTruth | None:
+        """None, with a note, if masks cannot be measured."""
+        images, truth = self.dataset.images, self.truth
+        if lacking := [
+            n for n, each in enumerate(truth.objects) if not (each.outline or each.crowd)
+        ]:
+            self.notes.append(
+                f"Masks are not measured: {self.dataset.source} has no outline for {len(lacking)} "
+                f"objects, first in {images[truth.images[lacking[0]]].path.name}."
+            )
+        return None if lacking else MaskTruth(images, self.classes)
 
-    def unlabelled_classes(self) -> list[str]:
-        """The classes that the model reports and that have no labelled object."""
-        model, labelled = self._model, set(self.objects.classes.tolist())
-        labels = model.reported or model.foreground
-        return [
-            model.names.get(k, str(k)) for k in labels if self.classes.indices[k] not in labelled
-        ]
+    def keypoints(self, count: int, sigmas: Sequence[float] | None) -> KeypointTruth | None:
+        """For a model with so many. None, with a note, if they cannot be measured."""
+        labelled = {len(each.keypoints) // 3 for each in self.truth.objects if each.seen_keypoints}
+        if labelled != {count}:
+            theirs = " or ".join(map(str, sorted(labelled))) or "none"
+            reason = f"the model has {count}, and {self.dataset.source} has {theirs}"
+        elif sigmas is None and count != len(_COCO_SIGMAS):
+            reason = "COCO's tolerances are for its 17. Give yours with --keypoint-sigmas, as 0.05"
+        else:
+            each = np.resize(_COCO_SIGMAS if sigmas is None else sigmas, count)
+            return KeypointTruth(self.dataset.images, self.classes, each)
+        self.notes.append(f"Keypoints are not measured: {reason}.")
+        return None
 
-    def judge(self, image: int, found: Sequence[Result]) -> list[NDArray[np.void]]:
-        """The records for `Outcomes`, of each setting's detections in the image of this number."""
-        truth, first = self._truths[image], found[0]
-        # Count which class the best confident detection on each object gives it.
-        rows, objects, _ = close_pairs(truth, first.boxes[first.scores > _CONFIDENT], None)
-        for each, best in zip(*np.unique(objects, return_index=True), strict=True):
-            if not truth.crowd[each]:
-                self._confusions[int(first.labels[rows[best]]), int(truth.classes[each])] += 1
-        return judge(truth, found, self.classes.indices)
-
-    def notes(self) -> list[str]:
-        """What the user should know. Raises if the images refute classes that were assumed."""
-        notes = self.dataset.notes + self.classes.notes
-        seen, wrong = Counter[int](), Counter[tuple[int, int]]()
-        for (label, index), count in self._confusions.items():
-            seen[index] += count
-            if self.classes.indices[label] != index:
-                wrong[label, index] = count
+    def check_classes(self, detections: Sequence[Result]) -> None:
+        """Note a class that each image's detections confuse. Raise if they refute assumed ones."""
+        truth, seen, wrong = self.truth, Counter[int](), Counter[tuple[int, int]]()
+        for image, found in enumerate(detections):
+            own = truth.in_image(image)
+            own = own[~truth.crowd[own]]
+            close = truth.compare(found, own)[0][found.scores > _CONFIDENT] >= IOU_THRESHOLDS[0]
+            for column in np.flatnonzero(close.any(0)):  # each object goes by its best detection
+                label, index = found.labels[close[:, column].argmax()], truth.classes[own[column]]
+                seen[index] += 1
+                wrong[label, index] += int(truth.indices[label] != index)
         refuted = seen.total() >= _FEWEST_CONFUSIONS and 2 * wrong.total() > seen.total()
         for (label, index), count in wrong.most_common():
             if refuted or count >= max(_FEWEST_CONFUSIONS, _NEARLY_ALWAYS * seen[index]):
                 problem = (
                     f"the model gives its class {label} to {count} of the {seen[index]} objects "
-                    f"that it finds and {self.dataset.source} calls {self.classes.names[index]!r}"
+                    f"that it finds and {self.dataset.source} calls {truth.names[index]!r}"
                 )
                 if refuted and self.classes.assumed:
                     raise OnnxpostError(
                         f"{problem}, and most others disagree too, so their classes are in "
                         f"different orders. {NAME_THEM}"
                     )
-                return [*notes, f"Check the class names: {problem}."]
-        return notes
+                self.notes.append(f"Check the class names: {problem}.")
+                break
+
+    @property
+    def objects(self) -> Truth:
+        return self.truth
+
+    def judge(self, image: int, found: Sequence[Result]) -> list[Overlaps]:
+        return [self.truth.overlaps(image, each) for each in found]

@@ -10,8 +10,6 @@ from tests.support.helpers import SHAPES
 from tests.support.labelled import write_coco, write_scenes
 from tests.support.mutations import retrained
 
-pytest.importorskip("faster_coco_eval")
-
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -28,7 +26,7 @@ def test_only_a_loss_beyond_noise_fails(data, tmp_path, cli):
     built(output=old)
     built(output=worse, class_score={"square": 0.95})
     result = onnxpost.evaluate(worse, *data, baseline=old)
-    alone = onnxpost.evaluate(old, *data)  # by faster-coco-eval
+    alone = onnxpost.evaluate(old, *data)
     assert pytest.approx(alone.AP) == result.baseline.AP
     assert result.baseline.difference.value == pytest.approx(result.AP - alone.AP)
     assert result.baseline.moved()[0].startswith("square -0.")

@@ -4,7 +4,7 @@ import pytest
 
 from onnxpost import OnnxpostError
 from onnxpost.check.evaluation.classes import ModelClasses, map_classes
-from onnxpost.check.evaluation.labels import Dataset, LabelledImage, LabelledObject
+from onnxpost.check.evaluation.labels.dataset import Dataset, LabelledImage, LabelledObject
 from onnxpost.spec.vocabularies import COCO_80, COCO_91
 
 COCO_IDS = {number: name for number, name in enumerate(COCO_91) if name != "-"}

@@ -2,7 +2,6 @@ import copy
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,9 +11,9 @@ from PIL import Image
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.check.evaluation.classes import ClassMap
-from onnxpost.check.evaluation.entries import Kept
-from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
+from onnxpost.check.evaluation.labels.dataset import LabelledImage, LabelledObject
 from onnxpost.check.evaluation.metrics import measure
+from onnxpost.check.evaluation.truth import KeypointTruth, MaskTruth, with_run_lengths
 from onnxpost.inference.result import Result, run_lengths
 from onnxpost.scenes import generate_scene
 from tests.support.helpers import SHAPES, floats
@@ -142,7 +141,7 @@ def test_a_chained_model_has_a_background_and_masks(data, tmp_path):
     result = evaluate(data, model)
     assert result.AP > 0.4 and result.masks is None
     assert "taken as circle, square, triangle" in result.notes[0]
-    assert "Masks are not measured" in result.notes[-1]
+    assert "Masks are not measured" in result.notes[1]
 
     coco = copy.deepcopy(data[1])
     masks = (mask for seed in range(12) for mask in generate_scene(seed).masks)
@@ -196,14 +195,17 @@ def test_a_missing_provider_is_an_error(data):
         evaluate(data, providers="abacus")
 
 
-def test_the_missing_extra_is_named(data, monkeypatch):
-    monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
-    with pytest.raises(OnnxpostError, match=r"pip install '\.\[eval\]'"):
-        evaluate(data)
+def test_only_masks_and_plots_need_the_extra(data, monkeypatch, tmp_path):
+    for library in ("faster_coco_eval", "matplotlib"):
+        monkeypatch.setitem(sys.modules, library, None)
+    assert evaluate(data).AP > 0.5
+    for step in (lambda: square(MaskTruth), lambda: evaluate(data, plot=tmp_path / "a.png")):
+        with pytest.raises(OnnxpostError, match=r"pip install '\.\[eval\]'"):
+            step()
 
 
-def square(**settings):
-    """A task of one labelled square, and a detection of all but its last column."""
+def square(kind, *sigmas, **settings):
+    """The metrics of one labelled square, and a detection of all but its last column."""
     image = LabelledImage(
         1, Path("a.png"), (40, 60), [LabelledObject(7, (10, 10, 20, 20), **settings)]
     )
@@ -212,8 +214,7 @@ def square(**settings):
     mask[:, 10:30, 10:29] = True
     points = floats([[[10, 10], [32, 30]]])
     found = Result(floats([[10, 10, 29, 30]]), floats([1]), np.array([0]), points, masks=mask)
-    task = SimpleNamespace(dataset=SimpleNamespace(images=[image]), classes=classes)
-    return task, [Kept.of(found, classes)]
+    return measure(kind([image], classes, *sigmas), [with_run_lengths(found)])
 
 
 def test_keypoints_that_a_splice_left_out_are_not_measured(tmp_path):
@@ -235,10 +236,10 @@ def test_keypoints_that_a_splice_left_out_are_not_measured(tmp_path):
 
 def test_masks_and_keypoints_by_hand():
     wider = [[10, 10, 40, 10, 40, 30, 10, 30]]  # IoU 19 / 30, above three thresholds
-    assert pytest.approx(0.3) == measure(*square(outline=wider), "masks").AR100
+    assert pytest.approx(0.3) == square(MaskTruth, outline=wider)["AR100"]
     # One point is exact, and the other is 2 px off: OKS (1 + exp(-4 / 8)) / 2 = 0.803.
-    task = square(keypoints=[10, 10, 2, 30, 30, 2], area=400)
-    assert pytest.approx(0.7) == measure(*task, "keypoints", [0.05, 0.05]).AR20
+    found = square(KeypointTruth, np.full(2, 0.05), keypoints=[10, 10, 2, 30, 30, 2], area=400)
+    assert pytest.approx(0.7) == found["AR20"]
 
 
 @pytest.mark.parametrize(
@@ -253,7 +254,7 @@ def test_masks_and_keypoints_by_hand():
 )
 def test_a_damaged_outline_is_named(outline):
     with pytest.raises(OnnxpostError, match=r"a\.png is damaged"):
-        measure(*square(outline=outline), "masks")
+        square(MaskTruth, outline=outline)
 
 
 def some_photos(zoo, tmp_path, labels, count):

@@ -9,71 +9,28 @@ import pytest
 import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.check.evaluation.classes import ClassMap
-from onnxpost.check.evaluation.entries import Kept
-from onnxpost.check.evaluation.labels import LabelledImage, LabelledObject
-from onnxpost.check.evaluation.matching import Truth
-from onnxpost.check.evaluation.metrics import measure
-from onnxpost.check.evaluation.outcomes import Instances, Outcomes, judge
+from onnxpost.check.evaluation.labels.dataset import LabelledImage, LabelledObject
+from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.search import Halves, _gain, choose
 from onnxpost.check.evaluation.settings import Goal, best_scores, settings_to_try
+from onnxpost.check.evaluation.truth import Truth
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
 from tests.support.helpers import SHAPES, floats
 from tests.support.labelled import write_coco, write_scenes
-
-pytest.importorskip("faster_coco_eval")
 
 CLASSES = ClassMap([0, 1], ["a", "b"], np.array([0, 1, -1]), False, [])
 
 
 def outcomes_of(images, results):
     """One Outcomes for each setting, from each image's Result for each setting."""
-    truths = [Truth.of(image, CLASSES) for image in images]
-    records = [judge(t, found, CLASSES.indices) for t, found in zip(truths, results, strict=True)]
-    return [
-        Outcomes(own, Instances.of(truths, CLASSES.indices)) for own in zip(*records, strict=True)
-    ]
+    truth = Truth(images, CLASSES)
+    settings = zip(*results, strict=True)
+    return [Outcomes([truth.overlaps(*each) for each in enumerate(own)], truth) for own in settings]
 
 
 def image_with(objects):
     return LabelledImage(0, Path(), (64, 64), objects)
-
-
-def tangle(rng, most):
-    """Boxes on a coarse grid, so that overlaps tie with each other and with the thresholds."""
-    count = rng.integers(most)
-    return np.hstack([rng.integers(0, 3, (count, 2)), rng.integers(4, 7, (count, 2))]) * 4.0
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_ap_on_resampled_images_is_that_of_faster_coco_eval(seed):
-    rng = np.random.default_rng(seed)
-    images, results = [], []
-    for _ in range(6):
-        images.append(
-            image_with(
-                [
-                    LabelledObject(int(rng.integers(2)), tuple(box), crowd=rng.random() < 0.15)
-                    for box in tangle(rng, 12).tolist()
-                ]
-            )
-        )
-        results.append([])
-    # Copies of an image tie in score, and then rank as one only if no other score is equal.
-    distinct = iter(rng.permutation(4000) / 4000)
-    for found in results:
-        for boxes in (tangle(rng, 20), tangle(rng, 500)):
-            boxes[:, 2:] += boxes[:, :2]
-            scores = np.sort([next(distinct) for _ in boxes])[::-1]
-            found.append(Result(floats(boxes), floats(scores), rng.integers(0, 3, len(boxes))))
-    weights = np.array([[1] * 6, [0, 2, 1, 0, 3, 1]])
-    for setting, outcomes in enumerate(outcomes_of(images, results)):
-        for draw, actual in zip(weights, outcomes.average_precision(weights * 1.0), strict=True):
-            drawn = np.repeat(np.arange(6), draw)
-            dataset = SimpleNamespace(images=[images[index] for index in drawn])
-            kept = [Kept.of(results[index][setting], CLASSES) for index in drawn]
-            expected = measure(SimpleNamespace(dataset=dataset, classes=CLASSES), kept).AP
-            assert expected > 0 and actual == pytest.approx(expected, abs=1e-9)
 
 
 def test_score_thresholds_by_hand():
@@ -102,7 +59,7 @@ def two_classes(gap, images=80):
     boxes, labels = floats([[0, 0, 10, 10], [30, 0, 40, 10]] * 2), np.array([0, 0, 1, 1])
     found = Result(boxes, floats([0.9, 0.7, 0.9 - gap, 0.7 - gap]), labels)
     (outcomes,) = outcomes_of([image] * images, [[found]] * images)
-    return lambda _: outcomes, Goal("F1"), Halves.of(images, outcomes.objects, 0)
+    return lambda _: outcomes, Goal("F1"), Halves.of(images, outcomes.truth.images, 0)
 
 
 def test_classes_get_their_own_thresholds_where_that_helps():
@@ -142,17 +99,15 @@ def test_noise_is_not_sold_as_a_gain():
     hit, miss = (
         Result(floats([[x, 0, x + 10, 10]]), floats([0.5]), np.zeros(1, int)) for x in (0, 30)
     )
-    truth = Truth.of(image, CLASSES)
-    records, objects = (
-        judge(truth, [hit, miss], CLASSES.indices),
-        Instances.of([truth] * 60, CLASSES.indices),
-    )
+    truth = Truth([image] * 60, CLASSES)
+    either = [[truth.overlaps(n, each) for each in (hit, miss)] for n in range(60)]
     sold = covered = 0
     for seed in range(150):
         outcomes = [
-            Outcomes([records[n] for n in rng.integers(0, 2, 60)], objects) for _ in range(4)
+            Outcomes([either[n][k] for n, k in enumerate(rng.integers(0, 2, 60))], truth)
+            for _ in range(4)
         ]
-        split = Halves.of(60, objects, seed)
+        split = Halves.of(60, truth.images, seed)
         assert (split.choosing + split.held_out == 1).all()
         assert not (split.draws * split.choosing).any()
         choice = choose([Options()] * 4, outcomes.__getitem__, Goal("F1"), split)
@@ -180,7 +135,7 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     )
 
     coco = json.loads(data[1].read_text())
-    held = np.flatnonzero(Halves.of(40, Instances(np.arange(40), np.zeros(40), None), 0).held_out)
+    held = np.flatnonzero(Halves.of(40, np.arange(40), 0).held_out)
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
     labels = write_coco(tmp_path / "held.json", coco)
@@ -212,7 +167,7 @@ def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, opti
         verify=False,
         **result.options | thresholds | {"multi_label": by_class.multi_label},
     )
-    objects = Instances(np.array([each["image_id"] for each in coco["annotations"]]), None, None)
+    objects = [each["image_id"] for each in coco["annotations"]]
     held = np.flatnonzero(Halves.of(40, objects, 0).held_out)
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]

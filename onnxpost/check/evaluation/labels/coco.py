@@ -2,28 +2,23 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, FailFast, Field, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from onnxpost.check.evaluation.labels.dataset import (
-    Dataset,
-    LabelledImage,
-    LabelledObject,
-    check_pixels,
-    check_size,
-)
-from onnxpost.check.evaluation.labels.folders import ImageFolder
+from onnxpost.check.evaluation.labels.dataset import Collector, Dataset, LabelledObject
 from onnxpost.errors import OnnxpostError
+from onnxpost.utils.files import read_bytes
 from onnxpost.utils.text import counted, some
 
 _LARGEST_FILE = 1 << 30
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" is 7
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+class _Entry(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
+    """Keys that are not listed are ignored."""
 
 
 class _Image(_Entry):
@@ -41,8 +36,8 @@ class _Category(_Entry):
 
 
 class _RunLengths(_Entry):
-    size: tuple[PositiveInt, PositiveInt]
-    counts: list[Annotated[int, Field(ge=0)]] | str
+    size: list[int]
+    counts: list[NonNegativeInt] | str
 
 
 class _Annotation(_Entry):
@@ -55,77 +50,57 @@ class _Annotation(_Entry):
     keypoints: list[float] | None = None
     attributes: Any = None
 
-    @property
-    def is_cvat_mask(self) -> bool:
-        """CVAT sets `iscrowd` on every mask, and gives every object the attribute `occluded`."""
-        return bool(
-            self.iscrowd and isinstance(self.attributes, dict) and "occluded" in self.attributes
-        )
-
 
 class _File(_Entry):
-    images: list[_Image]
-    annotations: list[_Annotation]
+    images: Annotated[list[_Image], FailFast()]
+    annotations: Annotated[list[_Annotation], FailFast()]
     categories: list[_Category]
 
 
-def read_coco(source: Path, folder: ImageFolder) -> Dataset:
-    contents = _parse(source)
-    _check_ids(source, contents)
-    classes = {each.id: (each.name or "").strip() or str(each.id) for each in contents.categories}
-    objects: dict[int | str, list[LabelledObject]] = {image.id: [] for image in contents.images}
-    for index, each in enumerate(contents.annotations):
-        objects[each.image_id].append(_object(f"{source}: annotations[{index}]", each))
-
-    images = []
-    for entry in contents.images:
-        if not (name := entry.file_name or entry.coco_url):
-            raise OnnxpostError(f"{source}: image {entry.id} has no file_name. Add it")
-        label = f"{name} (id {entry.id})"
-        if path := folder.claim(name, label):
-            images.append(LabelledImage(entry.id, path, folder.size_of(path), objects[entry.id]))
-            check_size(f"{source}: {label}", (entry.height or 0, entry.width or 0), images[-1])
-    notes, listed = folder.account_for_missing(source, len(images)), {each.path for each in images}
-    if masks := sum(each.is_cvat_mask for each in contents.annotations):
-        notes.append(
-            f"CVAT marks every mask as a crowd. Its {counted(masks, 'mask')} count as objects."
-        )
-    if unlisted := [path.name for path in folder.paths if path not in listed]:
-        notes.append(f"Left out, because {source.name} does not list them: {some(unlisted)}.")
-    check_pixels(source, images, "each bbox as left, top, width, height")
-    # Equal scores rank by image, which COCO's tools take by ascending id.
-    images.sort(key=lambda image: (isinstance(image.id, str), image.id))
-    # Roboflow's category 0 is the parent of all others, and has no objects.
-    has_parent = any(
-        each.id and each.supercategory == classes.get(0, ()) for each in contents.categories
-    )
-    has_parent &= all(each.category_id for each in contents.annotations)
-    return Dataset(source, "COCO", images, dict(sorted(classes.items())), notes, has_parent)
-
-
-def _check_ids(source: Path, contents: _File) -> None:
-    """Each id is listed once, and each annotation has ids that are listed."""
+def read_coco(source: Path, collector: Collector) -> Dataset:
+    contents, images, cvat_masks = _parse(source), {}, 0
+    collector.source = source  # and not the folder that it was found in
     for kind, entries in (("image", contents.images), ("category", contents.categories)):
-        ids = Counter(each.id for each in entries)
-        if repeated := [key for key, count in ids.items() if count > 1]:
+        if repeated := [key for key, count in Counter(e.id for e in entries).items() if count > 1]:
             raise OnnxpostError(
                 f"{source} repeats the {kind} id {some(repeated)}: give each {kind} its own"
             )
-        for index, each in enumerate(contents.annotations):
-            if (own := getattr(each, f"{kind}_id")) not in ids:
-                raise OnnxpostError(
-                    f"{source}: annotations[{index}] has the {kind}_id {own}, which the file does "
-                    "not list. List it, or remove the annotation"
-                )
+    classes = {each.id: (each.name or "").strip() or str(each.id) for each in contents.categories}
+    for entry in contents.images:
+        if not (name := entry.file_name or entry.coco_url):
+            raise OnnxpostError(f"{source}: image {entry.id} has no file_name. Add it")
+        label, size = f"{name} (id {entry.id})", (entry.height or 0, entry.width or 0)
+        images[entry.id] = collector.claim(label, collector.find(name.strip()), size, entry.id)
+    for index, each in enumerate(contents.annotations):
+        where, points = f"{source}: annotations[{index}] has", each.keypoints or []
+        if each.image_id not in images or each.category_id not in classes:
+            key = "category_id" if each.image_id in images else "image_id"
+            raise OnnxpostError(
+                f"{where} the {key} {getattr(each, key)}, which the file does not list. List it, "
+                "or remove the annotation"
+            )
+        if len(points) % 3:
+            raise OnnxpostError(
+                f"{where} {len(points)} keypoint values: give x, y and visibility for each"
+            )
+        # CVAT sets `iscrowd` on every mask, and gives every object the attribute `occluded`.
+        from_cvat = isinstance(each.attributes, dict) and "occluded" in each.attributes
+        cvat_masks += bool(each.iscrowd and from_cvat)
+        if image := images[each.image_id]:
+            details = each.area, bool(each.iscrowd and not from_cvat), _outline(each.segmentation)
+            image.objects.append(LabelledObject(each.category_id, each.bbox, *details, points))
+    note = f"CVAT marks every mask as a crowd. Its {counted(cvat_masks, 'mask')} count as objects."
+    dataset = collector.dataset("COCO", dict(sorted(classes.items())), [note] if cvat_masks else [])
+    # Equal scores rank by image, which COCO's tools take by ascending id.
+    dataset.images.sort(key=lambda image: (isinstance(image.id, str), image.id))
+    # Roboflow's category 0 is the parent of all others, and has no objects.
+    is_parent = any(c.id and c.supercategory == classes.get(0, ()) for c in contents.categories)
+    is_unused = all(each.category_id for each in contents.annotations)
+    return replace(dataset, has_parent=is_parent and is_unused)
 
 
 def _parse(source: Path) -> _File:
-    with source.open("rb") as stream:
-        if source.stat().st_size > _LARGEST_FILE:
-            raise OnnxpostError(
-                f"{source} is over the limit of 1 GiB: give the labels of one split"
-            )
-        contents = stream.read(_LARGEST_FILE)
+    contents = read_bytes(source, _LARGEST_FILE, "Give the labels of one split")
     try:
         data = json.loads(contents)
     except (ValueError, RecursionError) as error:
@@ -146,24 +121,9 @@ def _parse(source: Path) -> _File:
         raise OnnxpostError(f"{source}: {key} {cause}. Correct it") from None
 
 
-def _object(where: str, entry: _Annotation) -> LabelledObject:
-    if entry.keypoints and len(entry.keypoints) % 3:
-        raise OnnxpostError(
-            f"{where} has {len(entry.keypoints)} keypoint values: give x, y and visibility for each"
-        )
-    return LabelledObject(
-        entry.category_id,
-        entry.bbox,
-        entry.area or None,  # some tools write 0 for every area
-        bool(entry.iscrowd) and not entry.is_cvat_mask,
-        _outline(entry.segmentation),
-        entry.keypoints or None,
-    )
-
-
 def _outline(segmentation: Any) -> Any:
     if isinstance(segmentation, _RunLengths):
-        return {"size": list(segmentation.size), "counts": segmentation.counts}
+        return dict(segmentation)
     if segmentation and not isinstance(segmentation[0], list):
         segmentation = [segmentation]
     # Under three points enclose nothing, and COCO's tools would take two for a box.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from onnxpost.check.evaluation.labels.folders import fold
+from onnxpost.check.evaluation.labels.dataset import fold
 from onnxpost.check.evaluation.labels.splits import split_name
 from onnxpost.errors import OnnxpostError
 from onnxpost.spec.names import read_yaml
