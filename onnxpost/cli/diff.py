@@ -6,18 +6,17 @@ from typing import Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson, flag, with_flags
+from onnxpost.cli.flags import AsJson, IgnoreFlag, flag, with_flags
 from onnxpost.cli.output import say_json
 from onnxpost.errors import OnnxpostError
 from onnxpost.utils.text import plain
 
-IGNORE = flag(list[str], "FIELD", "Leave out weights, or a field such as metadata.date.")
 NETWORKS = flag(list[Path], "FILE", "The network of each model that is from split, in their order.")
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _FOR_GRAPHS = {
     "atol": flag(float, "NUMBER", "Floats this close are equal."),
     "rtol": flag(float, "NUMBER", "So are those within this fraction."),
-    "ignore": IGNORE,
+    "ignore": IgnoreFlag,
 }
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.utils.text import notice_names
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -26,7 +27,8 @@ def visible_files(folder: PathLike, suffixes: Container[str]) -> list[Path]:
             continue
         seen.add(real)
         with reading(current, "Restore that folder, or remove it"):
-            for path in sorted(each for each in current.iterdir() if each.name[0] != "."):
+            notice_names(names := sorted(each.name for each in current.iterdir()))
+            for path in (current / name for name in names if name[0] != "."):
                 if path.is_dir():
                     (pending.append if path.is_symlink() else pending.appendleft)(path)
                 elif path.suffix.lower() in suffixes and (path.is_file() or not path.exists()):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, FailFast, Field, NonNegativeFloat, NonNegativeIn
 from onnxpost.check.evaluation.labels.dataset import Collector, Dataset, LabelledObject
 from onnxpost.errors import OnnxpostError
 from onnxpost.utils.files import read_bytes
-from onnxpost.utils.text import counted, some
+from onnxpost.utils.text import counted, plain, some
 
 _LARGEST_FILE = 1 << 30
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" is 7
@@ -69,7 +69,7 @@ def read_coco(source: Path, collector: Collector) -> Dataset:
     for entry in contents.images:
         if not (name := entry.file_name or entry.coco_url):
             raise OnnxpostError(f"{source}: image {entry.id} has no file_name. Add it")
-        label, size = f"{name} (id {entry.id})", (entry.height or 0, entry.width or 0)
+        label, size = plain(f"{name} (id {entry.id})"), (entry.height or 0, entry.width or 0)
         images[entry.id] = collector.claim(label, collector.find(name.strip()), size, entry.id)
     for index, each in enumerate(contents.annotations):
         where, points = f"{source}: annotations[{index}] has", each.keypoints or []
