@@ -14,13 +14,13 @@ import numpy as np
 
 import onnxpost
 from benchmarks.harness import print_table, zoo
-from onnxpost.check.evaluation.entries import Kept
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.metrics import measure
-from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
-from onnxpost.check.evaluation.postprocessors import PostProcessors
-from onnxpost.check.evaluation.search import Estimate
+from onnxpost.check.evaluation.metrics import Metrics, measure
+from onnxpost.check.evaluation.outcomes import Outcomes
+from onnxpost.check.evaluation.search import Estimate, bootstrap
+from onnxpost.check.evaluation.sweep import Sweep
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
+from onnxpost.check.evaluation.truth import COCO_DETECTIONS
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import load_model
 from onnxpost.workflows.demo import bundled_detector
@@ -53,20 +53,13 @@ def compare_kinds(path: Path, images: Path, labels: Path) -> tuple[list[str], li
     bare, recipe = prepared.detector, prepared.recipe
     settings = [recipe.options.replace(**each) for each in KINDS.values()]
     task = Task(recipe, class_names(bare.model), LabelFiles(images, labels), None)
-    postprocessors, kept, records = PostProcessors(bare, recipe, settings), [], []
-    for index, image in enumerate(task.dataset.images):
-        feeds, framing = postprocessors.prepare(image.path)
-        inputs = postprocessors.inputs(feeds)
-        found = [framing.result(postprocessors(inputs, options)) for options in settings]
-        kept.append([Kept.of(each, task.classes) for each in found])
-        records.append(task.judge(index, found))
-    metrics = [measure(task, each) for each in zip(*kept, strict=True)]
-    samples = np.random.default_rng(0).multinomial(len(kept), [1 / len(kept)] * len(kept), 200)
-    draws = np.vstack([np.ones(len(kept)), samples])
-    figures = {
-        kind: Outcomes(each, task.objects).average_precision(draws)
-        for kind, each in zip(KINDS, zip(*records, strict=True), strict=True)
-    }
+    found = list(Sweep(bare, recipe, settings)(image.path for image in task.dataset.images))
+    by_kind, truth = dict(zip(KINDS, zip(*found, strict=True), strict=True)), task.truth
+    metrics = [Metrics(**measure(truth, own)) for own in by_kind.values()]
+    draws, figures = bootstrap(np.arange(len(found)), len(found), np.random.default_rng(0)), {}
+    for kind, own in by_kind.items():
+        overlaps = [truth.overlaps(*each) for each in enumerate(own)]
+        figures[kind] = Outcomes(overlaps, truth).average_precision(draws)
     gains = [Estimate.of(figures[k] - figures[BASELINE], -1) for k in KINDS if k != BASELINE]
     return (
         [f"{each.AP:.3f} / {each.AR100:.3f}" for each in metrics],

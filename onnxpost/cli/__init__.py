@@ -27,6 +27,7 @@ from onnxpost.cli import (
 from onnxpost.cli.command import GroupedCommand
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
+from onnxpost.utils.text import notice_names
 
 app = typer.Typer(
     help="Splice verified box decoding, NMS and Soft-NMS onto ONNX detectors.",
@@ -69,11 +70,13 @@ def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 if all is well, 1 if a check found a difference, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    typed = sys.argv[1:] if arguments is None else arguments
+    notice_names(typed := sys.argv[1:] if arguments is None else arguments)
     try:
+        if "" in typed:  # which as a path would be the current folder
+            raise OnnxpostError("an argument is empty: check your shell's variables")
         with _ending_by_exceptions(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # of photos that it reads all the same
-            warnings.showwarning = lambda message, *_: complain(str(message), typed)
+            warnings.showwarning = lambda message, *_: complain(str(message))
             try:
                 app(arguments, prog_name="onnxpost")
             finally:
@@ -81,10 +84,10 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:  # files are guarded where they are used, so this is standard output
         # Python flushes once more as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        complain(f"cannot write {error.filename or 'the report'}: {error.strerror}", typed)
+        complain(f"cannot write {error.filename or 'the report'}: {error.strerror}")
         sys.exit(2)
     except (OnnxpostError, VerificationError) as error:
-        complain(str(error), typed)
+        complain(str(error))
         sys.exit(1 if isinstance(error, VerificationError) else 2)
     except MemoryError:
         complain("there is not enough memory: use a smaller batch, image size or --max-det")

@@ -4,7 +4,6 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from onnxpost.errors import OnnxpostError
 from onnxpost.spec.options import Options
 
 # The first four are what most users come for.
@@ -29,8 +28,6 @@ class GroupedCommand(TyperCommand):
         """Repeat `--images` before each of its paths, so that a shell's `*.jpg` works."""
         if not any(each.name == "images" and each.multiple for each in self.params):
             return super().parse_args(ctx, args)
-        if "" in args:  # which as a path would be the current folder
-            raise OnnxpostError("an argument is empty: check your shell's variables")
         words: list[str] = []
         for word in args:
             is_path = not (word.startswith("-") or word.lower().endswith(".onnx"))

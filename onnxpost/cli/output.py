@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from onnxpost.utils.text import message_lines
 from onnxpost.utils.text import plain as plain
 
 
@@ -15,11 +16,8 @@ def say(text: object) -> None:
     print(*map(plain, [text] if isinstance(text, str) else str(text).split("\n")), sep="\n")
 
 
-def complain(text: str, names: Iterable[str] = ()) -> None:
-    """A message may have several lines, but none of the `names` in it starts a new one."""
-    for name in names:
-        text = text.replace(name, plain(name))
-    print(*map(plain, f"onnxpost: {text}".split("\n")), sep="\n", file=sys.stderr)
+def complain(text: str) -> None:
+    print(*message_lines(f"onnxpost: {text}"), sep="\n", file=sys.stderr)
 
 
 def say_fields(fields: Iterable[tuple[str, object]]) -> None:

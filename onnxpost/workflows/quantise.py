@@ -13,9 +13,10 @@ from PIL import Image
 
 from onnxpost.check.evaluation.agreement import Agreement, thinned
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.outcomes import COCO_DETECTIONS, Outcomes
+from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.search import Estimate, bootstrap
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
+from onnxpost.check.evaluation.truth import COCO_DETECTIONS
 from onnxpost.check.verification.timing import Timing, in_turns
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
@@ -214,12 +215,12 @@ class _Trials:
         held_out = {self.photos[at] for at in self.held_out}
         nothing = Result(np.zeros((0, 4), "f"), np.zeros(0, "f"), np.zeros(0, np.int32))
         records = [
-            task.judge(at, [detector(each.path) if each.path in held_out else nothing])[0]
+            task.truth.overlaps(at, detector(each.path) if each.path in held_out else nothing)
             for at, each in enumerate(tracked(images, "Measuring AP"))
         ]
         chosen = np.flatnonzero([each.path in held_out for each in images])
         draws = bootstrap(chosen, len(images), np.random.default_rng(0))
-        return Outcomes(records, task.objects).average_precision(draws)
+        return Outcomes(records, task.truth).average_precision(draws)
 
     def _spliced(self, model: onnx.ModelProto) -> onnx.ModelProto:
         options = self.recipe.options.of_a_tile.replace(score=self.threshold / 2, tile=None)

@@ -192,3 +192,14 @@ def test_a_size_that_lies_across_the_frames_is_noted(cli, tmp_path, rotate, note
     flags = f"--frame 90,160 --size 96,160 --rotate {rotate} --no-verify".split()
     result = cli("attach", SHAPES, "-o", tmp_path / "a.onnx", *flags)
     assert ("exchange its two sides" in result.out) == noted
+
+
+def test_no_name_of_a_file_breaks_a_message(cli, tmp_path):
+    (folder := tmp_path / "one\ntwo").mkdir()
+    (folder / "three\n\x1b[2J.png").touch()
+    (folder / "three\n\x1b[2J.xml").write_text("<annotation>")
+    for flags in ([f"--labels={folder}/./four\nfive"], ["--labels", folder]):
+        status, _, err = cli("tune", SHAPES, *flags)
+        assert (status, err.count("\n"), "\x1b" in err) == (2, 1, False)
+    assert r"one\ntwo/three\n\x1b[2J.xml is not valid XML" in err
+    assert "an argument is empty" in cli("dump", "").err
