@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 
 from onnxpost.check.verification.checks import chained, fused, plain, tiled
-from onnxpost.check.verification.checks.provider import check_provider
+from onnxpost.check.verification.checks.provider import check_provider, precision_of
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Verification
 from onnxpost.model.probe import Probe
@@ -31,6 +31,7 @@ def verify_model(
     are a chained model's networks, if they are at hand. A `provider` is compared with the CPU.
     """
     recipe = read_recipe(model)
+    slack = None if provider is None else precision_of(provider)  # a misspelt one ends here
     whole = driver = Driver(original, unrounded(model, recipe), recipe, images)
     if recipe.options.tile:
         padded = recipe.replace(options=recipe.options.of_a_tile)
@@ -43,6 +44,6 @@ def verify_model(
             (fused if fused.row_tensors(driver) else plain).check(driver)
         if recipe.options.tile:
             tiled.check(whole)
-        if provider is not None:
-            check_provider(whole, provider)
+        if provider and slack:
+            check_provider(whole, provider, slack)
     return driver.report

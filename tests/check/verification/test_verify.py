@@ -26,6 +26,7 @@ from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.workflows.attach import attach_and_report
 from tests.rewrite.restoring.forms import KNOWN, bare
+from tests.support.fusable import however_small  # noqa: F401
 from tests.support.helpers import KINDS, SHAPES, boxes_detector, floats, passthrough
 from tests.support.networks import fitted, network
 

@@ -8,9 +8,9 @@ from onnxpost.check.verification.compare.outputs import padded
 from onnxpost.check.verification.compare.stages import compare_stages
 from onnxpost.check.verification.driver import GIVEN_PROPOSALS, Driver, Run
 from onnxpost.check.verification.report import Fault
+from onnxpost.check.verification.synthetic.post_processor import PostProcessor
 from onnxpost.check.verification.tolerances import network_slack
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import part_after
 from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.suppression.candidates import thresholds
@@ -77,8 +77,8 @@ def _check_synthetic(driver: Driver, chain: Chain, like: Tensors) -> None:
     """The networks find nothing in noise, so they are cut out. `like` has a real run's stages."""
     maps, rng = driver.renamed(driver.stored(driver.noise[0].tensors)), np.random.default_rng(0)
     cuts = maps | {stage: array for stage, array in like.items() if stage in _ANSWERS}
-    types = {name: array.dtype for name, array in cuts.items()}
-    session = Session(part_after(driver.model, types, sorted(like.keys() - cuts)), threads=1)
+    outputs = [*(value.name for value in driver.model.graph.output), *sorted(like.keys() - cuts)]
+    session = PostProcessor(driver.model, {name: x.dtype for name, x in cuts.items()}, outputs)
     trials = [
         ("synthetic objects", run, *each) for each in driver.settings() for run in driver.noise
     ]

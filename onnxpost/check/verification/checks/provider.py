@@ -42,12 +42,11 @@ INT8 = Slack("int8", 0.1, 2e-3)  # providers round quantised sums in their own w
 Inputs = Iterable[tuple[str, Tensors]]  # feeds, each with a title
 
 
-def check_provider(driver: Driver, provider: Provider) -> None:
+def check_provider(driver: Driver, provider: Provider, slack: Slack) -> None:
     """On full and empty frames and on the user's photos, the provider finds what the CPU finds."""
     session, options = Session(driver.model, providers=[provider]), driver.recipe.options
     nodes = Counter((is_ours(name), ep == session.provider) for name, ep in session.nodes().items())
     is_int8 = any("QuantizeLinear" in node.op_type for node in all_nodes(driver.model))
-    slack = _precision(provider)
     counts = [(nodes[ours, True], nodes[ours, True] + nodes[ours, False]) for ours in (False, True)]
     report = OnProvider(session.provider, (INT8 if is_int8 else slack).name, counts[0], counts[1])
     driver.report.provider = report
@@ -72,7 +71,7 @@ def check_provider(driver: Driver, provider: Provider) -> None:
         raise Fault(f"there were no detections to compare on {report.name}: give photos")
 
 
-def _precision(provider: Provider) -> Slack:
+def precision_of(provider: Provider) -> Slack:
     """Measured on one convolution, since a provider may compute float32 tensors in fewer bits."""
     graph, x = Graph(), np.random.default_rng(0).uniform(1, 2, (1, 32, 8, 8)).astype(np.float32)
     identity = graph.constant(np.eye(32)[..., None, None])
