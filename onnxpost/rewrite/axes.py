@@ -11,12 +11,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import overload
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Size, quotient
 
-# Lengths under the keys "B", "H" and "W": ints, or Values for a dynamic model.
+# The lengths that Sides follow, such as "B", "H" and "W": ints, or Values for a dynamic model.
 Dims = Mapping[str, Size]
 
 
@@ -56,11 +57,6 @@ def varies(axis: Axis) -> bool:
     return not all(isinstance(factor, int) for factor in axis)
 
 
-def dims_of(*axes: Axis) -> str:
-    """Which of B, H and W lie along these axes, in their order."""
-    return "".join(factor.dim for axis in axes for factor in axis if isinstance(factor, Side))
-
-
 def multiple(axis: Axis) -> int:
     """The product of an axis's plain numbers."""
     return math.prod(factor for factor in axis if isinstance(factor, int))
@@ -84,6 +80,12 @@ def length(axis: Axis, dims: Dims) -> Size:
             case int():
                 product = product * factor
     return _divided(product, math.prod(f.parts for f in axis if isinstance(f, Side)))
+
+
+def spans(axes: Sequence[Axis], dims: Dims) -> list[slice]:
+    """Where each of these axes lies once they are concatenated."""
+    bounds = accumulate((length(axis, dims) for axis in axes), initial=0)
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
 def rescaled(axis: Axis, scale: Fraction, result: int, exported: Mapping[str, int]) -> Axis:
@@ -139,10 +141,9 @@ def _split(
             return replace(factor, parts=factor.parts * int(inner)), int(inner)
         case Concatenated(axes) if inner.denominator == 1:
             # Each level was flattened together with its columns.
-            ends = [(axis[:-1], axis[-1]) for axis in map(merged, axes)]
-            levels = [(*a, n // inner) for a, n in ends if isinstance(n, int) and not n % inner]
-            if len(levels) == len(axes):
-                return Concatenated(tuple(levels)), int(inner)
+            ends = [(axis[:-1], multiple(axis[-1:]) / inner) for axis in map(merged, axes)]
+            if all(count.denominator == 1 for _, count in ends):
+                return Concatenated(tuple(merged([*a, int(n)]) for a, n in ends)), int(inner)
     raise CannotRewrite("it cuts across the cells of a feature map")
 
 

@@ -32,13 +32,10 @@ from onnxpost.model.structure import declared_shape, inlined, tensor_names
 from onnxpost.model.tensors import Watcher
 from onnxpost.rewrite.axes import CannotRewrite
 from onnxpost.rewrite.fusing.costs import fusing_pays
-from onnxpost.rewrite.fusing.expressions import DenseChannels
-from onnxpost.rewrite.fusing.index_map import IndexMap
+from onnxpost.rewrite.fusing.index_map import Segment
 from onnxpost.rewrite.fusing.plan import Plan, plan
 from onnxpost.rewrite.fusing.table import SCOPE, FusedTable, OutputGroup
-from onnxpost.rewrite.fusing.targets import AllCells, Maps
-from onnxpost.rewrite.fusing.tensor_info import TensorInfo, measure_tensors
-from onnxpost.rewrite.fusing.trace import traceable
+from onnxpost.rewrite.fusing.targets import Maps
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.build import build
 from onnxpost.rewrite.splicing.received import Received
@@ -71,27 +68,17 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     model = freeze(upgrade(detector.model))
     unfused = build(replace(detector, model=model), recipe)
     prune(unfused.graph)  # of an end-to-end head's TopK
-    model = inlined(model)
+    feeds = [sample.feeds for sample in detector.probe.samples]
     try:
-        names = traceable(model.graph, recipe.outputs)
-        feeds = [sample.feeds for sample in detector.probe.samples]
-        found = measure_tensors(model, names, feeds)
+        chosen = plan(model := inlined(model), feeds, recipe.head, recipe.outputs)
     except (CannotRewrite, RuntimeRefusal) as error:
         return unfused, Fusion(0, 0, [str(error)])
-    chosen = plan(model, found, recipe.head, recipe.outputs)
-    fused = build(
-        replace(detector, model=chosen.model), recipe, partial(_make_tables, chosen, found, recipe)
-    )
+    fused = build(replace(detector, model=chosen.model), recipe, partial(_tables, chosen, recipe))
     prune(fused.graph)
     kept = tensor_names(fused.graph)
-    gone = [
-        node
-        for node in model.graph.node
-        if node.output[0] in found.from_pixels
-        and node.output[0] in names
-        and recipe.spliced_name(node.output[0]) not in kept
-    ]
-    if not gone or not fusing_pays(found, gone, chosen.exprs, fused, unfused):
+    removed = {name for name in chosen.info.from_pixels if recipe.spliced_name(name) not in kept}
+    gone = [node for node in model.graph.node if node.output[0] in removed]
+    if not gone or not fusing_pays(chosen.info, gone, chosen.exprs, fused, unfused):
         cheap = [f"the last {len(gone)} nodes, which cost too little to skip"] if gone else []
         return unfused, Fusion(0, 0, chosen.left + cheap)
     convolutions = sum(node.op_type in CONVOLUTIONS for node in gone)
@@ -108,34 +95,29 @@ def for_candidates(
     is_fixed = all(isinstance(n, int) for value in feeds.values() for n in declared_shape(value))
     if is_fixed and not recipe.options.fixed_shapes and (decoding.graph.node or not is_plain):
         seen = Watcher(detector.model, [], list(feeds))(detector.probe.samples[0].feeds)
-        found = measure_tensors(decoding, traceable(decoding.graph, recipe.outputs), [seen])
-        chosen = plan(decoding, found, recipe.head, recipe.outputs)
-        read = partial(_make_tables, chosen, found, recipe)
+        read = partial(_tables, plan(decoding, [seen], recipe.head, recipe.outputs), recipe)
     post = build(detector, recipe, read, decoding)
     prune(post.graph)
     return post
 
 
-def _make_tables(
+def _tables(
     chosen: Plan,
-    found: TensorInfo,
     recipe: Recipe,
     head: Head,
     tensors: Sequence[Value],
     received: Mapping[str, Received],
 ) -> list[Table]:
     graph, tables = tensors[0].graph, dense_tables(head, tensors)
-    groups = defaultdict[tuple[int, Hashable], dict[int, IndexMap]](dict)
+    groups = defaultdict[tuple[int, Hashable], dict[int, list[Segment]]](dict)
     for output, name in enumerate(recipe.outputs):
-        if index_map := chosen.tables.get(name):
-            anchors = tuple(segment.columns.shape[1] for segment in index_map.segments)
-            groups[output // len(head.tensors), (index_map.cell_order, anchors)][output] = index_map
+        if segments := chosen.tables.get(name):
+            anchors = tuple((each.grid, len(each.columns), each.adjacent) for each in segments)
+            groups[output // len(head.tensors), anchors][output] = segments
     with graph.scope(SCOPE):
-        maps = Maps(graph, found, chosen.exprs, recipe.spliced_name, received)
-        for expr in (expr for expr in chosen.exprs if isinstance(expr, DenseChannels)):
-            maps.add(expr, AllCells(maps, expr.grid).read(expr.source))
-        for (level, _), index_maps in groups.items():
-            group = OutputGroup(maps, index_maps, level)
-            for output in index_maps:
+        maps = Maps(graph, chosen.info, chosen.exprs, recipe.spliced_name, received)
+        for (level, _), outputs in groups.items():
+            group = OutputGroup(maps, outputs, level)
+            for output in outputs:
                 tables[output] = FusedTable(group, output)
     return tables

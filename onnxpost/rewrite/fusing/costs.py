@@ -1,7 +1,6 @@
 """Estimates of whether sparse evaluation is faster, in nanoseconds on one onnxruntime thread."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,7 +9,6 @@ import onnx
 from onnxpost.model.operators import ALIASING, CONVOLUTIONS, WEIGHTS_AT
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
-    DenseChannels,
     DenseTensor,
     Expression,
     expressions_in,
@@ -25,36 +23,28 @@ _BLOCK = 16  # a convolution computes its channels in blocks of this many
 _NODES_FOR_A_LEVEL, _NODES_FOR_A_KERNEL = 20, 20
 
 
-def patches_pay(windows: Sequence[Convolution], cells: int) -> bool:
+def patches_pay(windows: Sequence[Expression], cells: int) -> bool:
     """Whether these convolutions of a level cost clearly more than it costs to skip them."""
-    exprs = expressions_under(windows, _is_dense)
-    convolutions = [expr for expr in exprs if isinstance(expr, Convolution)]
+    exprs = expressions_under(windows)
+    saved = sum(_dense_cost(expr) for expr in exprs if isinstance(expr, Convolution))
     # A map is converted from onnxruntime's NCHWc format, and back for the dense fallback.
-    moving = 3 * PASS * sum(expr.width for expr in exprs if _is_dense(expr))
-    nodes = _NODES_FOR_A_LEVEL + _NODES_FOR_A_KERNEL * sum(t.radius > 0 for t in convolutions)
-    return (sum(map(_dense_cost, convolutions)) - moving) * cells > nodes * NODE
+    moving = 3 * PASS * sum(expr.width for expr in exprs if isinstance(expr, DenseTensor))
+    nodes = _NODES_FOR_A_LEVEL + _NODES_FOR_A_KERNEL * sum(expr.radius > 0 for expr in exprs)
+    return (saved - moving) * cells > nodes * NODE
 
 
-def break_even_share(exprs: Iterable[Expression]) -> float:
+def break_even_share(exprs: Sequence[Expression]) -> float:
     """The share of a level's cells above which these expressions are faster dense than sparse."""
-    visited: dict[tuple[Expression, int], None] = {}
-    pending = [(expr, 0) for expr in exprs]
-    by_radius, dense = defaultdict[int, float](float), dict[Expression, float]()
+    shares, sparse = np.linspace(0, 1, 101), np.zeros(101)
+    seen, pending = set(), [(expr, 0) for expr in exprs]
     while pending:
-        expr, radius = entry = pending.pop()
-        if entry not in visited:
-            visited[entry] = None
-            by_radius[radius] += _sparse_cost(expr)
-            dense[expr] = _dense_cost(expr)
-            further = radius + expr.radius if isinstance(expr, Convolution) else radius
-            if not _is_dense(expr):
-                pending += [(each, further) for each in expressions_in(*expr.inputs)]
-    shares = np.linspace(0, 1, 101)
-    # Candidates cluster, so their surroundings grow as a window's side does, not as its area.
-    sparse = sum(
-        cost * (1 - (1 - shares) ** (2 * radius + 1)) for radius, cost in by_radius.items()
-    )
-    return float(shares[sparse <= sum(dense.values())].max())
+        if (entry := pending.pop()) not in seen:
+            seen.add(entry)
+            expr, radius = entry
+            # Candidates cluster, so their surroundings grow as a window's side, not as its area.
+            sparse += _sparse_cost(expr) * (1 - (1 - shares) ** (2 * radius + 1))
+            pending += [(each, radius + expr.radius) for each in expressions_in(*expr.inputs)]
+    return float(shares[sparse <= sum(map(_dense_cost, expressions_under(exprs)))].max())
 
 
 def fusing_pays(
@@ -89,10 +79,6 @@ def _product_cost(expr: Convolution) -> float:
     return _PRODUCT / 3 if expr.quantisation else _PRODUCT
 
 
-def _is_dense(expr: Expression) -> bool:
-    return isinstance(expr, DenseTensor | DenseChannels)
-
-
 def _dense_cost(expr: Expression) -> float:
     """The cost of one cell, when all are computed."""
     if not isinstance(expr, Convolution):
@@ -105,7 +91,6 @@ def _sparse_cost(expr: Expression) -> float:
     """The cost of one cell, when only some are computed."""
     if not isinstance(expr, Convolution):
         return 2 * expr.width * PASS
-    patch = len(expr.channels) * expr.weights[0, 0].size
-    is_elementwise = expr.is_depthwise and not expr.quantisation
-    weighing = 2 * PASS if is_elementwise else expr.width * _product_cost(expr) * 1.15
+    patch = len(expr.inputs[0]) * expr.weights[0, 0].size
+    weighing = 2 * PASS if expr.is_elementwise else expr.width * _product_cost(expr) * 1.15
     return patch * (weighing + PASS * (expr.radius > 0)) + expr.width * PASS

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.graphs import Graph, Value
-from onnxpost.rewrite.axes import Axis, dims_of
-from onnxpost.rewrite.fusing.index_map import CellGrid, Columns
+from onnxpost.rewrite.axes import Axis
+from onnxpost.rewrite.fusing.tensor_info import CellGrid
 
+Columns = NDArray[Any]  # of `Column`: which of a cell's values stands at each position
 EIGHT_BITS = (np.int8, np.uint8)
 _RISING = {"Sigmoid", "Relu", "Exp", "Sqrt", "Tanh", "Softplus", "Clip", "Add", "Sub"}
-_RISING_IF_POSITIVE = {"Mul", "Div"}
+_SCALING = {"Mul", "Div"}
 
 
 @dataclass(frozen=True)
@@ -91,114 +92,104 @@ class Expression:
 
     name: str  # the detector's tensor that they belong to
     width: int
+    operands: Sequence[NDArray[Any] | None]  # columns, or constants
 
     @property
     def columns(self) -> Columns:
         return np.array([Column(self, index) for index in range(self.width)])
 
     @property
-    def inputs(self) -> Sequence[Columns]:
-        return ()
+    def inputs(self) -> list[Columns]:
+        return [each for each in self.operands if each is not None and each.dtype == object]
+
+    @property
+    def radius(self) -> int:
+        """How many cells away it looks."""
+        return 0
+
+    def among(self, columns: Columns) -> NDArray[np.bool_]:
+        """Which of these columns are its own."""
+        return np.reshape([column.expr is self for column in columns.flat], columns.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class DenseTensor(Expression):
-    """A tensor that the detector still computes for every cell, or one level's segment of it.
+    """A tensor that the detector still computes for every cell.
 
-    `before` has the grid and the `concat_axis` of each segment that precedes it along that axis.
+    It is a map [B, C, H, W], or else one `level` of a tensor that is broadcast to these `axes`.
     """
 
     grid: CellGrid
-    axes: tuple[Axis, ...]
-    concat_axis: int | None = None
-    before: tuple[tuple[CellGrid, Axis], ...] = ()
-    is_map: bool = False  # whether the tensor is [B, C, H, W]
-
-    @property
-    def dims(self) -> str:
-        return dims_of(*self.axes)
-
-
-@dataclass(frozen=True, eq=False)
-class DenseChannels(Expression):
-    """Channels that the prefilter computes for every cell, so that candidates only look them up."""
-
-    source: Columns
-    grid: CellGrid
-
-    @property
-    def dims(self) -> str:
-        return self.grid.varying("BHW")
-
-    @property
-    def inputs(self) -> Sequence[Columns]:
-        return (self.source,)
+    axes: Sequence[Axis] = ()
+    level: int = 0
+    is_map: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Expression):
-    """An elementwise operator. An operand is columns, a constant for each column, or a scalar."""
+    """An elementwise operator. A constant operand has a value for each column, or is a scalar."""
 
     op_type: str
     attributes: dict[str, Any]
-    operands: tuple[NDArray[Any] | None, ...]
 
     @property
-    def inputs(self) -> Sequence[Columns]:
-        return [each for each in self.operands if each is not None and each.dtype == object]
+    def rises(self) -> bool:
+        """Whether it is one increasing function of its first operand, for all columns."""
+        others = [each for each in self.operands[1:] if each is not None]
+        if any(each.ndim for each in others):
+            return False
+        return self.op_type in _RISING or (self.op_type in _SCALING and float(others[0]) > 0)
+
+    def applied_to(self, *inputs: Value) -> Value:
+        graph, given = inputs[0].graph, iter(inputs)
+
+        def value(operand: NDArray[Any]) -> Value:
+            return (
+                next(given) if operand.dtype == object else graph.constant(operand, operand.dtype)
+            )
+
+        operands = [None if each is None else value(each) for each in self.operands]
+        return graph.op(self.op_type, *operands, **self.attributes)
 
 
 @dataclass(frozen=True, eq=False)
 class Grouped(Expression):
-    """Each row of `groups` times a matrix or, where there is none, through a softmax."""
+    """Each row of its operand times a matrix or, where there is none, through a softmax."""
 
-    groups: Columns
-    matrix: NDArray[np.float32] | None = None
-
-    @property
-    def inputs(self) -> Sequence[Columns]:
-        return (self.groups,)
+    matrix: NDArray[np.float32] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Expression):
     """A convolution with stride 1 whose zero padding keeps the size of the map."""
 
-    channels: Columns
     weights: NDArray[np.float32]
     bias: NDArray[np.float32]
-    pads: tuple[int, ...]  # top, left, bottom, right
-    dilations: tuple[int, ...]
-    quantisation: Quantisation | None = None
-
-    @property
-    def inputs(self) -> Sequence[Columns]:
-        return (self.channels,)
+    pads: list[int]  # top, left, bottom, right
+    dilations: list[int]
+    quantisation: Quantisation | None
 
     @property
     def radius(self) -> int:
-        """How many cells away it looks."""
         return max(self.pads)
 
     @property
     def groups(self) -> int:
-        return len(self.channels) // self.weights.shape[1]
+        return len(self.inputs[0]) // self.weights.shape[1]
 
     @property
-    def is_depthwise(self) -> bool:
-        return self.groups == len(self.channels) == self.width
+    def is_elementwise(self) -> bool:
+        """Whether it is depthwise and in float, so that its patches need no matrix."""
+        return self.groups == len(self.inputs[0]) == self.width and not self.quantisation
 
     def rounds_to(self, quantiser: Quantiser) -> bool:
         return self.quantisation is not None and self.quantisation.result == quantiser
 
     def only(self, which: list[int]) -> Convolution:
         """The same with these output channels alone."""
-        part = replace(self, width=len(which), weights=self.weights[which], bias=self.bias[which])
-        if whole := self.quantisation:
-            part = replace(
-                part, quantisation=replace(whole, weight_scales=whole.weight_scales[which])
-            )
-        return part
+        whole, weights, bias = self.quantisation, self.weights[which], self.bias[which]
+        part = whole and replace(whole, weight_scales=whole.weight_scales[which])
+        return replace(self, width=len(which), weights=weights, bias=bias, quantisation=part)
 
 
 def expressions_in(*arrays: Columns) -> list[Expression]:
@@ -206,7 +197,7 @@ def expressions_in(*arrays: Columns) -> list[Expression]:
 
 
 def expressions_under(
-    exprs: Iterable[Expression], stop: Callable[[Expression], bool] = lambda _: False
+    exprs: Iterable[Expression], stop: Callable[[Expression], object] = lambda _: False
 ) -> list[Expression]:
     """These expressions and all that they read, looking no further than where `stop` holds."""
     found, pending = dict[Expression, None](), list(exprs)
@@ -217,13 +208,10 @@ def expressions_under(
     return list(found)
 
 
-def spatial_convolutions(exprs: Iterable[Expression]) -> list[Convolution]:
-    """The last convolutions with a kernel above 1×1 that these expressions depend on."""
-
-    def is_spatial(expr: Expression) -> TypeGuard[Convolution]:
-        return isinstance(expr, Convolution) and expr.radius > 0
-
-    return list(filter(is_spatial, expressions_under(exprs, is_spatial)))
+def grid_of(columns: Columns) -> CellGrid:
+    """The level to which the first of these columns belongs."""
+    expr = columns.flat[0].expr
+    return expr.grid if isinstance(expr, DenseTensor) else grid_of(expr.inputs[0])
 
 
 def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
@@ -231,25 +219,19 @@ def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
 
     The largest score is that of the largest logit, so the prefilter can skip the activation.
     """
-    steps: list[Pointwise] = []
-    while len(exprs := expressions_in(columns)) == 1 and isinstance(step := exprs[0], Pointwise):
-        if not _rises(step):
-            break
-        columns = step.inputs[0][np.vectorize(lambda column: column.index)(columns)]
-        steps.insert(0, step)
-    return columns, steps
+    match expressions_in(columns):
+        case [Pointwise(rises=True) as step]:
+            indices = np.vectorize(lambda column: column.index)(columns)
+            source, earlier = split_increasing(step.inputs[0][indices])
+            return source, [*earlier, step]
+    return columns.copy(), []
 
 
-def apply_all(steps: list[Pointwise], value: Value) -> Value:
-    graph = value.graph
-    for step in steps:
-        others = [None if c is None else graph.constant(c, c.dtype) for c in step.operands[1:]]
-        value = graph.op(step.op_type, value, *others, **step.attributes)
-    return value
-
-
-def _rises(step: Pointwise) -> bool:
-    others = [each for each in step.operands[1:] if each is not None]
-    if any(each.ndim for each in others):
-        return False
-    return step.op_type in _RISING or (step.op_type in _RISING_IF_POSITIVE and float(others[0]) > 0)
+def partly_read(columns: Columns) -> dict[Convolution, list[int]]:
+    """The convolutions of which `columns` hold only some channels, and those channels."""
+    channels = {
+        expr: [column.index for column in columns[expr.among(columns)]]
+        for expr in expressions_in(columns)
+        if isinstance(expr, Convolution) and expr.groups == 1
+    }
+    return {expr: own for expr, own in channels.items() if len(own) < expr.width}

@@ -1,171 +1,115 @@
-"""A tensor as its `axes` for each level, and the columns that every cell has along them.
+"""A tensor as the axes along which its cells lie, and the columns that each cell has in it.
 
-For example, YOLOv8's output [1, 84, 8400] is three segments along axis 2, one for each level. Each
-has the axes (), (84,) and (H, W), where H and W are the sides of that level's map.
+For example, the last axis of YOLOv8's output [1, 84, 8400] concatenates the cells of three levels.
+Its columns are [1, 84, 3]: the tensor as it would be if each level had one cell. So NumPy can apply
+to them whatever the detector does within cells.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from onnxpost.rewrite.axes import Axis, CannotRewrite, Side, dims_of, merged, multiple, reshaped
-from onnxpost.rewrite.fusing.tensor_info import Length, Lengths
+from onnxpost.rewrite.axes import (
+    Axis,
+    CannotRewrite,
+    Concatenated,
+    Dims,
+    length,
+    merged,
+    reshaped,
+    spans,
+    varies,
+)
+from onnxpost.rewrite.fusing.expressions import Columns, DenseTensor, grid_of
+from onnxpost.rewrite.fusing.tensor_info import CellGrid, Lengths, TensorInfo
 
-# An array of `expressions.Column`: which of a cell's values stands at each position.
-Columns = NDArray[Any]
-
-
-@dataclass(frozen=True)
-class CellGrid:
-    """The cells of one level of the pyramid: the lengths B, H and W."""
-
-    lengths: tuple[tuple[int, ...], ...]
-
-    @classmethod
-    def of(cls, shape: Lengths) -> CellGrid:
-        """The grid of a feature map [B, C, H, W]."""
-        return cls(tuple(map(tuple, shape[[0, 2, 3]].tolist())))
-
-    def length(self, dims: str) -> Length:
-        """The product of these lengths."""
-        return np.array(self.lengths)[["BHW".index(dim) for dim in dims]].prod(0)
-
-    def shape(self, axes: Sequence[Axis]) -> Lengths:
-        return np.array([self.length(dims_of(axis)) * multiple(axis) for axis in axes])
-
-    def varying(self, dims: str) -> str:
-        """These dims without those whose length is always 1, which have no position in a tensor."""
-        return "".join(dim for dim in dims if (self.length(dim) > 1).any())
-
-    def map_axes(self, channels: int) -> tuple[Axis, ...]:
-        """Those of a feature map [B, C, H, W]."""
-        batch, height, width = (tuple(map(Side, self.varying(dim))) for dim in "BHW")
-        return batch, merged([channels]), height, width
-
-
-@dataclass(frozen=True, eq=False)
-class Segment:
-    """The part of a tensor that belongs to one level, with the same columns for every cell.
-
-    `columns` is that part for a single cell, so NumPy can apply the detector's reshaping to it.
-    """
-
-    grid: CellGrid
-    axes: tuple[Axis, ...]
-    columns: Columns
-
-    @classmethod
-    def of_map(cls, grid: CellGrid, channels: Columns) -> Segment:
-        return cls(grid, grid.map_axes(channels.size), channels.reshape(1, -1, 1, 1))
-
-    @property
-    def shape(self) -> Lengths:
-        return self.grid.shape(self.axes)
-
-    @property
-    def is_map(self) -> bool:
-        """Whether it is [B, C, H, W]."""
-        return self.axes == self.grid.map_axes(self.columns.size)
-
-    @property
-    def adjacent_anchors(self) -> int:
-        """How many anchors of one cell follow each other, in a segment [B, N, C]."""
-        return multiple(self.axes[1][-1:]) if dims_of(self.axes[1]) else 1
-
-    def with_columns(self, columns: Columns) -> Segment:
-        """With other columns, whose number may differ on the axes that lie within cells."""
-        counts = zip(self.axes, columns.shape, strict=True)
-        axes = tuple(axis if dims_of(axis) else merged([count]) for axis, count in counts)
-        return Segment(self.grid, axes, columns)
-
-    def transposed(self, order: Sequence[int]) -> Segment:
-        return Segment(self.grid, tuple(self.axes[i] for i in order), self.columns.transpose(order))
-
-    def reshaped(self, shape: Lengths) -> Segment:
-        """Each of B, H and W must fall whole within one new axis, in every run."""
-        run = int(self.grid.length("BHW").argmax())
-        dims = {dim: int(self.grid.length(dim)[run]) for dim in "BHW"}
-        axes = tuple(map(merged, reshaped(self.axes, shape[:, run].tolist(), dims)))
-        for axis in axes:
-            sides = [at for at, factor in enumerate(axis) if isinstance(factor, Side)]
-            if (np.diff(sides) > 1).any():
-                raise CannotRewrite("it interleaves cells and channels")
-        if not np.array_equal(self.grid.shape(axes), shape):
-            raise CannotRewrite("it cuts across the cells")
-        return Segment(self.grid, axes, self.columns.reshape([*map(multiple, axes)]))
+ONE_CELL = defaultdict[str, int](lambda: 1)
 
 
 @dataclass(frozen=True, eq=False)
 class IndexMap:
-    """A tensor as segments that are concatenated along `concat_axis`."""
+    columns: Columns
+    cells: dict[int, Axis]  # by their position from the end, which broadcasting keeps
 
-    segments: tuple[Segment, ...]
-    concat_axis: int | None = None  # None where there is one segment
+    @classmethod
+    def of(cls, columns: Columns, axes: Sequence[Axis]) -> IndexMap:
+        shape = [length(axis, ONE_CELL) for axis in axes]
+        if np.prod(shape) != columns.size:
+            raise CannotRewrite("it cuts across the cells")
+        cells = {at: merged(axis) for at, axis in enumerate(axes, -len(axes)) if varies(axis)}
+        return cls(columns.reshape(shape), cells)
+
+    @classmethod
+    def of_map(cls, channels: Columns, grid: CellGrid) -> IndexMap:
+        return cls.of(channels, [grid.batch, (channels.size,), grid.height, grid.width])
 
     @property
     def rank(self) -> int:
-        return len(self.segments[0].axes)
+        return self.columns.ndim
 
     @property
-    def shape(self) -> Lengths:
-        shape = self.segments[0].shape
-        if self.concat_axis is not None:
-            shape[self.concat_axis] = sum(
-                segment.shape[self.concat_axis] for segment in self.segments
-            )
-        return shape
-
-    @property
-    def cell_order(self) -> Hashable:
-        """Equal for two tensors whose cells lie at the same positions, whatever their columns."""
-        crossing = [axis for axis in range(self.rank) if self.crosses_cells(axis)]
-        return (
-            self.rank,
-            self.concat_axis,
-            *(
-                (segment.grid, *((axis, segment.axes[axis]) for axis in crossing))
-                for segment in self.segments
-            ),
-        )
-
-    def crosses_cells(self, axis: int) -> bool:
-        return axis == self.concat_axis or any(dims_of(each.axes[axis]) for each in self.segments)
+    def axes(self) -> list[Axis]:
+        counts = enumerate(self.columns.shape, -self.rank)
+        return [self.cells.get(at, merged([count])) for at, count in counts]
 
     def within_cells(self, axis: int) -> int:
-        """`axis`, made positive, which must hold nothing but a cell's own numbers."""
-        if self.crosses_cells(axis % self.rank):
+        """`axis`, which must hold nothing but a cell's own numbers."""
+        if varies(self.axes[axis]):
             raise CannotRewrite("it works across cells")
-        return axis % self.rank
+        return axis
 
-    def map_columns(self, change: Callable[[Columns], Columns]) -> IndexMap:
-        """With the columns of each segment changed, on axes that lie within cells."""
-        return replace(
-            self, segments=tuple(p.with_columns(change(p.columns)) for p in self.segments)
-        )
+    def with_columns(self, columns: Columns) -> IndexMap:
+        return IndexMap(columns, self.cells)
 
     def transposed(self, order: Sequence[int]) -> IndexMap:
-        concat_axis = None if self.concat_axis is None else list(order).index(self.concat_axis)
-        return IndexMap(tuple(segment.transposed(order) for segment in self.segments), concat_axis)
+        return IndexMap.of(self.columns.transpose(order), [self.axes[at] for at in order])
 
-    def reshaped(self, shape: Lengths) -> IndexMap:
-        if self.concat_axis is None:
-            return IndexMap((self.segments[0].reshaped(shape),))
-        kept = self.shape[self.concat_axis], _strides(self.shape)[self.concat_axis]
-        for concat_axis, found in enumerate(zip(shape, _strides(shape), strict=True)):
-            if np.array_equal(found, kept):
-                before, after = shape[:concat_axis], shape[concat_axis + 1 :]
-                segments = tuple(
-                    segment.reshaped(np.vstack([before, segment.shape[self.concat_axis], after]))
-                    for segment in self.segments
-                )
-                return IndexMap(segments, concat_axis)
-        raise CannotRewrite("it reshapes the axis along which the levels are joined")
+    def reshaped(self, shape: Lengths, info: TensorInfo) -> IndexMap:
+        """Each of B, H and W must fall whole within one new axis, in every run."""
+        # A side of length 1 could lie anywhere, so go by the run that has the fewest.
+        run = (np.array([*info.dims.values()]) > 1).sum(0).argmax()
+        dims = {dim: int(lengths[run]) for dim, lengths in info.dims.items()}
+        axes = reshaped(self.axes, shape[:, run].tolist(), dims)
+        if any((length(axis, info.dims) != shape[at]).any() for at, axis in enumerate(axes)):
+            raise CannotRewrite("it cuts across the cells")
+        return IndexMap.of(self.columns, axes)
+
+    def of_dense(self, name: str, shape: Lengths) -> Columns:
+        """The columns of a dense tensor, such as a grid of anchor points, that has these cells."""
+        rank = max(len(shape), -min(self.cells, default=0))
+        sizes = enumerate([1] * (rank - len(shape)) + shape[:, 0].tolist(), -rank)
+        axes = [self.cells.get(at, (size,)) for at, size in sizes]
+        columns = np.empty([length(axis, ONE_CELL) for axis in axes], object)
+        places = unfolded(np.arange(columns.size), axes, ONE_CELL)
+        own = unfolded(self.columns, self.axes, ONE_CELL)
+        for level, ((part, _), (beside, _)) in enumerate(zip(places, own, strict=True)):
+            expr = DenseTensor(name, part.size, (), grid_of(beside), axes, level, is_map=False)
+            columns.flat[part.ravel()] = expr.columns
+        return columns
 
 
-def _strides(shape: Lengths) -> list[Length]:
-    return [shape[axis + 1 :].prod(0) for axis in range(len(shape))]
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """The part of a table [B, N, C] that belongs to one level."""
+
+    columns: Columns  # [anchors of a cell, C]
+    grid: CellGrid
+    adjacent: int  # how many anchors of one cell follow each other
+
+
+def unfolded(tensor: Any, axes: Sequence[Axis], dims: Dims) -> Iterator[tuple[Any, Axis]]:
+    """Each level's part of an array or a Value, with an axis for each factor; and those factors."""
+    apart = [(factor,) for axis in axes for factor in axis]
+    tensor = tensor.reshape([length(axis, dims) for axis in apart])
+    for at, (factor,) in enumerate(apart):
+        if isinstance(factor, Concatenated):
+            for level, span in zip(factor.axes, spans(factor.axes, dims), strict=True):
+                part = tensor[(*[slice(None)] * at, span)]
+                yield from unfolded(part, [*apart[:at], level, *apart[at + 1 :]], dims)
+            return
+    yield tensor, sum(apart, ())

@@ -1,7 +1,7 @@
 """Deciding which tensors stay dense, and which are computed only for the candidates."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +9,10 @@ import onnx
 
 from onnxpost.heads import Head, Tensor
 from onnxpost.model.operators import CONVOLUTIONS, QUANTISING, WEIGHTS_AT
-from onnxpost.model.structure import attributes_of, copy_of, upstream
+from onnxpost.model.runtime import Tensors
+from onnxpost.model.structure import attributes_of, copy_of, producers, upstream
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.axes import CannotRewrite, dims_of
+from onnxpost.rewrite.axes import CannotRewrite, length, merged, multiple, varies
 from onnxpost.rewrite.fusing.costs import patches_pay
 from onnxpost.rewrite.fusing.expressions import (
     Convolution,
@@ -19,23 +20,30 @@ from onnxpost.rewrite.fusing.expressions import (
     Expression,
     expressions_in,
     expressions_under,
-    spatial_convolutions,
+    grid_of,
+    partly_read,
     split_increasing,
 )
-from onnxpost.rewrite.fusing.index_map import CellGrid, IndexMap
-from onnxpost.rewrite.fusing.tensor_info import TensorInfo, fixed
-from onnxpost.rewrite.fusing.trace import Trace, trace
+from onnxpost.rewrite.fusing.index_map import ONE_CELL, IndexMap, Segment, unfolded
+from onnxpost.rewrite.fusing.tensor_info import CellGrid, Lengths, TensorInfo
+from onnxpost.rewrite.fusing.trace import trace, traceable
+
+Tables = dict[str, list[Segment]]  # for each of the head's tensors that could be followed
 
 
 @dataclass(frozen=True)
 class Plan:
     model: onnx.ModelProto  # the detector, ready for the post-processing
-    tables: dict[str, IndexMap]  # [B, N, C], for each of the head's tensors that could be followed
+    info: TensorInfo
+    tables: Tables
     exprs: list[Expression]  # all that the tables read
     left: list[str]  # where the rules stopped, and why
 
 
-def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence[str]) -> Plan:
+def plan(
+    model: onnx.ModelProto, feeds: Sequence[Tensors], head: Head, outputs: Sequence[str]
+) -> Plan:
+    info = TensorInfo(model, traceable(model.graph, outputs), feeds)
     tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
     convolutions = [node for node in model.graph.node if node.op_type in CONVOLUTIONS]
 
@@ -47,35 +55,45 @@ def plan(model: onnx.ModelProto, info: TensorInfo, head: Head, outputs: Sequence
                 found.add(node.output[0])
         return found
 
-    maps = dequantised(name for node in convolutions for name in (node.input[0], node.output[0]))
+    def follow(dense: set[str]) -> tuple[Tables, dict[str, str]]:
+        """The tables that start from these maps, and the obstacles on the way."""
+        (index_maps, obstacles), tables = trace(model, info, tensors, dense), Tables()
+        for name, tensor in tensors.items():
+            try:
+                if name not in index_maps or info.dtypes[name] != np.float32:
+                    raise CannotRewrite("it comes from no float32 feature map")
+                rows = _as_rows(index_maps[name], info.shapes[name], head, tensor, info)
+                tables[name] = [*_segments(rows)]
+            except CannotRewrite as error:
+                obstacles.setdefault(name, f"{name}: {error}")
+        return tables, obstacles
 
     # First, just far enough to find the convolutions that the prefilter reads.
     kernels = {n.output[0]: info.shapes.get(n.input[WEIGHTS_AT[n.op_type]]) for n in convolutions}
     wide = {name for name, shape in kernels.items() if shape is not None and (shape[2:] > 1).any()}
-    tables, _ = _tables(trace(model, info, tensors, dequantised(wide), {}), info, head, tensors)
-    roots, shared = _prefilter_inputs(head, tensors, tables)
-    roots += [node.input[0] for node in convolutions if node.output[0] in shared]
+    roots = [*_prefilter_inputs(model.graph, head, tensors, follow(dequantised(wide))[0])]
     needed = dequantised(upstream(model.graph, [*roots, *(set(outputs) - set(tensors))]))
     model = _redirect_shapes(model, info, needed)
 
     # Where a rule stops, all before it stays dense, and other branches can start from there too.
+    maps = dequantised(name for node in convolutions for name in (node.input[0], node.output[0]))
     dense, left = needed & maps, list[str]()
     while True:
-        found = trace(model, info, tensors, dense, shared)
-        tables, unfollowed = _tables(found, info, head, tensors)
-        exprs = expressions_under(
-            expressions_in(*(p.columns for t in tables.values() for p in t.segments))
-        )
-        stored = [expr.name for expr in exprs if isinstance(expr, DenseTensor)]
-        stopped = found.obstacles.keys() - needed
-        left += [found.obstacles[name] for name in stored if name in stopped]
-        roots = [*stored, *(set(outputs) - set(tables))]
-        for grid, cheap in _too_cheap(tables.values()).items():
-            roots += [expr.name for expr in cheap]
-            sides = "×".join(str(grid.length(dim)[0]) for dim in "HW")
-            left.append(f"the convolutions on the {sides} map, which cost too little to skip")
+        tables, obstacles = follow(dense)
+        segments = [segment for table in tables.values() for segment in table]
+        exprs = expressions_under(expressions_in(*(segment.columns for segment in segments)))
+        roots = [expr.name for expr in exprs if isinstance(expr, DenseTensor)]
+        left += [obstacles[name] for name in roots if name in obstacles and name not in needed]
+        for grid, windows in _windows(segments).items():
+            height, width = (np.ravel(length(axis, info.dims))[0] for axis in grid[1:])
+            if windows and not patches_pay(windows, height * width):
+                roots += [expr.name for expr in windows]
+                cheap = f"the convolutions on the {height}×{width} map"
+                left.append(f"{cheap}, which cost too little to skip")
+        roots += set(outputs) - set(tables)
         if not (more := dequantised(upstream(model.graph, roots)) & maps - dense):
-            return Plan(model, tables, exprs, list(dict.fromkeys(unfollowed + left)))
+            unfollowed = [obstacles[name] for name in tensors if name not in tables]
+            return Plan(model, info, tables, exprs, list(dict.fromkeys(unfollowed + left)))
         dense |= more
 
 
@@ -84,11 +102,7 @@ def _redirect_shapes(
 ) -> onnx.ModelProto:
     """A dynamic export reads the shapes of maps that fusing removes. A copy reads `dense` ones."""
     model = copy_of(model)
-    view = GraphView(model.graph, "onnxpost/fuse")
-
-    def grid(name: str) -> CellGrid | None:
-        return CellGrid.of(info.shapes[name]) if info.is_map(name) else None
-
+    view, grid = GraphView(model.graph, "onnxpost/fuse"), info.grids.get
     for node in [n for n in model.graph.node if n.op_type == "Shape" and grid(n.input[0])]:
         name = source = node.input[0]
         while source and source not in dense:
@@ -103,76 +117,60 @@ def _redirect_shapes(
     return model
 
 
-def _tables(
-    found: Trace, info: TensorInfo, head: Head, tensors: dict[str, Tensor]
-) -> tuple[dict[str, IndexMap], list[str]]:
-    tables, left = {}, []
-    for name, tensor in tensors.items():
-        try:
-            if head.shared_classes:
-                raise CannotRewrite("the anchors of a cell share their class scores")
-            if name not in found.index_maps or info.dtypes[name] != np.float32:
-                raise CannotRewrite("it comes from no float32 feature map")
-            tables[name] = _as_table(found.index_maps[name], tensor, head.row_width(tensor))
-        except CannotRewrite as error:
-            left.append(found.obstacles.get(name, f"{name}: {error}"))
-    return tables, left
+def _as_rows(
+    index_map: IndexMap, shape: Lengths, head: Head, tensor: Tensor, info: TensorInfo
+) -> IndexMap:
+    """One of the head's tensors as [B, N, C]."""
+    if head.shared_classes:
+        raise CannotRewrite("the anchors of a cell share their class scores")
+    width = np.full_like(shape[0], head.row_width(tensor))
+    batch = shape[0] if "B" in tensor.axes else np.ones_like(width)
+    if not tensor.axes.endswith("C"):  # maps may stack several anchors of a cell along the channels
+        stacks = np.array([batch, shape[1] // width, width, shape[2:].prod(0)])
+        index_map = index_map.reshaped(stacks, info).transposed([0, 1, 3, 2])
+    return index_map.reshaped(np.array([batch, shape.prod(0) // batch // width, width]), info)
 
 
-def _as_table(index_map: IndexMap, tensor: Tensor, width: int) -> IndexMap:
-    """[B, N, C], with the cells of each segment row by row along N."""
-    shape = index_map.shape
-    one = np.ones_like(shape[0])
-    batch = shape[0] if "B" in tensor.axes else one
-    if not tensor.axes.endswith("C"):
-        # Maps may stack several anchors of a cell along the channels.
-        stacked = one * (fixed(shape[1]) // width)
-        index_map = index_map.reshaped(np.array([batch, stacked, one * width, shape[2:].prod(0)]))
-        index_map = index_map.transposed([0, 1, 3, 2])
-    index_map = index_map.reshaped(np.array([batch, shape.prod(0) // batch // width, one * width]))
-    for segment in index_map.segments:
-        usual = [segment.grid.varying("B"), segment.grid.varying("HW"), ""]
-        if [*map(dims_of, segment.axes)] != usual or len(segment.columns) > 1:
+def _segments(rows: IndexMap) -> Iterator[Segment]:
+    """The levels of a table [B, N, C], which must follow each other with their cells row by row."""
+    batch, anchors, row = rows.axes
+    levels = [*unfolded(rows.columns[0], [anchors, (rows.columns.shape[2],)], ONE_CELL)]
+    if [column for part, _ in levels for column in part.flat] != [*rows.columns.flat]:
+        raise CannotRewrite("its parts are not levels")
+    for part, factors in levels:
+        columns, grid, own = part.reshape(-1, part.shape[-1]), grid_of(part), merged(factors[:-1])
+        adjacent = multiple(own[-1:]) if grid.plane else 1
+        usual = merged([len(columns) // adjacent, *grid.plane, adjacent])
+        if batch != grid.batch or own != usual or varies(row):
             raise CannotRewrite("its anchors are not the cells of a map, row by row")
-        sources = expressions_under(expressions_in(segment.columns))
+        sources = expressions_under(expressions_in(columns))
         if not any(isinstance(expr, DenseTensor) and expr.is_map for expr in sources):
             raise CannotRewrite("it comes from no feature map")
-    if index_map.concat_axis not in (None, 1):
-        raise CannotRewrite("its parts are not levels")
-    return index_map
+        yield Segment(columns, grid, adjacent)
 
 
 def _prefilter_inputs(
-    head: Head, tensors: dict[str, Tensor], tables: dict[str, IndexMap]
-) -> tuple[list[str], dict[str, list[int]]]:
-    """What the prefilter needs at every cell: tensors, and some channels of 1×1 convolutions."""
-    roots, shared = list[str](), dict[str, list[int]]()
-    column = head.deciding_column
-    for name, tensor in tensors.items():
-        if column in tensor.columns and name not in tables:
-            roots.append(name)
-        elif column in tensor.columns:
-            for segment in tables[name].segments:
-                columns, _ = split_increasing(segment.columns[..., head.spans(tensor)[column]])
-                for expr in expressions_in(columns):
-                    own = sorted({each.index for each in columns.flat if each.expr is expr})
-                    if isinstance(expr, Convolution) and expr.groups == 1 and len(own) < expr.width:
-                        shared[expr.name] = own
-                    else:
-                        sources = expressions_under([expr], lambda t: isinstance(t, Convolution))
-                        roots += [
-                            t.name for t in sources if isinstance(t, Convolution | DenseTensor)
-                        ]
-    return roots, shared
+    graph: onnx.GraphProto, head: Head, tensors: dict[str, Tensor], tables: Tables
+) -> Iterator[str]:
+    """The tensors that the prefilter needs at every cell."""
+    column, made_by = head.deciding_column, producers(graph)
+    for name in (name for name in tensors if column in tensors[name].columns):
+        if name not in tables:
+            yield name
+        for segment in tables.get(name, ()):
+            logits, _ = split_increasing(segment.columns[:, head.spans(tensors[name])[column]])
+            partial, exprs = partly_read(logits), expressions_in(logits)
+            for expr in expressions_under(exprs, lambda each: isinstance(each, Convolution)):
+                if expr in partial:  # it computes these channels itself
+                    yield made_by[expr.name].input[0]
+                elif isinstance(expr, Convolution | DenseTensor):
+                    yield expr.name
 
 
-def _too_cheap(tables: Iterable[IndexMap]) -> dict[CellGrid, list[Convolution]]:
-    """The convolutions of those levels on which patches would cost more than they save."""
-    kernels = defaultdict[CellGrid, list[Convolution]](list)
-    for segment in (segment for table in tables for segment in table.segments):
-        kernels[segment.grid] += spatial_convolutions(expressions_in(segment.columns))
-    return {
-        grid: exprs
-        for grid, exprs in kernels.items()
-        if exprs and not patches_pay(exprs, int(grid.length("HW")[0]))
-    }
+def _windows(segments: Iterable[Segment]) -> dict[CellGrid, list[Expression]]:
+    """For each level, the last convolutions with a kernel above 1×1."""
+    found = defaultdict[CellGrid, list[Expression]](list)
+    for segment in segments:
+        exprs = expressions_under(expressions_in(segment.columns), lambda expr: expr.radius)
+        found[segment.grid] += [expr for expr in exprs if expr.radius]
+    return found

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -13,64 +12,68 @@ from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.runtime import RuntimeRefusal, Tensors
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.model.tensors import input_dependent, tensor_reader
-from onnxpost.rewrite.axes import CannotRewrite
+from onnxpost.rewrite.axes import Axis, CannotRewrite, Side
 
 # A length is its value in each of several runs, on inputs of different batch, height and width.
 # Two lengths are the same if they are equal in every run. A shape is [rank, runs].
-Length = NDArray[np.int64]
 Lengths = NDArray[np.int64]
 
 _THIRD_BATCH, _THIRD_SIZE = 3, (384, 128)
 
 
-def fixed(length: Length) -> int:
-    if (length != length[0]).any():
-        raise CannotRewrite("a length that should be fixed follows the input's shape")
-    return int(length[0])
+class CellGrid(NamedTuple):
+    """The cells of one level of the pyramid. An axis is one Side, or none if it is always 1."""
+
+    batch: tuple[Side, ...]
+    height: tuple[Side, ...]
+    width: tuple[Side, ...]
+
+    @property
+    def plane(self) -> Axis:
+        return self.height + self.width
 
 
-@dataclass(frozen=True)
 class TensorInfo:
-    shapes: dict[str, Lengths]
-    dtypes: dict[str, np.dtype[Any]]
-    settings: dict[str, NDArray[Any]]  # tensors that no pixel affects, the same in every run
-    from_pixels: set[str]
-    from_inputs: set[str]  # through their values or their shapes
-
-    def is_map(self, name: str) -> bool:
-        """Whether a tensor can be read as [B, C, H, W], with C fixed."""
-        shape = self.shapes.get(name)
-        return shape is not None and len(shape) == 4 and bool(shape.all()) and not np.ptp(shape[1])
-
-    def constant(self, name: str) -> NDArray[Any] | None:
-        return None if name in self.from_inputs else self.settings.get(name)
-
-
-def measure_tensors(
-    model: onnx.ModelProto, names: Collection[str], feeds: Sequence[Tensors]
-) -> TensorInfo:
-    """Run a model on `feeds`, and on one more shape if it takes one, and record these tensors.
+    """These tensors in runs on `feeds`, and on one more shape if the model takes one.
 
     Costs are judged by the first run.
     """
-    read = tensor_reader(model, names)
-    runs = [read(each) for each in feeds]
-    if len(feeds) > 1:
-        with suppress(RuntimeRefusal):
-            runs.append(read(another := made_up_feeds(model, _THIRD_BATCH, size=_THIRD_SIZE)))
-            feeds = [*feeds, another]
-    _refuse_unvaried(model, feeds)
 
-    from_pixels = input_dependent(model.graph, through_shapes=False)
-    found = TensorInfo({}, {}, {}, from_pixels, input_dependent(model.graph, through_shapes=True))
-    for name in names:
-        first, shapes = runs[0][name], [run[name].shape for run in runs]
-        found.dtypes[name] = first.dtype
-        if name not in from_pixels and all(np.array_equal(run[name], first) for run in runs[1:]):
-            found.settings[name] = first
-        if len(set(map(len, shapes))) == 1:
-            found.shapes[name] = np.array(shapes, np.int64).T
-    return found
+    def __init__(
+        self, model: onnx.ModelProto, names: Collection[str], feeds: Sequence[Tensors]
+    ) -> None:
+        read = tensor_reader(model, names)
+        self._runs = runs = [read(each) for each in feeds]
+        if len(feeds) > 1:
+            with suppress(RuntimeRefusal):
+                runs.append(read(another := made_up_feeds(model, _THIRD_BATCH, size=_THIRD_SIZE)))
+                feeds = [*feeds, another]
+        _refuse_unvaried(model, feeds)
+        self.from_pixels = input_dependent(model.graph, through_shapes=False).intersection(names)
+        self._from_inputs = input_dependent(model.graph, through_shapes=True)
+        self.dtypes = {name: tensor.dtype for name, tensor in runs[0].items()}
+        self.shapes: dict[str, Lengths] = {
+            name: np.array([run[name].shape for run in runs], np.int64).T
+            for name in names
+            if len({run[name].ndim for run in runs}) == 1
+        }
+        self.grids: dict[str, CellGrid] = {}  # of the tensors that can be read as [B, C, H, W]
+        self.dims: dict[str, Any] = {}  # the lengths of their sides
+        for name in self.from_pixels & self.shapes.keys():
+            if len(shape := self.shapes[name]) == 4 and shape.all() and not np.ptp(shape[1]):
+                dims = {f"{dim}{n}": n for dim, n in zip("BHW", shape[[0, 2, 3]], strict=True)}
+                self.grids[name] = CellGrid(*((Side(d),) if max(dims[d]) > 1 else () for d in dims))
+                self.dims |= dims
+
+    def setting(self, name: str) -> NDArray[Any] | None:
+        """The values of a tensor that no pixel affects, if they are the same in every run."""
+        first, *others = (run[name] for run in self._runs)
+        is_fixed = name not in self.from_pixels and all(np.array_equal(first, x) for x in others)
+        return first if is_fixed else None
+
+    def constant(self, name: str) -> NDArray[Any] | None:
+        """The values of a tensor that depends neither on an input nor on its shape."""
+        return None if name in self._from_inputs else self._runs[0].get(name)
 
 
 def _refuse_unvaried(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> None:

@@ -1,7 +1,6 @@
 """Following the cells from the last dense feature maps to the tensors that the head reads."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx
@@ -11,19 +10,13 @@ from onnxpost.model.structure import STANDARD_DOMAINS, opset_of, producers, upst
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.axes import CannotRewrite
 from onnxpost.rewrite.fusing.expressions import EIGHT_BITS, DenseTensor
-from onnxpost.rewrite.fusing.index_map import CellGrid, IndexMap, Segment
+from onnxpost.rewrite.fusing.index_map import IndexMap
 from onnxpost.rewrite.fusing.node_view import NodeView
 from onnxpost.rewrite.fusing.rules import RULES
-from onnxpost.rewrite.fusing.tensor_info import TensorInfo, fixed
+from onnxpost.rewrite.fusing.tensor_info import TensorInfo
 
 # Expressions are evaluated by recursion.
 _MOST_NODES_IN_A_ROW = 80
-
-
-@dataclass
-class Trace:
-    index_maps: dict[str, IndexMap] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)  # where the rules stopped, up to here
 
 
 def traceable(
@@ -39,43 +32,37 @@ def traceable(
 
 
 def trace(
-    model: onnx.ModelProto,
-    info: TensorInfo,
-    outputs: Iterable[str],
-    dense: Collection[str],
-    prefiltered: Mapping[str, list[int]],
-) -> Trace:
+    model: onnx.ModelProto, info: TensorInfo, outputs: Iterable[str], dense: Collection[str]
+) -> tuple[dict[str, IndexMap], dict[str, str]]:
     """Apply the rules to the nodes between the maps `dense` and `outputs`.
 
-    `prefiltered` names convolutions, and those of their channels that are needed at every cell.
+    Returns the tensors' index maps and, for those after a node where the rules stopped, the reason.
     """
-    found, opset, depths = Trace(), opset_of(model), dict[str, int]()
-    graph = GraphView(model.graph)
+    graph, opset = GraphView(model.graph), opset_of(model)
     wanted = traceable(model.graph, outputs, dense) & info.from_pixels
-
-    def keep(name: str) -> None:
-        if name in wanted and name not in found.index_maps and (index_map := _as_map(name, info)):
-            found.index_maps[name] = index_map
-
-    for value in model.graph.input:
-        keep(value.name)
-    for node in (node for node in model.graph.node if wanted.intersection(node.output)):
-        if not any(name in dense for name in node.output):
-            # The first obstacle on a path is the cause of those after it.
-            reasons = [found.obstacles[name] for name in node.input if name in found.obstacles]
-            depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
-            try:
-                if depth > _MOST_NODES_IN_A_ROW:
-                    raise CannotRewrite(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
-                results = _apply(NodeView(node, graph, opset, info, found.index_maps, prefiltered))
-                found.index_maps.update(zip(node.output, results, strict=True))
-                depths.update(dict.fromkeys(node.output, depth))
-            except CannotRewrite as error:
-                reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
-            found.obstacles.update({name: reasons[0] for name in node.output if reasons})
-        for name in node.output:
-            keep(name)
-    return found
+    # Where no rule leads to it, any float32 or 8-bit map can still be read cell by cell.
+    index_maps = {
+        name: IndexMap.of_map(
+            DenseTensor(name, int(info.shapes[name][1, 0]), (), grid).columns, grid
+        )
+        for name, grid in info.grids.items()
+        if name in wanted and info.dtypes[name] in (np.float32, *EIGHT_BITS)
+    }
+    obstacles, depths = dict[str, str](), dict[str, int]()
+    for node in model.graph.node:
+        if wanted.isdisjoint(node.output) or any(name in dense for name in node.output):
+            continue
+        # The first obstacle on a path is the cause of those after it.
+        reasons = [obstacles[name] for name in node.input if name in obstacles]
+        depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
+        try:
+            results = _apply(NodeView(node, graph, opset, info, index_maps), depth)
+            index_maps.update(zip(node.output, results, strict=True))
+            depths.update(dict.fromkeys(node.output, depth))
+        except CannotRewrite as error:
+            reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
+        obstacles.update({name: reasons[0] for name in node.output if reasons})
+    return index_maps, obstacles
 
 
 def _has_rule(node: onnx.NodeProto) -> bool:
@@ -83,7 +70,9 @@ def _has_rule(node: onnx.NodeProto) -> bool:
     return node.op_type in RULES and (node.domain in STANDARD_DOMAINS or theirs)
 
 
-def _apply(view: NodeView) -> list[IndexMap]:
+def _apply(view: NodeView, depth: int) -> list[IndexMap]:
+    if depth > _MOST_NODES_IN_A_ROW:
+        raise CannotRewrite(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
     if not _has_rule(view.node):
         raise CannotRewrite("there is no rule for this operator")
     if any(name not in view.info.shapes for name in (*view.node.input, view.name) if name):
@@ -95,14 +84,5 @@ def _apply(view: NodeView) -> list[IndexMap]:
     dtypes = {view.info.dtypes[name] for name in (view.name, view.node.input[0])}
     if any(dtype != np.float32 and not (keeps_scale and dtype in EIGHT_BITS) for dtype in dtypes):
         raise CannotRewrite("it does not compute in float32")
-    return RULES[view.node.op_type](view)
-
-
-def _as_map(name: str, info: TensorInfo) -> IndexMap | None:
-    """Any float32 or 8-bit tensor [B, C, H, W] can be read cell by cell."""
-    if not info.is_map(name) or info.dtypes[name] not in (np.float32, *EIGHT_BITS):
-        return None
-    shape = info.shapes[name]
-    grid, width = CellGrid.of(shape), fixed(shape[1])
-    expr = DenseTensor(name, width, grid, grid.map_axes(width), is_map=True)
-    return IndexMap((Segment.of_map(grid, expr.columns),))
+    result = RULES[view.node.op_type](view)
+    return result if isinstance(result, list) else [result]
