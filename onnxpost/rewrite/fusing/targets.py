@@ -101,7 +101,8 @@ class Target(ABC):
         joined = ops.concat([self._value(expr) for expr in exprs], -1)
         order = [starts[column.expr] + column.index for column in columns.flat]
         # Gather copies one number at a time from a last axis, which is 5x as slow as this.
-        return joined.transpose()[order].transpose()
+        columns_first = joined.transpose(-1, *range(joined.rank - 1))
+        return columns_first[order].transpose(*range(1, joined.rank), 0)
 
     def _value(self, expr: Expression) -> Value:
         if expr not in self._values:
