@@ -4,47 +4,26 @@ from typing import Annotated, Any
 import typer
 
 from onnxpost.cli.describe import describe_head, option_fields, unused_field
-from onnxpost.cli.flags import (
-    AsJson,
-    NamesFlag,
-    OptionsFlag,
-    VerifyFlag,
-    output_flag,
-    split_list,
-    with_options,
-)
+from onnxpost.cli.flags import BUILDING, AsJson, flag, output_flag, with_flags
 from onnxpost.cli.output import say, say_fields, say_json
 
+_FLAGS = {name: each for name, each in BUILDING.items() if name not in ("head", "labels")}
+_OUTPUTS = "The backbone's tensors, level by level: feature map, objectness, deltas."
+_FLAGS["outputs"] = flag(str, "A,B,...", _OUTPUTS)
+_FLAGS["images"] = flag(list[Path], "PATH...", "The photos of --expect.")
+_STYLE = typer.Option(metavar="torchvision|detectron2|FILE", help="The detector's conventions.")
 
-@with_options
+
+@with_flags(**_FLAGS)
 def chain(
     backbone: Annotated[Path, typer.Argument(help="Image to feature maps, and the RPN's maps.")],
     box_head: Annotated[Path, typer.Argument(help="Pooled regions to logits and deltas.")],
     mask_head: Annotated[Path | None, typer.Argument(help="Pooled regions to mask logits.")] = None,
     *,
-    style: Annotated[
-        str,
-        typer.Option(metavar="torchvision|detectron2|FILE", help="The detector's conventions."),
-    ],
+    style: Annotated[str, _STYLE],
     output: Annotated[Path, output_flag("The model to write.")],
-    outputs: Annotated[
-        str | None,
-        typer.Option(
-            metavar="A,B,...",
-            help="The backbone's tensors, level by level: feature map, objectness, deltas.",
-        ),
-    ] = None,
-    names: NamesFlag = None,
-    images: Annotated[
-        list[Path] | None, typer.Option(metavar="PATH", help="The photos of --expect.")
-    ] = None,
-    expect: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="What your own code detects in --images.")
-    ] = None,
-    stored: OptionsFlag = None,
-    verify: VerifyFlag = True,
     as_json: AsJson = False,
-    **options: Any,
+    **keywords: Any,
 ) -> None:
     """Join the exported networks of a Fast, Faster or Mask R-CNN into one model.
 
@@ -52,18 +31,7 @@ def chain(
     """
     from onnxpost.workflows.chain import chain_and_report
 
-    result = chain_and_report(
-        [path for path in (backbone, box_head, mask_head) if path],
-        style=style,
-        output=output,
-        outputs=split_list(outputs),
-        names=names,
-        images=images or None,
-        expect=expect,
-        verify=verify,
-        options=stored,
-        **options,
-    )
+    result = chain_and_report([backbone, box_head, mask_head], style, output=output, **keywords)
     recipe = result.recipe
     if as_json:
         checks = {"verification": result.verification, "expected": result.reproduction}
@@ -76,7 +44,7 @@ def chain(
             ("Style", f"{style_and_classes} with the background"),
             *recipe.chain.summary(),
             *option_fields(recipe.options),
-            unused_field(options, recipe.options),
+            unused_field(keywords, recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
             ("Expected", result.reproduction or ""),
         ]

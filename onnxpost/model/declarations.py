@@ -34,11 +34,12 @@ def with_image_shape(
     """
     model, image = without_inner_shapes(model), image_input(model)
     assert image is not None
-    lengths = dict(zip(image.spatial_axes, size or (), strict=False))
+    lengths = dict(zip("BHW", (batch, *(size or ())), strict=False))
     (value,) = (value for value in model.graph.input if value.name == image.name)
-    for axis, length in (lengths | ({0: batch} if batch and image.batched else {})).items():
-        field = "dim_value" if isinstance(length, int) else "dim_param"
-        setattr(value.type.tensor_type.shape.dim[axis], field, length)
+    for dim, axis in image.axes.items():
+        if length := lengths.get(dim):
+            field = "dim_value" if isinstance(length, int) else "dim_param"
+            setattr(value.type.tensor_type.shape.dim[axis], field, length)
     return model
 
 

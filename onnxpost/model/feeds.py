@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.interface import ImageInput, dtype_of, image_input
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import (
-    declared_shape,
-    required_inputs,
-)
+from onnxpost.model.structure import declared_shape, required_inputs
 
 # For dynamic axes, in the first run and in the second. Sides are multiples of every usual stride.
 _LENGTHS = (2100, 1029)

@@ -96,6 +96,11 @@ class ImageInput:
         return width - 1, width
 
     @property
+    def axes(self) -> dict[str, int]:
+        """The axis that holds each of H and W, and B if it has one."""
+        return ({"B": 0} if self.batched else {}) | dict(zip("HW", self.spatial_axes, strict=True))
+
+    @property
     def fixed_size(self) -> bool:
         return all(isinstance(self.shape[axis], int) for axis in self.spatial_axes)
 
@@ -161,15 +166,9 @@ def image_input(model: onnx.ModelProto, size: tuple[int, int] | None = None) -> 
         )
         masks = {extra.name for extra in extras.values() if extra.role == "mask"}
         sums = [node.input[0] for node in model.graph.node if masks and node.op_type == "CumSum"]
-        return ImageInput(
-            value.name,
-            dtype_of(value),
-            shape,
-            channels_last,
-            (height, width),
-            tuple(extras.values()),
-            ignores_padding=bool(sums and masks & upstream(model.graph, sums)),
-        )
+        counts_mask = bool(sums and masks & upstream(model.graph, sums))
+        form = dtype_of(value), shape, channels_last, (height, width)
+        return ImageInput(value.name, *form, tuple(extras.values()), counts_mask)
     return None
 
 
@@ -198,9 +197,8 @@ def prompt_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 def why_no_image(model: onnx.ModelProto) -> str:
     """For a message about a model that has no `image_input`."""
     for value in required_inputs(model.graph):
-        if len(shape := declared_shape(value)) == 4 and (
-            lengths := [each for each in shape[1::2] if isinstance(each, int)]
-        ):
+        shape = declared_shape(value)
+        if len(shape) == 4 and (lengths := [each for each in shape[1::2] if isinstance(each, int)]):
             return (
                 f"the input {value.name} has {min(lengths)} channels, and only images of 1 or 3 "
                 "can be prepared"
@@ -229,9 +227,8 @@ def _extra_input(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> ExtraInp
 def _is_taken_apart(graph: onnx.GraphProto, name: str) -> bool:
     """RT-DETR multiplies its boxes by (width, height) as it is. DETR splits (height, width)."""
     names = {name} | {n.output[0] for n in graph.node if n.op_type == "Cast" and name in n.input}
-    return any(
-        n.op_type in ("Split", "Gather", "Slice") and n.input[0] in names for n in graph.node
-    )
+    splitters = (node for node in graph.node if node.op_type in ("Split", "Gather", "Slice"))
+    return any(node.input[0] in names for node in splitters)
 
 
 def class_names(model: onnx.ModelProto) -> dict[int, str]:

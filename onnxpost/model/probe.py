@@ -22,9 +22,7 @@ from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import ImageInput, image_input
 from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Tensors
-from onnxpost.model.structure import (
-    opset_of,
-)
+from onnxpost.model.structure import opset_of
 from onnxpost.model.tensors import Watcher
 
 _STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
@@ -81,8 +79,7 @@ class Probe:
     def _fix_false_axes(self, image: ImageInput) -> None:
         """Give a length to each axis that is declared dynamic and takes no other."""
         last = self.samples[-1].feeds
-        batch = len(last[image.name]) if image.batched else 1
-        batch_is_false = batch == 1 and isinstance(image.batch, str)
+        batch_is_false = isinstance(image.batch, str) and len(last[image.name]) == 1
         size_is_false = (
             not image.fixed_size
             and image.size_in(last) == image.size
@@ -98,19 +95,17 @@ class Probe:
         self.model = with_image_shape(model, None, ("height", "width"))
         self._run = Watcher(self.model, self.names)
         size = next(filter(self.runs_at, [self._size or image.size, *likely_sizes(model)]), None)
-        wanted = "{},{}".format(*image.size)
+        height, width = image.size
         if size is None:
             raise OnnxpostError(
-                f"this detector runs neither at {wanted} nor at any usual size: give the size that "
-                f"it was exported for with --size HEIGHT,WIDTH\n({failure})"
+                f"this detector runs neither at {height},{width} nor at any usual size: give the "
+                f"size that it was exported for with --size HEIGHT,WIDTH\n({failure})"
             ) from None
         if self._size and not image.fixed_size and (stride := self.stride):
-            nearest = "{},{}".format(
-                *(max(round(side / stride), 1) * stride for side in image.size)
-            )
+            nearest = ",".join(str(max(round(side / stride), 1) * stride) for side in image.size)
             raise OnnxpostError(
-                f"this detector does not run at {wanted}: its sides must be multiples of {stride}, "
-                f"as in --size {nearest}"
+                f"this detector does not run at {height},{width}: its sides must be multiples of "
+                f"{stride}, as in --size {nearest}"
             ) from None
         return with_image_shape(model, None, size)
 
@@ -149,7 +144,5 @@ class Probe:
 
     def shape(self, name: str) -> tuple[int | None, ...]:
         """None for each axis that changed with the input."""
-        shapes = [sample.tensors[name].shape for sample in self.samples]
-        return tuple(
-            axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=False)
-        )
+        axes = zip(*(sample.tensors[name].shape for sample in self.samples), strict=False)
+        return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in axes)

@@ -6,12 +6,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx import TensorProto, helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.save import fits_one_file, write_weights
@@ -24,7 +26,9 @@ Tensors = dict[str, NDArray[Any]]
 Provider = str | tuple[str, Mapping[str, Any]]  # a name, or a name with its options
 SessionOptions: TypeAlias = onnxruntime.SessionOptions
 _CPU = "CPUExecutionProvider"
-_PLUGINS: dict[str, str] = {}  # the full names of those that we have registered
+_PACKAGES = {"qnn": "onnxruntime-qnn", "webgpu": "onnxruntime-ep-webgpu"}
+_PACKAGES |= {"openvino": "onnxruntime-openvino", "dml": "onnxruntime-directml"}
+_PACKAGES |= dict.fromkeys(["cuda", "tensorrt"], "onnxruntime-gpu")
 _FATAL_ONLY = 4
 _MOST_THREADS = 1024
 # Some warnings about a model bypass the session's logger, and would break into our messages.
@@ -59,15 +63,10 @@ class Session:
     ) -> None:
         if not 0 <= threads <= _MOST_THREADS:
             raise OnnxpostError(f"threads is {threads}: give 1 to {_MOST_THREADS}, or 0 for any")
-        chosen = dict(
-            map(_provider, [providers] if isinstance(providers, str) else providers or ["cpu"])
-        )
+        providers = [providers] if isinstance(providers, str) else providers
+        chosen = dict(map(_provider, providers or ["cpu"]))
         self.provider = next(iter(chosen))
-        if options is None:
-            options = SessionOptions()
-            options.log_severity_level = _FATAL_ONLY
-            # Idle threads that spin would take the cores from the next session.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+        options = options or _usual_options()
         options.intra_op_num_threads = threads or options.intra_op_num_threads
         if providers:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -87,11 +86,7 @@ class Session:
                 f"onnxruntime could not start {failed[0]}: check that its driver and libraries are "
                 "installed, or choose another provider"
             )
-        if (
-            self.provider != _CPU
-            and (nodes := self.nodes())
-            and self.provider not in nodes.values()
-        ):
+        if self.provider != _CPU and (used := self.nodes().values()) and self.provider not in used:
             raise IdleProvider(
                 f"{self.provider} took none of this model's nodes, so all would run on the CPU: "
                 "choose another provider. Most NPUs need fixed shapes, which --portable gives"
@@ -114,6 +109,15 @@ class Session:
             raise RunFailure(f"the model does not run on {shapes}: {error}") from None
 
 
+def _usual_options(optimisation: str = "ENABLE_ALL") -> SessionOptions:
+    options, levels = SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = getattr(levels, f"ORT_{optimisation}")
+    options.log_severity_level = _FATAL_ONLY
+    # Idle threads that spin would take the cores from the next session.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
     """The full name and the options of a provider, given as cuda or as qnn:soc_model=57,..."""
     text, options = (provider, {}) if isinstance(provider, str) else provider
@@ -124,55 +128,47 @@ def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
             f"give a provider's options as in qnn:soc_model=57, not as {text!r:.60}"
         )
     options = {key: value for key, _, value in pairs} | dict(options)
-    short = name.lower().removesuffix("executionprovider")
-    if _full_name(short) is None and short.isidentifier():
-        _register_plugin(short)
-    if (full := _full_name(short)) is None:
+    short, known = (
+        name.lower().removesuffix("executionprovider"),
+        onnxruntime.get_available_providers(),
+    )
+    full = {each.lower(): each for each in known}.get(f"{short}executionprovider") or _plugin(short)
+    if full is None:
         raise OnnxpostError(
-            f"this onnxruntime has no provider {name!r:.60}: choose from "
-            f"{', '.join(onnxruntime.get_available_providers())}, or install a build or a plugin "
-            "that has it"
+            f"this onnxruntime has no provider {name!r:.60}: choose from {', '.join(known)}, or "
+            f"install {_PACKAGES.get(short, 'a build or a plugin that has it')}"
         )
     return full, options
 
 
-def _full_name(short: str) -> str | None:
-    names = onnxruntime.get_available_providers()
-    return _PLUGINS.get(short) or {name.lower(): name for name in names}.get(
-        f"{short}executionprovider"
-    )
-
-
-def _register_plugin(short: str) -> None:
-    """A plugin is a package such as onnxruntime-qnn or onnxruntime-ep-webgpu."""
-    for package in filter(
-        importlib.util.find_spec, (f"onnxruntime_ep_{short}", f"onnxruntime_{short}")
-    ):
-        if hasattr(plugin := importlib.import_module(package), "get_ep_name"):
-            name = _PLUGINS[short] = plugin.get_ep_name()
+@cache
+def _plugin(short: str) -> str | None:
+    """Register a package such as onnxruntime-qnn or onnxruntime-ep-webgpu, and give its name."""
+    packages = (f"onnxruntime_ep_{short}", f"onnxruntime_{short}") if short.isidentifier() else ()
+    for plugin in map(importlib.import_module, filter(importlib.util.find_spec, packages)):
+        if hasattr(plugin, "get_ep_name"):
+            name: str = plugin.get_ep_name()
             onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
-            return
+            return name
+    return None
 
 
 def _as_arguments(chosen: dict[str, dict[str, Any]], options: SessionOptions) -> list[Any] | None:
     """The providers as a session takes them. A plugin can be chosen only through its devices."""
     name, settings = next(iter(chosen.items()))
-    if name == _CPU or not hasattr(onnxruntime, "get_ep_devices"):
-        return [*chosen.items()]
-    plugged = [each for each in onnxruntime.get_ep_devices() if "library_path" in each.ep_metadata]
-    if not (devices := [each for each in plugged if each.ep_name == name]):
+    known: list[Any] = [] if name == _CPU else getattr(onnxruntime, "get_ep_devices", list)()
+    if not (devices := [d for d in known if d.ep_name == name and "library_path" in d.ep_metadata]):
         return [*chosen.items()]
     if name == "QNNExecutionProvider":
-        devices.sort(key=lambda each: each.device.type.name != "NPU")
-        settings = _for_qnn(settings, devices[0].device.type.name == "NPU")
+        # It runs on the NPU unless told otherwise. Without one, it emulates a Snapdragon 8 Gen 3.
+        npus = [each for each in devices if each.device.type.name == "NPU"]
+        backend = {} if "backend_path" in settings else {"backend_type": "htp"}
+        devices, settings = (
+            npus or devices,
+            backend | ({} if npus else {"soc_model": 57}) | settings,
+        )
     options.add_provider_for_devices(devices[:1], {key: str(v) for key, v in settings.items()})
     return None
-
-
-def _for_qnn(settings: dict[str, Any], has_npu: bool) -> dict[str, Any]:
-    """QNN runs on the NPU unless told otherwise. Without one, it emulates a Snapdragon 8 Gen 3."""
-    usual = {} if "backend_path" in settings else {"backend_type": "htp"}
-    return usual | ({} if has_npu else {"soc_model": 57}) | settings
 
 
 @contextmanager
@@ -201,11 +197,16 @@ def same_but_for_rounding(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
     return np.allclose(actual, expected, 1e-4, np.clip(1e-5 * scale, 1e-6, 1e-4), equal_nan=True)
 
 
+def output_types(model: onnx.ModelProto) -> dict[str, np.dtype[Any]]:
+    """The types that onnxruntime infers, without running anything."""
+    outputs = Session(model, options=_usual_options("DISABLE_ALL"))._session.get_outputs()
+    names = {each.name: each.type.rpartition("(")[2].strip(")").upper() for each in outputs}
+    return {k: helper.tensor_dtype_to_np_dtype(getattr(TensorProto, v)) for k, v in names.items()}
+
+
 def folded(model: onnx.ModelProto) -> onnx.ModelProto:
     """With constants and batch normalisation folded into weights, in standard operators."""
-    options = SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options = _usual_options("ENABLE_BASIC")
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "model.onnx"))
         Session(model, options=options)

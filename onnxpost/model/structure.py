@@ -37,8 +37,7 @@ def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     nodes = model.graph.node
     place = {name: at for at, node in enumerate(nodes) for name in node.output}
-    outer = ({*reads(node)}.difference(*map(tensor_names, subgraphs(node))) for node in nodes)
-    needs = {at: [place[n] for n in names if n in place] for at, names in enumerate(outer)}
+    needs = {at: [place[n] for n in reads(node) if n in place] for at, node in enumerate(nodes)}
     if all(earlier < at for at in needs for earlier in needs[at]):
         return model
     sorter, ready, result = TopologicalSorter(needs), list[int](), copy_of(model)
@@ -117,10 +116,12 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """The tensors that a node reads, also from inside its subgraphs."""
-    inner = [name for graph in subgraphs(node) for each in graph.node for name in each.input]
-    returned = [value.name for graph in subgraphs(node) for value in graph.output]
-    return [name for name in (*node.input, *inner, *returned) if name]
+    """The tensors that a node reads: its inputs, and what its subgraphs take from outside."""
+    names = [*filter(None, node.input)]
+    for graph in (each.g for each in node.attribute if each.HasField("g")):
+        inner = [name for each in graph.node for name in reads(each)]
+        names += sorted({*inner, *(value.name for value in graph.output)} - tensor_names(graph))
+    return names
 
 
 def upstream(graph: onnx.GraphProto, names: Iterable[str], stop: Collection[str] = ()) -> set[str]:

@@ -1,8 +1,8 @@
 """What a model asks of a runtime."""
 
+import operator
 import re
 from collections import Counter
-from typing import NamedTuple
 
 import onnx
 
@@ -11,27 +11,19 @@ from onnxpost.model.structure import STANDARD_DOMAINS, all_nodes, opset_of
 # Not the nodes of a box or mask head, which `chain` numbers and brings in under this prefix too.
 _OURS = re.compile(r"onnxpost/(?!.*_head/.*/\d+_)")
 _CLASSICAL = "ai.onnx.ml"
-
-
-class _Release(NamedTuple):
-    version: str
-    ir: int
-    opset: int
-    classical_opset: int
-
-
-# The highest versions that each release was seen to load. Those that changed nothing are left out.
-_RELEASES = (
-    _Release("1.15", 9, 19, 3),
-    _Release("1.17", 9, 20, 4),
-    _Release("1.18", 10, 21, 5),
-    _Release("1.20", 10, 21, 5),
-    _Release("1.21", 10, 22, 5),
-    _Release("1.23", 11, 23, 5),
-    _Release("1.24", 13, 25, 5),
-    _Release("1.25", 13, 26, 5),
-    _Release("1.32", 14, 28, 5),
-)
+# The highest IR version, opset and classical opset that each release was seen to load. Those that
+# changed nothing are left out.
+_RELEASES = {
+    "1.15": (9, 19, 3),
+    "1.17": (9, 20, 4),
+    "1.18": (10, 21, 5),
+    "1.20": (10, 21, 5),
+    "1.21": (10, 22, 5),
+    "1.23": (11, 23, 5),
+    "1.24": (13, 25, 5),
+    "1.25": (13, 26, 5),
+    "1.32": (14, 28, 5),
+}
 # CPU kernels that came later than their opset: from which opset on, and the release, if any.
 _LATE_KERNELS = {
     "QLinearMatMul": (21, "1.20"),
@@ -65,9 +57,8 @@ def oldest_onnxruntime(model: onnx.ModelProto) -> str | None:
     classical = max((o.version for o in model.opset_import if o.domain == _CLASSICAL), default=0)
     used = {name for _, name in operators}
     awaited = {v for name, (since, v) in _LATE_KERNELS.items() if name in used and opset >= since}
-    for release in _RELEASES:
-        awaited.discard(release.version)
-        known = model.ir_version <= release.ir and opset <= release.opset
-        if known and classical <= release.classical_opset and not awaited:
-            return release.version
+    for release, highest in _RELEASES.items():
+        awaited.discard(release)
+        if not awaited and all(map(operator.le, (model.ir_version, opset, classical), highest)):
+            return release
     return None

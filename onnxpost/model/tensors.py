@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.operators import SHAPE_ONLY
-from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.runtime import Session, Tensors, output_types
 from onnxpost.model.structure import downstream, extract, required_inputs, set_outputs, tensor_names
 from onnxpost.model.view import GraphView
 
@@ -28,24 +28,19 @@ def tensor_reader(model: onnx.ModelProto, names: Collection[str]) -> Callable[[T
     Those that depend on the inputs' values have their true shape and type, but hold zeros that
     take no memory.
     """
-    large = input_dependent(model.graph, through_shapes=False).intersection(names)
+    large = sorted(input_dependent(model.graph, through_shapes=False).intersection(names))
     weights = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.name in names}
     part = extract(model, computed := sorted(set(names) - set(weights)))
-    view = GraphView(part.graph)
-    zero, flat = (view.constant(np.array([number], np.int64)) for number in (0, -1))
-    # Of a large tensor, the runtime returns only an empty slice and the shape.
-    outline = {}
-    for name in sorted(large):
-        empty = view.add("Slice", view.add("Reshape", name, flat), zero, zero)
-        outline[name] = empty, view.add("Shape", name)
-    set_outputs(part.graph, [each for name in computed for each in outline.get(name, [name])])
+    dtypes, view = output_types(part), GraphView(part.graph)
+    shapes = {name: view.add("Shape", name) for name in large}
+    set_outputs(part.graph, [shapes.get(name, name) for name in computed])
     session = Session(part)
 
-    def run(given: Tensors) -> Tensors:
-        found = session(given) | weights
-        for name, (empty, shape) in outline.items():
-            found[name] = np.broadcast_to(np.zeros((), found[empty].dtype), found[shape])
-        return {name: found[name] for name in names}
+    def run(feeds: Tensors) -> Tensors:
+        found = session(feeds) | weights
+        for name, shape in shapes.items():
+            found[name] = np.broadcast_to(np.zeros((), dtypes[name]), found.pop(shape))
+        return found
 
     return run
 

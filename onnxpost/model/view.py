@@ -1,5 +1,6 @@
 """A graph that is indexed by the names of its tensors, for reading it and for adding nodes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from onnxpost.model.operators import MATRIX_PRODUCTS, QUANTISING, RESHAPING, WEIGHTS_AT
-from onnxpost.model.structure import all_names, nodes_for, producers, upstream
+from onnxpost.model.structure import all_names, nodes_for, producers, required_inputs, upstream
 
 _LARGEST_FIXED_MATRIX = 256  # exports convert box formats by a product with a small matrix
 
@@ -26,6 +27,7 @@ class GraphView:
     def __init__(self, graph: onnx.GraphProto, prefix: str = "onnxpost") -> None:
         self.graph, self.made_by, self._prefix = graph, producers(graph), prefix
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._counters = defaultdict[str, Iterator[int]](count)
         self._following = 0  # how many nodes come after the place for new ones
 
     def origin(self, name: str, through: Collection[str]) -> str:
@@ -115,16 +117,26 @@ class GraphView:
         self.graph.node.insert(place := len(self.graph.node) - self._following, node)
         self.made_by |= dict.fromkeys(node.output, self.graph.node[place])
 
-    def replace(self, node: onnx.NodeProto, sources: Sequence[str]) -> None:
-        """Remove a node, and let these tensors be its outputs."""
+    def replace(
+        self, node: onnx.NodeProto, results: Iterable[str], by: Iterable[onnx.NodeProto] = ()
+    ) -> None:
+        """Put copies of the nodes `by` in a node's place, and let `results` be its outputs."""
         with self.before(node):
-            for source, name in zip(sources, node.output, strict=False):
-                self.insert(helper.make_node("Identity", [source], [name], self.new_name("output")))
-        self.graph.node.remove(node)
+            for each in (*by, *map(link, results, node.output)):
+                self.insert(each)
+            del self.graph.node[-self._following]
+
+    def inline(self, node: onnx.NodeProto, body: onnx.GraphProto, arguments: Sequence[str]) -> None:
+        """Replace a node by a graph on these inputs, whose last outputs are the node's."""
+        entries = map(link, arguments, (value.name for value in required_inputs(body)))
+        results = [value.name for value in body.output[-len(node.output) :]]
+        self.replace(node, results, [*entries, *body.node])
+        self.graph.initializer.extend(body.initializer)
+        self._stored |= {tensor.name: tensor for tensor in body.initializer}
 
     def new_name(self, label: str) -> str:
         """A free name for a tensor or a node."""
-        names = (f"{self._prefix}/{label}_{index}" for index in count())
+        names = (f"{self._prefix}/{label}_{index}" for index in self._counters[label])
         self.taken.add(name := next(name for name in names if name not in self.taken))
         return name
 
@@ -134,3 +146,8 @@ class GraphView:
 
     def _names(self, inputs: Iterable[str | NDArray[Any]]) -> list[str]:
         return [each if isinstance(each, str) else self.constant(each) for each in inputs]
+
+
+def link(source: str, target: str) -> onnx.NodeProto:
+    """A node that gives a tensor a second name."""
+    return helper.make_node("Identity", [source], [target], f"{target}/link")

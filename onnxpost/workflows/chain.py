@@ -28,6 +28,18 @@ from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.save import save_if_verified
 
 
+class ChainKeywords(OptionKeywords, total=False):
+    """The options, and the other keywords that `chain` describes."""
+
+    output: PathLike | None
+    outputs: Sequence[str] | None
+    names: Names | None
+    images: Sequence[ImageSource] | ImageSource | None
+    expect: PathLike | None
+    verify: bool
+    options: OptionsSource | None
+
+
 @dataclass(frozen=True)
 class Chained:
     model: onnx.ModelProto
@@ -42,14 +54,7 @@ def chain(
     mask_head: ModelSource | None = None,
     *,
     style: Style | PathLike,
-    output: PathLike | None = None,
-    outputs: Sequence[str] | None = None,
-    names: Names | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
-    expect: PathLike | None = None,
-    verify: bool = True,
-    options: OptionsSource | None = None,
-    **keywords: Unpack[OptionKeywords],
+    **keywords: Unpack[ChainKeywords],
 ) -> onnx.ModelProto:
     """Join the networks of a Fast, Faster or Mask R-CNN into one model, and return it.
 
@@ -63,7 +68,7 @@ def chain(
         names: Class names to store: a list, a text or YAML file, or "coco91".
         images: The photos, or their folders, that `expect` is about.
         expect: A file of what your own code detects in them. The result must detect the same.
-        verify: Whether to compare the result with the NumPy reference.
+        verify: False skips the comparison of the result with the NumPy reference.
         options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
         keywords: See `Options`. One that is left out, or None, gets the style's value.
 
@@ -75,43 +80,25 @@ def chain(
     >>> [each.name for each in model.graph.output]
     ['boxes', 'scores', 'labels', 'count']
     """
-    sources = [backbone, box_head] if mask_head is None else [backbone, box_head, mask_head]
-    return chain_and_report(
-        sources,
-        style=style,
-        output=output,
-        outputs=outputs,
-        names=names,
-        images=images,
-        expect=expect,
-        verify=verify,
-        options=options,
-        **keywords,
-    ).model
+    return chain_and_report([backbone, box_head, mask_head], style, **keywords).model
 
 
 def chain_and_report(
-    sources: Sequence[ModelSource],
-    *,
-    style: Style | PathLike,
-    output: PathLike | None = None,
-    outputs: Sequence[str] | None = None,
-    names: Names | None = None,
-    images: Sequence[ImageSource] | ImageSource | None = None,
-    expect: PathLike | None = None,
-    verify: bool = True,
-    options: OptionsSource | None = None,
-    **keywords: Unpack[OptionKeywords],
+    parts: Sequence[ModelSource | None], style: Style | PathLike, **keywords: Unpack[ChainKeywords]
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
-    conventions = load_style(style)
-    merged = with_stored_options(options, outputs=outputs, names=names, **keywords)
-    outputs, names = map(merged.pop, ("outputs", "names"))
+    sources, conventions = [part for part in parts if part is not None], load_style(style)
+    merged = with_stored_options(**keywords)
+    output, outputs, names = (merged.pop(name, None) for name in ("output", "outputs", "names"))
+    images, expect = merged.pop("images", None), merged.pop("expect", None)
+    verify = merged.pop("verify", True)
     chosen = checked_choices(merged)
     conventions.options(without_class_options(chosen))  # conflicts need no model to be refused
     if output is not None:
         models = [path for source in sources for path in files_of(source)]
-        check_destination(output, models + files_among(style, names, options, expect))
+        check_destination(
+            output, models + files_among(style, names, keywords.get("options"), expect)
+        )
     if images is not None and expect is None:
         raise OnnxpostError("--images are the photos of --expect: add it, or give them to `verify`")
     expected = None if expect is None else read_expected(expect, images)
@@ -119,9 +106,9 @@ def chain_and_report(
     networks = [*map(load_model, sources)]
     for network in networks:
         refuse_nan_weights(network)
-    parts, recipe = fit(networks, conventions, chosen, named, names)
-    model = build(parts, recipe)
-    verification = verify_model(parts.backbone, model, parts=parts) if verify else None
+    fitted, recipe = fit(networks, conventions, chosen, named, names)
+    model = build(fitted, recipe)
+    verification = verify_model(fitted.backbone, model, parts=fitted) if verify else None
     reproduction = None if expected is None else check_expected(model, expected)
     if reproduction is not None and not reproduction:
         raise OnnxpostError(

@@ -19,13 +19,8 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.structure import inlined
 from onnxpost.rewrite.axes import CannotRewrite, Side
 from onnxpost.rewrite.resizing.proof import prove
-from onnxpost.rewrite.resizing.rewrite import (
-    Rewrite,
-    declare_shapes,
-    dim_axes,
-    make_dynamic,
-    make_fixed,
-)
+from onnxpost.rewrite.resizing.rewrite import clips, make_dynamic, with_lengths
+from onnxpost.rewrite.resizing.tracer import Tracer
 from onnxpost.spec.options import Options
 
 
@@ -49,37 +44,33 @@ def resize(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
         return model
     if options.batch not in (None, 1) and not image.batched:
         raise OnnxpostError("this detector's input has no batch axis: leave out --batch")
-    declared = {dim: image.shape[axis] for dim, axis in dim_axes(image).items()}
-    before = {dim: side for dim, side in declared.items() if isinstance(side, int)}
-    after = {dim: side for dim, side in _wanted(before, options).items() if dim in declared}
+    before = {dim: n for dim, axis in image.axes.items() if isinstance(n := image.shape[axis], int)}
+    after = {dim: side for dim, side in _wanted(before, options).items() if dim in image.axes}
     if after == before:
         return model
 
-    free = [dim for dim in declared if dim not in before or before[dim] != after.get(dim)]
-    feeds = made_up_feeds(model)
+    tracer = Tracer(inlined(model), image, made_up_feeds(model))
     try:
-        rewrite = make_dynamic(inlined(model), image, feeds, free)
-        _refuse_indivisible(rewrite, before, after)
-        if rewrite.clips and any(map(operator.gt, options.size or (), image.size)):
-            raise CannotRewrite(f"{rewrite.clips[0]}: it cuts boxes off at the exported size")
-        prove(model, rewrite, image, feeds, after)
+        dynamic = make_dynamic(tracer, image.axes.keys() - dict(before.items() & after.items()))
+        _refuse_indivisible(tracer, before, after)
+        grows = any(map(operator.gt, options.size or (), image.size))
+        if grows and (clip := next(clips(tracer), None)):
+            raise CannotRewrite(
+                f"{clip.op_type} {clip.name}: it cuts boxes off at the exported size"
+            )
+        prove(model, dynamic, tracer, after)
     except CannotRewrite as error:
-        flags = {
-            "--batch": before.get("B") != after.get("B"),
-            "--fit tight": options.fit == "tight",
-        }
-        flag = next((flag for flag, used in flags.items() if used), "--size")
+        flag = "--fit tight" if options.fit == "tight" else "--size"
+        flag = flag if before.get("B") == after.get("B") else "--batch"
         raise OnnxpostError(
             f"cannot rewrite this detector for {flag}. {error}\n"
             f"Leave out {flag}, or export the detector again with the shape that you need"
         ) from None
-    resized = rewrite.model
-    if after.keys() == declared.keys():
-        sides = {axis: after[dim] for dim, axis in dim_axes(image).items()}
-        shape = [sides.get(axis, side) for axis, side in enumerate(feeds[image.name].shape)]
-        resized = make_fixed(rewrite, image, shape)
-    declare_shapes(rewrite, resized, after)
-    _update_metadata(resized, after)
+    resized = with_lengths(tracer, dynamic, after)
+    # Ultralytics' predictor feeds the size and the batch that the metadata states.
+    stated = {"batch": after.get("B"), "imgsz": "H" in after and [after["H"], after.get("W")]}
+    for entry in resized.metadata_props:
+        entry.value = str(stated.get(entry.key) or entry.value)
     return resized
 
 
@@ -97,9 +88,9 @@ def _wanted(before: dict[str, int], options: Options) -> dict[str, int]:
     return after
 
 
-def _refuse_indivisible(rewrite: Rewrite, before: dict[str, int], after: dict[str, int]) -> None:
+def _refuse_indivisible(tracer: Tracer, before: dict[str, int], after: dict[str, int]) -> None:
     """Each stride that divides the export's side must divide the new one."""
-    sides = {f for axes in rewrite.axes.values() for a in axes for f in a if isinstance(f, Side)}
+    sides = {f for axes in tracer.traced.values() for a in axes for f in a if isinstance(f, Side)}
     steps = {
         dim: math.lcm(*(s.stride for s in sides if s.dim == dim and before[dim] % s.stride == 0))
         for dim in "HW"
@@ -114,10 +105,3 @@ def _refuse_indivisible(rewrite: Rewrite, before: dict[str, int], after: dict[st
             f"this detector's strides need sides that are multiples of {max(steps.values())}: "
             f"use --size {' or --size '.join(nearest)}"
         )
-
-
-def _update_metadata(model: onnx.ModelProto, fixed: dict[str, int]) -> None:
-    """Ultralytics' predictor feeds the size and the batch that the metadata states."""
-    stated = {"batch": fixed.get("B"), "imgsz": "H" in fixed and [fixed["H"], fixed.get("W")]}
-    for entry in model.metadata_props:
-        entry.value = str(stated.get(entry.key) or entry.value)

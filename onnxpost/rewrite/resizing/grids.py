@@ -10,15 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.graphs import Graph, Value, ops
-from onnxpost.rewrite.axes import (
-    Axis,
-    CannotRewrite,
-    Concatenated,
-    Dims,
-    Factor,
-    Side,
-    length,
-)
+from onnxpost.rewrite.axes import Axis, CannotRewrite, Concatenated, Dims, Side, length, spans
 
 # Of the largest value. Grids in int8 and float16 models are rounded by less.
 _TOLERANCE = 0.01
@@ -35,18 +27,16 @@ def continued(
     slack = _TOLERANCE * np.abs(values.astype(float)).max()
 
     def build(part: NDArray[Any], own: Sequence[Axis]) -> Value:
-        factors = [factor for axis in own for factor in axis]
-        part = part.reshape([length((factor,), exported) for factor in factors])
-        for at, factor in enumerate(factors):
+        apart: list[Axis] = [(factor,) for axis in own for factor in axis]
+        part = part.reshape([length(axis, exported) for axis in apart])
+        for at, (factor,) in enumerate(apart):
             if isinstance(factor, Concatenated):
-                apart = [(each,) for each in factors]
-                starts = np.cumsum([length(axis, exported) for axis in factor.axes])[:-1]
                 levels = [
-                    build(level, [*apart[:at], axis, *apart[at + 1 :]])
-                    for level, axis in zip(np.split(part, starts, at), factor.axes, strict=True)
+                    build(part[(*[slice(None)] * at, span)], [*apart[:at], axis, *apart[at + 1 :]])
+                    for axis, span in zip(factor.axes, spans(factor.axes, exported), strict=True)
                 ]
                 return ops.concat(levels, at).reshape(*(length(axis, dims) for axis in own))
-        grid = _one_level(graph, part, factors, slack, exported, dims)
+        grid = _one_level(graph, part, sum(own, ()), slack, exported, dims)
         return grid.reshape(*(length(axis, dims) for axis in own))
 
     if values.dtype.kind in "iu" and values.dtype.itemsize == 1 and np.ptp(values):
@@ -57,7 +47,7 @@ def continued(
 def _one_level(
     graph: Graph,
     values: NDArray[Any],
-    factors: Sequence[Factor],
+    factors: Axis,
     slack: float,
     exported: Mapping[str, int],
     dims: Dims,

@@ -5,53 +5,49 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from onnxpost.model.interface import ImageInput
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
 from onnxpost.rewrite.axes import BATCH, CannotRewrite, length
-from onnxpost.rewrite.resizing.rewrite import Rewrite, dim_axes
+from onnxpost.rewrite.resizing.tracer import Tracer
 
 _OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
 
 
 def prove(
-    original: onnx.ModelProto,
-    rewrite: Rewrite,
-    image: ImageInput,
-    feeds: Tensors,
-    wanted: Mapping[str, int],
+    original: onnx.ModelProto, dynamic: onnx.ModelProto, tracer: Tracer, wanted: Mapping[str, int]
 ) -> None:
     """Raise CannotRewrite unless all of these hold.
 
-    On `feeds`, the model gives the original's outputs. At the `wanted` size, or at another one if
-    it is to take any, they have the shapes that the rewrite derived. Each image of a batch gets
-    what it gets alone.
+    At the exported size, `dynamic` gives the original's outputs. At the `wanted` size, or at
+    another one if it is to take any, they have the shapes that the rewrite derived. Each image of a
+    batch gets what it gets alone.
     """
-    exported = {dim: feeds[image.name].shape[axis] for dim, axis in dim_axes(image).items()}
+    image, feeds, exported = tracer.image, tracer.feeds, tracer.exported
     other = exported | {dim: wanted.get(dim, side) for dim, side in _OTHER_SIZE.items()}
 
     def feeds_for(dims: Mapping[str, int], seed: int = 0) -> Tensors:
-        shapes = {name: [length(axis, dims) for axis in rewrite.axes[name]] for name in feeds}
+        shapes = {name: [length(axis, dims) for axis in tracer.traced[name]] for name in feeds}
         pixels = np.random.default_rng(seed).permutation(feeds[image.name].ravel())
         given = feeds | {image.name: pixels}
         return {name: np.resize(given[name], shape) for name, shape in shapes.items()}
 
     try:
-        run, expected = Session(rewrite.model), Session(original)
+        run, expected = Session(dynamic), Session(original)
         _compare(run(feeds), expected(feeds), "at the exported size")
         if other != exported:
             found = run(feeds_for(other))
-            for name in found.keys() & rewrite.axes.keys():
-                if [*found[name].shape] != [length(axis, other) for axis in rewrite.axes[name]]:
+            for name in found.keys() & tracer.traced.keys():
+                if [*found[name].shape] != [length(axis, other) for axis in tracer.traced[name]]:
                     raise CannotRewrite(f"The shape of {name} does not follow the input's")
             if not image.fixed_size:
                 _compare(found, expected(feeds_for(other)), "at another size")
-        if rewrite.axes[image.name][0] == (BATCH,):
-            _refuse_mixed_batch(rewrite)
+        if tracer.traced[image.name][0] == (BATCH,):
+            _refuse_mixed_batch(dynamic)
             singles = [feeds_for(other | {"B": 1}, seed) for seed in range(exported["B"] + 1)]
             together = feeds_for(other | {"B": len(singles)})
             together[image.name] = np.concatenate([each[image.name] for each in singles])
             alone = [run(each) for each in singles]
-            stacked = {name: np.concatenate([each[name] for each in alone]) for name in alone[0]}
+            names = [name for name in alone[0] if name in tracer.traced]
+            stacked = {name: np.concatenate([each[name] for each in alone]) for name in names}
             _compare(run(together), stacked, "in a batch")
     except RuntimeRefusal as refusal:
         raise CannotRewrite(f"Once rewritten, {refusal}") from None
@@ -64,8 +60,8 @@ def _compare(found: Tensors, expected: Tensors, where: str) -> None:
             raise CannotRewrite(f"Once rewritten, its output {name} is wrong {where}")
 
 
-def _refuse_mixed_batch(rewrite: Rewrite) -> None:
-    for node in rewrite.model.graph.node:
+def _refuse_mixed_batch(model: onnx.ModelProto) -> None:
+    for node in model.graph.node:
         if node.op_type == "DynamicQuantizeLinear":
             raise CannotRewrite(
                 f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "

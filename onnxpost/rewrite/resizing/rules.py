@@ -11,13 +11,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
 from onnxpost.model.operators import QUANTISED_OPERANDS
-from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, attributes_of
 from onnxpost.rewrite.axes import (
     BATCH,
     AtMost,
@@ -27,6 +27,7 @@ from onnxpost.rewrite.axes import (
     length,
     rescaled,
     reshaped,
+    spans,
     varies,
 )
 from onnxpost.rewrite.resizing.tracer import Tracer
@@ -46,7 +47,7 @@ def inferred(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         if name not in tracer.traced and tracer.tensors[name].size <= LARGEST_SHAPE_CONSTANT:
             constants[name] = numpy_helper.from_array(tracer.tensors[name], name)
     with suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
-        schema = onnx.defs.get_schema(node.op_type, tracer.graph.opset, node.domain)
+        schema = onnx.defs.get_schema(node.op_type, tracer.builder.opset, node.domain)
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants)
     results = []
     for name in filter(None, node.output):
@@ -71,18 +72,17 @@ def broadcasting(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     axes = _aligned(tracer, node, node.output[0])
     # A constant of length 1 broadcasts to any length.
     wide = [axis if length(axis, tracer.exported) != 1 else (1,) for axis in axes]
-    for index, name in enumerate(node.input):
-        if name and name not in tracer.traced:
-            tracer.continue_grid(node, index, wide)
+    for index in (index for index, name in enumerate(node.input) if name):
+        tracer.continue_grid(node, index, wide)
     return [axes]
 
 
 def concat(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     operands = range(len(node.input))[QUANTISED_OPERANDS.get(node.op_type, slice(None))]
-    axes, at = _aligned(tracer, node, node.output[0]), tracer.parameter(node, "axis", 0)
+    axes, at = _aligned(tracer, node, node.output[0]), attributes_of(node)["axis"]
     parts = [tracer.axes(node.input[index])[at] for index in operands]
     axes[at] = (tracer.shape(node.output[0])[at],)
-    for index in (index for index in operands if node.input[index] not in tracer.traced):
+    for index in operands:
         tracer.continue_grid(node, index, axes)
     if any(map(varies, parts)):
         axes[at] = (Concatenated(tuple(parts)),)
@@ -93,12 +93,13 @@ def sliding(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     """Convolutions, pooling, padding and rearranged blocks: sides change by a known factor."""
     axes, shape = tracer.axes(node.input[0]), tracer.shape(node.output[0])
     spatial = tracer.shape(node.input[0])[2:]
-    kernel = tuple(tracer.parameter(node, "kernel_shape", 0, ()))
+    kernel = tuple(attributes_of(node).get("kernel_shape", ()))
     if node.op_type in ("AveragePool", "MaxPool") and kernel == spatial and {*shape[2:]} == {1}:
-        tracer.become(node, f"Global{node.op_type}")  # adaptive pooling, exported for one size
+        # Adaptive pooling, exported for one size.
+        tracer.become(node, f"Global{node.op_type}", node.input[0])
         return [[*axes[:2], *((side,) for side in shape[2:])]]
-    block = tracer.parameter(node, "blocksize", 0, 1)
-    strides = [1, 1, *tracer.parameter(node, "strides", 0, [block] * len(spatial))]
+    block = attributes_of(node).get("blocksize", 1)
+    strides = [1, 1, *attributes_of(node).get("strides", [block] * len(spatial))]
     power = 1 if node.op_type in ("ConvTranspose", "DepthToSpace") else -1
     return [_scaled(tracer, axes, [Fraction(stride) ** power for stride in strides], shape)]
 
@@ -111,8 +112,8 @@ def resize(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     ]
     axes = _scaled(tracer, tracer.axes(node.input[0]), scales, after)
     if any(node.input[3:]):
-        named = tracer.parameter(node, "axes", 0, range(len(axes)))
-        node.input[3] = tracer.name_of(tracer.sizes([axes[at] for at in named]))
+        named = attributes_of(node).get("axes", range(len(axes)))
+        node.input[3] = tracer.lengths([axes[at] for at in named])
     return [axes]
 
 
@@ -127,15 +128,15 @@ def _scaled(
 
 def reshape(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     axes = reshaped(tracer.axes(node.input[0]), tracer.shape(node.output[0]), tracer.exported)
-    tracer.become(node, "Reshape", tracer.sizes(axes))
+    tracer.become(node, "Reshape", node.input[0], tracer.lengths(axes))
     return [axes]
 
 
 def slice_(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    source, starts, ends = node.input[0], *(tracer.parameter(node, "", index) for index in (1, 2))
-    sliced = tracer.parameter(node, "", 3, range(len(starts)))
-    steps = tracer.parameter(node, "", 4, [1] * len(starts))
-    axes = tracer.axes(source)
+    source, axes = node.input[0], tracer.axes(node.input[0])
+    given = {at: tracer.tensors[name].tolist() for at, name in enumerate(node.input) if at and name}
+    starts, ends, count = given[1], given[2], len(given[1])
+    sliced, steps = given.get(3, range(count)), given.get(4, [1] * count)
     for index, (at, step) in enumerate(zip(sliced, steps, strict=True)):
         if varies(axes[at]):
             taken = range(tracer.shape(source)[at])[starts[index] : ends[index] : step]
@@ -147,17 +148,19 @@ def slice_(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
 
 
 def split(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    source, at = node.input[0], tracer.parameter(node, "axis", 0, 0)
+    source, at = node.input[0], attributes_of(node).get("axis", 0)
     if not varies(tracer.axes(source)[at]):
         return [_aligned(tracer, node, name) for name in node.output]
     # Slices, since old opsets hold the lengths of a Split in an attribute.
-    results, bounds = [], accumulate((tracer.shape(name)[at] for name in node.output), initial=0)
-    tracer.nodes.pop()
-    for name, span in zip(node.output, pairwise(bounds), strict=True):
-        results.append(axes := tracer.axes(source))
-        start, end, axes[at] = _cut(tracer, axes[at], range(*span))
-        inputs = [source, *(tracer.name_of([bound]) for bound in (start, end, at))]
-        tracer.nodes.append(helper.make_node("Slice", inputs, [name], tracer.new_name("slice")))
+    results, slices = [], []
+    with tracer.before(node):
+        for span in pairwise([0, *accumulate(tracer.shape(name)[at] for name in node.output)]):
+            results.append(axes := tracer.axes(source))
+            start, end, axes[at] = _cut(tracer, axes[at], range(*span))
+            slices.append(
+                tracer.add("Slice", source, *(tracer.name_of([n]) for n in (start, end, at)))
+            )
+    tracer.replace(node, slices)
     return results
 
 
@@ -166,12 +169,12 @@ def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
     whole = length(axis, tracer.exported)
     match axis:
         case (Concatenated(levels),) if taken.step == 1:
-            bounds = [0, *accumulate(length(level, tracer.exported) for level in levels)]
-            if taken and taken.start in bounds and taken.stop in bounds:
-                first, last = bounds.index(taken.start), bounds.index(taken.stop)
-                start, end = (sum(tracer.sizes(levels[:count])) for count in (first, last))
-                kept = levels[first:last]
-                return start, end, kept[0] if len(kept) == 1 else (Concatenated(kept),)
+            old, new = spans(levels, tracer.exported), spans(levels, tracer.dims)
+            kept = [at for at, span in enumerate(old) if span.start in taken]
+            if kept and (old[kept[0]].start, old[kept[-1]].stop) == (taken.start, taken.stop):
+                part = levels[kept[0] : kept[-1] + 1]
+                own = part[0] if len(part) == 1 else (Concatenated(part),)
+                return new[kept[0]].start, new[kept[-1]].stop, own
     if taken.step < 0 or 2 * len(taken) * taken.step <= whole:
         raise CannotRewrite("it takes a fixed range of cells")
     end = length(axis, tracer.dims) - (whole - taken.stop)
@@ -179,20 +182,17 @@ def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
 
 
 def top_k(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    axes, at = tracer.axes(node.input[0]), tracer.parameter(node, "axis", 0, -1)
+    axes, at = tracer.axes(node.input[0]), attributes_of(node).get("axis", -1)
     k = tracer.shape(node.output[0])[at]
-    if varies(axes[at]):
-        # The best k pairs of k anchors and all classes: exporters lower both counts together.
-        earlier = [each for each in axes[at] if isinstance(each, AtMost) and each.k == k]
-        axes[at] = (earlier[0] if earlier else AtMost(k, axes[at]),)
-        node.input[1] = tracer.name_of(tracer.sizes([axes[at]]))
-    else:
-        axes[at] = (k,)
+    # The best k pairs of k anchors and all classes: exporters lower both counts together.
+    earlier = [each for each in axes[at] if isinstance(each, AtMost) and each.k == k]
+    axes[at] = (next(iter(earlier), AtMost(k, axes[at])) if varies(axes[at]) else k,)
+    node.input[1] = tracer.lengths([axes[at]])
     return [axes, axes]
 
 
 def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    (source, indices), at = node.input, tracer.parameter(node, "axis", 0, 0)
+    (source, indices), at = node.input, attributes_of(node).get("axis", 0)
     if source not in tracer.traced:
         return _look_up(tracer, node, at)
     axis = tracer.axes(source)[at]
@@ -204,11 +204,11 @@ def gather(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     per_image = node.op_type == "Gather" and tracer.axes(indices)[:1] == [(BATCH,)]
     if per_image and axis[:1] == (BATCH,) and tracer.exported["B"] == 1:
         # The rows of all images lie on one axis, and the exporter dropped the offset of 0.
-        offsets = ops.arange(tracer.graph, tracer.dims["B"]) * length(axis[1:], tracer.dims)
+        offsets = ops.arange(tracer.builder, tracer.dims["B"]) * length(axis[1:], tracer.dims)
         offsets = offsets.reshape(-1, *[1] * (len(tracer.shape(indices)) - 1))
-        inputs = [indices, tracer.name_of(offsets.astype(tracer.tensors[indices].dtype))]
-        node.input[1] = name = tracer.new_name("rows")
-        tracer.nodes.insert(-1, helper.make_node("Add", inputs, [name], name))
+        with tracer.before(node):
+            shifts = tracer.name_of(offsets.astype(tracer.tensors[indices].dtype))
+            node.input[1] = tracer.add("Add", indices, shifts)
     return result
 
 
@@ -227,7 +227,7 @@ def _look_up(tracer: Tracer, node: onnx.NodeProto, at: int) -> Outputs:
 
 def expand(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     axes = _aligned(tracer, node, node.output[0])
-    node.input[1] = tracer.name_of(tracer.sizes(axes))
+    node.input[1] = tracer.lengths(axes)
     return [axes]
 
 
@@ -241,24 +241,20 @@ def scatter(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     ):
         raise CannotRewrite("it writes to cells by their numbers")
     first = indices[tuple(slice(1 if varies(axis) else None) for axis in counts)]
-    rebuilt = tracer.graph.constant(first, np.int64)
+    rebuilt = tracer.builder.constant(first, np.int64)
     for at in varying:
-        steps = ops.arange(tracer.graph, length(counts[at], tracer.dims))
+        steps = ops.arange(tracer.builder, length(counts[at], tracer.dims))
         steps = steps.reshape(-1, *[1] * (len(counts) - at))
         rebuilt = rebuilt + steps * np.eye(indices.shape[-1], dtype=np.int64)[at]
     node.input[1] = tracer.name_of(rebuilt)
-    if node.input[0] not in tracer.traced:
-        result = [(side,) for side in tracer.shape(node.output[0])]
-        tracer.continue_grid(
-            node, 0, [a if varies(a) else b for a, b in zip(axes, result, strict=True)]
-        )
+    tracer.continue_grid(node, 0, axes)
     return [_aligned(tracer, node, node.output[0])]
 
 
 def matrix_product(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     left, right = (tracer.axes(name) for name in node.input[:2])
-    rows = 0 if node.op_type == "Gemm" and tracer.parameter(node, "transA", 0) else -1
-    columns = -1 if tracer.parameter(node, "transB", 0) or len(right) == 1 else -2
+    rows = 0 if node.op_type == "Gemm" and attributes_of(node).get("transA") else -1
+    columns = -1 if attributes_of(node).get("transB") or len(right) == 1 else -2
     if varies(left[rows]) != varies(right[columns]):
         raise CannotRewrite("it is a dense layer, with a weight for each cell")
     return inferred(tracer, node)

@@ -141,6 +141,9 @@ def _notes(swap: Swap) -> Iterator[str]:
         yield "It ran in a Loop over the images, so the model now takes one; --batch changes that"
     if shift := dict(column for each in swap.results for column in each.columns).get("label"):
         yield f"It added {shift} to its labels, which only --layout original does too"
+    for each in swap.interface:
+        for number in sorted({number for name, number in each.columns if name == "constant"}):
+            yield f"It always gave {number} in {each.name}, which only --layout original does too"
     if tables := [e.name for e in swap.interface if not e.columns and e.name not in swap.outputs]:
         yield f"Only --layout original keeps its outputs {', '.join(tables)}"
 

@@ -11,6 +11,7 @@ from onnxpost.model.interface import image_input
 from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING
 from onnxpost.model.prune import cut_at
 from onnxpost.model.structure import STANDARD_DOMAINS, copy_of, downstream, upstream
+from onnxpost.model.tensors import input_dependent
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.restoring.outputs import SideBySide, read_interface
 from onnxpost.rewrite.restoring.plugins import expand_plugin
@@ -40,14 +41,11 @@ class Swap:
 
 def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.NodeProto]:
     """The nodes that suppress the detections. The NMS among a first stage's proposals is none."""
-    edit, ends = GraphView(graph), {*named, *(value.name for value in graph.output)}
-    found = []
-    for node in [*filter(holds_nms, graph.node)] or _rotated_nms(edit):
-        after = downstream(graph, node.output)
-        layers = [n.output[0] for n in graph.node if n.output[0] in after and edit.is_layer(n)]
-        if ends & after - downstream(graph, layers):
-            found.append(node)
-    return found
+    view, ends = GraphView(graph), {*named, *(value.name for value in graph.output)}
+    if not (nodes := [*filter(holds_nms, graph.node)] or _rotated_nms(view)):
+        return []
+    last = set[str]().union(*(upstream(graph, [end]) - view.network([end]) for end in ends))
+    return [node for node in nodes if last.intersection(node.output)]
 
 
 def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
@@ -65,9 +63,10 @@ def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
     settings.one_image = image_input(plain) != image_input(original)
 
     names = tuple(value.name for value in outputs)
-    # An output is no loss if the NMS only chose from it.
+    # An output is no loss if the NMS only chose from it, or if it is the same for every image.
     read = {name for node in old.last_nodes([*names, *nms.input]) for name in node.output}
-    unrelated = [n for n in others if n not in names and old.origin(n, RESHAPING) not in read]
+    telling = input_dependent(original.graph, through_shapes=False).difference(names)
+    unrelated = [n for n in others if n in telling and old.origin(n, RESHAPING) not in read]
     outputs += [v for v in plain.graph.output if v.name in others and v.name not in names]
     del old.graph.output[:]
     old.graph.output.extend(outputs)
@@ -204,17 +203,13 @@ def _has_arithmetic(old: Selection, names: set[str]) -> bool:
     return any(node.op_type not in _NOT_ARITHMETIC and not old.masks(node) for node in nodes)
 
 
-def _rotated_nms(edit: GraphView) -> list[onnx.NodeProto]:
+def _rotated_nms(view: GraphView) -> list[onnx.NodeProto]:
     """ONNX has no NMS for rotated boxes, so Ultralytics thresholds a matrix of ProbIoU."""
-    comparisons = [
-        node
-        for node in edit.graph.node
-        if node.op_type in ("Greater", "GreaterOrEqual") and edit.value(node.input[1]) is not None
-    ]
-    network = edit.network(node.output[0] for node in comparisons)
-    return [
-        node
-        for node in comparisons
-        if {"TopK", "Cos", "Log"}
-        <= {edit.source(name).op_type for name in upstream(edit.graph, node.input, network)}
-    ]
+    tests = [node for node in view.graph.node if node.op_type in ("Greater", "GreaterOrEqual")]
+    tests = [node for node in tests if view.value(node.input[1]) is not None]
+    network = view.network(node.output[0] for node in tests)
+
+    def operators(node: onnx.NodeProto) -> set[str]:
+        return {view.source(name).op_type for name in upstream(view.graph, node.input, network)}
+
+    return [node for node in tests if {"TopK", "Cos", "Log"} <= operators(node)]

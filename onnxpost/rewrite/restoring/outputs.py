@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from onnxpost.model.structure import (
     set_outputs,
     stored_tensors,
 )
-from onnxpost.model.tensors import Watcher
+from onnxpost.model.tensors import Watcher, input_dependent
 from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode_scores, read_columns
@@ -54,7 +55,7 @@ class Sighting:
         """For each candidate, what an output's column would hold."""
         (name, index), pairs = content, self.candidates
         own = {"score": pairs.scores, "label": pairs.labels + index, "anchor": pairs.anchors}
-        own["image"] = pairs.anchors * 0
+        own["image"] = own["constant"] = np.full_like(pairs.anchors, index)
         return own[name] if name in own else self.columns[name][pairs.anchors, index]
 
     def rows(self, name: str, axis: int) -> Array:
@@ -102,6 +103,7 @@ class SideBySide:
         original = _comparable(original, settings)
         self._feeds, self._image = made_up_feeds(original), image_input(original)
         self._detector = Watcher(_comparable(detector, settings), names)
+        self.telling = input_dependent(original.graph, through_shapes=False)
         self._open_thresholds(original.graph)
         set_outputs(original.graph, results)
         self._old = Session(original)
@@ -112,12 +114,8 @@ class SideBySide:
 
     def __call__(self, picture: Pixels | None = None, anchors: int | None = None) -> Sighting:
         """On a picture, or else a generated scene. The score threshold lets `anchors` pass."""
-        feeds, options, size = dict(self._feeds), self.options, (1, 1)
-        if self._image:
-            size = self._image.size
-            picture = generate_scene(0, 320).image if picture is None else picture
-            feeds |= self._image.feed(prepare(picture, size, options))
-        tensors = [*self._detector(feeds).values()]
+        feeds, tensors = self._on_scene if picture is None else self._detect(picture)
+        options, size = self.options, self._image.size if self._image else (1, 1)
         columns = {name: each[0] for name, each in read_columns(self.head, tensors).items()}
         scores, limits = np.nan_to_num(decode_scores(self.head, columns)), [1.0, -np.inf]
         if anchors and self.settings.score_readers:
@@ -126,8 +124,19 @@ class SideBySide:
         rows, labels = np.nonzero(scores > options.score * (1 - 2 * PRECISION))
         found = Pairs(rows, labels, scores[rows, labels])
         candidates = found.at(np.argsort(-found.scores, kind="stable"))
-        feeds |= zip(_LIMITS.values(), (np.array(each, "f") for each in limits), strict=True)
-        return Sighting(self._old(feeds), tensors, size, options, candidates, columns)
+        fed = {name: np.array(n, "f") for name, n in zip(_LIMITS.values(), limits, strict=True)}
+        return Sighting(self._old(feeds | fed), tensors, size, options, candidates, columns)
+
+    @cached_property
+    def _on_scene(self) -> tuple[Tensors, list[Array]]:
+        return self._detect(generate_scene(0, 320).image)
+
+    def _detect(self, picture: Pixels) -> tuple[Tensors, list[Array]]:
+        image = self._image
+        feeds = self._feeds | (
+            image.feed(prepare(picture, image.size, self.options)) if image else {}
+        )
+        return feeds, [*self._detector(feeds).values()]
 
     def _open_thresholds(self, graph: onnx.GraphProto) -> None:
         """Add inputs that limit the old score thresholds, and fix those that were fed."""
@@ -154,6 +163,14 @@ def read_interface(run: SideBySide) -> list[OldOutput]:
     tables = {name: many.rows(name, axis) for name, axis in axes.items()}
     contents = iter(_contents(run.head, many, np.hstack([*tables.values()])))
     columns = {name: [next(contents) for _ in table.T] for name, table in tables.items()}
+    for name, table in tables.items():
+        for at, column in enumerate(table.T):
+            # It is a number that no pixel affects, or that stands for the only class.
+            is_free = name not in run.telling or (
+                _has_one_class(run.head) and not columns[name][at]
+            )
+            if is_free and len(column) > 1 and (column == column[0].round()).all():
+                columns[name][at] = "constant", int(column[0])
     declared = {value.name: value for value in run.declared}
     interface = []
     for name, values in many.outputs.items():
@@ -221,9 +238,13 @@ def _contents(head: Head, seen: Sighting, table: Array) -> list[Content | None]:
     found = [known[each.argmax()] if each.max() > 0.5 else None for each in shares]
     # A column of zeros may be the image's or, if the picture shows only class 0, the label's.
     labels = sum(each is not None and each[0] == "label" for each in found)
-    if shares[0, -1] == 1 and (labels > 1 or head.foreground.stop - head.foreground.start == 1):
+    if shares[0, -1] == 1 and (labels > 1 or _has_one_class(head)):
         found[0] = "image", 0
     return found
+
+
+def _has_one_class(head: Head) -> bool:
+    return head.foreground.stop - head.foreground.start == 1
 
 
 def _errors(expected: Array, found: Any) -> Array:

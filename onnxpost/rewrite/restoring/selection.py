@@ -4,7 +4,7 @@ Exports filter by score, take the top k and run NMS, and may decode or rescale b
 steps. Leaving out each selection, and repeating the arithmetic, gives the same for every anchor.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -49,13 +49,13 @@ class Selection(GraphView):
 
     def __init__(self, original: onnx.ModelProto, nms: Collection[str]) -> None:
         self.original, self.model = original, copy_of(original)
-        graph, before = self.model.graph, GraphView(original.graph)
-        network = before.network(nms)
-        layers = network & {node.output[0] for node in graph.node if before.is_layer(node)}
-        computed = downstream(graph, layers)
+        super().__init__(graph := self.model.graph, "restored")
+        network = self.network(nms)
+        computed = downstream(graph, (name for name in network if self.is_layer(self.source(name))))
         for node in [n for n in graph.node if n.op_type == "If" and network.isdisjoint(n.output)]:
-            _inline_selecting_branch(graph, node)
-        super().__init__(graph, "restored")
+            # It guards against empty input, and one branch does the work.
+            for branch in [*filter(_selects, attributes_of(node).values())][:1]:
+                self.inline(node, branch, [])
         self.nodes = [
             n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
         ]
@@ -84,7 +84,8 @@ class Selection(GraphView):
 
     def data_inputs(self, node: onnx.NodeProto) -> list[str]:
         """The inputs whose values reach a node's output: no indices, shapes, masks or padding."""
-        if node.op_type in SHAPE_ONLY | COMPARISONS:
+        is_zeroed = node.op_type == "Mul" and self.scalar(node.input, 1) == 0
+        if node.op_type in SHAPE_ONLY | COMPARISONS or is_zeroed:
             return []
         if node.op_type in {*MOVING, *GATHERS, "TopK", "Pad"} - {"Concat"}:
             return node.input[:1]
@@ -129,9 +130,8 @@ class Selection(GraphView):
             if node.op_type == "Concat" and node.output[0] in boxes:
                 own = next(each for each in node.input if each in boxes)
                 for other in {*node.input} & self.picks - {*boxes}:
-                    column = self.add(
-                        "Gather", self._repeat(own, level, known), np.array([0]), axis=-1
-                    )
+                    rows = self._repeat(own, level, known)
+                    column = self.add("Gather", rows, np.array([0]), axis=-1)
                     known[other] = self.add("Sub", column, column)
         return self._repeat(name, level, known)
 
@@ -143,8 +143,8 @@ class Selection(GraphView):
             elif node.op_type in {*_INDEXING, *COMPARISONS, "If", "Loop", "Unique"}:
                 raise Unreadable(f"its boxes or scores come out of a {node.op_type} node")
             else:
-                twin = helper.make_node(node.op_type, [], [""] * len(node.output))
-                twin.input.extend(self._repeat(each, level, known) for each in node.input)
+                inputs = [self._repeat(each, level, known) for each in node.input]
+                twin = helper.make_node(node.op_type, inputs, [""] * len(node.output))
                 twin.attribute.extend(node.attribute)
                 key = twin.SerializeToString()  # SSD selects for each class among the same boxes
                 self._copies[key] = self._copies.get(key) or self.append(twin)
@@ -186,9 +186,7 @@ class Selection(GraphView):
         parts = self._unpadded(node) if node.op_type == "Concat" else []
         if len(parts) < 2 or node.output[0] not in self.selected - self.picks:
             return False
-        if any(
-            self.source(name, MOVING).op_type in {*SHAPE_ONLY, "Constant", ""} for name in parts
-        ):
+        if {self.source(name, MOVING).op_type for name in parts} & {*SHAPE_ONLY, "Constant", ""}:
             return False
         filters = [upstream(self.graph, [name]) & self._filters for name in parts[:2]]
         return filters[0] != filters[1]
@@ -202,40 +200,18 @@ class Selection(GraphView):
         return self.source(name, MOVING).op_type in ("", "Constant", "ConstantOfShape")
 
 
-def _inline_selecting_branch(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
-    """Replace an If that guards against empty input by the branch that does the work."""
-    for branch in attributes_of(node).values():
-        if any(inner.op_type in {*_INDEXING, "ReduceSum"} for inner in branch.node):
-            _inline(GraphView(graph, "branch"), node, branch, [], branch.output)
-            return
+def _selects(branch: onnx.GraphProto) -> bool:
+    return any(node.op_type in {*_INDEXING, "ReduceSum"} for node in branch.node)
 
 
 def unroll(model: onnx.ModelProto, loop: onnx.NodeProto) -> None:
     """Replace a Loop by its first trip, which is all that a Loop over the images has for one."""
-    view, body = GraphView(model.graph, "loop"), loop.attribute[0].g
+    view, stacked = GraphView(model.graph, "loop"), loop.output[len(loop.input) - 2 :]
     with view.before(loop):
-        first = [view.constant(np.array(value)) for value in (0, True)]
-        axes = view.constant(np.array([0]))
-    carried, stacked = len(loop.input) - 2, list(loop.output[len(loop.input) - 2 :])
-    _inline(view, loop, body, [*first, *loop.input[2:]], body.output[1:])
-    for name, value in zip(stacked, body.output[1 + carried :], strict=True):
+        *first, axes = (view.constant(np.array(value)) for value in (0, True, [0]))
+    view.inline(loop, loop.attribute[0].g, [*first, *loop.input[2:]])
+    for node in map(view.source, stacked):
         if opset_of(model) >= 13:
-            view.become(view.source(name), "Unsqueeze", value.name, axes)
+            view.become(node, "Unsqueeze", node.input[0], axes)
         else:
-            view.become(view.source(name), "Unsqueeze", value.name, axes=[0])
-
-
-def _inline(
-    view: GraphView,
-    node: onnx.NodeProto,
-    body: onnx.GraphProto,
-    arguments: Sequence[str],
-    results: Sequence[onnx.ValueInfoProto],
-) -> None:
-    with view.before(node):
-        for source, value in zip(arguments, body.input, strict=True):
-            view.insert(helper.make_node("Identity", [source], [value.name], value.name))
-        for inner in body.node:
-            view.insert(inner)
-        view.graph.initializer.extend(body.initializer)
-    view.replace(node, [value.name for value in results])
+            view.become(node, "Unsqueeze", node.input[0], axes=[0])

@@ -71,22 +71,23 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
 
 def _operator_settings(old: Selection, nms: onnx.NodeProto) -> Settings:
     """A threshold that the app feeds is left out."""
-    cap, iou, score = (old.scalar(nms.input, position) for position in (2, 3, 4))
-    if cap == 0 or not any(nms.input[2:3]):
+    cap, iou, score = (old.scalar(nms.input, at) if _has(nms, at) else 0 for at in (2, 3, 4))
+    if cap == 0:
         raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
-    if len(nms.input) < 5:
-        score = 0.0
     options = given({"iou": _short(iou), "score": score and _short(max(score, 0.0))})
     per_class = cap if cap and cap <= MOST_DETECTIONS else None
-    return Settings(
-        nms.op_type, options, per_class, bool(attributes_of(nms).get("center_point_box"))
-    )
+    centred = bool(attributes_of(nms).get("center_point_box"))
+    return Settings(nms.op_type, options, per_class, centred)
+
+
+def _has(node: onnx.NodeProto, position: int) -> bool:
+    return any(node.input[position : position + 1])
 
 
 def _read_comparisons(old: Selection, found: Settings) -> None:
     """The least side of a box, the highest score threshold, and the nodes that read a threshold."""
     for node in old.nodes:
-        if node.op_type == "NonMaxSuppression" and len(node.input) == 5:
+        if node.op_type == "NonMaxSuppression" and _has(node, 4):
             found.score_readers.append((node.output[0], 4))
         limit = old.threshold(node)
         if not limit or (found.rotated and node.output[0] in old.picks):
@@ -172,8 +173,6 @@ def _takes_first_picks(old: Selection, node: onnx.NodeProto) -> bool:
     """Whether a node is a Slice that cuts the list of picks short, and not their columns."""
     if node.op_type != "Slice" or node.input[0] not in old.picks:
         return False
-    is_list = old.source(node.input[0], RESHAPING | GATHERS).op_type in (
-        "NonMaxSuppression",
-        "TopK",
-    )
+    source = old.source(node.input[0], RESHAPING | GATHERS)
+    is_list = source.op_type in ("NonMaxSuppression", "TopK")
     return is_list and (len(node.input) < 4 or old.scalar(node.input, 3) == 0)

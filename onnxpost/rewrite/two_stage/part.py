@@ -1,18 +1,18 @@
 """A network that is run on pooled regions, the box head or the mask head, and calling it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.emit import Call
 from onnxpost.graphs.core.value import quotient
+from onnxpost.model.declarations import without_inner_shapes
 from onnxpost.model.interface import dtype_of
 from onnxpost.model.runtime import RuntimeRefusal, Session
 from onnxpost.model.structure import (
@@ -82,11 +82,8 @@ class Part:
 
     def _try_any_rows(self, trial: NDArray[Any]) -> None:
         """Most exports of a fixed number of regions only say so, and then need no Loop."""
-        fixed, free = (self.model, self._session, self.rows), copy_of(self.model)
-        del free.graph.value_info[:]
+        fixed, free = (self.model, self._session, self.rows), without_inner_shapes(self.model)
         required_inputs(free.graph)[0].type.tensor_type.shape.dim[0].dim_param = "regions"
-        for value in free.graph.output:
-            value.type.tensor_type.ClearField("shape")
         with suppress(RuntimeRefusal):
             self.rows = None
             self._use(free)
@@ -150,13 +147,9 @@ class ChainGraph(Graph):
     def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
         graph = super().to_graph(taken)
         for body in all_graphs(graph):
-            for index in reversed(range(len(body.node))):
-                if part := self._parts.get(body.node[index].op_type):
-                    call = body.node.pop(index)
-                    inner = _prefixed(part.model, f"{call.output[0]}/")
-                    graph.initializer.extend(inner.initializer)
-                    for offset, node in enumerate(_wired(inner, call.input, call.output)):
-                        body.node.insert(index + offset, node)
+            for call in [node for node in body.node if node.op_type in self._parts]:
+                inner = _prefixed(self._parts[call.op_type].model, f"{call.output[0]}/")
+                GraphView(body).inline(call, inner, call.input)
         return graph
 
 
@@ -166,13 +159,3 @@ def _prefixed(model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
     for index, node in enumerate(node for each in all_graphs(graph) for node in each.node):
         node.name = f"{prefix}{index}_{node.name or node.op_type}"
     return graph
-
-
-def _wired(
-    graph: onnx.GraphProto, inputs: Sequence[str], outputs: Sequence[str]
-) -> list[onnx.NodeProto]:
-    def link(source: str, target: str) -> onnx.NodeProto:
-        return helper.make_node("Identity", [source], [target], f"{target}/link")
-
-    entry = link(inputs[0], required_inputs(graph)[0].name)
-    return [entry, *graph.node, *map(link, (value.name for value in graph.output), outputs)]

@@ -104,7 +104,7 @@ def test_several_anchors_in_a_cell(make, head, dynamic):
 
 def squeeze_and_excite(net, x):
     x = tower(net, x)
-    return net.conv(x * ops.sigmoid(net.graph.op("GlobalAveragePool", x)), CHANNELS)
+    return net.conv(ops.sigmoid(net.graph.op("GlobalAveragePool", x)) * x, CHANNELS)
 
 
 def pooled(net, x):

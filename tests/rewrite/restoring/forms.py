@@ -35,6 +35,7 @@ _CONSTANTS = {
     "i222": [2, 2, 2],
     "as_rows": [-1, 4],
     "per_class": [1, 1, 3, 1],
+    "nothing": 0.0,
     "half": 0.5,
     "unit": 1.0,
     "side": 160.0,
@@ -43,11 +44,39 @@ _CONSTANTS = {
     "iou": 0.45,
     "pad": [10.0, 0.0],
 }
+# Parts that several forms share. The first gives each anchor's best class, as columns [1, N, 1].
+BEST = """
+    best = ReduceMax<axes=[2]>(classes)
+    label = ArgMax<axis=2>(classes)
+    cf = Cast<to=1>(label)
+    best_by_class = Transpose<perm=[0,2,1]>(best)
+"""
+# From boxes `b` [n, 4], scores `s` [n] and labels `cf` [n, 1] to the inputs of one NMS.
+_APART = """
+    offset = Mul(cf, {})
+    moved = Add(b, offset)
+    nb = Unsqueeze(moved, i0)
+    ns = Unsqueeze(s, i01)
+"""
+PICKS = """
+    picks = NonMaxSuppression(corners, by_class, i20, iou, score)
+    at = Gather<axis=1>(picks, i02)
+    kb = GatherND(corners, at)
+    ks = GatherND(by_class, picks)
+    kc = Gather<axis=1>(picks, one)
+"""
+# The boxes `b` and scores `s` of the anchors `first`, which have the best scores.
+BEST_ANCHORS = """
+    best = ReduceMax<axes=[0,2], keepdims=0>(classes)
+    top, first = TopK(best, {})
+    b = Gather<axis=1>(corners, first)
+    s = Gather<axis=2>(by_class, first)
+"""
 # The outputs, the nodes, and the options that the form stands for besides score 0.3 and IoU 0.45.
 FORMS = {
     "filtered, with class offsets": (
         "out",
-        """
+        f"""
         best = ReduceMax<axes=[2], keepdims=0>(classes)
         label = ArgMax<axis=2, keepdims=0>(classes)
         passes = Greater(best, score)
@@ -58,10 +87,7 @@ FORMS = {
         c = GatherND(label, at)
         c1 = Unsqueeze(c, i1)
         cf = Cast<to=1>(c1)
-        offset = Mul(cf, apart)
-        moved = Add(b, offset)
-        nb = Unsqueeze(moved, i0)
-        ns = Unsqueeze(s, i01)
+        {_APART.format("apart")}
         picks = NonMaxSuppression(nb, ns, all, iou)
         every = Gather<axis=1>(picks, two)
         keep = Slice(every, i0, i20, i0)
@@ -75,11 +101,9 @@ FORMS = {
     ),
     "agnostic, as YOLOv7's end2end without offsets": (
         "out",
-        """
-        best = ReduceMax<axes=[2]>(classes)
-        label = ArgMax<axis=2>(classes)
-        ns = Transpose<perm=[0,2,1]>(best)
-        picks = NonMaxSuppression(corners, ns, i50, iou, score)
+        f"""
+        {BEST}
+        picks = NonMaxSuppression(corners, best_by_class, i50, iou, score)
         at = Gather<axis=1>(picks, i02)
         kb = GatherND(corners, at)
         ks = GatherND(best, at)
@@ -93,10 +117,8 @@ FORMS = {
     ),
     "one table of boxes, scores and labels": (
         "out",
-        """
-        best = ReduceMax<axes=[2]>(classes)
-        label = ArgMax<axis=2>(classes)
-        cf = Cast<to=1>(label)
+        f"""
+        {BEST}
         joined = Concat<axis=2>(corners, best, cf)
         flat = Squeeze(joined, i0)
         own = Slice(flat, i4, i5, i1)
@@ -119,14 +141,8 @@ FORMS = {
     ),
     "y first, from 0 to 1": (
         "kb, ks",
-        """
-        swapped = Gather<axis=2>(corners, yx)
-        b = Div(swapped, side)
-        picks = NonMaxSuppression(b, by_class, i20, iou, score)
-        at = Gather<axis=1>(picks, i02)
-        kb = GatherND(b, at)
-        ks = GatherND(by_class, picks)
-        """,
+        "swapped = Gather<axis=2>(corners, yx) b = Div(swapped, side)"
+        + PICKS.replace("corners", "b"),
         {"max_det": 60, "multi_label": True},
     ),
     "indices only": (
@@ -136,7 +152,7 @@ FORMS = {
     ),
     "decoded after the top k": (
         "kb, ks, kc",
-        """
+        f"""
         flat = Reshape(classes, last)
         s, at = TopK(flat, i200)
         anchor = Div(at, i3)
@@ -151,10 +167,7 @@ FORMS = {
         b = Concat<axis=1>(x1y1, x2y2)
         c1 = Unsqueeze(c, i1)
         cf = Cast<to=1>(c1)
-        offset = Mul(cf, side)
-        moved = Add(b, offset)
-        nb = Unsqueeze(moved, i0)
-        ns = Unsqueeze(s, i01)
+        {_APART.format("side")}
         picks = NonMaxSuppression(nb, ns, i50, iou, score)
         keep = Gather<axis=1>(picks, two)
         kb = Gather(b, keep)
@@ -212,6 +225,7 @@ FORMS = {
         {"max_det": 50, "multi_label": True, "top_k": 200, "top_k_per": "class"},
     ),
 }
+FILTERED = FORMS["filtered, with class offsets"][:2]
 # As onnxruntime-extensions does it: boxes are moved and scaled after they have joined their scores.
 RESCALED = """
     picks = NonMaxSuppression<center_point_box=1>(centred, by_class, i20, iou, score)

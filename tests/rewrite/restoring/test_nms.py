@@ -15,10 +15,18 @@ from onnxpost.model.structure import all_nodes, upstream
 from onnxpost.model.support import is_ours
 from onnxpost.rewrite.restoring import restore
 from onnxpost.spec.recipe import read_recipe
-from tests.rewrite.restoring.forms import FORMS, KNOWN, RESCALED, bare, scene, with_nms
+from tests.rewrite.restoring.forms import (
+    BEST_ANCHORS,
+    FILTERED,
+    FORMS,
+    KNOWN,
+    PICKS,
+    RESCALED,
+    bare,
+    scene,
+    with_nms,
+)
 from tests.support.helpers import photo_feed, session
-
-FILTERED = FORMS["filtered, with class offsets"][:2]
 
 
 def detections(model, **options):
@@ -68,11 +76,8 @@ def test_boxes_stay_in_the_coordinates_of_the_old_outputs():
 
 
 def test_a_cap_on_anchors_is_no_cap_on_candidates_and_clipping_is_kept():
-    nodes = """
-        best = ReduceMax<axes=[0,2], keepdims=0>(classes)
-        top, at = TopK(best, i20)
-        b = Gather<axis=1>(corners, at)
-        s = Gather<axis=2>(by_class, at)
+    nodes = f"""
+        {BEST_ANCHORS.format("i20")}
         picks = NonMaxSuppression(b, s, i50, iou, score)
         keep = Gather<axis=1>(picks, i02)
         kb = GatherND(b, keep)
@@ -180,6 +185,12 @@ def test_a_model_of_boxes_and_scores_without_an_image():
     assert read_recipe(onnxpost.attach(onnx.parser.parse_model(text))).options.max_det == 18
     with pytest.raises(OnnxpostError, match="never keeps a box"):
         onnxpost.attach(onnx.parser.parse_model(text.replace("{9}", "{0}")))
+
+
+@pytest.mark.parametrize(("given", "iou", "score"), [("", 0, 0), (', iou, ""', 0.45, 0)])
+def test_a_threshold_that_the_operator_is_not_given_is_0(given, iou, score):
+    defaults = restore(with_nms("kb, ks", PICKS.replace(", iou, score", given))).defaults
+    assert (defaults["iou"], defaults["score"]) == (iou, score)
 
 
 def test_an_nms_among_proposals_stays():

@@ -12,17 +12,21 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.model.interface import image_input
 from onnxpost.rewrite.restoring import restore
 from onnxpost.spec.recipe import read_recipe
-from tests.rewrite.restoring.forms import FORMS, KNOWN, RESCALED, bare, scene, with_nms
+from onnxpost.workflows.attach import attach_and_report
+from tests.rewrite.restoring.forms import (
+    BEST,
+    BEST_ANCHORS,
+    FILTERED,
+    FORMS,
+    KNOWN,
+    PICKS,
+    RESCALED,
+    bare,
+    scene,
+    with_nms,
+)
 from tests.support.helpers import SHAPES, session
 
-FILTERED = FORMS["filtered, with class offsets"][:2]
-PICKS = """
-    picks = NonMaxSuppression(corners, by_class, i20, iou, score)
-    at = Gather<axis=1>(picks, i02)
-    kb = GatherND(corners, at)
-    ks = GatherND(by_class, picks)
-    kc = Gather<axis=1>(picks, one)
-"""
 # As TensorFlow has it: y first, from 0 to 1, a background column, and a Loop over the images.
 IN_LOOP = """
     swapped = Gather<axis=2>(corners, yx)
@@ -150,6 +154,32 @@ def test_what_would_be_lost_is_refused(form, options, words):
         onnxpost.attach(with_nms(*form), verify=False, **KNOWN, **options)
 
 
+ONE_CLASS = "own = Slice(by_class, i0, i1, i1)" + PICKS.replace("by_class", "own")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "note"),
+    [
+        (ONE_CLASS + "ids = Identity(i1)", "keeps its outputs ids"),
+        (ONE_CLASS + "ids = Add(kc, i7)", "always gave 7 in ids"),
+        (ONE_CLASS + "none = Mul(ks, nothing) ids = Cast<to=7>(none)", ""),
+        (PICKS + "n = Shape(ks) ids = Expand(i1, n)", "always gave 1 in ids"),
+    ],
+    ids=["a constant", "the only class", "zeros", "ones"],
+)
+def test_an_output_that_tells_nothing_is_named_and_kept_by_the_original_layout(nodes, note):
+    model = with_nms("kb, ks, picks, int64[n] ids", nodes)
+    assert note in attach_and_report(model, verify=False, **KNOWN).prepared.restored.notes[-1]
+    old, new = run(model), run(onnxpost.attach(model, layout="original", **KNOWN))
+    assert len(new["ks"]) == len(old["ks"]) > 0
+    np.testing.assert_array_equal(new["ids"], old["ids"], strict=True)
+
+
+def test_a_constant_output_does_not_stop_another_batch():
+    model = with_nms("kb, ks, int64[1] ids", PICKS + "ids = Identity(i1)")
+    assert len(run(onnxpost.attach(model, batch=2, verify=False, **KNOWN), (1, 2))["count"]) == 2
+
+
 def test_naming_the_boxes_and_scores_drops_the_other_outputs():
     model = with_nms("kb, ks, lanes", PICKS + "lanes = Sigmoid(images)")
     assert onnxpost.attach(model, outputs=restore(model).outputs, verify=False, **KNOWN)
@@ -238,11 +268,8 @@ def test_keypoints_and_a_rescaling_after_a_plugin(expected):
 
 
 def test_keypoints_that_are_gathered_through_an_earlier_top_k():
-    nodes = """
-        best = ReduceMax<axes=[0,2], keepdims=0>(classes)
-        top, first = TopK(best, i200)
-        b = Gather<axis=1>(corners, first)
-        s = Gather<axis=2>(by_class, first)
+    nodes = f"""
+        {BEST_ANCHORS.format("i200")}
         picks = NonMaxSuppression(b, s, i20, iou, score)
         keep = Gather<axis=1>(picks, two)
         kb = Gather<axis=1>(b, keep)
@@ -319,10 +346,9 @@ def test_the_fit_is_the_one_that_the_old_graph_undoes(fit, nodes):
 
 
 def test_weighted_nms_is_compared_by_its_picks():
-    nodes = """
-        best = ReduceMax<axes=[2]>(classes)
-        s = Transpose<perm=[0,2,1]>(best)
-        picks = NonMaxSuppression(corners, s, i20, iou, score)
+    nodes = f"""
+        {BEST}
+        picks = NonMaxSuppression(corners, best_by_class, i20, iou, score)
         keep = Gather<axis=1>(picks, two)
         table = Squeeze(corners, i0)
         kb = Gather(table, keep)

@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost.graphs import Graph
 from onnxpost.model.interface import image_input
 from onnxpost.rewrite.restoring import restore
-from tests.rewrite.restoring.forms import FORMS, KNOWN, bare, scene, with_nms
+from tests.rewrite.restoring.forms import FILTERED, KNOWN, bare, scene, with_nms
 from tests.support.helpers import SHAPES, session
 
 FORMATS = {
@@ -84,7 +84,7 @@ def test_a_detector_that_quantises_only_constants_is_left_alone():
 
 
 def test_a_quantised_detector_with_nms_inside(tmp_path):
-    model = with_nms(*FORMS["filtered, with class offsets"][:2])
+    model = with_nms(*FILTERED)
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("out", 1, ["n", 6]))
     model = quantised(model, tmp_path)
     found = onnxpost.Detector(onnxpost.attach(model, **KNOWN))(scene())
@@ -112,7 +112,7 @@ def test_converting_after_attach_gets_a_clear_message(cli, tmp_path, change):
 
 @pytest.mark.parametrize("options", [{"preprocess": True}, {"fuse": True}])
 def test_converting_before_attach_works(tmp_path, options):
-    half = convert_float_to_float16(with_nms(*FORMS["filtered, with class offsets"][:2]))
+    half = convert_float_to_float16(with_nms(*FILTERED))
     onnxpost.attach(half, tmp_path / "out.onnx", fit="letterbox", **KNOWN, **options)
     assert len(onnxpost.Detector(tmp_path / "out.onnx")(scene()).scores) > 2
 
