@@ -62,6 +62,7 @@ def old_output(output: OldOutput, found: Tensors, head: Head, extent: Value | No
     values = {name: found[ours] for name, ours in OLD_CONTENTS.items() if ours in found}
     values["box"] = convert_boxes(values["box"], "xyxy", cast(BoxFormat, head.box))
     values["image"] = ops.broadcast_to(ops.arange(graph, batch)[:, None], batch, rows)
+    values["constant"] = ops.full_like(found["scores"], 0)
     if extent is not None:
         values["box"] = values["box"] / ops.concat([extent, extent])
     if extent is not None and head.keypoints:
@@ -70,7 +71,7 @@ def old_output(output: OldOutput, found: Tensors, head: Head, extent: Value | No
     for name, run in groupby(output.columns, lambda content: content[0]):
         table = values[name].astype(np.float32).reshape(batch, rows, -1)
         numbers = [number for _, number in run]
-        parts.append(table + numbers if name == "label" else table[:, :, numbers])
+        parts.append(table + numbers if name in ("label", "constant") else table[:, :, numbers])
     table = ops.where(real[..., None], ops.concat(parts, 2), output.padding or 0)
     if output.padding is None and axis == 0:
         table = table.reshape(-1, len(output.columns))[ops.nonzero(real)]

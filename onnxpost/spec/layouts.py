@@ -10,7 +10,8 @@ LayoutName = Literal["padded", "ultralytics", "efficientnms", "flat", "original"
 # What a head may give for each detection, besides its box, score and label.
 EXTRAS = ("keypoints", "angles", "masks")
 # What a column of an old output holds: "box", "keypoints", "coefficients" or "angle" with an index
-# into the head's columns; "label" with what was added to it; "score", "anchor", "image" or "count".
+# into the head's columns; "label" with what was added to it; "constant" with its value; "score",
+# "anchor", "image" or "count".
 Content = tuple[str, int]
 
 

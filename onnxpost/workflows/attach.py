@@ -33,7 +33,7 @@ from onnxpost.utils.files import PathLike, check_destinations, files_among
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
 from onnxpost.workflows.prepare import Images, Prepared, prepare, tight_size
-from onnxpost.workflows.quantise import NEEDS_PHOTOS, Quantisation, quantise, refuse_unless_float32
+from onnxpost.workflows.quantise import Quantisation, quantise, refuse_unquantisable
 from onnxpost.workflows.save import save_if_verified
 
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
@@ -162,10 +162,8 @@ def prepare_to_build(
         check_destinations(written, files_of(model) + inputs + photos)
     if choices.get("portable") and "top_k" not in choices and images is None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
-    if choices.get("int8") and images is None and labels is None:
-        raise OnnxpostError(f"{NEEDS_PHOTOS}: give a folder of about 40 with --images")
     if choices.get("int8"):
-        refuse_unless_float32(load_model(model))
+        refuse_unquantisable(load_model(model), images, labels)
     prepared = prepare(
         model, choices, head or "auto", outputs, names, images, expect, labels, written[-1]
     )

@@ -36,8 +36,9 @@ from onnxpost.spec.recipe import Recipe
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource, named_images, read_image
 from onnxpost.utils.progress import tracked
+from onnxpost.workflows.prepare import Images
 
-NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
+_NEEDS_PHOTOS = "--int8 is calibrated and checked on photos like those that the detector will see"
 _UNTIMED = ".\nFor another device, `split --cut decoded --int8` does not judge by the time."
 _FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 20
 # docs/speed.md says how these limits relate to AP.
@@ -83,7 +84,10 @@ class Quantisation:
             )
 
 
-def refuse_unless_float32(model: onnx.ModelProto) -> None:
+def refuse_unquantisable(model: onnx.ModelProto, images: Images, labels: PathLike | None) -> None:
+    """What can be told before the detector has run."""
+    if labels is None:
+        _require_photos(0 if images is None else len([*named_images(images)]))
     if any(node.op_type in {*QUANTISING, "ConvInteger"} for node in model.graph.node):
         raise OnnxpostError("this detector is quantised already: drop --int8")
     if any(each.data_type == each.FLOAT16 for each in model.graph.initializer):
@@ -93,7 +97,7 @@ def refuse_unless_float32(model: onnx.ModelProto) -> None:
 def quantise(
     detector: BareDetector,
     recipe: Recipe,
-    images: Sequence[ImageSource] | ImageSource | None,
+    images: Images,
     labels: PathLike | None = None,
     finish: Callable[[BareDetector], onnx.ModelProto] | None = None,
 ) -> tuple[BareDetector, Quantisation]:
@@ -131,7 +135,7 @@ class _Trials:
         self,
         detector: BareDetector,
         recipe: Recipe,
-        images: Sequence[ImageSource] | ImageSource | None,
+        images: Images,
         labels: PathLike | None,
     ) -> None:
         self.detector, self.ready = detector, ready_to_quantise(detector.model, recipe)
@@ -157,7 +161,7 @@ class _Trials:
         counts = [int((each.scores > self.threshold).sum()) for each in self.expected]
         if sum(counts) < _FEWEST_DETECTIONS:
             raise OnnxpostError(
-                f"{NEEDS_PHOTOS}, and it finds only {sum(counts)} objects in these {len(counts)}: "
+                f"{_NEEDS_PHOTOS}, and it finds only {sum(counts)} objects in these {len(counts)}: "
                 f"give photos with {_FEWEST_DETECTIONS} or more"
             )
         if 2 * sum(counts[1::2]) < _FEWEST_DETECTIONS:  # too few to check on
@@ -244,9 +248,13 @@ def _distinct(images: Sequence[ImageSource] | ImageSource) -> list[ImageSource]:
             by_pixels[hashlib.sha256(read_image(source).tobytes()).digest()] = source
         except OnnxpostError as error:
             warnings.warn(f"{error}. It is left out", stacklevel=1)
-    if len(by_pixels) < _FEWEST_PHOTOS:
-        raise OnnxpostError(
-            f"{NEEDS_PHOTOS}: give --images {_FEWEST_PHOTOS} or more different ones, and 40 if you "
-            f"can, not {len(by_pixels)}"
-        )
+    _require_photos(len(by_pixels))
     return [by_pixels[key] for key in sorted(by_pixels)]
+
+
+def _require_photos(count: int) -> None:
+    if count < _FEWEST_PHOTOS:
+        raise OnnxpostError(
+            f"{_NEEDS_PHOTOS}: give --images {_FEWEST_PHOTOS} or more different ones, and 40 if "
+            f"you can, not {count}"
+        )

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxpost import graphs, reference
-from onnxpost.check.verification.compare.detections import compare
+from onnxpost.check.verification.compare.outputs import compare, unpadded
+from onnxpost.check.verification.compare.rounding import Decoded
 from onnxpost.check.verification.report import Verification
 from onnxpost.spec.options import Options
 from tests.support.helpers import KINDS, OPSETS, assert_same_detections, crowd, evaluate, floats
@@ -36,6 +37,15 @@ OPTIONS = st.fixed_dictionaries(
 def of_kind(kind, options):
     needs_cap = options["top_k_per"] == "class" or (kind == "matrix" and options["static"])
     return options | {"nms": kind, "top_k": options["top_k"] or (200 if needs_cap else None)}
+
+
+def assert_allowed(found, boxes, scores, options):
+    report, extras = Verification(), {"angles": ()} if "angles" in found else {}
+    for answer, own, its_scores in zip(
+        unpadded(found, len(boxes), options, extras), boxes, scores, strict=True
+    ):
+        compare(answer, Decoded(own, its_scores, own), options, report, exact=True)
+    assert report.ok
 
 
 def awkward(seed, batch, anchors, classes):
@@ -67,9 +77,7 @@ def test_graph_equals_reference(kind, options, opset, seed, shape, dynamic):
     build = lambda b, s: graphs.nms(b, s, **options)  # noqa: E731
     found = evaluate(build, boxes, scores, opset=opset, dynamic=dynamic)
     if kind not in ("hard", "none"):  # decays round differently, which can tip a tie
-        report = Verification()
-        compare(found, boxes, scores, Options.choose(options), report, exact=True)
-        assert report.ok
+        assert_allowed(found, boxes, scores, Options.choose(options))
     else:
         expected = reference.nms(boxes, scores, **options)
         assert_same_detections(found, expected, atol=0)
@@ -93,9 +101,7 @@ def test_rotated_graph_equals_reference(kind, options, opset, seed):
     boxes = floats(np.dstack([boxes, np.random.default_rng(seed).uniform(-2, 2, (2, 60))]))
     options = of_kind(kind, options) | {"iou": options["iou"] or 0.1, "classes": None}
     found = evaluate(lambda b, s: graphs.nms(b, s, **options), boxes, scores, opset=opset)
-    report = Verification()
-    compare(found, boxes, scores, Options.choose(options), report, exact=True)
-    assert report.ok
+    assert_allowed(found, boxes, scores, Options.choose(options))
 
 
 @pytest.mark.parametrize("kind", ["soft-linear", "soft-gaussian", "matrix"])

@@ -138,7 +138,7 @@ def test_ap_decides_where_it_can_tell(agreement, lost, ap, accurate):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "with --images"),
+        ({}, "give --images 10 or more"),
         ({"images": PHOTOS[:4] * 3}, "10 or more different ones.*not 4"),
         ({"images": [np.full((160, 160, 3), 200 + n, np.uint8) for n in range(10)]}, "only 0 obj"),
         ({"images": PHOTOS, "standalone": True}, "--int8 rewrites the detector"),

@@ -6,8 +6,7 @@ from dataclasses import replace
 import onnx
 
 from onnxpost.check.verification.checks import chained, fused, plain, tiled
-from onnxpost.check.verification.checks.interface import check_interface
-from onnxpost.check.verification.checks.provider import check_provider
+from onnxpost.check.verification.checks.provider import check_provider, precision_of
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Verification
 from onnxpost.model.probe import Probe
@@ -26,26 +25,25 @@ def verify_model(
     parts: Parts | None = None,
     provider: Provider | None = None,
 ) -> Verification:
-    """Run the checks that suit a plain, fused or chained model.
+    """Run the checks that suit a plain, fused, tiled or chained model.
 
     `original` watches the tensors that the recipe reads, in the detector before splicing. `parts`
     are a chained model's networks, if they are at hand. A `provider` is compared with the CPU.
     """
-    model = unrounded(model, read_recipe(model))
-    whole = driver = Driver(original, model, read_recipe(model), images, parts)
-    if (recipe := whole.recipe).options.tile:
+    recipe = read_recipe(model)
+    slack = None if provider is None else precision_of(provider)  # a misspelt one ends here
+    whole = driver = Driver(original, unrounded(model, recipe), recipe, images)
+    if recipe.options.tile:
         padded = recipe.replace(options=recipe.options.of_a_tile)
         driver = replace(whole, model=per_tile_model(model), recipe=padded)
-    if driver.recipe.chain:
-        checks = chained.CHECKS
-    else:
-        checks = fused.CHECKS if fused.row_tensors(driver) else plain.CHECKS
     with driver.case("the model"):
-        check_interface(whole)
-        for check in checks:
-            check(driver)
-        for check in tiled.CHECKS if recipe.options.tile else ():
-            check(whole)
-        if provider is not None:
-            check_provider(whole, provider)
+        plain.check_interface(whole)
+        if recipe.chain:
+            chained.check(driver, parts)
+        else:
+            (fused if fused.row_tensors(driver) else plain).check(driver)
+        if recipe.options.tile:
+            tiled.check(whole)
+        if provider and slack:
+            check_provider(whole, provider, slack)
     return driver.report

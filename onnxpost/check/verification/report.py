@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from onnxpost.heads.reproduction import Reproduction
+from onnxpost.reference.arrays import Array
 from onnxpost.utils.text import capped, counted
 
 
@@ -10,44 +11,51 @@ class Fault(Exception):
     """A difference from the reference that rounding does not explain."""
 
 
+@dataclass(kw_only=True)
+class _Agreement:
+    compared: int = 0  # detections
+    box_error: float = 0.0  # the largest, in pixels
+    score_error: float = 0.0
+
+    def add(self, box_errors: Array, score_errors: Array) -> None:
+        """Count detections that agree, given by how much each differs."""
+        self.compared += len(score_errors)
+        self.box_error = float(abs(box_errors).max(initial=self.box_error))
+        self.score_error = float(abs(score_errors).max(initial=self.score_error))
+
+    def _errors(self) -> str:
+        return f"largest error {self.box_error:.1e} px, {self.score_error:.1e} in score"
+
+
 @dataclass
-class OnProvider:
+class OnProvider(_Agreement):
     """How a model did on an execution provider, beside the CPU."""
 
     name: str
     precision: str  # as measured
     detector_nodes: tuple[int, int]  # those that ran there, and all, once they are optimised
     our_nodes: tuple[int, int]
-    compared: int = 0  # detections
-    box_error: float = 0.0
-    score_error: float = 0.0
 
     def placement(self) -> str:
         if not self.our_nodes[1]:
             return f"Upgrade onnxruntime to see which nodes run on {self.name}"
-        detector, ours = (
-            "{} of {}".format(*each) for each in (self.detector_nodes, self.our_nodes)
-        )
-        return f"{self.name} runs {detector} nodes of the detector, and {ours} of onnxpost"
+        shares = "{} of {} nodes of the detector, and {} of {} of onnxpost"
+        return f"{self.name} runs {shares.format(*self.detector_nodes, *self.our_nodes)}"
 
     def __str__(self) -> str:
         return (
             f"Verified on {self.name}: {self.compared:,} detections equal the CPU's within "
-            f"{self.precision} rounding; largest error {self.box_error:.1e} px, "
-            f"{self.score_error:.1e} in score"
+            f"{self.precision} rounding; {self._errors()}"
         )
 
 
 @dataclass
-class Verification:
+class Verification(_Agreement):
     """The result of `verify`. It is true if detections were compared and none was wrong."""
 
-    compared: int = 0  # detections
-    compared_in_images: int = 0  # those of them that came from the user's images
+    compared_in_images: int = 0  # the detections that came from the user's images
     compared_with_old: int = 0  # detections shared with the NMS that the original had
     rounding_differences: int = 0  # images where rounding tipped a threshold or an order
-    box_error: float = 0.0  # the largest, in pixels
-    score_error: float = 0.0
     faults: list[str] = field(default_factory=list)
     provider: OnProvider | None = None
     expected: Reproduction | None = None  # of the owner's own detections, where they were given
@@ -78,7 +86,5 @@ class Verification:
         differences = counted(self.rounding_differences, "rounding difference")
         rounding = f"; {differences}" if self.rounding_differences else ""
         old = f"\nSwap verified: {self.compared_with_old:,} detections equal those of the old NMS"
-        return (
-            f"Verified: {self.compared:,} detections{real} equal the reference's; largest error "
-            f"{self.box_error:.1e} px, {self.score_error:.1e} in score{rounding}"
-        ) + (old if self.compared_with_old else "")
+        agreed = f"{self.compared:,} detections{real} equal the reference's; {self._errors()}"
+        return f"Verified: {agreed}{rounding}{old if self.compared_with_old else ''}"

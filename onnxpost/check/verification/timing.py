@@ -1,7 +1,7 @@
 """Timing a spliced model against the detector as it was exported."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -12,14 +12,14 @@ import onnx
 from onnxpost.check.verification.driver import Driver
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Session
-from onnxpost.model.tiled import per_tile_model
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import FRAME_INPUT
 from onnxpost.spec.recipe import Recipe
 
-_SECONDS, _SECONDS_A_TURN = 1.5, 0.04
-_LEAST_TURNS, _MOST_TURNS = 6, 15
+_SECONDS_A_TURN = 0.04
+# Turns end once there are so many and so many seconds have passed. The first one warms up.
+_ENOUGH = ((15, 0), (7, 1.5), (3, 6))
 _NOISE = 0.03  # two sessions of one model can differ by this much in every turn
+Verdict = Literal["faster", "slower", "within noise"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Timing:
 
     before: float  # the export alone, without any pre- or post-processing
     after: float
-    verdict: Literal["faster", "slower", "within noise"]
+    verdict: Verdict
     input: str  # what the spliced model was given
 
     @classmethod
@@ -38,9 +38,8 @@ class Timing:
         ratios, spare = np.sort(after / before), len(turns) // 7
         faster, slower = ratios[-1 - spare] < 1 - _NOISE, ratios[spare] > 1 + _NOISE
         first, second = (1000 * np.median(turns, 0)).tolist()
-        return cls(
-            first, second, "faster" if faster else "slower" if slower else "within noise", input
-        )
+        verdict: Verdict = "faster" if faster else "slower" if slower else "within noise"
+        return cls(first, second, verdict, input)
 
     def __str__(self) -> str:
         change = f"{self.after / self.before:.2f} of the time"
@@ -57,38 +56,29 @@ def time_models(exported: Probe, detector: Probe, model: onnx.ModelProto, recipe
 
     `detector` is the one inside that model, which may have been resized.
     """
-    of_a_tile = recipe.replace(options=recipe.options.of_a_tile)
-    driver, given = Driver(detector, per_tile_model(model), of_a_tile), "its input"
-    if detector.image:
-        # A fused model's work depends on what it sees, so noise would not do.
-        frame = generate_scene(0, 640).image[140:500].repeat(3, 0).repeat(3, 1)
-        feeds = driver.on_image(frame).feeds
-        if recipe.options.preprocess:
-            given = "a {1}×{0} frame".format(*recipe.options.frame or frame.shape)
-        if recipe.options.tile:
-            feeds = feeds | {FRAME_INPUT: driver.frames_of(frame, recipe.options.camera)}
-    else:
-        feeds = driver.noise[0].feeds
+    driver, given = Driver(detector, model, recipe), "its input"
+    # A fused model's work depends on what it sees, so noise would not do.
+    frame = generate_scene(0, 640).image[140:500].repeat(3, 0).repeat(3, 1)
+    feeds = driver.feeds_for(frame) if detector.image else driver.noise[0].feeds
+    if recipe.options.preprocess:
+        given = "a {1}×{0} frame".format(*recipe.options.frame or frame.shape)
     before = partial(Session(exported.model, threads=1), exported.samples[0].feeds)
     after = partial(Session(model, threads=1), feeds)
-    return in_turns(before, after, given, (_images(exported), _images(detector)))
+    images = [probe.image.least_batch if probe.image else 1 for probe in (exported, detector)]
+    return in_turns(before, after, given, images)
 
 
 def in_turns(
     before: Callable[[], object],
     after: Callable[[], object],
     given: str,
-    images: tuple[int, int] = (1, 1),
+    images: Sequence[int] = (1, 1),
 ) -> Timing:
     """Time two runs in turns, which take so many `images` each."""
-    turns, end = list[list[float]](), time.perf_counter() + _SECONDS
-    while len(turns) <= _LEAST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+    turns, start = list[list[float]](), time.perf_counter()
+    while all(len(turns) < n or time.perf_counter() < start + seconds for n, seconds in _ENOUGH):
         turns.append([_seconds(before) / images[0], _seconds(after) / images[1]])
-    return Timing.of(turns[1:], given)  # the first turn warms up
-
-
-def _images(probe: Probe) -> int:
-    return probe.image.least_batch if probe.image else 1
+    return Timing.of(turns[1:], given)
 
 
 def _seconds(run: Callable[[], object]) -> float:

@@ -3,17 +3,30 @@
 import numpy as np
 
 from onnxpost.reference.arrays import Array
+from onnxpost.spec.options import Options
 
-IOU_SLACK = 1e-4
-ROTATED_IOU_SLACK = 5e-4  # its square root magnifies rounding near 1
 SIDE_SLACK = 5e-4  # pixels, in a side of a proposal
 PROPOSAL_SLACK = 2e-5  # of the image's longer side, in a corner of a proposal
-GREY_LEVEL_SLACK = 0.2  # in a prepared pixel: Resize finds its sampling positions in float32
-MEAN_SLACK = 0.5  # in a mean of pixels, which is rounded to a byte
-YUV_MEAN_SLACK = 1.65  # the same once converted: blue is up to 1.164 Y + 2.112 U
 FEATURE_SLACK = 1e-3  # of the largest pooled feature
 MASK_LOGIT_SLACK = 1e-3  # of a mask's largest logit; a pixel nearer to 0 may go either way
 MASK_PROBABILITY_SLACK = 2e-3  # likewise, around the threshold of a pasted mask
+_GREY_LEVEL_SLACK = 0.2  # in a prepared pixel: Resize finds its sampling positions in float32
+_BYTE_SLACK = 0.5  # in whatever is rounded to a byte
+_YUV_BYTE_SLACK = 1.65  # the same once converted: blue is up to 1.164 Y + 2.112 U
+
+
+def pixel_slack(prepared: Array, options: Options, is_averaged: bool) -> Array:
+    """Means of pixels are bytes, and half-precision and integer pixels may go either way."""
+    is_yuv = options.camera.is_yuv
+    levels = _GREY_LEVEL_SLACK + is_averaged * (_YUV_BYTE_SLACK if is_yuv else _BYTE_SLACK)
+    levels += (options.feeds_bytes or is_yuv) * _BYTE_SLACK
+    step = np.spacing(abs(prepared)) if prepared.dtype.kind == "f" else 1
+    return np.asarray(levels / min(options.std) + step)
+
+
+def iou_slack(boxes: Array) -> float:
+    """The square root in the overlap of rotated boxes magnifies rounding near 1."""
+    return 5e-4 if boxes.shape[-1] == 5 else 1e-4
 
 
 def score_slack(scores: Array) -> Array:

@@ -9,6 +9,7 @@ import pytest
 import onnxpost
 from compatibility import detectors
 from onnxpost import OnnxpostError, Options, Result
+from onnxpost.check.verification.checks import provider as provider_check
 from onnxpost.check.verification.checks.provider import FLOAT16, FLOAT32, compare_results
 from onnxpost.check.verification.report import Fault, OnProvider
 from tests.support.helpers import floats
@@ -68,6 +69,23 @@ def test_the_cpu_is_a_provider_too():
     assert report.ok
     assert (report.provider.precision, report.provider.box_error) == ("float32", 0)
     assert report.provider.detector_nodes[0] == report.provider.detector_nodes[1] > 20
+
+
+def test_a_full_frame_follows_the_empty_one(monkeypatch):
+    class Stale(provider_check.Session):
+        """From its third run on, the whole model on the provider loses every detection."""
+
+        def __init__(self, model, providers=None):
+            super().__init__(model, providers=providers)
+            self.sound_runs = 2 if providers and model == spliced else 99
+
+        def __call__(self, feeds):
+            found, self.sound_runs = super().__call__(feeds), self.sound_runs - 1
+            return found if self.sound_runs >= 0 else found | {"count": found["count"] * 0}
+
+    spliced = onnxpost.attach(DETECTOR, verify=False)
+    monkeypatch.setattr(provider_check, "Session", Stale)
+    assert "is missing" in str(onnxpost.verify(DETECTOR, spliced, provider="cpu"))
 
 
 def test_a_provider_that_takes_no_node_is_an_error(cli, tmp_path):

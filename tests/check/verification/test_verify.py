@@ -8,20 +8,25 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError, reference
-from onnxpost.check.verification.compare.detections import compare
-from onnxpost.check.verification.compare.outputs import _told_apart_by_keypoints
-from onnxpost.check.verification.compare.rounding import Fault
-from onnxpost.check.verification.report import Verification
+from onnxpost.check.verification import verify_model
+from onnxpost.check.verification.compare.outputs import _told_apart_by_keypoints, compare, unpadded
+from onnxpost.check.verification.compare.rounding import Decoded
+from onnxpost.check.verification.report import Fault, Verification
 from onnxpost.graphs import detections
 from onnxpost.graphs.suppression import hard
+from onnxpost.model.runtime import Session
 from onnxpost.model.structure import all_nodes, metadata_of, rename
 from onnxpost.reference.suppression.candidates import Pairs
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
+from onnxpost.workflows.attach import attach_and_report
+from tests.rewrite.restoring.forms import KNOWN, bare
+from tests.support.fusable import however_small  # noqa: F401
 from tests.support.helpers import KINDS, SHAPES, boxes_detector, floats, passthrough
 from tests.support.networks import fitted, network
 
@@ -134,6 +139,43 @@ def test_a_changed_weight_fails():
     assert "right original" in str(onnxpost.verify(SHAPES, model))
 
 
+def test_a_float16_detector_behind_frames_of_one_size_passes():
+    half, photo = convert_float_to_float16(bare()), generate_scene(0).image
+    model = onnxpost.attach(half, frame=(150, 200), verify=False, **KNOWN)
+    report = onnxpost.verify(half, model, [photo])
+    assert report.ok, report
+    assert report.compared_in_images
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        ({}, 1),
+        ({"preprocess": True}, 2),
+        ({"tile": 128}, 3),
+        ({"fuse": True, "preprocess": True}, 6),
+    ],
+    ids=str,
+)
+def test_the_network_runs_seldom(options, runs, monkeypatch):
+    """A large detector takes seconds for each run."""
+    attached = attach_and_report(detector := bare(), verify=False, **KNOWN, **options)
+    first, load, run, seen = detector.graph.node[0].name, Session.__init__, Session.__call__, []
+
+    def loading(session, model, **settings):
+        load(session, model, **settings)
+        session.is_whole = any(node.name == first for node in all_nodes(model))
+
+    def running(session, feeds):
+        seen.append(getattr(session, "is_whole", True))
+        return run(session, feeds)
+
+    monkeypatch.setattr(Session, "__init__", loading)
+    monkeypatch.setattr(Session, "__call__", running)
+    assert verify_model(attached.prepared.detector.probe, attached.model)
+    assert sum(seen) == runs
+
+
 def test_images_are_counted_apart():
     report = onnxpost.verify(SHAPES, onnxpost.attach(SHAPES), [generate_scene(0).image])
     assert report.ok
@@ -177,8 +219,8 @@ SCORES = floats([[[0.9], [0.8], [0.7], [0.3]]])
 
 def judge(built, claimed, scores=SCORES, seen=SCORES, exact=False):
     report = Verification()
-    answer = reference.nms(BOXES, seen, **claimed | built)
-    compare(answer, BOXES, scores, Options(**claimed), report, exact)
+    (answer,) = unpadded(reference.nms(BOXES, seen, **claimed | built), 1, Options(), {})
+    compare(answer, Decoded(BOXES[0], scores[0], BOXES[0]), Options(**claimed), report, exact)
     return report
 
 
@@ -245,9 +287,8 @@ def test_keypoints_tell_apart_boxes_that_a_frame_clips_alike():
         np.arange(6.0).reshape(3, 1, 2),
         Pairs(np.array([0]), np.array([0]), scores[0]),
     )
-    meant = [
-        _told_apart_by_keypoints(kept, keypoints[[n]], boxes, scores, keypoints) for n in (1, 2)
-    ]
+    decoded = Decoded(boxes, scores, boxes)
+    meant = [_told_apart_by_keypoints(kept, keypoints[[n]], decoded, keypoints) for n in (1, 2)]
     assert meant[0].anchors == [1]
     assert meant[1].anchors != [2]  # which has another box
 

@@ -1,1 +1,1 @@
-"""The checks for each type of model. Each is a function that takes a `Driver`."""
+"""The checks for each type of model."""

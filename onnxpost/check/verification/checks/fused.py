@@ -5,23 +5,24 @@ them. Instead, its rows are compared with the original's tensors at every anchor
 detections with the reference's at thresholds so low that the detector finds some.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
+import onnx
 from onnx import numpy_helper
 
+from onnxpost.check.verification import overrides
 from onnxpost.check.verification.checks.plain import check_whole_model
 from onnxpost.check.verification.compare.outputs import compare_outputs
 from onnxpost.check.verification.driver import Driver, Run
-from onnxpost.check.verification.overrides import (
-    expose,
-    override_input,
-    tagged_nodes,
-    with_overrides,
-)
+from onnxpost.check.verification.overrides import override_input, tagged_nodes, with_overrides
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.tolerances import network_slack
+from onnxpost.model.interface import threshold_feeds
 from onnxpost.model.runtime import Session, Tensors
+from onnxpost.model.structure import downstream, extract, part_after, upstream
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode.coders import decode
 from onnxpost.reference.decode.tables import as_table
@@ -43,18 +44,30 @@ def row_tensors(driver: Driver) -> dict[str, str]:
     }
 
 
-def check_constants(driver: Driver) -> None:
+def check(driver: Driver) -> None:
+    recipe = driver.recipe
+    driver.require_tensors(map(recipe.spliced_name, recipe.outputs - row_tensors(driver).keys()))
+    _check_constants(driver)
+    tail, runs = _after_backbone(driver)
+    _check_rows(driver, tail, [run for run in runs if not run.is_borrowed])
+    _check_lowered_thresholds(driver, tail, runs)
+    check_whole_model(driver)
+
+
+def _constants(recipe: Recipe) -> Tensors:
+    """By their tags, the constants that choose candidates. A class with no threshold has -1."""
+    options, labels = recipe.options, range(recipe.head.width("classes"))
+    own = [dict(options.class_score).get(label, -1) for label in labels]
+    numbers = {"score": options.score, "class_score": own, "min_size": options.min_size}
+    wanted = np.isin(labels, options.classes or labels)
+    return {tag: np.array(each, np.float32) for tag, each in numbers.items()} | {"classes": wanted}
+
+
+def _check_constants(driver: Driver) -> None:
     """The thresholds and classes are the recipe's. The other checks override them."""
     recipe, options = driver.recipe, driver.recipe.options
-    driver.require_tensors(map(recipe.spliced_name, recipe.outputs - row_tensors(driver).keys()))
-    wanted = np.isin(range(recipe.head.width("classes")), options.classes or ())
     defaults = {tensor.name: tensor for tensor in driver.model.graph.initializer}
-    constants = {
-        "classes": wanted,
-        "class_score": _own_scores(recipe),
-        "min_size": options.min_size,
-    }
-    for name, value in (options.thresholds | constants).items():
+    for name, value in (_constants(recipe) | options.thresholds).items():
         nodes = tagged_nodes(driver.model, recipe, name)
         stored = [node.attribute[0].t for node in nodes if node.op_type == "Constant"]
         if options.tunable and TUNABLE_INPUTS.get(name) in defaults:
@@ -64,51 +77,63 @@ def check_constants(driver: Driver) -> None:
                 raise Fault(f"its {name} is {array}, not {value} as the recipe says")
 
 
-def check_rows(driver: Driver) -> None:
+def _after_backbone(driver: Driver) -> tuple[onnx.ModelProto, list[Run]]:
+    """The part of the model that overrides can change, and the generated runs with its feeds.
+
+    So the backbone runs only once on each input.
+    """
+    graph, runs = driver.model.graph, list[Run]()
+    tagged = [name for names in (driver.recipe.tags or {}).values() for name in names]
+    fixed = downstream(graph, driver.renamed(driver.original.samples[0].feeds))
+    fixed -= {value.name for value in graph.input}
+    fixed -= downstream(graph, [*tagged, *TUNABLE_INPUTS.values()])
+    cuts = sorted(fixed & upstream(graph, [value.name for value in graph.output], fixed))
+    backbone, seen = Session(extract(driver.model, cuts)), Tensors()
+    for run in driver.generated:
+        seen = seen if run.is_borrowed else backbone(run.feeds)
+        runs.append(replace(run, feeds=run.feeds | seen))
+    return part_after(driver.model, {name: array.dtype for name, array in seen.items()}), runs
+
+
+def _check_rows(driver: Driver, tail: onnx.ModelProto, runs: Sequence[Run]) -> None:
     """For any anchors that we choose, the model computes the rows of the original's tensors."""
     recipe, head, rows = driver.recipe, driver.recipe.head, row_tensors(driver)
     levels = {ANCHORS.format(i): level for i, level in enumerate(head.by_level(recipe.outputs))}
-    model = with_overrides(driver.model, recipe, dict.fromkeys(levels, np.int64) | {FEW: np.bool_})
-    expose(model, list(rows.values()))
+    model = with_overrides(tail, recipe, dict.fromkeys(levels, np.int64) | {FEW: np.bool_})
+    overrides.expose(model, list(rows.values()))
     session, rng = Session(model), np.random.default_rng(0)
-    for run in driver.generated:
-        for share in (1, _SCATTERED_SHARE):
-            feeds, expected = dict(run.feeds), dict[str, tuple[Array, Array]]()
-            for tag, level in levels.items():
-                tables = {n: as_table(run.tensors[n], t.axes, head.row_width(t)) for t, n in level}
-                count = tables[level[0][1]].shape[1]
-                chosen = np.sort(rng.permutation(count)[: int(np.ceil(count * share))])
-                feeds[override_input(tag)] = chosen
-                expected |= {name: (table, chosen) for name, table in tables.items()}
-            for path, forcing in _paths(driver).items():
-                with driver.case(f"the rows of the candidates ({path})"):
-                    for name, found in zip(rows, session(feeds | forcing).values(), strict=True):
-                        _compare_rows(name, found, *expected[name])
+    for run, share in product(runs, (1, _SCATTERED_SHARE)):
+        feeds, expected = dict(run.feeds), dict[str, tuple[Array, Array]]()
+        for tag, level in levels.items():
+            tables = {n: as_table(run.tensors[n], t.axes, head.row_width(t)) for t, n in level}
+            count = tables[level[0][1]].shape[1]
+            chosen = np.sort(rng.permutation(count)[: int(np.ceil(count * share))])
+            feeds[override_input(tag)] = chosen
+            expected |= {name: (table, chosen) for name, table in tables.items()}
+        for path, forcing in _paths(driver):
+            with driver.case(f"the rows of the candidates ({path})"):
+                for name, found in zip(rows, session(feeds | forcing).values(), strict=True):
+                    _compare_rows(name, found, *expected[name])
 
 
-def check_lowered_thresholds(driver: Driver) -> None:
-    """The whole model agrees, reporting every class, at thresholds that the best anchors pass."""
-    recipe, types = driver.recipe, {"score": np.float32, "classes": np.bool_, FEW: np.bool_}
-    types |= {"class_score": np.float32, "min_size": np.float32}
-    session = Session(with_overrides(driver.model, recipe, types))
-    *_, (options, fed) = driver.settings()
-    fed[override_input("classes")] = np.ones(recipe.head.width("classes"), bool)
-    for run in driver.generated:
-        for tried in _lowered(recipe.replace(options=options), run):
-            score = np.float32(tried.options.score)
-            fed[override_input("score")] = fed[TUNABLE_INPUTS["score"]] = np.array(score)
-            fed[override_input("class_score")] = _own_scores(tried)
-            fed[override_input("min_size")] = np.array(tried.options.min_size, np.float32)
-            for path, forcing in _paths(driver).items():
-                with driver.case(f"at score {score:.3g} ({path})"):
-                    compare_outputs(session(run.feeds | fed | forcing), run, tried, driver.report)
+def _check_lowered_thresholds(driver: Driver, tail: onnx.ModelProto, runs: Sequence[Run]) -> None:
+    """The detections agree, in every class, at thresholds that the best anchors pass."""
+    *_, (recipe, _) = driver.settings()
+    types = {tag: array.dtype for tag, array in _constants(recipe).items()}
+    session = Session(with_overrides(tail, recipe, types | {FEW: np.dtype(bool)}))
+    for run in runs:
+        for tried in _lowered(recipe, run):
+            fed = {override_input(tag): array for tag, array in _constants(tried).items()}
+            fed = run.feeds | threshold_feeds(tried.options) | fed
+            for path, forcing in _paths(driver):
+                with driver.case(f"at score {tried.options.score:.3g} ({path})"):
+                    compare_outputs(session(fed | forcing), run, tried, driver.report)
 
 
-def _paths(driver: Driver) -> dict[str, Tensors]:
+def _paths(driver: Driver) -> list[tuple[str, Tensors]]:
     """The feeds that force each way of computing a convolution: on patches, or on the whole map."""
-    branches = tagged_nodes(driver.model, driver.recipe, FEW)
-    names = ("patches", "dense") if branches else ("fused",)
-    return {name: {override_input(FEW): np.array([name != "dense"])} for name in names}
+    names = ("patches", "dense") if tagged_nodes(driver.model, driver.recipe, FEW) else ("fused",)
+    return [(name, {override_input(FEW): np.array([name != "dense"])}) for name in names]
 
 
 def _compare_rows(name: str, found: Array, table: Array, anchors: Array) -> None:
@@ -125,17 +150,11 @@ def _compare_rows(name: str, found: Array, table: Array, anchors: Array) -> None
         )
 
 
-def _own_scores(recipe: Recipe) -> Array:
-    """Each class's own threshold, or -1."""
-    own = dict(recipe.options.class_score)
-    return np.array([own.get(label, -1) for label in range(recipe.head.width("classes"))], "f")
-
-
 def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
     """The recipe with thresholds, and a least size, that some of the best anchors pass."""
     options, tensors = recipe.options, [run.tensors[name] for name in recipe.outputs]
     boxes, scores = decode(recipe.head, tensors, run.size)
-    boxes = (run.placement.boxes_to_frame(boxes) if run.placement else boxes).reshape(-1, 4)
+    boxes = (run.placement.boxes_to_frame(boxes) if options.preprocess else boxes).reshape(-1, 4)
     best = np.nan_to_num(scores).max(2).ravel()
     for count in _CANDIDATES:
         chosen = np.argsort(-best)[:count]
@@ -146,6 +165,3 @@ def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
         least = float(np.median(sides)) * 0.99 if options.min_size else 0
         changed = options.replace(score=score, classes=None, class_score=own, min_size=least)
         yield recipe.replace(options=changed)
-
-
-CHECKS = [check_constants, check_rows, check_lowered_thresholds, check_whole_model]

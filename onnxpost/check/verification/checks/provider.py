@@ -1,18 +1,21 @@
 """The check of a model on another execution provider, against the same model on the CPU."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from onnxpost.check.verification.checks.plain import with_objects
+from onnxpost.check.verification.compare.rounding import describe
 from onnxpost.check.verification.driver import Driver
 from onnxpost.check.verification.report import Fault, OnProvider
 from onnxpost.check.verification.synthetic.cases import synthetic_cases
-from onnxpost.check.verification.synthetic.encode import encode_objects
 from onnxpost.graphs import Graph
+from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.inference.layouts import to_padded
 from onnxpost.inference.result import Result
 from onnxpost.model.runtime import IdleProvider, Provider, Session, Tensors
@@ -22,7 +25,7 @@ from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.reference.suppression.candidates import thresholds
 from onnxpost.scenes import generate_scene
-from onnxpost.spec.options import FRAME_INPUT, Options
+from onnxpost.spec.options import Options
 from onnxpost.utils.images import readable_images
 
 
@@ -36,31 +39,28 @@ class Slack(NamedTuple):
 
 FLOAT32, FLOAT16 = Slack("float32", 2e-3, 1e-5), Slack("float16", 0.04, 2e-3)
 INT8 = Slack("int8", 0.1, 2e-3)  # providers round quantised sums in their own ways
+Inputs = Iterable[tuple[str, Tensors]]  # feeds, each with a title
 
 
-def check_provider(driver: Driver, provider: Provider) -> None:
+def check_provider(driver: Driver, provider: Provider, slack: Slack) -> None:
     """On full and empty frames and on the user's photos, the provider finds what the CPU finds."""
-    session = Session(driver.model, providers=[provider])
+    session, options = Session(driver.model, providers=[provider]), driver.recipe.options
     nodes = Counter((is_ours(name), ep == session.provider) for name, ep in session.nodes().items())
     is_int8 = any("QuantizeLinear" in node.op_type for node in all_nodes(driver.model))
-    slack = _precision(provider)
     counts = [(nodes[ours, True], nodes[ours, True] + nodes[ours, False]) for ours in (False, True)]
     report = OnProvider(session.provider, (INT8 if is_int8 else slack).name, counts[0], counts[1])
     driver.report.provider = report
 
-    def compare(
-        model: onnx.ModelProto, there: Session, inputs: dict[str, Tensors], slack: Slack
-    ) -> None:
+    def compare(model: onnx.ModelProto, there: Session, inputs: Inputs, slack: Slack) -> None:
         here = Session(model)
-        for title, feeds in inputs.items():
+        for title, feeds in inputs:
             with driver.case(f"on {report.name}, {title}"):
                 cpu, other = (to_padded(each(feeds), driver.recipe) for each in (here, there))
                 for image in range(len(cpu["count"])):
                     pair = Result.of(cpu, image), Result.of(other, image)
-                    compare_results(*pair, driver.recipe.options, slack, report)
+                    compare_results(*pair, options, slack, report)
 
-    compare(driver.model, session, dict(_frames(driver)), INT8 if is_int8 else slack)
-    options = driver.recipe.options
+    compare(driver.model, session, _frames(driver), INT8 if is_int8 else slack)
     if not (options.fuse or options.tile or driver.recipe.chain):
         part, inputs = _with_synthetic_outputs(driver)
         try:
@@ -71,13 +71,11 @@ def check_provider(driver: Driver, provider: Provider) -> None:
         raise Fault(f"there were no detections to compare on {report.name}: give photos")
 
 
-def _precision(provider: Provider) -> Slack:
+def precision_of(provider: Provider) -> Slack:
     """Measured on one convolution, since a provider may compute float32 tensors in fewer bits."""
     graph, x = Graph(), np.random.default_rng(0).uniform(1, 2, (1, 32, 8, 8)).astype(np.float32)
-    graph.output(
-        "y",
-        graph.op("Conv", graph.input("x", x.shape), graph.constant(np.eye(32)[..., None, None])),
-    )
+    identity = graph.constant(np.eye(32)[..., None, None])
+    graph.output("y", graph.op("Conv", graph.input("x", x.shape), identity))
     try:
         error = abs(Session(graph.to_model(), providers=[provider])({"x": x})["y"] - x).max()
     except IdleProvider:
@@ -85,38 +83,26 @@ def _precision(provider: Provider) -> Slack:
     return FLOAT32 if error < 1e-5 else FLOAT16
 
 
-def _frames(driver: Driver) -> Iterator[tuple[str, Tensors]]:
+def _frames(driver: Driver) -> Inputs:
     """The empty frame lies between full ones, since a provider may keep state between runs."""
-    options, scene = driver.recipe.options, generate_scene(0, 320).image
     if driver.original.image is None:
-        yield "noise", driver.noise[0].feeds
-        return
-    pictures = [("a generated image", scene), ("an empty frame", np.full_like(scene, 114))]
-    for title, rgb in (*pictures, *readable_images(driver.images), pictures[0]):
-        if options.tile:
-            frames = {FRAME_INPUT: driver.frames_of(rgb, options.camera)}
-            yield title, driver.original.samples[0].feeds | next(driver.settings())[1] | frames
-        else:
-            yield title, driver.on_image(rgb).feeds
+        return [("noise", driver.noise[0].feeds)]
+    scene = "a generated image", generate_scene(0, 320).image
+    empty = "an empty frame", np.full_like(scene[1], 114)
+    pictures = chain([scene, empty], readable_images(driver.images), [scene])
+    return ((title, driver.feeds_for(rgb)) for title, rgb in pictures)
 
 
-def _with_synthetic_outputs(driver: Driver) -> tuple[onnx.ModelProto, dict[str, Tensors]]:
+def _with_synthetic_outputs(driver: Driver) -> tuple[onnx.ModelProto, Inputs]:
     """Our nodes alone, and objects to feed them: the detector may find none in any picture."""
-    recipe, run = driver.recipe, driver.noise[0]
-    head, like = recipe.head, [run.tensors[name] for name in recipe.outputs]
-    cases = synthetic_cases(
-        recipe.options, head.width("classes"), run.size, placement=run.placement
-    )
-    batch, inputs = len(like[0]) if "B" in head.tensors[0].axes else 1, {}
-    for title in ("a crowd", "no objects", "objects across the edges"):
-        encoded = encode_objects(head, like, [cases[title]] * batch, run.size)
-        tensors = driver.renamed(driver.stored(dict(zip(recipe.outputs, encoded, strict=True))))
-        inputs[title] = run.feeds | tensors
-    cuts = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in tensors.items()
-    ]
-    return extract(driver.model, [value.name for value in driver.model.graph.output], cuts), inputs
+    recipe, run, classes = driver.recipe, driver.noise[0], driver.recipe.head.width("classes")
+    titles = "a crowd", "no objects", "objects across the edges"
+    cases = synthetic_cases(recipe.options, classes, run.size, placement=run.placement)
+    runs = {title: with_objects(driver, run, [cases[title]]) for title in titles}
+    heads = driver.renamed(runs[titles[0]].tensors).items()
+    cuts = [helper.make_value_info(name, tensor_type(x.dtype, x.shape)) for name, x in heads]
+    part = extract(driver.model, [value.name for value in driver.model.graph.output], cuts)
+    return part, [(title, each.feeds) for title, each in runs.items()]
 
 
 def compare_results(
@@ -132,34 +118,19 @@ def compare_results(
     for own, theirs in sorted(np.argwhere(fits).tolist(), key=lambda pair: gaps[*pair]):
         if unpaired[0][own] and unpaired[1][theirs]:
             unpaired[0][own] = unpaired[1][theirs] = False
-            report.compared += 1
-            report.box_error = max(report.box_error, float(gaps[own, theirs]))
-            report.score_error = max(
-                report.score_error, float(abs(cpu.scores[own] - other.scores[theirs]))
-            )
+            report.add(gaps[own, [theirs]], cpu.scores[[own]] - other.scores[theirs])
             if gaps[own, theirs] == gaps[own].min():  # else it may come from another anchor
                 _compare_extras(cpu, own, other, theirs, room[own], slack)
-    if not (unexplained := _unexplained((cpu, other), unpaired, options, slack)).any():
-        return
-    row = int(unexplained.argmax())
-    found, row, what = (
-        (cpu, row, "is missing") if row < len(cpu) else (other, row - len(cpu), "is extra")
-    )
-    raise Fault(
-        f"class {found.labels[row]} at {found.boxes[row].astype(float).round(1).tolist()} scoring "
-        f"{found.scores[row]:.3f} {what} (it has {len(other)} detections, the CPU {len(cpu)})"
-    )
+    _explain((cpu, other), np.concatenate(unpaired), options, slack)
 
 
-def _unexplained(
-    sides: tuple[Result, Result], unpaired: list[Array], options: Options, slack: Slack
-) -> Array:
-    """For the detections of both sides in turn: whether one lacks a partner and an explanation."""
+def _explain(sides: tuple[Result, Result], alone: Array, options: Options, slack: Slack) -> None:
+    """`alone` says which detections have no partner, first on the CPU and then on the provider."""
     boxes, scores, labels = (
         np.concatenate([getattr(side, name) for side in sides])
         for name in ("boxes", "scores", "labels")
     )
-    alone, is_cpu = np.concatenate(unpaired), np.arange(len(scores)) < len(sides[0])
+    is_cpu = np.arange(len(scores)) < len(sides[0])
     floor = max([side.scores.min() for side in sides if len(side) == options.max_det], default=0)
     overlaps = iou(boxes, boxes, options.plus_one) * (is_cpu[:, None] != is_cpu)
     compete = (overlaps > 0) & (options.agnostic | (labels[:, None] == labels))
@@ -172,7 +143,10 @@ def _unexplained(
     tipped |= (rivals & alone).any(1)
     # A box that only one side has also changes the fate of the weaker ones that it overlaps.
     weaker = compete & (scores[:, None] <= scores + slack.score)
-    return alone & ~tipped & ~(weaker & alone & tipped).any(1)
+    for row in np.flatnonzero(alone & ~tipped & ~(weaker & alone & tipped).any(1)):
+        what = f"{describe(boxes[row], scores[row], labels[row])} is"
+        counts = f"it has {len(sides[1])} detections, the CPU {len(sides[0])}"
+        raise Fault(f"{what} {'missing' if is_cpu[row] else 'extra'} ({counts})")
 
 
 def _compare_extras(

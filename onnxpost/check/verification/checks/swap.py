@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from onnxpost.check.verification.report import Verification
-from onnxpost.check.verification.tolerances import IOU_SLACK, ROTATED_IOU_SLACK
+from onnxpost.check.verification.tolerances import iou_slack
 from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
 from onnxpost.reference.geometry.boxes import convert_boxes
 from onnxpost.reference.suppression.candidates import Pairs, select, shorter_sides
@@ -30,8 +31,9 @@ def check_swap(
     """
     if not (swap := restored.swap) or swap.settings.polygons:
         return
-
-    def check(title: str, seen: Sighting) -> None:
+    scenes = (("a generated image", swap.run(anchors=n)) for n in (None, COMPETING_ANCHORS))
+    photos = ((title, swap.run(rgb)) for title, rgb in readable_images(images))
+    for title, seen in chain(scenes, photos):
         try:
             report.compared_with_old += _count_equal(swap, seen)
         except Unreadable as difference:
@@ -40,11 +42,6 @@ def check_swap(
                 f"thresholds, so it was not understood: {difference}. Name the boxes and scores "
                 "before it with --outputs"
             )
-
-    for anchors in (None, COMPETING_ANCHORS):
-        check("a generated image", swap.run(anchors=anchors))
-    for title, rgb in readable_images(images):
-        check(title, swap.run(rgb))
 
 
 def _count_equal(swap: Swap, seen: Sighting) -> int:
@@ -83,7 +80,7 @@ def _reference_picks(swap: Swap, seen: Sighting, theirs: Pairs) -> Pairs:
     # A box that was moved far by its class has coarser corners in float32.
     offsets = np.float32(found.labels * settings.offsets * _LARGEST_CLASS_OFFSET)
     slack = 4 * np.spacing(offsets) / shorter_sides(boxes[found.anchors], options).clip(1e-3)
-    slack += ROTATED_IOU_SLACK if settings.rotated else IOU_SLACK
+    slack += iou_slack(boxes)
     limits = (options.iou + sides[found.anchors, found.labels] * slack).clip(0)
     alive, kept, counts = np.ones(len(limits), bool), list[int](), Counter[int]()
     for index, label in enumerate(found.labels.tolist()):

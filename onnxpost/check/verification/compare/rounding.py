@@ -11,13 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxpost.check.verification.report import Fault
-from onnxpost.check.verification.tolerances import (
-    IOU_SLACK,
-    ROTATED_IOU_SLACK,
-    box_slack,
-    boxes_agree,
-    score_slack,
-)
+from onnxpost.check.verification.tolerances import box_slack, boxes_agree, iou_slack, score_slack
+from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.suppression.candidates import (
     Pairs,
@@ -32,24 +27,16 @@ from onnxpost.reference.suppression.weightings import weights
 from onnxpost.spec.options import Options
 
 
-class Answer(NamedTuple):
-    """A model's detections in one image."""
-
-    boxes: Array
-    scores: Array
-    labels: Array
-
-
 class Decoded(NamedTuple):
     """What the reference decoded in one image."""
 
     boxes: Array  # [N, 4 or 5], between which overlaps are measured
-    shown: Array  # the same boxes as the model reports them
     scores: Array  # [N, C]
-    levels: Array | None  # [N]
+    shown: Array  # the boxes as the model reports them
+    levels: Array | None = None  # [N], for a cap that counts by level
 
 
-def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> Pairs:
+def replay(answer: Tensors, decoded: Decoded, options: Options, exact: bool) -> Pairs:
     """The candidates that `answer` stands for, with the nearest scores that the rules allow.
 
     With `exact`, the model has the very scores that we have, so only overlaps are rounded.
@@ -58,7 +45,7 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
     found, sure = _candidates(decoded, options, exact)
     low, high = found.scores.copy(), found.scores.copy()
     if options.nms_kind.algorithm == "matrix":
-        worst = answer.scores[-1] if len(answer.scores) == options.max_det else 0
+        worst = answer["scores"][-1] if len(answer["scores"]) == options.max_det else 0
         contend = found.scores + score_slack(found.scores) >= worst
         found, sure = found.at(contend), sure[contend]
         low, high = _matrix_intervals(decoded.boxes, found, sure, options, exact)
@@ -68,16 +55,17 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
     def slack() -> Array:
         return score_slack(high) * (not exact or high != found.scores)
 
-    def describe(index: int) -> str:
-        return _describe(boxes[found.anchors[index]], low[index], found.labels[index])
+    def candidate(index: int) -> str:
+        return describe(boxes[found.anchors[index]], low[index], found.labels[index])
 
-    for row, (box, score, label) in enumerate(zip(*answer, strict=True)):
+    rows = zip(answer["boxes"], answer["scores"], answer["labels"], strict=True)
+    for row, (box, score, label) in enumerate(rows):
         nearest = high if options.nms_kind.is_hard else score.clip(low, high)
         fits = (found.labels == label) & (abs(score - nearest) <= score_slack(high))
         fits &= (high > 0) & (high + slack() > threshold) & (score > threshold)
         fits[fits] = boxes_agree(box, boxes[found.anchors[fits]])
         if not fits.any():
-            raise Fault(f"row {row}, {_describe(box, score, label)}, should not be there")
+            raise Fault(f"row {row}, {describe(box, score, label)}, should not be there")
         distances = abs(boxes[found.anchors[fits]] - box).max(1) + abs(nearest[fits] - score)
         pick = int(np.flatnonzero(fits)[distances.argmin()])
         alive = sure & (low - slack() > threshold)
@@ -85,7 +73,7 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
         if exact and high[pick] == found.scores[pick]:
             better[:pick] |= (alive & (low == found.scores) & (low == high[pick]))[:pick]
         if better.any():
-            raise Fault(f"row {row} should be {describe(int((low * better).argmax()))}")
+            raise Fault(f"row {row} should be {candidate(int((low * better).argmax()))}")
         picks.append(pick)
         allowed.append(nearest[pick])
         if options.nms_kind.algorithm != "matrix":
@@ -96,7 +84,7 @@ def replay(answer: Answer, decoded: Decoded, options: Options, exact: bool) -> P
 
     missed = sure & (low - slack() > threshold)
     if len(picks) < options.max_det and missed.any():
-        raise Fault(f"{describe(int((low * missed).argmax()))} is missing")
+        raise Fault(f"{candidate(int((low * missed).argmax()))} is missing")
     return found.at(np.array(picks, int))._replace(scores=np.array(allowed, np.float32))
 
 
@@ -104,7 +92,7 @@ def _overlap_interval(
     pick: int, boxes: Array, found: Pairs, options: Options
 ) -> tuple[Array, Array]:
     overlaps = overlaps_with(pick, boxes, found, options)
-    slack = (ROTATED_IOU_SLACK if boxes.shape[1] == 5 else IOU_SLACK) * (overlaps > 0)
+    slack = iou_slack(boxes) * (overlaps > 0)
     return (overlaps - slack).clip(0, 1), (overlaps + slack).clip(0, 1)
 
 
@@ -165,6 +153,6 @@ def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs,
     return found.at(inside), sure[inside]
 
 
-def _describe(box: Array, score: float, label: int) -> str:
+def describe(box: Array, score: float, label: int) -> str:
     corners = ", ".join(f"{value:.2f}" for value in box)
     return f"class {label} at [{corners}] scoring {score:.5f}"

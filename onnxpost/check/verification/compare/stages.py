@@ -4,146 +4,118 @@ One rounding difference among the proposals would change everything after it. So
 given the model's own input of each stage, and only that stage's output is compared.
 """
 
+from functools import partial
+
 import numpy as np
 
 from onnxpost.check.verification import tolerances
-from onnxpost.check.verification.compare.detections import compare
+from onnxpost.check.verification.compare.outputs import check_mask, compare, padded, unpadded
+from onnxpost.check.verification.compare.rounding import Decoded
 from onnxpost.check.verification.driver import Run
 from onnxpost.check.verification.report import Fault, Verification
-from onnxpost.check.verification.tolerances import IOU_SLACK, PROPOSAL_SLACK, SIDE_SLACK
-from onnxpost.inference.layouts import to_padded
+from onnxpost.check.verification.tolerances import PROPOSAL_SLACK, SIDE_SLACK, coordinates_agree
 from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.reference.masks.paste import class_masks, paste_probabilities
 from onnxpost.reference.two_stage.box_head import pairs
-from onnxpost.reference.two_stage.proposals import Ranked, has_sides, rank, whole_input
-from onnxpost.reference.two_stage.roi import roi_align, roi_levels, roi_pool
+from onnxpost.reference.two_stage.proposals import has_sides, rank, whole_input
+from onnxpost.reference.two_stage.roi import Bins, roi_align, roi_levels, roi_pool
 from onnxpost.rewrite.two_stage.build import Stage
 from onnxpost.spec.recipe import Recipe
-from onnxpost.spec.style import PROPOSALS_INPUT, ProposalStyle
+from onnxpost.spec.style import PROPOSALS_INPUT, Chain, MaskStyle, ProposalStyle
 
 # The reference is slow, so it pools and pastes only so many of each level and image.
 _REGIONS_POOLED = 6
 _MASKS_PASTED = 12
 
 
-class StageComparison:
-    """`seen` has the backbone's maps and the stages, as the model computed them in `run`."""
+def compare_stages(seen: Tensors, run: Run, recipe: Recipe, report: Verification) -> None:
+    """`seen` has the backbone's maps, the stages and the outputs. Adds to the report or raises."""
+    chain, options, placement = recipe.chain, recipe.options, run.placement
+    assert chain is not None
+    style, (rows, columns), proposed = chain.style, placement.region, seen[Stage.PROPOSALS]
+    bounds = np.array([columns.start, rows.start, columns.stop, rows.stop], np.float32)
+    bounds = bounds if chain.clips_to_image else whole_input(run.size)
+    features, objectness, deltas = (
+        [seen[recipe.spliced_name(name)] for name in names]
+        for names in (chain.features, chain.objectness, chain.deltas)
+    )
+    if deltas and proposed.shape[1] != style.proposals.count:
+        raise Fault(f"there should be room for {style.proposals.count} proposals")
+    if not (
+        deltas or coordinates_agree(_to_frame(proposed, placement), run.feeds[PROPOSALS_INPUT])
+    ):
+        raise Fault("the proposals are not those given")
+    is_region = has_sides(proposed)
+    for image, boxes in enumerate(proposed if deltas else ()):
+        ranked = rank(objectness, deltas, image, chain.rpn_strides, run.size, style, bounds)
+        _replay_proposals(boxes[is_region[image]], *ranked, style.proposals, run.size)
+    _check_pooling(seen[Stage.BOX_FEATURES], features, proposed, is_region, chain, chain.box_size)
 
-    def __init__(self, recipe: Recipe, run: Run, seen: Tensors, report: Verification) -> None:
-        assert recipe.chain is not None
-        self.recipe, self.chain, self.style = recipe, recipe.chain, recipe.chain.style
-        self.run, self.seen, self.report = run, seen, report
-        self.placement = Placement.of(run.frame or run.size, run.size, recipe.options.fit)
-        rows, columns = self.placement.region
-        self.bounds = np.array([columns.start, rows.start, columns.stop, rows.stop], np.float32)
-        if not self.chain.clips_to_image:
-            self.bounds = whole_input(run.size)
+    found = padded(seen, recipe, len(proposed))
+    masks = {"masks": placement.frame} if chain.mask_size else {}
+    for image, answer in enumerate(unpadded(found, len(proposed), options, masks)):
+        own = np.flatnonzero(np.nonzero(is_region)[0] == image)
+        regions = proposed[is_region][own], seen[Stage.LOGITS][own], seen[Stage.DELTAS][own]
+        # Scores only fall, so pairs below a full answer's last have no part in it.
+        last = float(found["scores"][image, -1])
+        near = options.replace(score=last) if options.score < last < 1 else options
+        boxes, scores, _ = pairs(*regions, bounds, style.boxes, near)
+        shown = placement.boxes_to_frame(boxes) if options.preprocess else boxes
+        compare(answer, Decoded(boxes, scores, shown), options, report)
+    if chain.mask_size:
+        detected = seen[Stage.BOXES], found["scores"] > 0
+        _check_pooling(seen[Stage.MASK_FEATURES], features, *detected, chain, chain.mask_size)
+        _check_masks(found, seen, placement, style.masks)
 
-    def check(self, outputs: Tensors) -> None:
-        """Add to the report, or raise a Fault."""
-        proposed = self.seen[Stage.PROPOSALS]
-        self._check_proposals(proposed)
-        self._check_pooling(Stage.BOX_FEATURES, proposed, has_sides(proposed), self.chain.box_size)
-        try:
-            found = to_padded(outputs, self.recipe, len(proposed))
-        except (KeyError, IndexError, ValueError) as error:
-            raise Fault(f"the outputs are not in the recipe's layout ({error!r})") from None
-        self._check_detections(found, proposed)
-        if self.chain.mask_size:
-            boxes, real = self.seen[Stage.BOXES], found["scores"] > 0
-            self._check_pooling(Stage.MASK_FEATURES, boxes, real, self.chain.mask_size)
-            self._check_masks(found, real)
 
-    def _maps(self, names: tuple[str, ...]) -> list[Array]:
-        return [self.seen[self.recipe.spliced_name(name)] for name in names]
+def _check_pooling(
+    pooled: Array, maps: list[Array], boxes: Array, real: Array, chain: Chain, bins: Bins
+) -> None:
+    """`pooled` has a row for each of the `boxes` [B, n, 4] that is `real`."""
+    style, strides = chain.style.regions, chain.feature_strides
+    boxes, images = boxes[real], np.nonzero(real)[0]
+    if len(pooled) != max(len(boxes), 1):
+        raise Fault(f"{len(pooled)} regions are pooled, not {len(boxes)}")
+    levels = roi_levels(boxes, strides, style.canonical_size, style.canonical_stride)
+    pool = partial(roi_align, samples=style.samples, aligned=style.aligned)
+    pool = partial(roi_pool) if style.pool == "max" else pool
+    for level in np.unique(levels):
+        rows = _spaced(np.flatnonzero(levels == level), _REGIONS_POOLED)
+        expected = pool(maps, boxes[rows], strides, bins, images=images[rows], levels=levels[rows])
+        slack = tolerances.FEATURE_SLACK * abs(expected).max()
+        if not np.allclose(pooled[rows], expected, 0, slack, equal_nan=True):
+            raise Fault(f"the regions at stride {strides[level]:g} are pooled wrongly")
 
-    def _check_proposals(self, proposed: Array) -> None:
-        chain = self.chain
-        if not chain.deltas:
-            given = self.run.feeds[PROPOSALS_INPUT]
-            if not tolerances.coordinates_agree(self._to_frame(proposed), given):
-                raise Fault("the proposals are not those given")
-            return
-        if proposed.shape[1] != self.style.proposals.count:
-            raise Fault(f"there should be room for {self.style.proposals.count} proposals")
-        rpn = self._maps(chain.objectness), self._maps(chain.deltas)
-        for image, boxes in enumerate(proposed):
-            ranked = rank(*rpn, image, chain.rpn_strides, self.run.size, self.style, self.bounds)
-            _replay_proposals(boxes[has_sides(boxes)], ranked, self.style.proposals, self.run.size)
 
-    def _check_pooling(
-        self, stage: Stage, padded: Array, real: Array, bins: tuple[int, int]
-    ) -> None:
-        style, strides = self.style.regions, self.chain.feature_strides
-        boxes, images, maps = padded[real], np.nonzero(real)[0], self._maps(self.chain.features)
-        if len(self.seen[stage]) != max(len(boxes), 1):
-            raise Fault(f"{len(self.seen[stage])} regions are pooled, not {len(boxes)}")
-        levels = roi_levels(boxes, strides, style.canonical_size, style.canonical_stride)
-        for level in np.unique(levels):
-            rows = _spaced(np.flatnonzero(levels == level), _REGIONS_POOLED)
-            regions = maps, boxes[rows], strides, bins
-            if style.pool == "max":
-                expected = roi_pool(*regions, images[rows], levels[rows])
-            else:
-                expected = roi_align(
-                    *regions, style.samples, style.aligned, images[rows], levels[rows]
-                )
-            slack = tolerances.FEATURE_SLACK * abs(expected).max()
-            if not np.allclose(self.seen[stage][rows], expected, 0, slack, equal_nan=True):
-                raise Fault(f"the regions at stride {strides[level]:g} are pooled wrongly")
+def _check_masks(found: Tensors, seen: Tensors, placement: Placement, style: MaskStyle) -> None:
+    real = found["scores"] > 0
+    boxes, pasted_in = seen[Stage.BOXES][real], seen[Stage.MASK_BOXES][real]
+    expected = np.array([placement.boxes_to_frame(boxes), _to_frame(boxes, placement)])
+    if not coordinates_agree(expected, np.array([found["boxes"][real], pasted_in])):
+        raise Fault("the masks are not those of the boxes")
+    small = class_masks(seen[Stage.MASK_LOGITS][: len(boxes)], found["labels"][real])
+    for index in _spaced(np.arange(len(boxes)), _MASKS_PASTED * len(real)):
+        image, row = np.argwhere(real)[index]
+        pasted = paste_probabilities(small[index], pasted_in[index], placement.frame, style.paste)
+        slack = tolerances.MASK_PROBABILITY_SLACK
+        check_mask(row, found["masks"][image, row], pasted - style.threshold, slack)
 
-    def _check_detections(self, found: Tensors, proposed: Array) -> None:
-        options, real = self.recipe.options, has_sides(proposed)
-        regions, images = proposed[real], np.nonzero(real)[0]
-        for image in range(len(proposed)):
-            own = np.flatnonzero(images == image)
-            answers = self.seen[Stage.LOGITS][own], self.seen[Stage.DELTAS][own]
-            # Scores only fall, so pairs below a full answer's last have no part in it.
-            last = float(found["scores"][image, -1])
-            near = options.replace(score=last) if options.score < last < 1 else options
-            boxes, scores, _ = pairs(regions[own], *answers, self.bounds, self.style.boxes, near)
-            shown = self.placement.boxes_to_frame(boxes[None]) if self.run.frame else None
-            outputs = {name: values[image : image + 1] for name, values in found.items()}
-            compare(outputs, boxes[None], scores[None], options, self.report, shown=shown)
 
-    def _check_masks(self, found: Tensors, real: Array) -> None:
-        style, frame, boxes = self.style.masks, self.placement.frame, self.seen[Stage.MASK_BOXES]
-        shown = self.placement.boxes_to_frame(self.seen[Stage.BOXES])
-        mapped = self._to_frame(self.seen[Stage.BOXES])
-        expected, actual = [shown[real], mapped[real]], [found["boxes"][real], boxes[real]]
-        if not tolerances.coordinates_agree(np.array(expected), np.array(actual)):
-            raise Fault("the masks are not those of the boxes")
-        shape, masks = (len(real), int(found["count"].max()), *frame), found.get("masks")
-        if masks is None or masks.shape != shape or masks.dtype != bool:
-            raise Fault(f"the output masks should be bool {list(shape)}")
-        if masks[~real[:, : shape[1]]].any():
-            raise Fault("the masks past count should be empty")
-        images, rows = np.nonzero(real)
-        small = class_masks(self.seen[Stage.MASK_LOGITS][: len(rows)], found["labels"][real])
-        for index in _spaced(np.arange(len(rows)), _MASKS_PASTED * len(real)):
-            at = images[index], rows[index]
-            pasted = paste_probabilities(small[index], boxes[at], frame, style.paste)
-            margin = pasted - style.threshold
-            sure = abs(margin) > tolerances.MASK_PROBABILITY_SLACK
-            if wrong := ((masks[at] != (margin > 0)) & sure).sum():
-                raise Fault(f"the mask of row {rows[index]} has {wrong} wrong pixels")
-
-    def _to_frame(self, boxes: Array) -> Array:
-        """Without clipping."""
-        return self.placement.points_to_frame(boxes.reshape(-1, 2)).reshape(boxes.shape)
+def _to_frame(boxes: Array, placement: Placement) -> Array:
+    """Without clipping."""
+    return placement.points_to_frame(boxes.reshape(-1, 2)).reshape(boxes.shape)
 
 
 def _replay_proposals(
-    answer: Array, ranked: Ranked, rules: ProposalStyle, size: tuple[int, int]
+    answer: Array, boxes: Array, levels: Array, rules: ProposalStyle, size: tuple[int, int]
 ) -> None:
     """Follow the model's proposals down the ranking: rounding must allow each choice."""
-    boxes, levels = ranked
     shortest = (boxes[:, 2:] - boxes[:, :2]).min(1)
     # Rounding moves the IoU of a thin box further.
-    slack = IOU_SLACK + SIDE_SLACK / np.maximum(shortest, SIDE_SLACK)
+    slack = tolerances.iou_slack(boxes) + SIDE_SLACK / np.maximum(shortest, SIDE_SLACK)
     overlap, row = np.zeros(len(boxes)), 0
     for index, box in enumerate(boxes):
         if row == rules.count:

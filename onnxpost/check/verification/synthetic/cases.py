@@ -45,10 +45,8 @@ def synthetic_cases(
         "equal classes": cases.equal_classes(),
         **dict(cases.around_iou()),
         **dict(cases.around_decayed_score()),
-        "objects across the edges": cases.across_edges(),
-        "more objects than the cap": cases.overflow(),
-        **dict(cases.around_min_size()),
-        **dict(cases.beyond_a_portable_graph()),
+        **dict(cases.around_edges()),
+        **dict(cases.around_caps()),
     }
     offset = np.tile(placement.corner[::-1], 2)
     return {name: each._replace(boxes=each.boxes + offset) for name, each in in_frame.items()}
@@ -124,8 +122,12 @@ class _Cases:
                 boxes = self.apart(len(scores))
                 yield name, self.objects(boxes, scores, np.tile(labels, len(near)))
 
-    def around_min_size(self) -> Iterator[tuple[str, Objects]]:
-        """A box that is too small scores higher, so it shows if it is dropped too late."""
+    def around_edges(self) -> Iterator[tuple[str, Objects]]:
+        boxes = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]]) * np.tile(
+            self.canvas, 2
+        )
+        yield "objects across the edges", self.passing(boxes, [0.7, 0.6], self.reported[0])
+        # A box that is too small scores higher, so it shows if it is dropped too late.
         for axis, side in enumerate(("width", "height")) if self.options.min_size else ():
             boxes = self.large_enough(np.tile(self.canvas, (3, 2)) * [0.1, 0.1, 0.6, 0.6])
             step = max(self.least[axis] * _STEP, 3e-4 * self.canvas.max())
@@ -173,25 +175,25 @@ class _Cases:
                 pair = self.objects(boxes, [0.99, decayed / weight], [self.paired] * 2)
                 yield f"a score that decays to just {name} the threshold", pair
 
-    def across_edges(self) -> Objects:
-        boxes = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]])
-        return self.passing(boxes * np.tile(self.canvas, 2), [0.7, 0.6], self.reported[0])
-
-    def overflow(self) -> Objects:
-        count = min(max(self.options.max_det, self.options.top_k or 0) + 20, _MOST_OBJECTS)
+    def scattered(self, count: int) -> Objects:
         shares = self.rng.permutation(count) / count * 0.9 + 0.05
         return self.passing(self.apart(count), shares, np.resize(self.reported, count))
 
-    def beyond_a_portable_graph(self) -> Iterator[tuple[str, Objects]]:
-        """Where its cap or its rounds change the result, it must not call the image complete."""
+    def around_caps(self) -> Iterator[tuple[str, Objects]]:
+        """A portable graph must say where its cap or its rounds change the result."""
+        top_k = self.options.top_k or 0
+        count = min(max(self.options.max_det, top_k) + 20, _MOST_OBJECTS)
+        yield "more objects than the cap", self.scattered(count)
         if not self.options.portable:
             return
-        count = min((self.options.top_k or 0) + 1, _MOST_OBJECTS)
+        yield "as many objects as the cap", self.scattered(min(top_k, _MOST_OBJECTS))
+        count = min(top_k + 1, _MOST_OBJECTS)
         boxes = self.apart(2)[(np.arange(count) == count - 1).astype(int)]
         shares = np.linspace(0.95, 0.05, count)
         yield "an object behind many equal ones", self.passing(boxes, shares, self.paired)
-        count = 4 * self.options.nms_kind.rounds + 2
         first, second = self.pair(min(self.options.iou + 10 * _STEP, 1))
-        boxes = first + np.arange(count)[:, None] * (second - first)
-        shares = np.linspace(0.95, 0.7, count)
-        yield "a chain of overlaps", self.passing(boxes, shares, self.paired)
+        rounds = self.options.nms_kind.rounds
+        for name, count in ("short", max(rounds - 1, 2)), ("long", 4 * rounds + 2):
+            boxes = first + np.arange(count)[:, None] * (second - first)
+            shares = np.linspace(0.95, 0.7, count)
+            yield f"a {name} chain of overlaps", self.passing(boxes, shares, self.paired)

@@ -16,7 +16,7 @@ class PostProcessor:
     def __init__(
         self, model: onnx.ModelProto, cuts: Mapping[str, np.dtype[Any]], outputs: Sequence[str] = ()
     ) -> None:
-        part, self._cuts = part_after(model, cuts), cuts
+        part, self._cuts = part_after(model, cuts, outputs), cuts
         self._session = Session(extract(part, outputs) if outputs else part, threads=1)
 
     def __call__(self, feeds: Tensors) -> Tensors:
