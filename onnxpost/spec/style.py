@@ -21,6 +21,7 @@ _INAPPLICABLE = {
     "tile": "it puts a one-stage detector in a Loop",
     "batch": "export the backbone with that batch instead",
     "static": "the number of regions, and the cells of each, depend on the image",
+    "portable": "the number of regions, and the cells of each, depend on the image",
 }
 
 Positives = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=64)]
