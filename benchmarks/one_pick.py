@@ -18,7 +18,7 @@ def one_pick_soft_nms(found: Candidates, params: NmsParams, stop_early: bool) ->
 
     def trip(_: Value, scores: Value, final: Value) -> list[Value]:
         best = ops.argmax(scores, 0, keepdims=True)
-        overlaps = pairwise.overlaps(pairwise.as_rows(pairwise.table[best].squeeze(0)), columns)
+        overlaps = pairwise.between(pairwise.table[best].squeeze(0), columns)
         final = ops.put_along(final, best, final[best] + scores[best])
         scores = ops.put_along(
             scores * ops.exp(log_weights(overlaps, params)), best, scores.like([0])

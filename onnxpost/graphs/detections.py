@@ -11,18 +11,9 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.decode.rows import (
-    InputSize,
-    decode,
-    decode_extras,
-    gather,
-    gather_all,
-    levels_of,
-    prefilter,
-)
+from onnxpost.graphs.decode.rows import HeadOutputs, InputSize
 from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.graphs.frames.preprocess import Placement, to_frames
-from onnxpost.graphs.geometry.rotated import with_angles
 from onnxpost.graphs.suppression import hard, matrix, soft
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
 from onnxpost.graphs.suppression.portable import detect_portable
@@ -114,13 +105,11 @@ def decode_head(
     (1, 525, 4)
     """
     check_decodable(head, len(outputs), size)
-    tables = dense_tables(head, outputs)
-    rows = gather_all(head, tables)
-    decoded = dict(zip(("boxes", "scores"), decode(head, rows, size), strict=True))
-    shape = tables[0].batch, sum(level[0][1].anchors for level in head.by_level(tables))
+    tables = HeadOutputs(outputs[0].graph, head, dense_tables(head, outputs), size)
+    boxes, scores = (rows := tables.gather_all()).decode()
     return {
-        name: x.reshape(*shape, *map(x.size, range(1, x.rank)))
-        for name, x in (decoded | decode_extras(head, rows, size)).items()
+        name: x.reshape(tables.batch, sum(tables.counts), *map(x.size, range(1, x.rank)))
+        for name, x in ({"boxes": boxes[:, :4], "scores": scores} | rows.extras()).items()
     }
 
 
@@ -147,81 +136,65 @@ def detect(
 
     With a `placement`, they are in the frames' pixels.
     """
-    if params.options.fixed_shapes:
-        in_slots = detect_portable if params.options.portable else detect_static
-        found = in_slots(head, tables, params, size)
+    graph, options = params.score.graph, params.options
+    outputs = HeadOutputs(graph, head, tables, size)
+    if options.fixed_shapes:
+        found = (detect_portable if options.portable else detect_static)(outputs, params)
         return to_frames(found, placement) if placement else found
-    prefiltered = prefilter(head, tables, params.lowest(head.width("classes")))
-    options, one_class = params.options, head.foreground.stop - head.foreground.start == 1
+    prefiltered = outputs.prefilter(params.lowest(head.width("classes")))
+    one_class = head.foreground.stop - head.foreground.start == 1
     plain = options.nms_kind.is_hard and not head.has("angle") and options.top_k is None
     plain = plain and (one_class or not options.agnostic)
     if one_class:  # then neither option changes the result, and each saves nodes
         params = replace(params, options=options.replace(multi_label=True, agnostic=True))
 
     def one_image(image: Size) -> Detections:
-        rows, most = gather(head, tables, prefiltered, image), params.options.max_det
-        boxes, scores = decode(head, rows, size)
-        boxes = with_angles(boxes, decode_extras(head, rows, size))
-        levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
+        boxes, scores = (rows := outputs.gather(prefiltered, image)).decode()
+        levels = outputs.levels_of(rows) if options.top_k_per == "level" else ()
         if plain:
-            kept = _rank(hard.select_and_suppress(boxes, scores, params), most)
+            kept = hard.select_and_suppress(boxes, scores, params).ranked(options.max_det)
         else:
             kept = suppress(select(boxes, scores, params, levels), params)
         found = _listed(kept, rows.anchors)
-        if params.options.tile:  # tiles are merged by the scores that they had before any decay
+        if options.tile:  # tiles are merged by the scores that they had before any decay
             found["raw_scores"] = ops.take_along(scores.reshape(-1), kept.ids)
-        with kept.graph.scope("extras"):
-            found |= decode_extras(head, rows[kept.rows], size)
-        found = _padded(placement.detections_to_frame(found) if placement else found, most)
-        with kept.graph.scope("pad"):
+        with graph.scope("extras"):
+            found |= rows[kept.rows].extras()
+        found = placement.detections_to_frame(found) if placement else found
+        with graph.scope("pad"):
+            found = _padded(found, options.max_det)
             return found | {"count": (found["scores"] > 0).astype(np.int32)}
 
-    found = for_each_image(params.score.graph, tables[0].batch, one_image)
+    found = for_each_image(graph, outputs.batch, one_image)
     # A count from a Shape would have a fixed shape, and an accelerator would be called just for it.
-    with params.score.graph.scope("pad"):
+    with graph.scope("pad"):
         return found | {"count": ops.reduce_sum(found["count"], 1)}
 
 
 def suppress(found: Candidates, params: NmsParams) -> Candidates:
     """The detections of one image, best first."""
     kind, most = params.options.nms_kind, params.options.max_det
-
     if kind.is_hard and found.boxes.shape[1] == 4:  # the native operator takes no rotated boxes
-        kept = found.if_more_than(0, lambda _: hard.hard_nms(found, params))
-    elif kind.algorithm == "greedy":
-        kept = soft.soft_nms(found, params)
-    elif kind.algorithm == "matrix":
-        kept = matrix.matrix_nms(found, params)
-    else:
-        kept = found.capped(most)
-    return _rank(kept, most)
-
-
-@scoped("rank")
-def _rank(kept: Candidates, most: int) -> Candidates:
-    return kept.ranked(most)
+        return found.if_more_than(0, lambda: hard.hard_nms(found, params)).ranked(most)
+    if kind.algorithm == "none":
+        return found.capped(most).ranked(most)
+    decay = matrix.matrix_nms if kind.algorithm == "matrix" else soft.soft_nms
+    return decay(found, params).ranked(most)
 
 
 def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:
     """One image's detections in tensors of `rows` rows. `anchors` numbers the rows of its boxes."""
+    found = _listed(kept, anchors)
     with kept.graph.scope("pad"):
         count = kept.graph.pack([kept.ids.size()]).astype(np.int32).squeeze(0)
-    return _padded(_listed(kept, anchors), rows) | {"count": count}
+        return _padded(found, rows) | {"count": count}
 
 
 @scoped("pad")
 def _listed(kept: Candidates, anchors: Value) -> Detections:
-    return {
-        "boxes": kept.boxes[:, :4][kept.rows],
-        "scores": kept.scores,
-        "labels": kept.labels.astype(np.int32),
-        "anchors": anchors[kept.rows],
-    }
+    boxes, labels = kept.boxes[:, :4][kept.rows], kept.labels.astype(np.int32)
+    return {"boxes": boxes, "scores": kept.scores, "labels": labels, "anchors": anchors[kept.rows]}
 
 
 def _padded(found: Detections, rows: int) -> Detections:
-    with found["scores"].graph.scope("pad"):
-        return {
-            name: ops.pad_rows(values, rows, -1 if values.dtype.kind == "i" else 0)
-            for name, values in found.items()
-        }
+    return {name: ops.pad_rows(x, rows, -(x.dtype.kind == "i")) for name, x in found.items()}

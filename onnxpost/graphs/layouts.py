@@ -21,19 +21,16 @@ def padded(found: Tensors) -> Tensors:
 
 
 def efficientnms(found: Tensors) -> Tensors:
-    outputs = {"num_dets": found["count"][:, None]}
-    return outputs | {
-        EFFICIENT_NAMES.get(k, k): v for k, v in padded(found).items() if k != "count"
-    }
+    renamed = {EFFICIENT_NAMES.get(name, name): x for name, x in padded(found).items()}
+    return {"num_dets": renamed.pop("num_dets")[:, None], **renamed}
 
 
 def ultralytics(found: Tensors) -> Tensors:
     boxes = convert_boxes(found["boxes"], "xyxy", "cxcywh" if "angles" in found else "xyxy")
     labels = ops.relu(found["labels"].astype(np.float32))
     parts = [boxes, found["scores"][..., None], labels[..., None]]
-    for name in ("angles", "keypoints", "coefficients"):
-        if name in found:
-            parts.append(found[name].reshape(0, 0, -1))
+    extras = ("angles", "keypoints", "coefficients")
+    parts += [found[name].reshape(0, 0, -1) for name in extras if name in found]
     prototypes = {"output1": found["prototypes"]} if "prototypes" in found else {}
     return {"output0": ops.concat(parts, 2), **prototypes}
 
@@ -43,9 +40,8 @@ def flat(found: Tensors) -> Tensors:
     positions = scores.graph.op("NonZero", scores > 0, shape=(2, None)).transpose()
 
     def rows(name: str) -> Value:
-        return scores.graph.op(
-            "GatherND", found[name], positions, shape=(None, *found[name].shape[2:])
-        )
+        shape = None, *found[name].shape[2:]
+        return scores.graph.op("GatherND", found[name], positions, shape=shape)
 
     image, label = positions[:, :1].astype(np.float32), rows("labels").astype(np.float32)[:, None]
     table = ops.concat([image, rows("boxes"), label, rows("scores")[:, None]], 1)

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from onnx import numpy_helper
 
 from onnxpost.graphs.core.builder import Graph
-from onnxpost.graphs.core.value import Operand, Shape, Size, Value
+from onnxpost.graphs.core.value import Operand, Operator, Shape, Size, Value
 
 __all__ = [
     *("exp", "log", "sqrt", "relu", "sigmoid", "softmax", "floor", "ceil"),
@@ -30,11 +30,20 @@ def _unary(op_type: str) -> Callable[[Value], Value]:
 
 def _reduction(op_type: str, kinds: str = "if") -> Callable[..., Value]:
     def reduce(x: Value, axis: int, keepdims: bool = False) -> Value:
-        return x.graph.op_on_axes(
-            op_type, _of_kind(x, kinds), [x.axis(axis)], keepdims=int(keepdims)
-        )
+        axes = [_of_kind(x, kinds).axis(axis)]
+        return x.graph.op_on_axes(op_type, x, axes, keepdims=int(keepdims))
 
     return reduce
+
+
+def _extreme(op_type: str, beats: Operator) -> Callable[[Operand, Operand], Value]:
+    def choose(a: Operand, b: Operand) -> Value:
+        a, b = _alike(a, b)
+        if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
+            return where(beats(a, b), a, b)
+        return a.graph.op(op_type, a, b)
+
+    return choose
 
 
 exp = _unary("Exp")
@@ -50,24 +59,12 @@ reduce_prod = _reduction("ReduceProd")
 reduce_mean = _reduction("ReduceMean", "f")
 reduce_max = _reduction("ReduceMax")  # the axis must not be empty
 reduce_min = _reduction("ReduceMin")  # the axis must not be empty
+maximum = _extreme("Max", Value.__gt__)
+minimum = _extreme("Min", Value.__lt__)
 
 
 def any(x: Value, axis: int, keepdims: bool = False) -> Value:
     return reduce_sum(x.astype(np.bool_).astype(np.float32), axis, keepdims) > 0
-
-
-def maximum(a: Operand, b: Operand) -> Value:
-    a, b = _alike(a, b)
-    if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
-        return where(a > b, a, b)
-    return a.graph.op("Max", a, b)
-
-
-def minimum(a: Operand, b: Operand) -> Value:
-    a, b = _alike(a, b)
-    if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
-        return where(a < b, a, b)
-    return a.graph.op("Min", a, b)
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
@@ -126,13 +123,8 @@ def top_k(x: Value, k: Size, largest: bool = True, axis: int = -1) -> tuple[Valu
     axis = x.axis(axis)
     k = least(k, x.size(axis))
     shape = (*x.shape[:axis], k if isinstance(k, int) else None, *x.shape[axis + 1 :])
-    values, positions = x.graph.op_with_outputs(
-        "TopK",
-        [_of_kind(x, "if"), x.graph.pack([k])],
-        [shape, shape],
-        axis=axis,
-        largest=int(largest),
-    )
+    inputs, order = [_of_kind(x, "if"), x.graph.pack([k])], {"axis": axis, "largest": int(largest)}
+    values, positions = x.graph.op_with_outputs("TopK", inputs, [shape, shape], **order)
     return values, positions
 
 
@@ -303,12 +295,8 @@ def repeat_pixels(planes: Value, down: int, across: int) -> Value:
     graph, times = planes.graph, [1, 1, down, across]
     shape = tuple(n and n * each for n, each in zip(planes.shape, times, strict=True))
     inputs = planes, graph.constant([]) if graph.opset < 13 else None, graph.constant(times)
-    nearest = {
-        "mode": "nearest",
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "floor",
-    }
-    return graph.op("Resize", *inputs, shape=shape, **nearest)
+    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return graph.op("Resize", *inputs, shape=shape, mode="nearest", **rule)
 
 
 def pad_rows(x: Value, rows: int, fill: float = 0, axis: int = 0) -> Value:
@@ -335,11 +323,9 @@ def _alike(*operands: Operand) -> list[Value]:
 
 
 def _check_along(x: Value, positions: Value, axis: int) -> None:
-    others = [at for at in range(x.rank) if at != x.axis(axis)]
-    if positions.rank != x.rank or not all(
-        x.shape[at] == positions.shape[at] or None in (x.shape[at], positions.shape[at])
-        for at in others
-    ):
+    pairs = [*zip(x.shape, positions.shape, strict=False)]
+    others = pairs[: x.axis(axis)] + pairs[x.axis(axis) + 1 :]
+    if positions.rank != x.rank or not all(a == b or None in (a, b) for a, b in others):
         raise TypeError(f"{positions} must be as long as {x} but for axis {axis}: use broadcast_to")
 
 

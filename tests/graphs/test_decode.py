@@ -10,7 +10,7 @@ import onnxpost
 from onnxpost import reference
 from onnxpost.check.verification.synthetic.cases import synthetic_cases
 from onnxpost.check.verification.synthetic.encode import encode_objects
-from onnxpost.graphs.decode import rows as graph_head
+from onnxpost.graphs.decode.rows import HeadOutputs
 from onnxpost.graphs.detections import dense_tables
 from onnxpost.heads import HEADS, Head
 from onnxpost.heads.families import RECOGNISABLE
@@ -52,13 +52,12 @@ def blank(head, size=SIZE, batch=1):
 def in_graph(head, tensors, size=SIZE, opset=17, told_at_run_time=False):
     def build(given, *values):
         own = (given[:1], given[1:]) if told_at_run_time else size
-        tables = dense_tables(head, values)
-        rows = graph_head.gather_all(head, tables)
-        boxes, scores = graph_head.decode(head, rows, own)
-        on_levels = graph_head.levels_of(head, tables, rows, own)
+        outputs = HeadOutputs(given.graph, head, dense_tables(head, values), own)
+        boxes, scores = (rows := outputs.gather_all()).decode()
+        on_levels = outputs.levels_of(rows)
         levels = sum(on.astype(np.int64) * index for index, on in enumerate(on_levels))
-        found = {"boxes": boxes, "scores": scores, "levels": levels}
-        return found | graph_head.decode_extras(head, rows, own)
+        found = {"boxes": boxes[:, :4], "scores": scores, "levels": levels}
+        return found | rows.extras()
 
     return evaluate(build, np.array(size), *tensors, opset=opset)
 

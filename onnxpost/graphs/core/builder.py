@@ -17,20 +17,18 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphs.core.emit import Body, Call, Emitter, tensor_type
 from onnxpost.graphs.core.fence import fenced
 from onnxpost.graphs.core.value import Edge, Operand, Shape, Size, Value
-from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT
+from onnxpost.model.interface import dtype_of
+from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, declared_shape
 
 OLDEST_OPSET = 11
 PREFIX = "onnxpost"
 # The opset from which an operator takes its axes as an input; 18 for the other reductions.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
-_REFUSALS = (
-    onnx.defs.SchemaError,
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-)
+_REFUSALS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Declared = Sequence[int | str | None]  # a shape in which strings name dynamic axes
 
 
 class Graph:
@@ -46,8 +44,8 @@ class Graph:
     """
 
     def __init__(self, opset: int = 17) -> None:
-        if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
-            newest = onnx.defs.onnx_opset_version()
+        newest = onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= opset <= newest:
             raise OnnxpostError(f"opset {opset} is not supported: use {OLDEST_OPSET} to {newest}")
         self.opset = opset
         self.tags: dict[str, list[str]] = {}  # the names that `to_graph` gave tagged tensors
@@ -56,12 +54,12 @@ class Graph:
         self._is_appended = False
         self._scopes = [PREFIX]
         self._defaults: list[onnx.TensorProto] = []
-        self._declared_shapes: dict[str, Sequence[int | str | None]] = {}
+        self._declared_shapes: dict[str, Declared] = {}
 
     def input(
         self,
         name: str,
-        shape: Sequence[int | str | None],
+        shape: Declared,
         dtype: DTypeLike = np.float32,
         default: float | None = None,
     ) -> Value:
@@ -73,16 +71,12 @@ class Graph:
             self._defaults.append(numpy_helper.from_array(np.array(default, dtype), name))
         return value
 
-    def existing(
-        self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike = np.float32
-    ) -> Value:
+    def existing(self, name: str, shape: Declared, dtype: DTypeLike = np.float32) -> Value:
         """Refer to a tensor of the model that this graph will be appended to."""
         self._is_appended |= len(self._bodies) == 1
         return self._named(name, shape, dtype)
 
-    def output(
-        self, name: str, value: Value, shape: Sequence[int | str | None] | None = None
-    ) -> None:
+    def output(self, name: str, value: Value, shape: Declared | None = None) -> None:
         """Declare an output; `shape` states lengths and axis names that cannot be inferred."""
         if len(self._bodies) > 1:
             raise TypeError(f"return {name!r} from the Loop or the If, and then declare it")
@@ -132,21 +126,14 @@ class Graph:
         for body in self._bodies:
             if key in body.computed:  # formulas may repeat themselves at no cost
                 return list(body.computed[key])
-        given = {
-            name: value for name, value in zip(names, inputs, strict=True) if value is not None
-        }
-        types = self._infer(proto, given)
-        results = []
+        types, results = self._infer(proto, inputs), []
         for output, shape in zip(outputs, shapes, strict=True):
-            tensor = types[output].tensor_type
-            if shape is None:
-                if not tensor.HasField("shape"):
-                    raise TypeError(f"ONNX cannot infer the rank of {op_type}: pass its shape")
-                shape = tuple(
-                    dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim
-                )
-            dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-            results.append(self._value(_snake_case(op_type), dtype, shape))
+            if shape is None and not types[output].tensor_type.HasField("shape"):
+                raise TypeError(f"ONNX cannot infer the rank of {op_type}: pass its shape")
+            inferred = helper.make_value_info(output, types[output])
+            shape = _lengths(declared_shape(inferred)) if shape is None else shape
+            label = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op_type).lower()
+            results.append(self._value(label, dtype_of(inferred), shape))
         self._bodies[-1].nodes.append(Call(op_type, inputs, results, attributes))
         self._bodies[-1].computed[key] = results
         return list(results)
@@ -208,12 +195,10 @@ class Graph:
         with self._body() as second:
             self._return(otherwise())
         _check_alike(first.outputs, second.outputs, "one branch returns", "the other")
-        results = [
-            self._like(
-                a, tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
-            )
-            for a, b in zip(first.outputs, second.outputs, strict=True)
-        ]
+        results = []
+        for a, b in zip(first.outputs, second.outputs, strict=True):
+            lengths = zip(a.shape, b.shape, strict=True)
+            results.append(self._like(a, tuple(m if m == n else None for m, n in lengths)))
         bodies = {"then_branch": first, "else_branch": second}
         return self._add(Call("If", [_single(condition)], results, bodies))
 
@@ -242,7 +227,7 @@ class Graph:
         )
         try:
             onnx.checker.check_model(model, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        except _REFUSALS as error:
             raise OnnxpostError(f"ONNX's checker refuses this graph: {error}") from None
         return model
 
@@ -250,13 +235,13 @@ class Graph:
     def _scope(self) -> str:
         return "/".join(self._scopes)
 
-    def _declare(self, name: str, shape: Sequence[int | str | None]) -> None:
+    def _declare(self, name: str, shape: Declared) -> None:
         if not name or name in self._declared_shapes or name in self.inputs:
             port = "input" if name in self.inputs else "output"
             raise OnnxpostError(f"the model has an {port} {name!r} already: choose another name")
         self._declared_shapes[name] = shape
 
-    def _named(self, name: str, shape: Sequence[int | str | None], dtype: DTypeLike) -> Value:
+    def _named(self, name: str, shape: Declared, dtype: DTypeLike) -> Value:
         edge = Edge(name, body=self._bodies[0], name=name)
         return Value(self, np.dtype(dtype), _lengths(shape), edge)
 
@@ -302,7 +287,8 @@ class Graph:
                 body.nodes.append(Call("Identity", [source], [result], {}))
             body.outputs.append(result)
 
-    def _infer(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> dict[str, onnx.TypeProto]:
+    def _infer(self, node: onnx.NodeProto, values: Sequence[Value | None]) -> dict[str, Any]:
+        inputs = {name: x for name, x in zip(node.input, values, strict=True) if x is not None}
         types = {name: tensor_type(value.dtype, value.shape) for name, value in inputs.items()}
         contents = {
             name: numpy_helper.from_array(value.known, name)
@@ -316,7 +302,7 @@ class Graph:
             return onnx.shape_inference.infer_node_outputs(
                 schema, node, types, contents, opset_imports=opsets
             )
-        except _REFUSALS as error:
+        except (onnx.defs.SchemaError, *_REFUSALS) as error:
             given = ", ".join(map(repr, inputs.values()))
             raise TypeError(f"{node.op_type} does not take {given}: {error}") from None
 
@@ -345,7 +331,7 @@ def _identity(value: Value | None) -> object:
     return value.dtype, value.shape, value.edge if value.known is None else value.known.tobytes()
 
 
-def _lengths(shape: Sequence[int | str | None]) -> Shape:
+def _lengths(shape: Declared) -> Shape:
     return tuple(None if n is None or isinstance(n, str) else int(n) for n in shape)
 
 
@@ -362,7 +348,3 @@ def _scalar(value: Value) -> Value:
 def _check_alike(a: Sequence[Value], b: Sequence[Value], first: str, second: str) -> None:
     if [(each.dtype, each.rank) for each in a] != [(each.dtype, each.rank) for each in b]:
         raise TypeError(f"{first} {list(a)} and {second} {list(b)}: make types and ranks agree")
-
-
-def _snake_case(op_type: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op_type).lower()

@@ -23,14 +23,10 @@ class Call:
 
     def reads(self) -> list[Value]:
         """Its inputs, and then what its subgraphs read from outside them."""
-        bodies = [each for each in self.attributes.values() if isinstance(each, Body)]
-        inner = [
-            value
-            for body in bodies
-            for node in body.needed_nodes()
-            for value in node.reads()
-            if value.edge.body is not body
-        ]
+        inner: list[Value] = []
+        for body in (each for each in self.attributes.values() if isinstance(each, Body)):
+            read = (value for node in body.needed_nodes() for value in node.reads())
+            inner += [value for value in read if value.edge.body is not body]
         return [value for value in (*self.inputs, *inner) if value is not None]
 
 

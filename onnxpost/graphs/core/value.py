@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -22,7 +22,34 @@ Operand: TypeAlias = "Value | float | Sequence[float] | NDArray[Any]"
 Size: TypeAlias = "Value | int"
 Index: TypeAlias = "Value | int | slice | list[int] | EllipsisType | None"
 
+Operator: TypeAlias = "Callable[[Value, Operand], Value]"
+S = TypeVar("S", bound=Size)
+
 _END = np.iinfo(np.int64).max
+_CONVERT = "x.astype(np.float32) or x.astype(np.int64) first"
+
+
+def _operator(
+    op_type: str, neutral: int | None = None, kinds: str = "iuf", advice: str = _CONVERT
+) -> Operator:
+    """An operator for these `kinds` of types. With its `neutral` number, it emits no node."""
+
+    def apply(x: Value, other: Operand) -> Value:
+        operand = x._of_kind(kinds, advice).like(other)
+        is_neutral = isinstance(other, int | float) and other == neutral
+        return x if is_neutral else x.graph.op(op_type, x, operand)
+
+    return apply
+
+
+def _reflected(apply: Operator) -> Operator:
+    return lambda x, other: apply(x.like(other), x)
+
+
+def _or_equal(op_type: str) -> Operator:
+    """Before opset 16, onnxruntime loses the shape of the single operator."""
+    strict, single = _operator(op_type), _operator(f"{op_type}OrEqual")
+    return lambda x, y: single(x, y) if x.graph.opset >= 16 else strict(x, y) | x.equals(y)
 
 
 @dataclass(eq=False)
@@ -205,131 +232,61 @@ class Value:
             )
         return self.graph.constant(other, self.dtype)
 
-    def _require(self, kinds: str, advice: str) -> None:
+    def _of_kind(self, kinds: str, advice: str) -> Value:
+        """This tensor, whose type must be of one of these NumPy kinds."""
         if self.dtype.kind not in kinds:
-            raise TypeError(f"this operator does not take {self}: write {advice}")
+            raise TypeError(f"this operation does not take {self}: write {advice}")
+        return self
 
-    def _binary(self, op_type: str, other: Operand) -> Value:
-        return self.graph.op(op_type, self, self.like(other))
-
-    def _numeric(self, op_type: str, other: Operand, neutral: int | None = None) -> Value:
-        """An operation with its `neutral` number emits no node."""
-        self._require("iuf", "x.astype(np.float32) or x.astype(np.int64) first")
-        operand = self.like(other)
-        is_neutral = isinstance(other, int | float) and other == neutral
-        return self if is_neutral else self._binary(op_type, operand)
-
-    def __add__(self, other: Operand) -> Value:
-        return self._numeric("Add", other, 0)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self._numeric("Sub", other, 0)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self._numeric("Mul", other, 1)
-
-    def __truediv__(self, other: Operand) -> Value:
-        self._require("f", "x // y, or x.astype(np.float32) / y")
-        return self._numeric("Div", other, 1)
+    def equals(self, other: Operand) -> Value:
+        return self.graph.op("Equal", self, self.like(other))
 
     def __floordiv__(self, other: Operand) -> Value:
-        self._require("iu", "ops.floor(x / y)")
-        return quotient(self - self % other, other)
+        return quotient(self - self._of_kind("iu", "ops.floor(x / y)") % other, other)
 
     def __mod__(self, other: Operand) -> Value:
-        self._require("iu", "x - y * ops.floor(x / y)")
         # The first sum stops onnxruntime from fusing (1 / b) * b, and the second gives b's sign.
-        return remainder(remainder(self + other, other) + other, other)
-
-    def __pow__(self, other: Operand) -> Value:
-        self._require("f", "x.astype(np.float32) first")
-        return self._numeric("Pow", other, 1)
-
-    def __matmul__(self, other: Operand) -> Value:
-        return self._numeric("MatMul", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __rsub__(self, other: Operand) -> Value:
-        return self.like(other) - self
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return self.like(other) / self
-
-    def __rfloordiv__(self, other: Operand) -> Value:
-        return self.like(other) // self
-
-    def __rmod__(self, other: Operand) -> Value:
-        return self.like(other) % self
-
-    def __rpow__(self, other: Operand) -> Value:
-        return self.like(other) ** self
-
-    def __rmatmul__(self, other: Operand) -> Value:
-        return self.like(other) @ self
+        shifted = self._of_kind("iu", "x - y * ops.floor(x / y)") + other
+        return remainder(remainder(shifted, other) + other, other)
 
     def __neg__(self) -> Value:
-        self._require("if", "~x for bool, or x.astype(np.int64) first")
-        return self.graph.op("Neg", self)
+        return self.graph.op("Neg", self._of_kind("if", "~x for bool, or x.astype(np.int64) first"))
 
     def __abs__(self) -> Value:
         return self.graph.op("Abs", self) if self.dtype.kind in "if" else self
 
-    def __gt__(self, other: Operand) -> Value:
-        return self._numeric("Greater", other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._numeric("Less", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._or_equal("Greater", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._or_equal("Less", other)
-
-    def _or_equal(self, op_type: str, other: Operand) -> Value:
-        if self.graph.opset >= 16:  # before that, onnxruntime loses its shape
-            return self._numeric(f"{op_type}OrEqual", other)
-        return self._numeric(op_type, other) | self.equals(other)
-
-    def equals(self, other: Operand) -> Value:
-        return self._binary("Equal", other)
-
-    def __and__(self, other: Operand) -> Value:
-        self._require("b", "a comparison first, as in (x > 0) & y")
-        return self if other is True else self._binary("And", other)
-
-    def __or__(self, other: Operand) -> Value:
-        self._require("b", "a comparison first, as in (x > 0) | y")
-        return self._binary("Or", other)
-
-    __rand__ = __and__
-    __ror__ = __or__
-
     def __invert__(self) -> Value:
-        self._require("b", "a comparison first, as in ~(x > 0)")
-        return self.graph.op("Not", self)
+        return self.graph.op("Not", self._of_kind("b", "a comparison first, as in ~(x > 0)"))
+
+    __add__ = __radd__ = _operator("Add", 0)
+    __sub__ = _operator("Sub", 0)
+    __mul__ = __rmul__ = _operator("Mul", 1)
+    __truediv__ = _operator("Div", 1, "f", "x // y, or x.astype(np.float32) / y")
+    __pow__ = _operator("Pow", 1, "f", "x.astype(np.float32) first")
+    __matmul__ = _operator("MatMul")
+    __rsub__ = _reflected(__sub__)
+    __rtruediv__ = _reflected(__truediv__)
+    __rfloordiv__ = _reflected(__floordiv__)
+    __rmod__ = _reflected(__mod__)
+    __rpow__ = _reflected(__pow__)
+    __rmatmul__ = _reflected(__matmul__)
+    __gt__ = _operator("Greater")
+    __lt__ = _operator("Less")
+    __ge__ = _or_equal("Greater")
+    __le__ = _or_equal("Less")
+    __and__ = __rand__ = _operator("And", True, "b", "a comparison first, as in (x > 0) & y")
+    __or__ = __ror__ = _operator("Or", None, "b", "a comparison first, as in (x > 0) | y")
 
 
-@overload
-def quotient(a: Value, b: Operand) -> Value: ...
-@overload
-def quotient(a: Size, b: Size) -> Size: ...
-def quotient(a: Any, b: Any) -> Any:
+def quotient(a: S, b: Operand) -> S:
     """`a // b` for integers that are not negative, such as indices, in one node."""
-    if isinstance(a, Value):
-        return a._numeric("Div", b, 1)
-    return quotient(b.like(a), b) if isinstance(b, Value) else a // b
+    x: Any = b.like(a) if isinstance(b, Value) else a
+    return cast(S, _operator("Div", 1)(x, b) if isinstance(x, Value) else x // b)
 
 
-@overload
-def remainder(a: Value, b: Operand) -> Value: ...
-@overload
-def remainder(a: Size, b: Size) -> Size: ...
-def remainder(a: Any, b: Any) -> Any:
+def remainder(a: S, b: Operand) -> S:
     """`a % b` for integers that are not negative. Qualcomm's NPU computes Mod in float16."""
-    return a - quotient(a, b) * b
+    return cast(S, a - cast(Any, quotient(a, b)) * b)
 
 
 def _unpacked(arguments: Sequence[Any]) -> Sequence[Any]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.priors import PriorBoxes, prior_boxes
 from onnxpost.graphs.geometry.boxes import convert_boxes
+from onnxpost.graphs.geometry.rotated import with_angles
 from onnxpost.spec.conventions import BoxFormat
 from onnxpost.spec.head import FACTORS, Column, Head
 
@@ -17,74 +19,116 @@ from onnxpost.spec.head import FACTORS, Column, Head
 InputSize = tuple[Size, Size] | None
 
 
-def known_size(head: Head, size: InputSize) -> tuple[Size, Size]:
-    size = head.input_size or size
-    assert size is not None, "this head needs the size of the detector's input"
-    return size
+@dataclass(frozen=True)
+class Rows:
+    """Some anchors of a head, and what they decode to."""
 
+    head: Head
+    input_size: InputSize
+    anchors: Value  # [n], counted over all levels
+    columns: dict[Column, Value]  # [n, width]
 
-def boxes(head: Head, columns: Mapping[Column, Value], anchors: Value, size: InputSize) -> Value:
-    """Corners [n, 4] in pixels, from the columns of `anchors`."""
-    if head.box == "keypoints":
-        points = keypoints(head, columns, anchors, size)[:, :, :2]
-        corners = ops.concat([ops.reduce_min(points, 1), ops.reduce_max(points, 1)], 1)
-        corners = (
-            corners
-            + ops.reduce_sum(points.reshape(-1, 2 * (head.keypoints or [0])[0]) * 0, 1)[:, None]
-        )  # keeps a NaN
-    elif head.coded:
-        start, end = _corners(head, columns, prior_boxes(head, anchors, known_size(head, size)))
-        corners = ops.concat([start, end], 1)
-    else:
-        corners = convert_boxes(_codes(head, columns), cast(BoxFormat, head.box), "xyxy")
-    if head.normalised and head.box != "keypoints":
-        corners = corners * _extent(corners, head.export_size or known_size(head, size), 2)
-    if head.clip:
-        # Min and Max may swallow a NaN, and do make infinity finite; such a box is to be dropped.
-        inside = ops.minimum(ops.relu(corners), _extent(corners, known_size(head, size), 2))
-        return inside + corners * 0
-    return corners
+    @property
+    def size(self) -> tuple[Size, Size]:
+        assert self.input_size is not None, "this head needs the size of the detector's input"
+        return self.input_size
 
+    def __getitem__(self, positions: Value) -> Self:
+        columns = {name: values[positions] for name, values in self.columns.items()}
+        return replace(self, anchors=self.anchors[positions], columns=columns)
 
-def _codes(head: Head, columns: Mapping[Column, Value]) -> Value:
-    """The four numbers of each box, x before y."""
-    if "box" in columns:
-        codes = _expected(columns["box"], head.width("box") // 4)
-    else:
-        codes = ops.concat([columns["position"], columns["size"]], 1)
-    return _swap_xy(codes, [1, 0, 3, 2]) if head.y_first else codes
+    def decode(self) -> tuple[Value, Value]:
+        """Corner boxes [n, 4], or [n, 5] with their angles, and class scores [n, C]."""
+        with self.anchors.graph.scope("decode"):
+            boxes, scores = self._boxes(), class_scores(self.head, self.columns)
+        return with_angles(boxes, self.extras()), scores
 
+    def extras(self) -> dict[str, Value]:
+        """Of keypoints [n, P, 2 or 3], angles [n] and mask coefficients [n, C], the head's."""
+        head, extras = self.head, {}
+        if head.keypoints:
+            extras["keypoints"] = self._keypoints(*head.keypoints)
+        if head.has("angle"):
+            extras["angles"] = self.columns["angle"].squeeze(1)
+        if head.query_masks:
+            own = abs(self.anchors.astype(np.float32)[:, None] - np.arange(head.coefficients)) < 0.5
+            extras["coefficients"] = own.astype(np.float32)
+        elif head.has("coefficients"):
+            extras["coefficients"] = self.columns["coefficients"]
+        return extras
 
-def _swap_xy(values: Value, order: list[int]) -> Value:
-    places = values.graph.constant(order, np.int64)
-    return values.graph.op("Gather", values, places, axis=values.rank - 1, shape=values.shape)
+    def _boxes(self) -> Value:
+        head = self.head
+        if head.box == "keypoints" and head.keypoints:
+            points = self._keypoints(*head.keypoints)[:, :, :2]
+            corners = ops.concat([ops.reduce_min(points, 1), ops.reduce_max(points, 1)], 1)
+            zero_or_nan = ops.reduce_sum(points.reshape(-1, 2 * head.keypoints[0]) * 0, 1)
+            corners = corners + zero_or_nan[:, None]
+        elif head.coded:
+            corners = ops.concat(self._corners(prior_boxes(head, self.anchors, self.size)), 1)
+        else:
+            corners = convert_boxes(self._codes(), cast(BoxFormat, head.box), "xyxy")
+            if head.normalised:
+                corners = corners * self._extent(head.export_size or self.size, 2)
+        if head.clip:
+            # Min and Max may swallow a NaN, and do make infinity finite; such a box is dropped.
+            return ops.minimum(ops.relu(corners), self._extent(self.size, 2)) + corners * 0
+        return corners
 
+    def _codes(self) -> Value:
+        """The four numbers of each box, x before y."""
+        if "box" in self.columns:
+            codes = _expected(self.columns["box"], self.head.width("box") // 4)
+        else:
+            codes = ops.concat([self.columns["position"], self.columns["size"]], 1)
+        return codes[:, [1, 0, 3, 2]] if self.head.y_first else codes
 
-def _corners(
-    head: Head, columns: Mapping[Column, Value], priors: PriorBoxes
-) -> tuple[Value, Value]:
-    codes = _codes(head, columns)
-    if head.box == "distances":
-        before, after = ops.split(codes, [2, 2])
-        return priors.centres - before * priors.sizes, priors.centres + after * priors.sizes
-    coding = head.box_coding
-    sigmoid = (lambda t: t) if head.box_sigmoid_applied else ops.sigmoid
-    shift, growth = ops.split(codes if {*head.weights} == {1} else codes / head.weights, [2, 2])
-    if head.max_growth:
-        growth = ops.minimum(growth, math.log(head.max_growth)) + growth * 0
-    functions: dict[str, Callable[[Value], Value]] = {
-        "linear": lambda t: t,
-        "tanh": lambda t: t.graph.op("Tanh", t, shape=t.shape),
-        "exp": ops.exp,
-        "sigmoid": sigmoid,
-        "wide-sigmoid": lambda t: sigmoid(t) * 2 - 1,
-        "squared-sigmoid": lambda t: sigmoid(t) * sigmoid(t) * 4,
-    }
-    shift, half = functions[coding.centre](shift), functions[coding.size](growth) * 0.5
-    if coding.centre == "sigmoid":
-        shift = shift - 0.5
-    centre = priors.centres + shift * (priors.sizes if coding.unit == "prior" else priors.steps)
-    return centre - half * priors.sizes, centre + half * priors.sizes
+    def _corners(self, priors: PriorBoxes) -> tuple[Value, Value]:
+        head, codes = self.head, self._codes()
+        if head.box == "distances":
+            before, after = ops.split(codes, [2, 2])
+            return priors.centres - before * priors.sizes, priors.centres + after * priors.sizes
+        coding = head.box_coding
+        sigmoid = (lambda t: t) if head.box_sigmoid_applied else ops.sigmoid
+        shift, growth = ops.split(codes if {*head.weights} == {1} else codes / head.weights, [2, 2])
+        if head.max_growth:
+            growth = ops.minimum(growth, math.log(head.max_growth)) + growth * 0
+        functions: dict[str, Callable[[Value], Value]] = {
+            "linear": lambda t: t,
+            "tanh": lambda t: t.graph.op("Tanh", t, shape=t.shape),
+            "exp": ops.exp,
+            "sigmoid": sigmoid,
+            "wide-sigmoid": lambda t: sigmoid(t) * 2 - 1,
+            "squared-sigmoid": lambda t: sigmoid(t) * sigmoid(t) * 4,
+        }
+        shift, half = functions[coding.centre](shift), functions[coding.size](growth) * 0.5
+        if coding.centre == "sigmoid":
+            shift = shift - 0.5
+        centre = priors.centres + shift * (priors.sizes if coding.unit == "prior" else priors.steps)
+        return centre - half * priors.sizes, centre + half * priors.sizes
+
+    def _keypoints(self, count: int, width: int) -> Value:
+        head, points = self.head, self.columns["keypoints"].reshape(-1, count, width)
+        points = points[..., [1, 0, 2][:width]] if head.y_first else points
+        if not (head.coded or head.normalised):
+            return points
+        places, *confidence = ops.split(points, [2, 1][: width - 1])
+        if head.normalised:
+            return ops.concat(
+                [places * self._extent(head.export_size or self.size), *confidence], 2
+            )
+        assert head.priors is not None
+        priors = prior_boxes(head, self.anchors, self.size)
+        start, end = self._corners(priors) if head.box != "keypoints" else priors[:2]
+        cell = priors.centres - priors.steps * head.priors.offset
+        origin = {"centre": priors.centres, "cell": cell, "box": start}[head.keypoint_origin]
+        unit = {"prior": priors.sizes, "step": priors.steps, "box": end - start}[head.keypoint_unit]
+        offsets = (places * head.keypoint_gain + head.keypoint_shift) * unit[:, None]
+        return ops.concat([origin[:, None] + offsets, *map(ops.sigmoid, confidence)], 2)
+
+    def _extent(self, size: tuple[Size, Size], repeats: int = 1) -> Value:
+        """Width and height, from a (height, width)."""
+        return self.anchors.graph.pack(size[::-1] * repeats).astype(np.float32)
 
 
 def _expected(codes: Value, bins: int) -> Value:
@@ -108,7 +152,7 @@ def _factor(head: Head, column: Column, values: Value) -> Value:
     return _squashed(head, values)
 
 
-def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
+def class_scores(head: Head, columns: Mapping[Column, Value]) -> Value:
     """[n, C]; a background scores 0."""
     classes = np.arange(head.width("classes"))
     if head.has("label"):
@@ -127,44 +171,3 @@ def scores(head: Head, columns: Mapping[Column, Value]) -> Value:
     if head.background != "none":
         result = result * np.isin(classes, classes[head.foreground])
     return ops.sqrt(result) if head.square_root else result
-
-
-def keypoints(
-    head: Head, columns: Mapping[Column, Value], anchors: Value, size: InputSize
-) -> Value:
-    """[n, P, 2 or 3] in pixels, from the columns of `anchors`."""
-    assert head.keypoints is not None
-    points = columns["keypoints"].reshape(-1, *head.keypoints)
-    if head.y_first:
-        points = _swap_xy(points, [1, 0, 2][: head.keypoints[1]])
-    if not (head.coded or head.normalised):
-        return points
-    places, *confidence = ops.split(points, [2, 1][: head.keypoints[1] - 1])
-    if head.normalised:
-        extent = _extent(points, head.export_size or known_size(head, size))
-        return ops.concat([places * extent, *confidence], 2)
-    origin, unit = _keypoint_frame(
-        head, columns, prior_boxes(head, anchors, known_size(head, size))
-    )
-    offsets = (places * head.keypoint_gain + head.keypoint_shift) * unit[:, None]
-    return ops.concat([origin[:, None] + offsets, *map(ops.sigmoid, confidence)], 2)
-
-
-def _keypoint_frame(
-    head: Head, columns: Mapping[Column, Value], priors: PriorBoxes
-) -> tuple[Value, Value]:
-    """The origin and the unit of coded keypoints, each [n, 2]."""
-    assert head.priors is not None
-    origin, unit = priors.centres, priors.steps if head.keypoint_unit == "step" else priors.sizes
-    if head.keypoint_origin == "cell":
-        origin = origin - priors.steps * head.priors.offset
-    if "box" in (head.keypoint_origin, head.keypoint_unit):
-        start, end = _corners(head, columns, priors)
-        origin = start if head.keypoint_origin == "box" else origin
-        unit = end - start if head.keypoint_unit == "box" else unit
-    return origin, unit
-
-
-def _extent(like: Value, size: tuple[Size, Size], repeats: int = 1) -> Value:
-    """Width and height, from a (height, width)."""
-    return like.graph.pack(size[::-1] * repeats).astype(np.float32)

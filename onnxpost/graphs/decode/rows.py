@@ -1,17 +1,17 @@
 """From a head's tensors to boxes and scores, for only the anchors that might pass."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import cast
 
 import numpy as np
 
 from onnxpost.graphs import ops
+from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.decode import coders
 from onnxpost.graphs.decode.coders import InputSize as InputSize
+from onnxpost.graphs.decode.coders import Rows
 from onnxpost.graphs.decode.priors import level_sizes
 from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.spec.head import Column, Head, Tensor
@@ -22,23 +22,26 @@ _ABSOLUTE_MARGIN = 2e-5
 _LONG_MASK = 16_000
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some anchors of one image."""
+class HeadOutputs:
+    """The tables of a head, level by level, and the ways to take rows from them."""
 
-    anchors: Value  # [n], counted over all levels
-    columns: dict[Column, Value]  # [n, width]
+    def __init__(self, graph: Graph, head: Head, tables: Sequence[Table], size: InputSize) -> None:
+        self.graph, self.head, self.size = graph, head, head.input_size or size
+        self.levels, self.batch = list(head.by_level(tables)), tables[0].batch
+        self.counts = [level[0][1].anchors for level in self.levels]
 
-    def __getitem__(self, positions: Value) -> "Rows":
-        columns = {name: values[positions] for name, values in self.columns.items()}
-        return Rows(self.anchors[positions], columns)
+    @property
+    def dense_levels(self) -> list[list[tuple[Tensor, DenseTable]]]:
+        """For the options that exclude --fuse."""
+        return cast(list[list[tuple[Tensor, DenseTable]]], self.levels)
 
-
-def prefilter(head: Head, tables: Sequence[Table], threshold: Value) -> list[Value]:
-    """For each level [B, N]: true for each anchor above the threshold, and for a few more."""
-    reported = head.foreground.stop - head.foreground.start
-    single = head.activation != "softmax" and (head.deciding_column != "classes" or reported == 1)
-    with threshold.graph.scope("screen"):
+    @scoped("screen")
+    def prefilter(self, threshold: Value) -> list[Value]:
+        """For each level [B, N]: true for each anchor above the threshold, and for a few more."""
+        head, reported = self.head, self.head.foreground.stop - self.head.foreground.start
+        single = head.activation != "softmax" and (
+            head.deciding_column != "classes" or reported == 1
+        )
         floor = threshold * threshold if head.square_root else threshold
         if head.powers != (1, 1):
             floor = floor ** (1 / head.powers[0])
@@ -47,14 +50,64 @@ def prefilter(head: Head, tables: Sequence[Table], threshold: Value) -> list[Val
         floor = floor * _RELATIVE_MARGIN - _ABSOLUTE_MARGIN * (not exact)
         if head.activation != "none":
             floor = ops.log(ops.relu(floor) / (1 - floor))
-        bounds = [
-            _bound(head, tensor, table)
-            for level in head.by_level(tables)
-            for tensor, table in level
-            if head.deciding_column in tensor.columns
-        ]
+        pairs = [pair for level in self.levels for pair in level]
+        bounds = [_bound(head, *pair) for pair in pairs if head.deciding_column in pair[0].columns]
         # Among several columns a NaN must pass, since it hides the others.
         return [bound > floor if single else ~(bound < floor) for bound in bounds]
+
+    @scoped("gather")
+    def gather(self, prefiltered: Sequence[Value], image: Size) -> Rows:
+        """The rows of one image that passed the prefilter, and that of its last anchor.
+
+        So there is always a row: on WebGPU, many operators fail on empty tensors.
+        """
+        *others, last = prefiltered
+        last = last | ops.arange(self.graph, last.size(1)).equals(last.size(1) - 1)
+        chosen = [_positions(x if isinstance(image, int) else x[image]) for x in (*others, last)]
+        return self._rows(chosen, lambda table, local, _: table.rows(image, local))
+
+    @scoped("gather")
+    def gather_each(self, chosen: Sequence[Value]) -> tuple[Rows, Size]:
+        """The rows `chosen` [B, n] on each level, image by image, and their number in an image."""
+
+        def read(table: Table, local: Value, width: int) -> Value:
+            images = (local * 0 + ops.arange(self.graph, self.batch)[:, None]).reshape(-1)
+            rows = table.rows(0 if local.shape[0] == 1 else images, local.reshape(-1))
+            return rows.reshape(self.batch, -1, width)
+
+        return self._rows(chosen, read), sum(local.size(1) for local in chosen)
+
+    @scoped("gather")
+    def gather_all(self, blanks: int = 0) -> Rows:
+        """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
+        graph, head, columns = self.graph, self.head, dict[Column, Value]()
+        for level_by_level in zip(*self.dense_levels, strict=True):
+            for column, span in head.spans(level_by_level[0][0]).items():
+                parts = [table.all_rows(span) for _, table in level_by_level]
+                shape = [parts[0].size(0), blanks, head.width(column)]
+                rows = ops.concat([*parts, *[ops.full(graph, shape, math.nan)] * blanks], 1)
+                columns[column] = rows.reshape(-1, head.width(column))
+        anchors = ops.broadcast_to(ops.arange(graph, rows.size(1)), rows.size(0), rows.size(1))
+        return Rows(head, self.size, anchors.reshape(-1), columns)
+
+    def levels_of(self, rows: Rows) -> list[Value]:
+        """For each level of the pyramid, which rows [n] lie on it."""
+        priors = self.head.priors
+        counts = level_sizes(priors, rows.size) if priors and len(self.counts) == 1 else self.counts
+        spans = pairwise([0, *accumulate(counts)])
+        return [(rows.anchors >= start) & (rows.anchors < end) for start, end in spans]
+
+    def _rows(self, chosen: Sequence[Value], read: Callable[[Table, Value, int], Value]) -> Rows:
+        """`read` gives a table's rows [..., n, width] at the anchors [..., n] of its level."""
+        head, columns, firsts = self.head, dict[Column, Value](), [0, *accumulate(self.counts)]
+        anchors = ops.concat([x + first for x, first in zip(chosen, firsts, strict=False)], -1)
+        for at, tensor in enumerate(head.tensors):
+            width, levels = head.row_width(tensor), zip(self.levels, chosen, strict=True)
+            rows = ops.concat([read(level[at][1], local, width) for level, local in levels], -2)
+            rows = rows if rows.rank == 2 else rows.reshape(-1, width)
+            groups = ops.split(rows, [*map(head.width, tensor.columns)])
+            columns |= zip(tensor.columns, groups, strict=True)
+        return Rows(head, self.size, anchors if anchors.rank == 1 else anchors.reshape(-1), columns)
 
 
 def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
@@ -73,28 +126,6 @@ def _bound(head: Head, tensor: Tensor, table: Table) -> Value:
     return bound - table.upper_bound(slice(at, at + 1), signed=True)
 
 
-def gather(head: Head, tables: Sequence[Table], prefiltered: Sequence[Value], image: Size) -> Rows:
-    """The rows of one image that passed the prefilter, and that of its last anchor.
-
-    So there is always a row: on WebGPU, many operators fail on empty tensors.
-    """
-    anchors: list[Value] = []
-    first_anchor: Size = 0
-    parts: list[list[Value]] = [[] for _ in head.tensors]
-    for level, passed in zip(head.by_level(tables), prefiltered, strict=True):
-        with passed.graph.scope("gather"):
-            if passed is prefiltered[-1]:
-                count = passed.size(1)
-                passed = passed | ops.arange(passed.graph, count).equals(count - 1)
-            local = _positions(passed if isinstance(image, int) else passed[image])
-            anchors.append(local + first_anchor)
-            for part, (_, table) in zip(parts, level, strict=True):
-                part.append(table.rows(image, local))
-            first_anchor = first_anchor + table.anchors
-    with prefiltered[0].graph.scope("gather"):
-        return join_rows(head, parts, ops.concat(anchors))
-
-
 def _positions(passed: Value) -> Value:
     """`nonzero` of a sparse mask. NonZero is slow, so a long mask is first searched in blocks."""
     length = passed.shape[-1] or 0
@@ -105,79 +136,3 @@ def _positions(passed: Value) -> Value:
     occupied = ops.nonzero(ops.reduce_sum(blocks, 1))
     places = ops.arange(passed.graph, length).reshape(-1, block)[occupied].reshape(-1)
     return ops.take_along(places, ops.nonzero(blocks[occupied]))
-
-
-def gather_each(head: Head, tables: Sequence[Table], chosen: Sequence[Value]) -> tuple[Rows, Size]:
-    """The rows `chosen` [B, n] on each level, image by image, and their number in an image."""
-    graph, batch = chosen[0].graph, tables[0].batch
-    anchors: list[Value] = []
-    first_anchor: Size = 0
-    parts: list[list[Value]] = [[] for _ in head.tensors]
-    with graph.scope("gather"):
-        for level, local in zip(head.by_level(tables), chosen, strict=True):
-            anchors.append(local + first_anchor)
-            images = (local * 0 + ops.arange(graph, batch)[:, None]).reshape(-1)
-            for part, (tensor, table) in zip(parts, level, strict=True):
-                rows = table.rows(0 if local.shape[0] == 1 else images, local.reshape(-1))
-                part.append(rows.reshape(batch, -1, head.row_width(tensor)))
-            first_anchor = first_anchor + table.anchors
-        joined = [
-            [ops.concat(part, 1).reshape(-1, head.row_width(tensor))]
-            for tensor, part in zip(head.tensors, parts, strict=True)
-        ]
-        every = ops.concat(anchors, 1)
-        return join_rows(head, joined, every.reshape(-1)), every.size(1)
-
-
-def gather_all(head: Head, tables: Sequence[Table], blanks: int = 0) -> Rows:
-    """Every row of the batch, image by image, each followed by `blanks` rows of NaN."""
-    dense = cast(Sequence[DenseTable], tables)  # the options that come here exclude --fuse
-    graph, columns = dense[0].graph, dict[Column, Value]()
-    for level_by_level in zip(*head.by_level(dense), strict=True):
-        for column, span in head.spans(level_by_level[0][0]).items():
-            parts = [table.all_rows(span) for _, table in level_by_level]
-            shape = [parts[0].size(0), blanks, head.width(column)]
-            rows = ops.concat([*parts, *[ops.full(graph, shape, math.nan)] * blanks], 1)
-            columns[column] = rows.reshape(-1, head.width(column))
-    batch, count = rows.size(0), rows.size(1)
-    return Rows(ops.broadcast_to(ops.arange(graph, count), batch, count).reshape(-1), columns)
-
-
-def join_rows(head: Head, parts: Sequence[Sequence[Value]], anchors: Value) -> Rows:
-    """`parts` has, for each of the head's tensors, its rows at each level."""
-    columns: dict[Column, Value] = {}
-    for tensor, part in zip(head.tensors, parts, strict=True):
-        groups = ops.split(ops.concat(part), [head.width(column) for column in tensor.columns])
-        columns |= zip(tensor.columns, groups, strict=True)
-    return Rows(anchors, columns)
-
-
-def decode(head: Head, rows: Rows, size: InputSize) -> tuple[Value, Value]:
-    """Corner boxes [n, 4], before any rotation, and class scores [n, C]."""
-    with rows.anchors.graph.scope("decode"):
-        boxes = coders.boxes(head, rows.columns, rows.anchors, size)
-        return boxes, coders.scores(head, rows.columns)
-
-
-def decode_extras(head: Head, rows: Rows, size: InputSize) -> dict[str, Value]:
-    """Of keypoints [n, P, 2 or 3], angles [n] and mask coefficients [n, C], those of this head."""
-    extras = {}
-    if head.keypoints:
-        extras["keypoints"] = coders.keypoints(head, rows.columns, rows.anchors, size)
-    if head.has("angle"):
-        extras["angles"] = rows.columns["angle"].squeeze(1)
-    if head.query_masks:
-        own = abs(rows.anchors.astype(np.float32)[:, None] - np.arange(head.coefficients)) < 0.5
-        extras["coefficients"] = own.astype(np.float32)
-    elif head.has("coefficients"):
-        extras["coefficients"] = rows.columns["coefficients"]
-    return extras
-
-
-def levels_of(head: Head, tables: Sequence[Table], rows: Rows, size: InputSize) -> list[Value]:
-    """For each level of the pyramid, which rows [n] lie on it."""
-    counts = [level[0][1].anchors for level in head.by_level(tables)]
-    if head.priors and len(counts) == 1:
-        counts = level_sizes(head.priors, coders.known_size(head, size))
-    ends = accumulate(counts)
-    return [(rows.anchors >= start) & (rows.anchors < end) for start, end in pairwise([0, *ends])]

@@ -56,18 +56,11 @@ class DenseTable:
     def of(cls, head: Head, tensor: Tensor, value: Value) -> "DenseTable":
         """The table of one of a head's tensors. Classes that priors share are repeated for each."""
         if head.shared_classes:
-            axis, channels = tensor.axes.index("C"), head.unshared(tensor)
-            shape = (*value.shape[:axis], len(channels), *value.shape[axis + 1 :])
-            places = value.graph.constant(channels, np.int64)
-            value = value.graph.op("Gather", value, places, axis=axis, shape=shape)
+            value = value.take(head.unshared(tensor), tensor.axes.index("C"))
         return cls(value, tensor.axes, head.row_width(tensor))
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
-        count = columns.stop - columns.start
-        if self._columns_last:
-            table = self._shaped(self.batch, self.anchors, self._width)
-        else:
-            table = self._shaped(self.batch * self._stacked, self._width, self._cells)
+        count, table = columns.stop - columns.start, self._table()
         if count == 1 and self._columns_last:
             return self._real(self._column(columns.start))
         mask = np.zeros(self._width, np.float32)
@@ -93,9 +86,8 @@ class DenseTable:
         """[B, N]: the largest of these columns, or NaN if one of them is not finite."""
         if self._columns_last or columns.stop - columns.start == 1:
             return self.upper_bound(columns, signed=True)
-        table = self._shaped(self.batch * self._stacked, self._width, self._cells)
         # Reducing groups of columns first makes the Slice small, which copies what it takes.
-        group = math.gcd(columns.start, columns.stop, self._width)
+        table, group = self._table(), math.gcd(columns.start, columns.stop, self._width)
         best = ops.reduce_max(table.reshape(0, -1, group, self._cells), 2) if group > 1 else table
         best = ops.reduce_max(best[:, columns.start // group : columns.stop // group], 1, True)
         means = np.full((1, self._width), 1 / self._width) @ table
@@ -136,11 +128,9 @@ class DenseTable:
     def all_rows(self, columns: slice) -> Value:
         """[B, N, n]: these columns of every row."""
         if self._columns_last:
-            return self._shaped(self.batch, self.anchors, self._width)[..., columns]
-        table = self._shaped(self.batch * self._stacked, self._width, self._cells)[:, columns]
-        return table.transpose(0, 2, 1).reshape(
-            self.batch, self.anchors, columns.stop - columns.start
-        )
+            return self._table()[..., columns]
+        rows = self._table()[:, columns].transpose(0, 2, 1)
+        return rows.reshape(self.batch, self.anchors, columns.stop - columns.start)
 
     def _column(self, index: int) -> Value:
         """[B, N]: one column, where columns come last."""
@@ -151,7 +141,10 @@ class DenseTable:
         places = ops.arange(flat.graph, self.anchors)[None] * self._width + index
         return ops.take_along(flat, places.astype(np.int32), 1)  # faster than a Slice with a step
 
-    def _shaped(self, *sizes: Size) -> Value:
+    def _table(self) -> Value:
+        """[B, N, width] where columns come last, else [B * anchors of a cell, width, cells]."""
         if self._axes in ("BNC", "BCN") and self._stacked == 1:
             return self._tensor
-        return self._tensor.reshape(*sizes)
+        if self._columns_last:
+            return self._tensor.reshape(self.batch, self.anchors, self._width)
+        return self._tensor.reshape(self.batch * self._stacked, self._width, self._cells)

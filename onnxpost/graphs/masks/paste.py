@@ -20,8 +20,7 @@ def class_masks(logits: Value, labels: Value) -> Value:
     >>> graphs.class_masks(logits, labels).shape
     (5, 28, 28)
     """
-    channels = logits.shape[1]
-    if channels == 1:
+    if logits.shape[1] == 1:
         return ops.sigmoid(logits.squeeze(1))
     own = ops.arange(logits.graph, labels.size()) * logits.size(1) + labels.astype(np.int64)
     return ops.sigmoid(logits.reshape(-1, logits.size(2), logits.size(3))[own])

@@ -33,17 +33,14 @@ class NmsParams:
     @classmethod
     def of(cls, graph: Graph, options: Options, **inputs: Value) -> NmsParams:
         """An input is clamped to the range of its option, and NaN leaves the option's value."""
-        thresholds = []
+        thresholds = {}
         for name, (low, high) in THRESHOLD_RANGES.items():
-            stored, fed = getattr(options, name), inputs.get(name)
-            if fed is None:
-                thresholds.append(graph.constant(stored).tagged(name))
-                continue
-            with graph.scope("thresholds"):
-                is_number = (fed > low) | (fed < high)
-                thresholds.append(ops.where(is_number, ops.clip(fed, low, high), stored))
-        score, iou, sigma = thresholds
-        return cls(options, score, iou, sigma)
+            thresholds[name] = graph.constant(stored := getattr(options, name)).tagged(name)
+            if (fed := inputs.get(name)) is not None:
+                with graph.scope("thresholds"):
+                    is_number = (fed > low) | (fed < high)
+                    thresholds[name] = ops.where(is_number, ops.clip(fed, low, high), stored)
+        return cls(options, thresholds["score"], thresholds["iou"], thresholds["sigma"])
 
     def threshold(self, num_classes: int, labels: Value | None = None) -> Value:
         """The score threshold of each of `labels`, or of each class. A scalar if all share one."""
@@ -80,28 +77,29 @@ class Candidates:
     def labels(self) -> Value:
         return remainder(self.ids, self.num_classes)
 
+    @property
+    def entries(self) -> list[Value]:
+        """What a Loop or an If must hand on."""
+        return [self.ids, self.scores]
+
     def __getitem__(self, positions: Value) -> Self:
-        ids, scores = (ops.take_along(x, positions, -1) for x in (self.ids, self.scores))
+        ids, scores = (ops.take_along(x, positions, -1) for x in self.entries)
         return replace(self, ids=ids, scores=scores)
 
     def where(self, condition: Value) -> Candidates:
         return self[ops.nonzero(condition)]
 
-    def if_more_than(self, count: int, step: Callable[[Candidates], Candidates]) -> Candidates:
-        """`step(self)` if there are more than `count`, else these. TopK cannot take none."""
-
-        def then() -> list[Value]:
-            result = step(self)
-            return [result.ids, result.scores]
-
+    def if_more_than(self, count: int, step: Callable[[], Candidates]) -> Candidates:
+        """`step()` if there are more than `count`, else these. TopK cannot take none."""
         more = self.graph.pack([self.scores.size()]) > count
-        ids, scores = self.graph.branch(more, then, lambda: [self.ids, self.scores])
+        ids, scores = self.graph.branch(more, lambda: step().entries, lambda: self.entries)
         return replace(self, ids=ids, scores=scores)
 
     def capped(self, count: int) -> Candidates:
         """The best `count` at most, by id."""
-        return self.if_more_than(count, lambda _: self[ops.best_positions(self.scores, count)])
+        return self.if_more_than(count, lambda: self[ops.best_positions(self.scores, count)])
 
+    @scoped("rank")
     def ranked(self, count: int) -> Candidates:
         """The best `count` at most, best first. These may be in any order, and may be none."""
         # TopK needs an entry. This one comes last in both sorts, and is cut off again.
@@ -159,10 +157,10 @@ def _cap(found: Candidates, options: Options, levels: Sequence[Value]) -> Candid
     if (most := options.top_k) is None:
         return found
     if options.top_k_per == "class":
-        return found.if_more_than(most, lambda _: _best_of_each(found, found.labels, most))
+        return found.if_more_than(most, lambda: _best_of_each(found, found.labels, most))
     if options.top_k_per == "level" and len(levels) > 1:
         level = ops.argmax(ops.concat([on[:, None] for on in levels], 1).astype(np.float32), 1)
-        return found.if_more_than(most, lambda _: _best_of_each(found, level[found.rows], most))
+        return found.if_more_than(most, lambda: _best_of_each(found, level[found.rows], most))
     return found.capped(most)
 
 

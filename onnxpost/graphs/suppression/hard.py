@@ -40,10 +40,8 @@ def select_and_suppress(boxes: Value, scores: Value, params: NmsParams) -> Candi
 def _by_class(boxes: Value, table: Value, classes: int, params: NmsParams) -> Candidates:
     """The operator keeps classes apart by itself, given the score of each id in a `table`."""
     options = params.options
-    by_class = (
-        table.reshape(1, -1, classes).transpose(0, 2, 1) if classes > 1 else table[None, None]
-    )
-    kept = native_nms(extents(boxes, options.plus_one), by_class, options.max_det, params.iou)
+    scores = table.reshape(1, -1, classes).transpose(0, 2, 1) if classes > 1 else table[None, None]
+    kept = native_nms(extents(boxes, options.plus_one), scores, options.max_det, params.iou)
     ids = ops.reduce_sum(kept * [0, 1, classes], 1) if classes > 1 else kept[:, 2]
     return Candidates(boxes, ids, ops.take_along(table, ids), classes)
 

@@ -26,7 +26,7 @@ def _weights(squared: Value, compensation: Value, params: NmsParams) -> Value:
 
 def matrix_scores(found: Slots, params: NmsParams) -> Value:
     """Each slot's final score, or 0, from the whole matrix at once."""
-    overlaps = found.overlaps(params)
+    overlaps = found.pairwise(params).all_pairs()
     squared = overlaps * overlaps * found.is_better
     final = found.scores * _weights(squared, ops.reduce_max(squared, 2), params)
     return above(final, found.thresholds(params))
@@ -50,10 +50,7 @@ def _decay(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
         start = (trip * _BAND)[None]
         first = ops.reduce_sum((groups < groups[start]).astype(np.int64), 0, keepdims=True)
         rows, columns = slice(start, start + _BAND), slice(first, start + _BAND)
-        overlaps = pairwise.overlaps(
-            pairwise.as_rows(pairwise.table[rows]),
-            pairwise.as_columns(pairwise.table[columns].transpose()),
-        )
+        overlaps = pairwise.between(pairwise.table[rows], pairwise.table[columns].transpose())
         squared = overlaps * overlaps * (ranks[columns] < ranks[rows][:, None]).astype(np.float32)
         compensation = ops.concat([compensation, ops.reduce_max(squared, 1)])
         own = _weights(squared, compensation[columns], params)

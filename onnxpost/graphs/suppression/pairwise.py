@@ -21,18 +21,21 @@ class PairwiseIou:
         self._width, self.table = len(self._columns), ops.concat(self._columns, -1)
 
     def all_pairs(self) -> Value:
-        """[B, m, m]: `overlaps` of each candidate with each."""
-        return self.overlaps(self._columns, [*map(ops.swap_last_axes, self._columns)])
+        """[B, m, m]: the IoU of each candidate with each."""
+        return self._overlaps(self._columns, [*map(ops.swap_last_axes, self._columns)])
 
-    def as_rows(self, table: Value) -> list[Value]:
-        """Some of the table, [..., p, F], as F tensors [..., p, 1]."""
-        return ops.split(table, [1] * self._width)
+    def between(self, rows: Value, columns: Value | list[Value]) -> Value:
+        """[..., p, m], from some of the table [..., p, F] and some of it for `as_columns`."""
+        own = ops.split(rows, [1] * self._width)
+        return self._overlaps(
+            own, self.as_columns(columns) if isinstance(columns, Value) else columns
+        )
 
     def as_columns(self, transposed: Value) -> list[Value]:
         """Some of the table, transposed to [..., F, m], as F tensors [..., 1, m]."""
         return ops.split(transposed, [1] * self._width, -2)
 
-    def overlaps(self, rows: list[Value], columns: list[Value]) -> Value:
+    def _overlaps(self, rows: list[Value], columns: list[Value]) -> Value:
         """[..., p, m]: the IoU, or 0 where classes keep two candidates apart."""
         (*a, a_labels), (*b, b_labels) = rows, columns
         if self.rotated:

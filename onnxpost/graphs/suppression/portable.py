@@ -7,16 +7,15 @@ whether that gave the result of the default graph.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.decode import coders
-from onnxpost.graphs.decode.rows import InputSize, gather_all, gather_each
-from onnxpost.graphs.decode.tables import DenseTable, Table
+from onnxpost.graphs.decode.coders import class_scores
+from onnxpost.graphs.decode.rows import HeadOutputs
+from onnxpost.graphs.decode.tables import DenseTable
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, reach, unbeaten
 from onnxpost.graphs.suppression.matrix import matrix_scores
@@ -27,12 +26,10 @@ from onnxpost.spec.options import COMPLETE_OUTPUT
 _ABOVE_ANY_SCORE = 60_000  # and within float16
 
 
-def detect_portable(
-    head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize
-) -> dict[str, Value]:
+def detect_portable(outputs: HeadOutputs, params: NmsParams) -> dict[str, Value]:
     """Padded detections, and `complete` [B]."""
-    graph, options, batch = params.score.graph, params.options, tables[0].batch
-    count = sum(level[0][1].anchors for level in head.by_level(tables))
+    graph, head, options = outputs.graph, outputs.head, params.options
+    batch, count = outputs.batch, sum(outputs.counts)
     if not (isinstance(batch, int) and isinstance(count, int) and count and options.top_k):
         raise OnnxpostError(
             "--portable needs --top-k, and a fixed number of images and of anchors: export the "
@@ -45,21 +42,20 @@ def detect_portable(
     if by_score_alone and head.has("classes") and head.activation != "softmax":
         # Then only the best anchors of each level need to be decoded.
         with graph.scope("best_anchors"):
-            levels = head.by_level(cast(Sequence[DenseTable], tables))
-            best = [_best(_best_scores(head, each, params), options.top_k) for each in levels]
+            scores = (_best_scores(head, level, params) for level in outputs.dense_levels)
+            best = [_best(each, options.top_k) for each in scores]
         left_out += [other for _, other in best]
-        rows, count = gather_each(head, tables, [positions for positions, _ in best])
+        rows, count = outputs.gather_each([positions for positions, _ in best])
     else:
-        with graph.scope("gather"):
-            rows = gather_all(head, tables)
-    found = slots_of(head, rows, (batch, count), params, size)
+        rows = outputs.gather_all()
+    found = slots_of(rows, (batch, count), params)
     if (found.scores.shape[1] or 0) > options.top_k or not left_out:
         with graph.scope("select"):
             positions, best_other = _best(found.scores, options.top_k)
             found, left_out = found[positions], [*left_out, best_other]
     with graph.scope(options.nms.replace("-", "_")):
         kept, unsettled = _suppress(found, params)
-    detections = padded(head, kept, rows, options.max_det, size)
+    detections = padded(kept, rows, options.max_det)
     with graph.scope(COMPLETE_OUTPUT):
         floors, last = ops.concat(left_out, 1), detections["scores"][:, -1:]
         doubts = ops.concat([floors * (floors >= last).astype(np.float32), *unsettled], 1)
@@ -87,7 +83,7 @@ def _best_scores(
                 span = slice(span.start + head.foreground.start, span.start + head.foreground.stop)
             if column in ("classes", *FACTORS):
                 columns[column] = table.maximum(span)
-    best = coders.scores(head.replace(num_classes=1, background="none"), columns)
+    best = class_scores(head.replace(num_classes=1, background="none"), columns)
     # NaN may hide a score, so its anchor is taken. With zeros for the rest, TopK is much quicker.
     return above(ops.where(abs(best) < math.inf, best, _ABOVE_ANY_SCORE), params.score)
 
@@ -95,23 +91,21 @@ def _best_scores(
 def _suppress(found: Slots, params: NmsParams) -> tuple[Slots, list[Value]]:
     """The detections, best first, and values [B, m] that are above 0 for unsettled boxes."""
     kind, most = params.options.nms_kind, params.options.max_det
-    if kind.is_hard:
-        is_kept, unsettled = _hard_rounds(found, params)
-        kept = replace(found, scores=found.scores * is_kept)
-        return kept.ranked(most, found.is_better), [unsettled]
-    if kind.algorithm == "greedy":
-        final, unsettled = _soft_rounds(found, params)
-        return replace(found, scores=final).ranked(most), [unsettled]
     if kind.algorithm == "matrix":
         found = replace(found, scores=matrix_scores(found, params))
-    return found.ranked(most), []
+    if kind.algorithm != "greedy":
+        return found.ranked(most), []
+    overlaps = found.pairwise(params).all_pairs()
+    final, unsettled = (_hard_rounds if kind.is_hard else _soft_rounds)(found, overlaps, params)
+    # Hard NMS leaves the order as it was.
+    order = found.is_better if kind.is_hard else None
+    return replace(found, scores=final).ranked(most, order), [unsettled]
 
 
-def _soft_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
+def _soft_rounds(found: Slots, overlaps: Value, params: NmsParams) -> tuple[Value, Value]:
     """The final scores, and those of the boxes that are still live."""
-    overlaps, is_earlier = found.overlaps(params), found.is_earlier.astype(np.float32)
+    is_earlier, thresholds = found.is_earlier.astype(np.float32), found.thresholds(params)
     logs, interacts = log_weights(overlaps, params), (overlaps > reach(params)).astype(np.float32)
-    thresholds = found.thresholds(params)
     live, final = found.scores, found.scores.like(0)
     for _ in range(params.options.nms_kind.rounds):
         settled = unbeaten(live, live, interacts, is_earlier)
@@ -120,14 +114,14 @@ def _soft_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
     return final, live
 
 
-def _hard_rounds(found: Slots, params: NmsParams) -> tuple[Value, Value]:
-    """1 for the boxes that are kept, and 1 for those that the last round changed.
+def _hard_rounds(found: Slots, overlaps: Value, params: NmsParams) -> tuple[Value, Value]:
+    """The final scores, and 1 for the boxes that the last round changed.
 
     With weights of 0 the order of the boxes never changes, so the rule is one product a round: a
     box is kept unless a better kept one overlaps it (Cluster-NMS, Zheng et al., 2020).
     """
-    suppresses = exceeds_iou(found.overlaps(params), params) * found.is_better
+    suppresses = exceeds_iou(overlaps, params) * found.is_better
     before = is_kept = passes = (found.scores > 0).astype(np.float32)[..., None]
     for _ in range(params.options.nms_kind.rounds):
         before, is_kept = is_kept, ops.relu(passes - suppresses @ is_kept)
-    return is_kept.squeeze(2), abs(is_kept - before).squeeze(2)
+    return found.scores * is_kept.squeeze(2), abs(is_kept - before).squeeze(2)

@@ -13,11 +13,9 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.decode.rows import InputSize, Rows, decode, decode_extras
-from onnxpost.graphs.geometry.rotated import with_angles
+from onnxpost.graphs.decode.coders import Rows
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, passing, usable_scores
 from onnxpost.graphs.suppression.pairwise import PairwiseIou
-from onnxpost.spec.head import Head
 
 _LAST_RANK = 60_000  # for empty slots; it fits float16
 
@@ -29,8 +27,11 @@ class Slots(Candidates):
     anchors: Value  # [B, n]: that of each box, which may be in any order
 
     def __getitem__(self, positions: Value) -> Slots:
-        ids, scores = (ops.take_rows(x, positions) for x in (self.ids, self.scores))
+        ids, scores = (ops.take_rows(x, positions) for x in self.entries)
         return replace(self, ids=ids, scores=scores)
+
+    def capped(self, count: int) -> Slots:
+        return self[ops.best_positions(self.scores, count)]
 
     def thresholds(self, params: NmsParams) -> Value:
         return params.threshold(self.num_classes, self.labels)
@@ -39,10 +40,6 @@ class Slots(Candidates):
         """Empty slots get boxes of 0, since their own may not be finite."""
         boxes = where_scored(self.scores, ops.take_rows(self.boxes, self.rows))
         return PairwiseIou(boxes, self.labels, params, self.num_classes)
-
-    def overlaps(self, params: NmsParams) -> Value:
-        """[B, m, m]: the IoU of each pair, or 0 where classes keep them apart."""
-        return self.pairwise(params).all_pairs()
 
     @property
     def is_earlier(self) -> Value:
@@ -79,41 +76,34 @@ def where_scored(scores: Value, values: Value, fill: int = 0) -> Value:
     return ops.where((scores > 0)[(..., *[None] * (values.rank - 2))], values, fill)
 
 
-def slots_of(
-    head: Head, rows: Rows, shape: tuple[Size, Size], params: NmsParams, size: InputSize
-) -> Slots:
+def slots_of(rows: Rows, shape: tuple[Size, Size], params: NmsParams) -> Slots:
     """A slot for each pair that competes, row by row. `shape` counts the images and their rows."""
-    graph, classes = params.score.graph, head.width("classes")
-    boxes, scores = decode(head, rows, size)
-    boxes = with_angles(boxes, decode_extras(head, rows, size))
+    graph, classes, (boxes, scores) = params.score.graph, rows.head.width("classes"), rows.decode()
     with graph.scope("select"):
         scores = usable_scores(boxes, scores, params).reshape(*shape, classes)
         scores, labels, passes = passing(scores, params)
-        ids = ops.arange(graph, shape[1])[:, None] * classes + (
-            labels if labels.rank > 1 else np.arange(classes)[None]
-        )
+        firsts = ops.arange(graph, shape[1])[:, None] * classes
+        ids = firsts + (labels if labels.rank > 1 else np.arange(classes)[None])
         ids = ops.broadcast_to(ids, *shape, scores.size(2)).reshape(0, -1)
         scores = ops.where(passes, scores, 0).reshape(0, -1)
-        return Slots(
-            boxes.reshape(*shape, boxes.size(1)), ids, scores, classes, rows.anchors.reshape(shape)
-        )
+        boxes = boxes.reshape(*shape, boxes.size(1))
+        return Slots(boxes, ids, scores, classes, rows.anchors.reshape(shape))
 
 
-def padded(head: Head, kept: Slots, rows: Rows, most: int, size: InputSize) -> dict[str, Value]:
+@scoped("pad")
+def padded(kept: Slots, rows: Rows, most: int) -> dict[str, Value]:
     """The detections in `most` slots, from the `rows` that `slots_of` was given."""
-    graph, batch = kept.graph, kept.scores.size(0)
-    with graph.scope("pad"):
-        ids, scores = (ops.pad_rows(x, most, axis=1) for x in (kept.ids, kept.scores))
-        kept = replace(kept, ids=ids, scores=scores)
-        chosen = rows[ops.flat_positions(kept.rows, kept.boxes.size(1)).reshape(-1)]
-        detections = {
-            "boxes": where_scored(kept.scores, ops.take_rows(kept.boxes, kept.rows)[..., :4]),
-            "scores": kept.scores,
-            "labels": where_scored(kept.scores, kept.labels.astype(np.int32), -1),
-            "count": ops.reduce_sum((kept.scores > 0).astype(np.int32), 1),
-            "anchors": where_scored(kept.scores, ops.take_rows(kept.anchors, kept.rows), -1),
-        }
-        for name, extra in decode_extras(head, chosen, size).items():
-            extra = extra.reshape(batch, most, *map(extra.size, range(1, extra.rank)))
-            detections[name] = where_scored(kept.scores, extra)
-        return detections
+    ids, scores = (ops.pad_rows(x, most, axis=1) for x in kept.entries)
+    kept = replace(kept, ids=ids, scores=scores)
+    chosen = rows[ops.flat_positions(kept.rows, kept.boxes.size(1)).reshape(-1)]
+    detections = {
+        "boxes": where_scored(scores, ops.take_rows(kept.boxes, kept.rows)[..., :4]),
+        "scores": scores,
+        "labels": where_scored(scores, kept.labels.astype(np.int32), -1),
+        "count": ops.reduce_sum((scores > 0).astype(np.int32), 1),
+        "anchors": where_scored(scores, ops.take_rows(kept.anchors, kept.rows), -1),
+    }
+    for name, extra in chosen.extras().items():
+        extra = extra.reshape(scores.size(0), most, *map(extra.size, range(1, extra.rank)))
+        detections[name] = where_scored(scores, extra)
+    return detections

@@ -34,9 +34,7 @@ def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
         leaders = proposed[:, 2].named("leaders")
         own = ops.take_along(live, leaders)
         others = ops.take_along(columns, ops.broadcast_to(live, columns.size(), live.size()), 1)
-        overlaps = pairwise.overlaps(
-            pairwise.as_rows(pairwise.table[own]), pairwise.as_columns(others)
-        )
+        overlaps = pairwise.between(pairwise.table[own], others)
         interacts = (overlaps > reach(params)).astype(np.float32).named("interacts")
         is_earlier = (live < own[:, None]).astype(np.float32)
         own_scores = ops.take_along(scores, leaders)

@@ -11,22 +11,14 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.decode.rows import (
-    InputSize,
-    Rows,
-    gather_all,
-    gather_each,
-    levels_of,
-    prefilter,
-)
-from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.decode.coders import Rows
+from onnxpost.graphs.decode.rows import HeadOutputs
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import exceeds_iou, log_weights, weights
 from onnxpost.graphs.suppression.matrix import matrix_scores
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
 from onnxpost.graphs.suppression.top_k_prefilter import first_attempt
 from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
-from onnxpost.spec.head import Head
 
 # While no image has more anchors that can pass, only so many of each level are decoded.
 _FEW_ANCHORS = 256
@@ -36,83 +28,74 @@ Detections = dict[str, Value]
 Attempt = tuple[Detections, Value | None]
 
 
-def detect_static(
-    head: Head, tables: Sequence[Table], params: NmsParams, size: InputSize
-) -> Detections:
+def detect_static(outputs: HeadOutputs, params: NmsParams) -> Detections:
     """Padded detections, equal to those of the default graph.
 
     Hard NMS and Soft-NMS make up to three attempts, each only if the last fell short: among the
     few anchors that pass the prefilter, among the best of all candidates, and among all of them.
     """
-    graph, batch, classes = params.score.graph, tables[0].batch, head.width("classes")
-    anchors: Size = sum(level[0][1].anchors for level in head.by_level(tables))
+    graph, options, anchors = outputs.graph, params.options, sum(outputs.counts)
     # Without a grid there may be no anchor at all, and padding needs a row to start from.
-    blanks = int(isinstance(anchors, Value) and head.priors is None)
+    blanks = int(isinstance(anchors, Value) and outputs.head.priors is None)
 
-    def among(rows: Rows, count: Size, only_best: bool, batch: Size = batch) -> Attempt:
+    def among(rows: Rows, count: Size, only_best: bool, batch: Size = outputs.batch) -> Attempt:
         """`rows` has `count` anchors of each image."""
-        levels = levels_of(head, tables, rows, size) if params.options.top_k_per == "level" else ()
-        found = _cap(slots_of(head, rows, (batch, count), params, size), params, levels)
-        with graph.scope(params.options.nms.replace("-", "_")):
+        levels = outputs.levels_of(rows) if options.top_k_per == "level" else ()
+        found = _cap(slots_of(rows, (batch, count), params), params, levels)
+        with graph.scope(options.nms.replace("-", "_")):
             kept, short = _suppress(found, params, only_best)
-        return padded(head, kept, rows, params.options.max_det, size), short
-
-    def all_rows() -> Rows:
-        with graph.scope("gather"):
-            return gather_all(head, tables, blanks)
+        return padded(kept, rows, options.max_det), short
 
     def among_all(only_best: bool) -> Attempt:
-        return among(all_rows(), anchors + blanks, only_best)
+        return among(outputs.gather_all(blanks), anchors + blanks, only_best)
 
     # The other kinds make one attempt, so that they need no Loop: many accelerators have none.
-    if params.options.nms_kind.algorithm != "greedy":
+    if options.nms_kind.algorithm != "greedy":
         return among_all(False)[0]
-    if isinstance(batch, Value):  # a further attempt needs results of a known shape
-        rows, count = all_rows(), anchors + blanks
+    if isinstance(outputs.batch, Value):  # a further attempt needs results of a known shape
+        rows, count = outputs.gather_all(blanks), anchors + blanks
 
         def one_image(image: Size) -> Detections:
             # In OpenCV the number of a trip has two axes.
             own = (ops.arange(graph, count) + image * count).reshape(-1)
             attempt = partial(among, rows[own], count, batch=1)
-            return {name: x.squeeze(0) for name, x in _completed(attempt(True), attempt).items()}
+            found, _ = _again_if_short(*attempt(True), attempt, False)
+            return {name: x.squeeze(0) for name, x in found.items()}
 
-        return for_each_image(graph, batch, one_image)
+        return for_each_image(graph, outputs.batch, one_image)
     if blanks or (isinstance(anchors, int) and anchors <= _FEW_ANCHORS):
-        return _completed(among_all(True), among_all)
-    passed = [each.astype(np.float32) for each in prefilter(head, tables, params.lowest(classes))]
+        return _again_if_short(*among_all(True), among_all, False)[0]
+    lowest = params.lowest(outputs.head.width("classes"))
+    passed = [each.astype(np.float32) for each in outputs.prefilter(lowest)]
     crowded = ops.reduce_max(ops.reduce_sum(ops.concat(passed, 1), 1), 0) > _FEW_ANCHORS
     with graph.scope("gather"):
         few = [ops.sort(ops.top_k(own, _FEW_ANCHORS)[1]) for own in passed]
-    found, short = among(*gather_each(head, tables, few), only_best=True)
-    short = crowded if short is None else crowded | short
-    return _completed(_again_if(short, found, lambda: among_all(True), 1), among_all)
+    found, short = among(*outputs.gather_each(few), only_best=True)
+    second = _again_if_short(found, crowded if short is None else crowded | short, among_all, True)
+    return _again_if_short(*second, among_all, False)[0]
 
 
-def _completed(so_far: Attempt, among_all: Callable[[bool], Attempt]) -> Detections:
-    """The detections `so_far` if none is missing, else those among all candidates."""
-    found, short = so_far
-    return found if short is None else _again_if(short, found, lambda: among_all(False), 2)[0]
-
-
-def _again_if(
-    needed: Value, found: Detections, attempt: Callable[[], Attempt], number: int
+def _again_if_short(
+    found: Detections, needed: Value | None, attempt: Callable[[bool], Attempt], only_best: bool
 ) -> Attempt:
-    """`attempt()` if it is `needed`, else what was `found`. `number` counts these calls.
+    """`attempt(only_best)` if it is `needed`, else what was `found`.
 
     This is a Loop of one trip or none, since an If makes OpenCV 5.1 use the same memory for two
     tensors from its second run on. So would a Loop of no trips, unless it starts from
     constants that differ from all others, and whose contents nothing reads.
     """
-    graph, complete = needed.graph, list[bool]()
+    if needed is None:
+        return found, None
+    graph, complete, unique = needed.graph, list[bool](), 100 if only_best else 200
 
     def trip(*_: Value) -> list[Value]:
-        detections, short = attempt()
+        detections, short = attempt(only_best)
         complete.append(short is None)
         flag = needed if short is None else short
         return [~needed, flag.astype(np.int32)[None], *detections.values()]
 
     unread = [
-        ops.full(graph, [*map(like.size, range(like.rank))], 100 * number + index, like.dtype)
+        ops.full(graph, [*map(like.size, range(like.rank))], unique + index, like.dtype)
         for index, like in enumerate((needed.astype(np.int32)[None], *found.values()))
     ]
     short, *results = graph.loop(trip, unread, 1, needed)
@@ -140,12 +123,8 @@ def _cap(found: Slots, params: NmsParams, levels: Sequence[Value]) -> Slots:
         ids, scores = ops.concat([s.ids for s in each], 1), ops.concat([s.scores for s in each], 1)
         found = replace(found, ids=ids, scores=scores)
     else:
-        return _capped(found, most)
+        return found.capped(most)
     return found[ops.argsort(found.ids)]
-
-
-def _capped(found: Slots, most: int) -> Slots:
-    return found[ops.best_positions(found.scores, most)]
 
 
 def _best_on(found: Slots, scores: Value, level: Value, most: int) -> Slots:
@@ -154,7 +133,7 @@ def _best_on(found: Slots, scores: Value, level: Value, most: int) -> Slots:
     rows = ops.best_positions(ops.reduce_max(scores, 2) * on, most)
     width = scores.size(2)
     pairs = found[(rows[..., None] * width + ops.arange(on.graph, width)).reshape(0, -1)]
-    return _capped(replace(pairs, scores=pairs.scores * ops.take_rows(on, pairs.rows)), most)
+    return replace(pairs, scores=pairs.scores * ops.take_rows(on, pairs.rows)).capped(most)
 
 
 def _suppress(found: Slots, params: NmsParams, only_best: bool) -> tuple[Slots, Value | None]:
@@ -165,7 +144,7 @@ def _suppress(found: Slots, params: NmsParams, only_best: bool) -> tuple[Slots, 
     """
     options = params.options
     if options.nms_kind.algorithm == "none":
-        found = _capped(found, options.max_det)
+        found = found.capped(options.max_det)
         return found[ops.stable_top_k(found.scores, options.max_det)[1]], None
     if options.nms_kind.algorithm == "matrix":
         groups = found.num_classes if options.top_k_per == "class" else 1
@@ -202,9 +181,7 @@ def _pick_in_turn(found: Slots, params: NmsParams, thresholds: Value) -> Slots:
         (score, best), slots = ops.top_k(scores.reshape(0, -1, 1), 1, axis=1), first_slots + slot
         picks = ops.put_along(picks, slots, best, 2)
         final = ops.put_along(final, slots, score, 2)
-        overlaps = pairwise.overlaps(
-            pairwise.as_rows(table[(best + first_rows).squeeze(2)]), columns
-        )
+        overlaps = pairwise.between(table[(best + first_rows).squeeze(2)], columns)
         scores = ops.put_along(scores, best, zeros, 2)
         if options.nms_kind.is_hard:
             scores = scores * (1 - exceeds_iou(overlaps, params))

@@ -34,22 +34,18 @@ def with_top_k_prefilter(found: Candidates, params: NmsParams, decay: Decay) -> 
     def attempt(_: Value, most: Value, *__: Value) -> list[Value]:
         def best_only() -> list[Value]:
             floor = ops.reduce_min(ops.top_k(found.scores, most)[0], 0).named("floor")
-            best = found.where(found.scores > floor)
-            return [best.ids, best.scores, floor]
+            return [*found.where(found.scores > floor).entries, floor]
 
-        crowded = found.scores.size() > most
-        ids, scores, floor = graph.branch(
-            crowded, best_only, lambda: [found.ids, found.scores, graph.constant(0.0)]
-        )
-
-        def decayed(best: Candidates) -> Candidates:
+        def decayed() -> Candidates:
             thresholds = ops.maximum(params.threshold(best.num_classes, best.labels), floor)
             final = decay(best, params, thresholds)
             return replace(best, scores=final).where(final)
 
-        kept = replace(found, ids=ids, scores=scores).if_more_than(0, decayed)
-        return [crowded & (kept.scores.size() < wanted), most * _GROWTH, kept.ids, kept.scores]
+        crowded, zero = found.scores.size() > most, graph.constant(0.0)
+        ids, scores, floor = graph.branch(crowded, best_only, lambda: [*found.entries, zero])
+        kept = (best := replace(found, ids=ids, scores=scores)).if_more_than(0, decayed)
+        return [crowded & (kept.scores.size() < wanted), most * _GROWTH, *kept.entries]
 
-    carried = [graph.pack([first_attempt(params)]), found.ids, found.scores]
+    carried = [graph.pack([first_attempt(params)]), *found.entries]
     _, ids, scores = graph.loop(attempt, carried, _MOST_ATTEMPTS, graph.constant(True, np.bool_))
     return replace(found, ids=ids, scores=scores)

@@ -60,13 +60,11 @@ def anchors_at(
     places = ops.stack([remainder(cells, columns), quotient(cells, columns)], -1)
     step = graph.constant(stride)
     if style.step == "quotient":
-        step = quotient(graph.pack(size[::-1]), graph.pack([columns, grid.size(2)])).astype(
-            np.float32
-        )
+        sides = graph.pack([columns, grid.size(2)])
+        step = quotient(graph.pack(size[::-1]), sides).astype(np.float32)
     centres = (places.astype(np.float32) + style.offset) * step
-    return (
-        ops.concat([centres, centres], -1) + graph.constant(shapes)[remainder(indices, len(shapes))]
-    )
+    corners = ops.concat([centres, centres], -1)
+    return corners + graph.constant(shapes)[remainder(indices, len(shapes))]
 
 
 def _shapes(sizes: Sequence[float], style: AnchorStyle) -> np.ndarray:

@@ -73,7 +73,7 @@ def detect_in_regions(
         ids = ops.arange(boxes.graph, owners.size()) * classes + pairs.labels
         found = narrow(Candidates(boxes, ids, pairs.scores, classes).where(usable), params)
         if params.options.nms_kind.is_hard and not params.options.agnostic:
-            kept = found.if_more_than(0, lambda _: _hard_nms(found, pairs.rows, own.size(), params))
+            kept = found.if_more_than(0, lambda: _hard_nms(found, pairs.rows, own.size(), params))
         else:
             kept = suppress(found, params)
         return pad(kept, params.options.max_det, owners)

@@ -5,20 +5,20 @@ map. With many channels that is faster than onnxruntime's RoiAlign, which ends a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
-from onnxpost.graphs.core.value import Value
+from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.masks.prototypes import hat_weights
 from onnxpost.spec.conventions import FARTHEST
 from onnxpost.spec.style import MOST_SAMPLES, Kernel
 
 Bins: TypeAlias = int | tuple[int, int]
+Span = tuple[Value, Value]  # the first and the last cell [R, 1] of each region's window
 
 _FIRST_ALIGNED_OPSET = 16
 _LAST_NATIVE_OPSET = 21
@@ -73,8 +73,7 @@ def roi_align(
     >>> graphs.roi_align(features, boxes, strides=16).shape
     (5, 8, 7, 7)
     """
-    regions = _Regions.of(maps, boxes, strides, images, levels)
-    shape, opset = _pair(bins), boxes.graph.opset
+    regions, opset = _Regions(maps, boxes, strides, bins, images, levels), boxes.graph.opset
     native = opset <= _LAST_NATIVE_OPSET and (opset >= _FIRST_ALIGNED_OPSET or not aligned)
     if kernel == "native" and not native:
         raise OnnxpostError(
@@ -83,15 +82,15 @@ def roi_align(
         )
     few_channels = regions.channels < _FEWEST_MATMUL_CHANNELS
     if kernel == "native" or (kernel == "auto" and native and few_channels):
-        return _align_natively(regions, shape, samples, aligned)
-    y, x = (_Samples.along(regions, axis, shape[axis], samples, aligned) for axis in (0, 1))
+        return _align_natively(regions, samples, aligned)
+    (rows, down), (columns, across) = (_samples(regions, at, samples, aligned) for at in (0, 1))
 
     def pool(region: Value, window: Value) -> Value:
-        down, across = y.weights(region, window.size(0)), x.weights(region, window.size(1))
-        rows = down @ window.reshape(0, -1)
-        return across @ rows.reshape(shape[0], -1, regions.channels)
+        vertical, horizontal = down(region, window.size(0)), across(region, window.size(1))
+        means = vertical @ window.reshape(0, -1)
+        return horizontal @ means.reshape(regions.bins[0], -1, regions.channels)
 
-    return regions.each_window(y.span, x.span, shape, pool)
+    return regions.each_window(rows, columns, pool)
 
 
 @scoped("roi_pool")
@@ -110,35 +109,27 @@ def roi_pool(
     >>> graphs.roi_pool(features, boxes, strides=16).shape
     (5, 8, 7, 7)
     """
-    regions, shape = _Regions.of(maps, boxes, strides, images, levels), _pair(bins)
-    y, x = (_Cells.along(regions, axis, shape[axis]) for axis in (0, 1))
+    regions = _Regions(maps, boxes, strides, bins, images, levels)
+    (rows, down, y_filled), (columns, across, x_filled) = (_cells(regions, at) for at in (0, 1))
 
     def pool(region: Value, window: Value) -> Value:
-        rows = ops.reduce_max(window[y.of(region)], 1)
-        maxima = ops.reduce_max(rows[:, x.of(region)], 2)
-        return maxima * (y.filled[region][:, None, None] * x.filled[region][:, None])
+        strips = ops.reduce_max(window[down(region)], 1)
+        maxima = ops.reduce_max(strips[:, across(region)], 2)
+        return maxima * (y_filled[region][:, None, None] * x_filled[region][:, None])
 
-    return regions.each_window(y.span, x.span, shape, pool)
+    return regions.each_window(rows, columns, pool)
 
 
-@dataclass(frozen=True)
 class _Regions:
-    maps: Sequence[Value]
-    strides: Sequence[float]
-    channels: int
-    boxes: Value
-    images: Value
-    levels: Value
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         maps: Value | Sequence[Value],
         boxes: Value,
         strides: float | Sequence[float],
+        bins: Bins,
         images: Value | None,
         levels: Value | None,
-    ) -> "_Regions":
+    ) -> None:
         maps = [each.astype(np.float32) for each in ([maps] if isinstance(maps, Value) else maps)]
         strides = strides if isinstance(strides, Sequence) else [strides]
         channels, *others = {each.shape[1] if each.rank == 4 else None for each in maps}
@@ -148,10 +139,11 @@ class _Regions:
                 f"not {maps}, {strides} and {boxes}"
             )
         finite = ops.reduce_sum(boxes * 0, 1, keepdims=True) < 1
-        boxes = ops.clip(ops.where(finite, boxes, 0), -FARTHEST, FARTHEST)
+        self.boxes = boxes = ops.clip(ops.where(finite, boxes, 0), -FARTHEST, FARTHEST)
         images = ops.full(boxes.graph, [boxes.size()], 0, np.int64) if images is None else images
-        levels = roi_levels(boxes, strides) if levels is None else levels
-        return cls(maps, strides, channels, boxes, images.astype(np.int64), levels)
+        self.levels = roi_levels(boxes, strides) if levels is None else levels
+        self.maps, self.strides, self.images = maps, strides, images.astype(np.int64)
+        self.channels, self.bins = channels, (bins, bins) if isinstance(bins, int) else bins
 
     def along(self, axis: int) -> tuple[Value, Value, Value]:
         """Down (0) or across (1), in cells: each region's start, end, and map's side, [R, 1]."""
@@ -162,13 +154,9 @@ class _Regions:
         return start, end, sides[self.levels][:, None]
 
     def each_window(
-        self,
-        rows: tuple[Value, Value],
-        columns: tuple[Value, Value],
-        bins: tuple[int, int],
-        pool: Callable[[Value, Value], Value],
+        self, rows: Span, columns: Span, pool: Callable[[Value, Value], Value]
     ) -> Value:
-        """Stack `pool(region, window [h, w, C]) -> [*bins, C]`; spans are first and last cells."""
+        """Stack `pool(region, window [h, w, C]) -> [*bins, C]`."""
         graph, count = self.boxes.graph, self.boxes.size()
         # Channels last makes a window's rows long runs of memory.
         maps = [each.transpose(0, 2, 3, 1) for each in self.maps]
@@ -196,102 +184,75 @@ class _Regions:
         (pooled,) = graph.branch(
             ops.not_empty(self.boxes),
             lambda: graph.loop(trip, [], count),
-            lambda: [ops.full(graph, [count, self.channels, *bins], 0)],
+            lambda: [ops.full(graph, [count, self.channels, *self.bins], 0)],
         )
-        return pooled.shaped(self.boxes.shape[0], self.channels, *bins)
+        return pooled.shaped(self.boxes.shape[0], self.channels, *self.bins)
 
 
-@dataclass(frozen=True)
-class _Samples:
-    """Where RoIAlign samples along one axis."""
+def _samples(
+    regions: _Regions, axis: int, samples: int, aligned: bool
+) -> tuple[Span, Callable[[Value, Size], Value]]:
+    """RoIAlign along one axis. The function gives each cell's share in each bin: [bins, cells]."""
+    graph, bins, (start, end, side) = regions.boxes.graph, regions.bins[axis], regions.along(axis)
+    start, end = start - 0.5 * aligned, end - 0.5 * aligned
+    step = (end - start if aligned else ops.maximum(end - start, 1)) / bins
+    counts = graph.constant(np.full((1, 1), samples))
+    if not samples:
+        counts = ops.clip(ops.ceil(step), 0, MOST_SAMPLES)
+    most = samples or ops.reduce_max(ops.concat([counts, np.ones((1, 1))]), 0).astype(np.int64)
+    ranks = ops.arange(graph, most).astype(np.float32)
+    within = (ranks + 0.5) * step / ops.maximum(counts, 1)
+    points = (start + np.arange(bins) * step)[:, :, None] + within[:, None]
+    side = side[:, None]
+    on_map = ~((points < -1) | (points > side)) & (ranks < counts)[:, None]
+    points = ops.minimum(ops.relu(points), side - 1)
+    flat = points.reshape(-1, bins * most)
+    first = ops.floor(ops.reduce_min(flat, 1, keepdims=True))
+    reached = ops.where(on_map, points, 0).reshape(-1, bins * most)
+    last = ops.ceil(ops.reduce_max(reached, 1, keepdims=True))
+    positions = ops.where(on_map, points - first[:, None], _NOWHERE)  # [R, bins, samples]
+    taken = ops.maximum(counts, 1).astype(np.int64)
 
-    span: tuple[Value, Value]
-    positions: Value  # [R, bins, samples], from the window's first cell
-    counts: Value | int  # [R, 1] where they adapt
+    def weights(region: Value, cells: Size) -> Value:
+        if samples:
+            return ops.reduce_sum(hat_weights(positions[region], cells), 1) / samples
+        hats = hat_weights(positions[region][:, : taken[region]], cells)
+        return ops.reduce_sum(hats, 1) / taken[region].astype(np.float32)
 
-    @classmethod
-    def along(
-        cls, regions: _Regions, axis: int, bins: int, samples: int, aligned: bool
-    ) -> "_Samples":
-        graph, (start, end, side) = regions.boxes.graph, regions.along(axis)
-        start, end = start - 0.5 * aligned, end - 0.5 * aligned
-        step = (end - start if aligned else ops.maximum(end - start, 1)) / bins
-        counts = graph.constant(np.full((1, 1), samples))
-        if not samples:
-            counts = ops.clip(ops.ceil(step), 0, MOST_SAMPLES)
-        most = samples or ops.reduce_max(ops.concat([counts, np.ones((1, 1))]), 0).astype(np.int64)
-        ranks = ops.arange(graph, most).astype(np.float32)
-        within = (ranks + 0.5) * step / ops.maximum(counts, 1)
-        points = (start + np.arange(bins) * step)[:, :, None] + within[:, None]
-        side = side[:, None]
-        on_map = ~((points < -1) | (points > side)) & (ranks < counts)[:, None]
-        points = ops.minimum(ops.relu(points), side - 1)
-        flat = points.reshape(-1, bins * most)
-        first = ops.floor(ops.reduce_min(flat, 1, keepdims=True))
-        last = ops.ceil(
-            ops.reduce_max(ops.where(on_map, points, 0).reshape(-1, bins * most), 1, keepdims=True)
-        )
-        positions = ops.where(on_map, points - first[:, None], _NOWHERE)
-        own_counts = samples or ops.maximum(counts, 1).astype(np.int64)
-        return cls((first, ops.maximum(last, first)), positions, own_counts)
-
-    def weights(self, region: Value, length: Value | int) -> Value:
-        """[bins, length]: each cell's share in each bin."""
-        positions, count = self.positions[region], self.counts
-        if isinstance(count, int):
-            return ops.reduce_sum(hat_weights(positions, length), 1) / count
-        hats = hat_weights(positions[:, : count[region]], length)
-        return ops.reduce_sum(hats, 1) / count[region].astype(np.float32)
+    return (first, ops.maximum(last, first)), weights
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """Which cells RoIPool's bins hold along one axis."""
+def _cells(regions: _Regions, axis: int) -> tuple[Span, Callable[[Value], Value], Value]:
+    """RoIPool along one axis. The last result [R, bins] is 0 for a bin that is off the map."""
+    (*corners, side), bins = regions.along(axis), regions.bins[axis]
+    start, end = (ops.floor(abs(at) + 0.5) * at.graph.op("Sign", at) for at in corners)
+    edges = np.arange(bins + 1) * (ops.maximum(end - start + 1, 1) / bins)
+    low = ops.clip(ops.floor(edges[:, :bins]) + start, 0, side)
+    high = ops.clip(ops.ceil(edges[:, 1:]) + start, 0, side)
+    firsts = ops.minimum(low, side - 1)
+    lasts = ops.maximum(high - 1, firsts)
+    span = firsts[:, :1], lasts[:, bins - 1 :]
+    longest = ops.reduce_max(lasts - firsts + 1, 1, keepdims=True).astype(np.int64)
+    firsts, lasts = ((each - span[0])[:, :, None] for each in (firsts, lasts))
 
-    span: tuple[Value, Value]
-    firsts: Value  # [R, bins, 1], from the window's first cell
-    lasts: Value
-    longest: Value  # [R, 1]
-    filled: Value  # [R, bins], 0 for a bin off the map
-
-    @classmethod
-    def along(cls, regions: _Regions, axis: int, bins: int) -> "_Cells":
-        *corners, side = regions.along(axis)
-        start, end = (ops.floor(abs(at) + 0.5) * at.graph.op("Sign", at) for at in corners)
-        edges = np.arange(bins + 1) * (ops.maximum(end - start + 1, 1) / bins)
-        low = ops.clip(ops.floor(edges[:, :bins]) + start, 0, side)
-        high = ops.clip(ops.ceil(edges[:, 1:]) + start, 0, side)
-        firsts = ops.minimum(low, side - 1)
-        lasts = ops.maximum(high - 1, firsts)
-        origin = firsts[:, :1]
-        return cls(
-            (origin, lasts[:, bins - 1 :]),
-            (firsts - origin)[:, :, None],
-            (lasts - origin)[:, :, None],
-            ops.reduce_max(lasts - firsts + 1, 1, keepdims=True).astype(np.int64),
-            (high > low).astype(np.float32),
-        )
-
-    def of(self, region: Value) -> Value:
+    def cells(region: Value) -> Value:
         """[bins, n]: each bin's cells, its last one repeated to fill the row."""
-        steps = ops.arange(region.graph, self.longest[region]).astype(np.float32)
-        return ops.minimum(self.firsts[region] + steps, self.lasts[region]).astype(np.int64)
+        steps = ops.arange(region.graph, longest[region]).astype(np.float32)
+        return ops.minimum(firsts[region] + steps, lasts[region]).astype(np.int64)
+
+    return span, cells, (high > low).astype(np.float32)
 
 
-def _align_natively(regions: _Regions, bins: tuple[int, int], samples: int, aligned: bool) -> Value:
-    graph = regions.boxes.graph
-    settings = {"output_height": bins[0], "output_width": bins[1], "sampling_ratio": samples}
-    modes = {"coordinate_transformation_mode": "half_pixel" if aligned else "output_half_pixel"}
+def _align_natively(regions: _Regions, samples: int, aligned: bool) -> Value:
+    graph, bins = regions.boxes.graph, regions.bins
+    rules: dict[str, Any] = {"output_height": bins[0], "output_width": bins[1]}
+    if graph.opset >= _FIRST_ALIGNED_OPSET:
+        rules["coordinate_transformation_mode"] = "half_pixel" if aligned else "output_half_pixel"
 
     def pool(level: int, boxes: Value, images: Value) -> Value:
-        return graph.op(
-            "RoiAlign",
-            *(regions.maps[level], boxes, images),
-            shape=(boxes.shape[0], regions.channels, *bins),
-            spatial_scale=1 / regions.strides[level],
-            **settings,
-            **(modes if graph.opset >= _FIRST_ALIGNED_OPSET else {}),
-        )
+        shape = boxes.shape[0], regions.channels, *bins
+        own = rules | {"sampling_ratio": samples, "spatial_scale": 1 / regions.strides[level]}
+        return graph.op("RoiAlign", regions.maps[level], boxes, images, shape=shape, **own)
 
     if len(regions.maps) == 1:
         return pool(0, regions.boxes, regions.images)
@@ -299,7 +260,3 @@ def _align_natively(regions: _Regions, bins: tuple[int, int], samples: int, alig
     pooled = [pool(i, regions.boxes[own], regions.images[own]) for i, own in enumerate(members)]
     order = ops.concat(members)
     return ops.concat(pooled)[ops.put_along(order, order, ops.arange(graph, order.size()))]
-
-
-def _pair(bins: Bins) -> tuple[int, int]:
-    return (bins, bins) if isinstance(bins, int) else bins

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpost.reference.arrays import Array, coordinates
+from onnxpost.reference.arrays import Array
 from onnxpost.spec.conventions import DELTA_CLAMP, BoxFormat, check_box_formats
 
 
@@ -17,24 +17,17 @@ def convert_boxes(
     [0.0, 3.0, 10.0, 7.0]
     """
     check_box_formats(source, target)
-    a, b, c, d = coordinates(boxes)
-    extra = int(plus_one)
+    (first, second), extra = _halves(boxes), int(plus_one)
     if source == target:
-        return np.stack([a, b, c, d], -1)
-    if source == "xyxy":
-        x1, y1, x2, y2 = a, b, c, d
-    elif source == "xywh":
-        x1, y1, x2, y2 = a, b, a + (c - extra), b + (d - extra)
-    else:
-        half_width, half_height = (c - extra) / 2, (d - extra) / 2
-        x1, y1, x2, y2 = a - half_width, b - half_height, a + half_width, b + half_height
-    width, height = x2 - x1 + extra, y2 - y1 + extra
-    formats = {
-        "xyxy": [x1, y1, x2, y2],
-        "xywh": [x1, y1, width, height],
-        "cxcywh": [(x1 + x2) / 2, (y1 + y2) / 2, width, height],
-    }
-    return np.stack(formats[target], -1)
+        return np.concatenate([first, second], -1)
+    start, end = {
+        "xyxy": (first, second),
+        "xywh": (first, first + (second - extra)),
+        "cxcywh": (first - (second - extra) / 2, first + (second - extra) / 2),
+    }[source]
+    size = end - start + extra
+    halves = {"xyxy": (start, end), "xywh": (start, size), "cxcywh": ((start + end) / 2, size)}
+    return np.concatenate(halves[target], -1)
 
 
 def encode_boxes(
@@ -45,9 +38,9 @@ def encode_boxes(
     >>> reference.encode_boxes(np.array([5, 0, 15, 10]), np.array([0, 0, 10, 10])).tolist()
     [0.5, 0.0, 0.0, 0.0]
     """
-    x, y, w, h = _centres_and_sizes(boxes, plus_one)
-    ax, ay, aw, ah = _centres_and_sizes(anchors, plus_one)
-    deltas = np.stack([(x - ax) / aw, (y - ay) / ah, np.log(w / aw), np.log(h / ah)], -1)
+    centre, size = _centres_and_sizes(boxes, plus_one)
+    origin, unit = _centres_and_sizes(anchors, plus_one)
+    deltas = np.concatenate([(centre - origin) / unit, np.log(size / unit)], -1)
     return deltas * np.array(weights, np.float32)
 
 
@@ -63,16 +56,18 @@ def decode_boxes(
     >>> reference.decode_boxes(np.array([0.5, 0, 0, 0]), np.array([0, 0, 10, 10])).tolist()
     [5.0, 0.0, 15.0, 10.0]
     """
-    dx, dy, dw, dh = coordinates(deltas / np.array(weights, np.float32))
-    if clamp is not None:
-        dw, dh = np.minimum(dw, clamp), np.minimum(dh, clamp)
-    ax, ay, aw, ah = _centres_and_sizes(anchors, plus_one)
-    x, y, w, h = ax + dx * aw, ay + dy * ah, np.exp(dw) * aw, np.exp(dh) * ah
-    extra = int(plus_one)
-    return np.stack([x - w / 2, y - h / 2, x + w / 2 - extra, y + h / 2 - extra], -1)
+    shift, growth = _halves(deltas / np.array(weights, np.float32))
+    origin, unit = _centres_and_sizes(anchors, plus_one)
+    centre, size = origin + shift * unit, np.exp(growth.clip(-np.inf, clamp)) * unit
+    return np.concatenate([centre - size / 2, centre + size / 2 - int(plus_one)], -1)
 
 
-def _centres_and_sizes(corners: Array, plus_one: bool) -> tuple[Array, Array, Array, Array]:
-    x1, y1, x2, y2 = coordinates(corners)
-    width, height = x2 - x1 + int(plus_one), y2 - y1 + int(plus_one)
-    return x1 + width / 2, y1 + height / 2, width, height
+def _centres_and_sizes(corners: Array, plus_one: bool) -> tuple[Array, Array]:
+    start, end = _halves(corners)
+    size = end - start + int(plus_one)
+    return start + size / 2, size
+
+
+def _halves(boxes: Array) -> tuple[Array, Array]:
+    boxes = np.asarray(boxes, np.float32)
+    return boxes[..., :2], boxes[..., 2:]

@@ -26,9 +26,8 @@ def rotated_iou(a: Array, b: Array, plus_one: bool = False) -> Array:
 
 def _gaussians(boxes: Array, plus_one: bool) -> Array:
     """The mean, the covariance and its determinant, of the points of each box."""
-    x1, y1, x2, y2, angle = (
-        coordinates(boxes).clip(-FARTHEST_ROTATED, FARTHEST_ROTATED).astype(float)
-    )
+    limited = coordinates(boxes).clip(-FARTHEST_ROTATED, FARTHEST_ROTATED)
+    x1, y1, x2, y2, angle = limited.astype(float)
     along, across = (np.maximum(side + plus_one, 0) ** 2 / 12 for side in (x2 - x1, y2 - y1))
     cos, sin = np.cos(angle), np.sin(angle)
     xx, yy = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2

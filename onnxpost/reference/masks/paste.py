@@ -35,9 +35,8 @@ def paste_masks(
     for image, own_count in enumerate(count):
         for row in range(own_count):
             pixels = paste_probabilities(masks[image, row], boxes[image, row], size, paste)
-            result[image, row] = (
-                pixels > threshold if paste == "torchvision" else pixels >= threshold
-            )
+            exceeds = np.greater if paste == "torchvision" else np.greater_equal
+            result[image, row] = exceeds(pixels, threshold)
     return result
 
 

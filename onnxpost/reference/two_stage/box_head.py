@@ -34,9 +34,8 @@ def box_detections(
     rules, results = style.options(nms_choices(options)), []
     for image in range(batch):
         own = np.flatnonzero(np.equal(np.zeros(len(regions)) if images is None else images, image))
-        boxes, scores, rows = pairs(
-            regions[own], logits[own], deltas[own], whole_input(size), style.boxes, rules
-        )
+        given = regions[own], logits[own], deltas[own]
+        boxes, scores, rows = pairs(*given, whole_input(size), style.boxes, rules)
         found = detect(boxes[None], scores[None], rules)
         results.append(found | {"anchors": np.append(own[rows], -1)[found["anchors"]]})
     return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
@@ -44,12 +43,7 @@ def box_detections(
 
 @np.errstate(all="ignore")
 def pairs(
-    regions: Array,
-    logits: Array,
-    deltas: Array,
-    bounds: Array,
-    style: BoxStyle,
-    options: Options,
+    regions: Array, logits: Array, deltas: Array, bounds: Array, style: BoxStyle, options: Options
 ) -> tuple[Array, Array, Array]:
     """A row for each (region, class) that is near the score threshold or above it.
 

@@ -1,7 +1,6 @@
 """From the maps of a region proposal network to the proposals."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +9,6 @@ from onnxpost.reference.geometry.boxes import decode_boxes
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.reference.two_stage.anchors import make_anchors
 from onnxpost.spec.style import STYLES, Style
-
-
-class Ranked(NamedTuple):
-    """The anchors of one image that reach suppression if their sides allow, best first."""
-
-    boxes: Array
-    levels: Array
 
 
 def rpn_proposals(
@@ -59,7 +51,8 @@ def rank(
     size: tuple[int, int],
     style: Style,
     bounds: Array,
-) -> Ranked:
+) -> tuple[Array, Array]:
+    """The boxes of one image that reach suppression, best first, and the level of each."""
     rules, parts, first = style.proposals, [], 0
     all_anchors = make_anchors(deltas, strides, size, style.anchors)
     for level, maps in enumerate(zip(objectness, deltas, strict=True)):
@@ -78,7 +71,7 @@ def rank(
         first += len(logits)
     boxes, logits, levels = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(-logits, kind="stable")
-    return Ranked(boxes[order], levels[order])
+    return boxes[order], levels[order]
 
 
 @np.errstate(all="ignore")
