@@ -8,22 +8,21 @@ from typing import Any, TypeAlias
 import onnx
 from numpy.typing import NDArray
 
-from onnxpost.check.graphdiff.canonical import FORMAT_VERSION, canonical_models
+from onnxpost.check.graphdiff.canonical import FORMAT_VERSION, CanonicalModel
 from onnxpost.check.graphdiff.compare import compare
 from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
 from onnxpost.check.graphdiff.literals import Tolerance
-from onnxpost.check.graphdiff.snapshots import line_changes, read_snapshot, write_snapshot
+from onnxpost.check.graphdiff.text import line_changes, lines_of, read_snapshot
 from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.expected import read_expected
 from onnxpost.heads.reproduction import Reproduction
 from onnxpost.inference.result import Result
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.utils.files import PathLike
+from onnxpost.utils.files import PathLike, make_folder, replacing
 from onnxpost.utils.images import ImageSource
 from onnxpost.utils.text import capped
 from onnxpost.workflows.diff import diff, refusal_of
-from onnxpost.workflows.dump import dump_lines
 from onnxpost.workflows.evaluate import Evaluation, evaluate
 
 __all__ = [
@@ -68,11 +67,12 @@ def assert_host_unchanged(
 
     >>> onnxpost.testing.assert_host_unchanged("yolov8n.onnx", "detector.onnx")
     """
-    old, new = canonical_models(load_model(original), _loaded(spliced, must_load))
+    models = load_model(original), _loaded(spliced, must_load)
+    old, new = CanonicalModel(*models), CanonicalModel(*models[::-1])
     if old.spliced and not new.spliced:
         raise OnnxpostError("the first model is a spliced one: give the original first")
-    # The second may have been extended with `onnxpost.graphs`, which stores no recipe.
-    difference = compare(old, replace(new, spliced=True), Tolerance())
+    new.spliced = True  # even if `onnxpost.graphs` extended it, which stores no recipe
+    difference = compare(old, new, Tolerance())
     if not difference.detector_unchanged:
         inside = [change for change in difference.changes if change.in_detector]
         report = replace(difference, changes=inside) if inside else "The second model holds none"
@@ -143,18 +143,18 @@ def assert_matches_snapshot(
     """
     path, model = Path(path), _loaded(model, must_load)
     stored, version = read_snapshot(path)
-    lines = dump_lines(
-        model, post_processing, ignore, version=FORMAT_VERSION if update else version
-    )
-    if stored == [line.text for line in lines]:
+    canonical = CanonicalModel(model, None, ignore, FORMAT_VERSION if update else version)
+    if post_processing:
+        canonical.keep_post_processing()
+    if stored == (lines := lines_of(canonical)):
         return
-    if update:
-        write_snapshot(path, lines)
-    elif not stored:
-        raise AssertionError(f"There is no snapshot {path}")
-    else:
-        changes = capped(line_changes(stored, lines), _MOST_SNAPSHOT_LINES)
-        raise AssertionError("\n".join([f"The graph differs from the snapshot {path}", *changes]))
+    if not update:
+        changes = capped([*line_changes(stored, canonical)], _MOST_SNAPSHOT_LINES)
+        report = "\n".join([f"The graph differs from the snapshot {path}", *changes])
+        raise AssertionError(report if stored else f"There is no snapshot {path}")
+    make_folder(path.parent)
+    with replacing(path) as stream:
+        stream.writelines(f"{line}\n".encode() for line in lines)
 
 
 def assert_accuracy(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx
 
-from onnxpost.check.graphdiff.canonical import canonical_models
+from onnxpost.check.graphdiff.canonical import CanonicalModel
 from onnxpost.check.graphdiff.compare import compare
 from onnxpost.check.graphdiff.literals import Tolerance, type_text
 from onnxpost.check.graphdiff.report import Change, Difference
@@ -31,9 +31,8 @@ def diff(
     >>> found.equal, found.detector_unchanged
     (False, True)
     """
-    models = load_model(a), load_model(b)
-    old, new = canonical_models(*models, ignore=ignore)
-    found = compare(old, new, Tolerance(atol, rtol))
+    within, models = Tolerance(atol, rtol), (load_model(a), load_model(b))
+    found = compare(CanonicalModel(*models, ignore), CanonicalModel(*models[::-1], ignore), within)
     # The declared types of inner tensors mean nothing, unless one is so wrong that loading fails.
     types = [_declared_types(model) for model in models] if found.equal else [set(), set()]
     for own, states in ((0, ("refused", "loads")), (1, ("loads", "refused"))):

@@ -5,12 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from onnxpost.check.graphdiff.canonical import (
-    FORMAT_VERSION,
-    canonical_models,
-    only_post_processing,
-)
-from onnxpost.check.graphdiff.text import Line, lines_of
+from onnxpost.check.graphdiff.canonical import CanonicalModel
+from onnxpost.check.graphdiff.text import lines_of
 from onnxpost.model.load import ModelSource, load_model, parse_model
 
 
@@ -31,20 +27,11 @@ def dump(
     >>> onnxpost.dump("detector.onnx", post_processing=True).splitlines()[0]
     'onnxpost graph, format 2'
     """
-    lines = dump_lines(model, post_processing, ignore, skip_external)
-    return "".join(f"{line.annotated() if names else line.text}\n" for line in lines)
-
-
-def dump_lines(
-    model: ModelSource,
-    post_processing: bool,
-    ignore: Sequence[str],
-    skip_external: bool = False,
-    version: int = FORMAT_VERSION,
-) -> list[Line]:
     if not skip_external:
         model = load_model(model)
     elif not isinstance(model, onnx.ModelProto):
         model = parse_model(Path(model))
-    (canonical,) = canonical_models(model, ignore=ignore, version=version)
-    return lines_of(only_post_processing(canonical) if post_processing else canonical)
+    canonical = CanonicalModel(model, ignore=ignore)
+    if post_processing:
+        canonical.keep_post_processing()
+    return "".join(f"{line}\n" for line in lines_of(canonical, names))

@@ -54,7 +54,7 @@ def alignments(old: Sequence[Node], new: Sequence[Node]) -> Iterator[Pairs]:
 
 
 def _sources(node: Node, pairs: Pairs | None = None) -> list[Node]:
-    return [pairs[wire.source] if pairs else wire.source for _, wire in node.wires()]
+    return [pairs[wire.source] if pairs else wire.source for _, wire in node.wires]
 
 
 class _Aligner:
@@ -62,7 +62,7 @@ class _Aligner:
         self.pairs: Pairs = {}
         self._new = set(new)
         self._labels = {node: hash(node.label()) for node in (*old, *new)}
-        self._waiting = {node: len(node.wires()) for node in self._labels}
+        self._waiting = {node: len(node.wires) for node in self._labels}
         self._reads: dict[Node, int] = {}  # a hash of its sources, once they are all paired
         self._buckets: dict[Hashable, _Bucket] = {}
         self._queues: list[deque[_Bucket]] = [deque() for _ in Rule]
@@ -73,7 +73,7 @@ class _Aligner:
         lineage: dict[Node, int] = {}
         for node, label in self._labels.items():
             has_weights = any(literal.hashed for literal in node.literals())
-            upstream = [] if has_weights else [(lineage[w.source], w.slot) for _, w in node.wires()]
+            upstream = [] if has_weights else [(lineage[w.source], w.slot) for _, w in node.wires]
             lineage[node] = hash((label, *upstream))
             if node.role == OPERATOR:
                 self._file(node, Rule.LINEAGE, lineage[node])
@@ -82,7 +82,7 @@ class _Aligner:
                 if not self._waiting[node]:
                     self._file_by_sources(node)
             elif not node.owner:
-                self._file(node, Rule.KEY, node.role, node.attributes["key"].text)
+                self._file(node, Rule.KEY, node.role, node.key)
 
     def run(self, order: Sequence[Rule]) -> Pairs:
         queues = [(rule, self._queues[rule]) for rule in order]
@@ -124,7 +124,7 @@ class _Aligner:
     def _pair(self, old: Node, new: Node) -> None:
         self.pairs[old], self.pairs[new] = new, old
         for node in (old, new):
-            for port, (source, _) in node.wires():
+            for port, (source, _) in node.wires:
                 if source not in self.pairs:
                     self._file(source, Rule.FEEDS, old, port, self._labels[source])
                     self._file(source, Rule.OP_FEEDS, old, port, source.role, source.op)
@@ -138,8 +138,7 @@ class _Aligner:
                         self._file_by_sources(reader)
             for member in node.members:
                 if member.role != OPERATOR:
-                    key = member.attributes["key"].text
-                    self._file(member, Rule.KEY, old, member.branch, member.role, key)
+                    self._file(member, Rule.KEY, old, member.branch, member.role, member.key)
                 elif member not in self.pairs:
                     self._file(member, Rule.ALONE, old, self._labels[member])
             if node.owner and node.owner not in self.pairs:
@@ -147,7 +146,7 @@ class _Aligner:
 
     def _file_by_sources(self, node: Node) -> None:
         is_new = node in self._new
-        sources = [(self.pairs[w.source] if is_new else w.source, w.slot) for _, w in node.wires()]
+        sources = [(self.pairs[w.source] if is_new else w.source, w.slot) for _, w in node.wires]
         reads = self._reads[node] = hash(tuple(sources))
         self._file(node, Rule.READS, reads, self._labels[node])
         self._file(node, Rule.OP_READS, reads, node.role, node.op, node.branch)

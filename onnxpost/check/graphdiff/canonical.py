@@ -4,7 +4,6 @@ import gc
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -32,22 +31,15 @@ from onnxpost.spec.recipe import RECIPE_KEY, Recipe
 # Format 1 kept attributes at their defaults, could not leave out weights, and left the detector's
 # inputs and class names out of the post-processing.
 FORMAT_VERSION = 2
-_WEIGHTS = "weights"
 _ANY_NAME = ("metadata.", "opset.", "recipe.chain.", "recipe.names.", "recipe.head.defaults.")
 _READ_BY_APPS = ("names", "imgsz", "stride", "batch", "task", "kpt_shape", "end2end")
 _DESCRIPTIONS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 _TENSOR_NAMES_IN_RECIPE = ("outputs", "renamed", "tags")
-
-
-@dataclass(frozen=True)
-class CanonicalModel:
-    fields: dict[str, str]  # opsets, metadata, the recipe and the like
-    nodes: list[Node]  # in canonical order
-    ports: list[Node]  # the inputs, then the outputs, as the model orders them
-    constants: dict[Literal, str]  # each with one of its names
-    unused: list[Literal]  # the constants that nothing reads
-    spliced: bool
-    version: int  # of the format
+# A field to ignore need not be in these models, if it could be in another.
+_POSSIBLE = ["weights", "ir_version", "opset", "weights_as_inputs", *_DESCRIPTIONS]
+_POSSIBLE += [f"recipe.{name}" for name in Recipe.model_fields.keys() - {"head", "options"}]
+_POSSIBLE += [f"recipe.options.{name}" for name in Options.model_fields]
+_POSSIBLE += [f"recipe.head.{name}" for name in Head.model_fields]
 
 
 @contextmanager
@@ -62,93 +54,82 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@collector_paused()
-def canonical_models(
-    *models: onnx.ModelProto, ignore: Sequence[str] = (), version: int = FORMAT_VERSION
-) -> list[CanonicalModel]:
-    """`ignore` holds patterns of fields to leave out, such as "metadata.date", and "weights"."""
-    # That weights can be fed in only one of the models is one change, and not one for each.
-    fixed = set[str]().union(*map(fixed_weights, models))
-    patterns = [ignore] if isinstance(ignore, str) else ignore
-    fields = [dict(_fields(model, fixed)) for model in models]
-    for pattern in patterns:
-        _check_pattern(pattern, [key for own in fields for key in own])
-    canonical = []
-    for model, own in zip(models, fields, strict=True):
+class CanonicalModel:
+    """`ignore` holds patterns of fields to leave out, such as "metadata.date", and "weights".
+
+    `rival` is the model that this one will be compared with, and `version` that of the format.
+    """
+
+    @collector_paused()
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        rival: onnx.ModelProto | None = None,
+        ignore: Sequence[str] = (),
+        version: int = FORMAT_VERSION,
+    ) -> None:
+        # That weights can be fed in only one of the models is one change, and not one for each.
+        fixed = fixed_weights(model) | fixed_weights(rival or model)
+        patterns = [ignore] if isinstance(ignore, str) else ignore
+        self.fields = dict(_fields(model, fixed))  # opsets, metadata, the recipe and the like
+        known = [*self.fields, *dict(_fields(rival or model, fixed)), *_POSSIBLE]
+        for pattern in patterns:
+            if not (pattern.startswith(_ANY_NAME) or any(_matches(key, pattern) for key in known)):
+                raise OnnxpostError(
+                    f"there is no field {pattern!r} to ignore: give weights, or a field as the "
+                    "report names it, such as metadata.date, 'producer_*' or 'recipe.*', but no "
+                    "attribute"
+                )
+            self.fields = {k: text for k, text in self.fields.items() if not _matches(k, pattern)}
         reader = Reader(model, fixed, as_written=version == 1)
-        ports = [node for node in reader.nodes if node.role in (INPUT, OUTPUT)]
-        nodes = arrange(reader.nodes)
-        used = {literal for node in nodes for literal in node.literals()}
-        unused = sorted(reader.constants.keys() - used, key=lambda literal: literal.text)
-        if version > 1:
-            mark_weights(nodes, hide=_WEIGHTS in patterns)
-            nodes = arrange(nodes) if _WEIGHTS in patterns else nodes  # values order dead nodes
-        kept = {k: text for k, text in own.items() if not any(_matches(k, p) for p in patterns)}
-        spliced = RECIPE_KEY in metadata_of(model)
-        canonical.append(
-            CanonicalModel(kept, nodes, ports, reader.constants, unused, spliced, version)
-        )
-    return canonical
+        self.version, self.spliced = version, RECIPE_KEY in metadata_of(model)
+        self.nodes, self.constants = arrange(reader.nodes), reader.constants
+        # The inputs, then the outputs, as the model orders them.
+        self.ports = [node for node in reader.nodes if node.role in (INPUT, OUTPUT)]
+        unused = self.constants.keys() - {each for node in self.nodes for each in node.literals()}
+        self.unused = sorted(unused, key=lambda literal: literal.text)
+        if version > 1 and "weights" in patterns:
+            mark_weights(self.nodes, hide=True)
+            self.nodes = arrange(self.nodes)  # values order dead nodes
+
+    def keep_post_processing(self) -> None:
+        """Keep our nodes, and all that an app sees: the inputs, the outputs and the class names.
+
+        What passes between our nodes and the detector becomes inputs and outputs too.
+        """
+        if not any(node.stage for node in self.nodes):
+            raise OnnxpostError(
+                "this model has no nodes of onnxpost's: give one that `onnxpost attach` wrote, or "
+                "ask for the whole model"
+            )
+        kept = {node: None for node in self.nodes if node.stage or node.role == OUTPUT}
+        if self.version == 1:
+            own = [p for p in self.ports if p in kept or any(n in kept for n, _ in p.readers)]
+        else:  # old exports list their weights as inputs
+            mark_weights(self.nodes)
+            own = [p for p in self.ports if not p.attributes.get("default", ABSENT).trained]
+        entries, exits = dict[Wire, Node](), dict[Wire, Node]()
+        for node in self.nodes:
+            for port, wire in node.wires:
+                if node in kept and wire.source not in kept and wire.source.role != INPUT:
+                    entry = entries.setdefault(wire, _port(INPUT, f"from_detector_{len(entries)}"))
+                    node.operands[port] = Wire(entry, 0)
+                elif node not in kept and wire.source in kept:
+                    exits.setdefault(wire, _port(OUTPUT, f"to_detector_{len(exits)}", wire))
+        self.ports, self.unused = [*entries.values(), *own, *exits.values()], []
+        self.nodes = arrange(list(kept | dict.fromkeys(self.ports)))
+        shown = ["opset", *(f"metadata.{key}" for key in _READ_BY_APPS if self.version > 1)]
+        self.fields = {
+            k: v for k, v in self.fields.items() if k in shown or k.startswith("recipe.")
+        }
 
 
 def _matches(key: str, pattern: str) -> bool:
     return fnmatchcase(key, pattern) or fnmatchcase(key, f"metadata.{pattern}")
 
 
-def _check_pattern(pattern: str, present: list[str]) -> None:
-    """A field need not be in these models, if it could be in another."""
-    known = [_WEIGHTS, "ir_version", "opset", "weights_as_inputs", *_DESCRIPTIONS, *present]
-    known += [f"recipe.{name}" for name in Recipe.model_fields if name not in ("head", "options")]
-    for part, schema in (("options", Options), ("head", Head)):
-        known += [f"recipe.{part}.{name}" for name in schema.model_fields]
-    if not (pattern.startswith(_ANY_NAME) or any(_matches(key, pattern) for key in known)):
-        raise OnnxpostError(
-            f"there is no field {pattern!r} to ignore: give weights, or a field as the report "
-            "names it, such as metadata.date, 'producer_*' or 'recipe.*', but no attribute"
-        )
-
-
-def only_post_processing(whole: CanonicalModel) -> CanonicalModel:
-    """Our nodes, and all that an app sees: the inputs, the outputs and the class names.
-
-    What passes between our nodes and the detector becomes inputs and outputs too. It takes
-    the nodes of `whole`, which is of no use afterwards.
-    """
-    if not any(node.stage for node in whole.nodes):
-        raise OnnxpostError(
-            "this model has no nodes of onnxpost's: give one that `onnxpost attach` wrote, or ask "
-            "for the whole model"
-        )
-    kept = {node: None for node in whole.nodes if node.stage or node.role == OUTPUT}
-    entries: dict[Wire, Node] = {}
-    exits: dict[Wire, Node] = {}
-    for node in whole.nodes:
-        for port, wire in node.wires():
-            if node in kept and wire.source not in kept and wire.source.role != INPUT:
-                if wire not in entries:
-                    entries[wire] = _port(INPUT, f"from_detector_{len(entries)}")
-                node.operands[port] = Wire(entries[wire], 0)
-            elif node not in kept and wire.source in kept and wire not in exits:
-                exits[wire] = _port(OUTPUT, f"to_detector_{len(exits)}")
-                exits[wire].operands = [wire]
-    own, metadata = whole.ports, {f"metadata.{key}" for key in _READ_BY_APPS}
-    if whole.version == 1:
-        own = [p for p in own if p in kept or any(reader in kept for reader, _ in p.readers)]
-        metadata = set()
-    else:  # old exports list their weights as inputs
-        own = [p for p in own if not p.attributes.get("default", ABSENT).trained]
-    ports = [*entries.values(), *own, *exits.values()]
-    fields = {
-        k: v
-        for k, v in whole.fields.items()
-        if k in {"opset", *metadata} or k.startswith("recipe.")
-    }
-    nodes = arrange(list(kept | dict.fromkeys(ports)))
-    return replace(whole, fields=fields, nodes=nodes, ports=ports, unused=[])
-
-
-def _port(role: str, name: str) -> Node:
-    return Node(role, role, name, {"key": Literal(name)})
+def _port(role: str, name: str, *reads: Wire) -> Node:
+    return Node(role, role, name, {"key": Literal(name)}, operands=[*reads])
 
 
 def _fields(model: onnx.ModelProto, fixed: set[str]) -> Iterator[tuple[str, str]]:

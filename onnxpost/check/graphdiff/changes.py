@@ -9,11 +9,13 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from onnxpost.check.graphdiff.edits import Edit, Edits, Operand
-from onnxpost.check.graphdiff.literals import Literal
-from onnxpost.check.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire
+from onnxpost.check.graphdiff.edits import Edit, Edits, Operands
+from onnxpost.check.graphdiff.literals import Literal, Tolerance
+from onnxpost.check.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire, spelled
 from onnxpost.check.graphdiff.report import Change, Kind
 from onnxpost.utils.text import counted, some
+
+_FLOAT16 = Tolerance(atol=1e-7, rtol=1e-3)  # how nearly that type holds a value
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
@@ -21,8 +23,8 @@ def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
     merged: dict[Hashable, tuple[Change, dict[Node, Node]]] = {}
     neighbours: dict[Node, list[Edit]] = {}  # of removed and added nodes
     for edit in edits.changed:
-        for operand in edit.operands:
-            for source in edits.unpaired_sources(operand):
+        for sides in edit.operands.values():
+            for source in edits.unpaired(sides):
                 neighbours.setdefault(source, []).append(edit)
         for key, change in _pair_changes(edit, edits):
             merged.setdefault(key or len(merged), (change, {}))[1][edit.new] = edit.old
@@ -61,47 +63,36 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
     if edit.moved:
         was, now = (_inside(node) or "the main graph" for node in (old, new))
         yield (old.owner, old.branch, new.owner, new.branch), Change("moved", "moved", was, now)
-    operands = [operand for operand in edit.operands if not edits.unpaired_sources(operand)]
     if old.op != new.op:
         yield None, Change("changed", "operator", _call(old), _call(new))
-        operands = list(filter(_is_wiring, operands))
     for attribute in edit.attributes if old.op == new.op else ():
         renamed = attribute == "key" and not old.is_operator
         aspect = ("position" if old.owner else "name") if renamed else attribute.strip("()")
         values = old.attribute(attribute), new.attribute(attribute)
         yield None, _value_change(f"{_title(new)} {aspect}", *values)
-    if _are_swapped(operands, edits):
-        rewired = operands
-    else:
-        rewired = list(filter(_is_wiring, operands))
-        for port, before, after in operands:
-            if isinstance(before, Literal) and isinstance(after, Literal):
-                # Weights that were left out look alike, so each is a change of its own.
-                key = None if before.trained and not before.values else (before, after)
-                yield key, _value_change(f"{new.op} input {port}", before, after)
+    operands = {port: sides for port, sides in edit.operands.items() if not edits.unpaired(sides)}
+    rewired, swapped = {}, old.op == new.op and _are_swapped(operands, edits)
+    for port, (before, after) in operands.items():
+        if swapped or isinstance(before, Wire) or isinstance(after, Wire):
+            rewired[port] = before, after
+        elif old.op == new.op:
+            # Weights that were left out look alike, so each is a change of its own.
+            key = None if before.trained and not before.values else (before, after)
+            yield key, _value_change(f"{new.op} input {port}", before, after)
     if rewired:
-        ports = some([str(operand.port) for operand in rewired])
-        subject = _title(new)
-        if new.is_operator:
-            subject += f" {'inputs' if len(rewired) > 1 else 'input'} {ports}"
-        sources = (
-            some([_source(operand.before) for operand in rewired]),
-            some([_source(operand.after) for operand in rewired]),
-        )
+        ports = f" {'inputs' if len(rewired) > 1 else 'input'} {some(rewired)}" * new.is_operator
+        sides = zip(*rewired.values(), strict=True)
+        was, now = (some(spelled(each, lambda node: node.name) for each in side) for side in sides)
         note = "swapped" if _are_swapped(rewired, edits) else ""
-        yield None, Change("rewired", subject, *sources, note)
+        yield None, Change("rewired", _title(new) + ports, was, now, note)
 
 
-def _is_wiring(operand: Operand) -> bool:
-    return isinstance(operand.before, Wire) or isinstance(operand.after, Wire)
-
-
-def _are_swapped(operands: Sequence[Operand], edits: Edits) -> bool:
+def _are_swapped(operands: Operands, edits: Edits) -> bool:
     before = Counter(
         Wire(edits.pairs[each.source], each.slot) if isinstance(each, Wire) else each
-        for _, each, _ in operands
+        for each, _ in operands.values()
     )
-    return before == Counter(operand.after for operand in operands)
+    return before == Counter(after for _, after in operands.values())
 
 
 def _value_change(subject: str, before: Literal | None, after: Literal | None) -> Change:
@@ -113,7 +104,11 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
     fault = after.fault if after.fault != before.fault else ""
     change.note = fault if after.values else ""  # where they are left out, the text has it
     if before.form != after.form:
-        if before.shape is not None and not fault and (trained or _is_rounded(before, after)):
+        if (
+            before.shape is not None
+            and not fault
+            and (trained or _FLOAT16.are_close(before, after))
+        ):
             types = (each.form.partition("[")[0] for each in (before, after))
             change.summary = f"~ type of constants: {' → '.join(types)}"
         return change
@@ -124,45 +119,28 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
     if before.hashed and before.values and after.values and not fault:
         old, new = before.values(), after.values()
         with np.errstate(all="ignore"):
-            both_nan = (old != old) & (new != new)
-            differs = (old != new) & ~both_nan
-            change.note = f"{differs.sum():,} of {old.size:,} values differ"
+            differs = (old != new) & ((old == old) | (new == new))  # NaN equals NaN
+            change.note = f"{np.count_nonzero(differs):,} of {old.size:,} values differ"
             if differs.any() and old.dtype.kind not in "Oc":
-                gaps = abs(old[differs].astype(float) - new[differs].astype(float))
-                change.note += f", by up to {gaps.max():.3g}"
+                gaps = abs(np.subtract(old, new, dtype=float))
+                change.note += f", by up to {gaps.max(where=differs, initial=0):.3g}"
     return change
-
-
-def _is_rounded(before: Literal, after: Literal) -> bool:
-    """Whether a constant in another type has the same values, as nearly as float16 holds them."""
-    if not (before.values and after.values) or "string" in before.form + after.form:
-        return False
-    old, new = before.values().astype(complex), after.values().astype(complex)
-    return np.allclose(new, old, 1e-3, 1e-7, equal_nan=True)
 
 
 def _groups(nodes: Sequence[Node]) -> list[list[Node]]:
     """Our nodes by stage, and others by connected component. An input or output stands alone."""
-    leaders = {node: node for node in nodes}
-
-    def leader(node: Node) -> Node:
-        while leaders[node] is not node:
-            leaders[node] = leaders[leaders[node]]
-            node = leaders[node]
-        return node
-
-    def joins(node: Node | None) -> bool:
-        if node is None or node not in leaders or node.stage:
-            return False
-        return node.role in (OPERATOR, FUNCTION) or node.owner in leaders
-
-    for node in filter(joins, nodes):
-        for other in (node.owner, *(wire.source for _, wire in node.wires())):
-            if other and joins(other):
-                leaders[leader(other)] = leader(node)
-    groups: dict[Hashable, list[Node]] = {}
+    own, groups = set(nodes), dict[Hashable, list[Node]]()
+    inner = (node for node in nodes if node.role in (OPERATOR, FUNCTION) or node.owner in own)
+    joining, leaders = {node for node in inner if not node.stage}, dict[Node, Node]()
     for node in nodes:
-        groups.setdefault(node.stage or leader(node), []).append(node)
+        pending = [node]
+        while pending:
+            leaders.setdefault(each := pending.pop(), node)
+            if each in joining:
+                joining.remove(each)
+                near = [w.source for _, w in each.wires] + [reader for reader, _ in each.readers]
+                pending += joining.intersection([each.owner, *each.members, *near])
+        groups.setdefault(node.stage or leaders[node], []).append(node)
     positions = {node: (node.role == OUTPUT, index) for index, node in enumerate(nodes)}
     return sorted(groups.values(), key=lambda group: positions[group[-1]])
 
@@ -190,22 +168,13 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
 
 
 def _title(node: Node) -> str:
-    return node.op if node.is_operator else f"{node.op} {node.attributes['key'].text}"
+    return node.op if node.is_operator else f"{node.op} {node.key}"
 
 
 def _call(node: Node) -> str:
-    constants = [
-        each.text for each in node.operands if isinstance(each, Literal) and each != ABSENT
-    ]
+    constants = [x.text for x in node.operands if isinstance(x, Literal) and x != ABSENT]
     settings = constants + [f"{key}={value.text}" for key, value in node.attributes.items()]
     return f"{node.op}({some(settings)})" if settings else node.op
-
-
-def _source(operand: Wire | Literal) -> str:
-    if isinstance(operand, Literal):
-        return operand.text
-    several = "(outputs)" in operand.source.attributes
-    return f"{operand.source.name}[{operand.slot}]" if several else operand.source.name
 
 
 def _inside(node: Node) -> str:

@@ -1,33 +1,43 @@
 """The difference between two models in canonical form."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import zip_longest
 
 from onnxpost.check.graphdiff.align import Pairs
 from onnxpost.check.graphdiff.canonical import CanonicalModel, collector_paused
 from onnxpost.check.graphdiff.changes import node_changes
-from onnxpost.check.graphdiff.edits import fewest_edits, touched_nodes
-from onnxpost.check.graphdiff.literals import Literal, Tolerance
-from onnxpost.check.graphdiff.nodes import INPUT, OUTPUT, Node
+from onnxpost.check.graphdiff.edits import Edits, fewest_edits, touched_nodes
+from onnxpost.check.graphdiff.literals import Tolerance
+from onnxpost.check.graphdiff.nodes import INPUT, OUTPUT
 from onnxpost.check.graphdiff.report import Change, Difference, Kind
+from onnxpost.check.graphdiff.weights import mark_weights
 
 _RECIPE_IN_BRIEF = ("recipe.head.name", "recipe.options.nms")
-_UNUSED = "unused constant"
 
 
 @collector_paused()
 def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> Difference:
     bare = new.spliced and not old.spliced
     # A splice replaces every output, even one whose name it takes.
-    retired = [port for port in old.ports if bare and port.role == OUTPUT]
-    edits = fewest_edits(_without(old.nodes, retired), new.nodes, tolerance)
-    edits = replace(edits, removed=edits.removed + retired)
+    retired = dict.fromkeys(port for port in old.ports if bare and port.role == OUTPUT)
+    for source in {wire.source for output in retired for _, wire in output.wires}:
+        source.readers = [use for use in source.readers if use[0] not in retired]
+    nodes = [node for node in old.nodes if node not in retired]
+    edits = fewest_edits(nodes, new.nodes, tolerance)
+    if any(edit.new.label() != edit.old.label() for edit in edits.changed):
+        for side in (old, new):  # which is slow, and only tells how to report another constant
+            mark_weights(side.nodes)
+        edits = Edits(nodes, new.nodes, edits.pairs, tolerance)
+    edits.removed += retired
     # Whether the detector can be told from our nodes. If it was built with `onnxpost.graphs`, its
     # own nodes have names like ours.
+    was, now = (
+        {"ours" if n.stage else "own" for n in m.nodes if n.is_operator} for m in (old, new)
+    )
     if bare:
-        judged = _has_detector(new) or _has_ours(old)
+        judged = "own" in now or "ours" in was
     else:
-        judged = all(m.spliced and _has_ours(m) and _has_detector(m) for m in (old, new))
+        judged = old.spliced and new.spliced and was == now == {"ours", "own"}
     changes = [
         *_field_changes(old, new, judged),
         *node_changes(edits, touched_nodes(edits, bare) if judged else set()),
@@ -40,40 +50,17 @@ def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> D
     return Difference(changes, (before, after), unchanged if judged else None)
 
 
-def _has_ours(model: CanonicalModel) -> bool:
-    return any(node.stage for node in model.nodes)
-
-
-def _has_detector(model: CanonicalModel) -> bool:
-    return any(node.is_operator and not node.stage for node in model.nodes)
-
-
-def _without(nodes: list[Node], outputs: list[Node]) -> list[Node]:
-    gone = set(outputs)
-    for source in {wire.source for output in outputs for _, wire in output.wires()}:
-        source.readers = [use for use in source.readers if use[0] not in gone]
-    return [node for node in nodes if node not in gone]
-
-
 def _field_changes(old: CanonicalModel, new: CanonicalModel, judged: bool) -> Iterator[Change]:
-    sides = [old.fields, new.fields]
-    if old.spliced != new.spliced:
-        sides = list(map(_with_brief_recipe, sides))
+    sides = [old.fields.copy(), new.fields.copy()]
+    for fields in sides if old.spliced != new.spliced else ():  # then the recipe is one change
+        if recipe := {key: fields.pop(key) for key in [*fields] if key.startswith("recipe.")}:
+            brief = [recipe[key].strip('"') for key in _RECIPE_IN_BRIEF if key in recipe]
+            fields["recipe"] = ", ".join(brief) or "stored"
     for key in sides[0] | sides[1]:
         before, after = (fields.get(key, "") for fields in sides)
         if before != after:
-            kind: Kind = "added" if not before else "changed" if after else "removed"
-            in_detector = judged and kind != "added" and key.startswith("opset")
-            yield Change(kind, key, before, after, in_detector=in_detector)
-
-
-def _with_brief_recipe(fields: dict[str, str]) -> dict[str, str]:
-    """A recipe that only one model has is one change."""
-    others = {key: text for key, text in fields.items() if not key.startswith("recipe.")}
-    if len(others) == len(fields):
-        return fields
-    brief = ", ".join(fields[key].strip('"') for key in _RECIPE_IN_BRIEF if key in fields)
-    return others | {"recipe": brief or "stored"}
+            in_detector = judged and bool(before) and key.startswith("opset")
+            yield Change(_kind(before, after), key, before, after, in_detector=in_detector)
 
 
 def _order_changes(old: CanonicalModel, new: CanonicalModel, pairs: Pairs) -> Iterator[Change]:
@@ -90,18 +77,16 @@ def _unused_changes(
 ) -> Iterator[Change]:
     """Constants that nothing reads. One that only lost or gained its reader is reported there."""
     removed = [each for each in old.unused if each not in new.constants]
-    added: dict[str, list[Literal]] = {}
-    for after in reversed(new.unused):
-        if after not in old.constants:
-            added.setdefault(after.form, []).append(after)
-    for before in removed:
-        if not (alike := added.get(before.form)):
-            yield Change("removed", _UNUSED, before.text, places=[old.constants[before]])
-            continue
-        close = (i for i in reversed(range(len(alike))) if tolerance.accepts(before, alike[i]))
-        index = next(close, None) if tolerance != Tolerance() else None
-        after = alike.pop(-1 if index is None else index)
-        if index is None:
-            yield Change("changed", _UNUSED, before.text, after.text, places=[new.constants[after]])
-    for after in (each for alike in added.values() for each in alike):
-        yield Change("added", _UNUSED, after=after.text, places=[new.constants[after]])
+    added = [each for each in new.unused if each not in old.constants]
+    for before in removed.copy() if tolerance != Tolerance() else ():
+        if close := next((after for after in added if tolerance.accepts(before, after)), None):
+            removed.remove(before)
+            added.remove(close)
+    for before, after in zip_longest(removed, added):
+        was, now = (each.text if each else "" for each in (before, after))
+        place = new.constants[after] if after else old.constants[before]
+        yield Change(_kind(was, now), "unused constant", was, now, places=[place])
+
+
+def _kind(before: str, after: str) -> Kind:
+    return "added" if not before else "changed" if after else "removed"

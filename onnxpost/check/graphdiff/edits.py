@@ -1,7 +1,5 @@
 """What separates paired nodes, one node at a time, and which of that touches the detector."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -9,11 +7,7 @@ from onnxpost.check.graphdiff.align import Pairs, alignments
 from onnxpost.check.graphdiff.literals import Literal, Tolerance
 from onnxpost.check.graphdiff.nodes import ABSENT, INPUT, OUTPUT, Node, Wire
 
-
-class Operand(NamedTuple):
-    port: int
-    before: Wire | Literal
-    after: Wire | Literal
+Operands = dict[int, tuple[Wire | Literal, Wire | Literal]]  # before and after, by their number
 
 
 class Edit(NamedTuple):
@@ -22,27 +16,41 @@ class Edit(NamedTuple):
     old: Node
     new: Node
     attributes: list[str]
-    operands: list[Operand]
+    operands: Operands
     moved: bool  # into another body
 
+    @property
+    def is_altered(self) -> bool:
+        return self.old.op != self.new.op or bool(self.attributes)
 
-@dataclass(frozen=True)
+
 class Edits:
-    pairs: Pairs
-    removed: list[Node]
-    added: list[Node]
-    changed: list[Edit]
+    def __init__(self, old: list[Node], new: list[Node], pairs: Pairs, within: Tolerance) -> None:
+        def same(before: Wire | Literal | None, after: Wire | Literal | None) -> bool:
+            if isinstance(before, Wire):
+                return after == (pairs.get(before.source), before.slot)
+            return bool(before and isinstance(after, Literal) and within.accepts(before, after))
 
-    def unpaired_sources(self, operand: Operand) -> list[Node]:
+        self.pairs, self.changed = pairs, list[Edit]()
+        self.removed, self.added = ([n for n in side if n not in pairs] for side in (old, new))
+        for a, b in ((node, pairs[node]) for node in old if node in pairs):
+            keys = a.attributes | b.attributes
+            if a.defaults is not b.defaults:  # another opset may have another default
+                keys |= {key: each for key, each in a.defaults.items() if key in b.defaults}
+            attributes = [key for key in keys if not same(a.attribute(key), b.attribute(key))]
+            both = enumerate(zip_longest(a.operands, b.operands, fillvalue=ABSENT))
+            operands: Operands = {port: sides for port, sides in both if not same(*sides)}
+            moved = a.branch != b.branch or bool(a.owner and pairs.get(a.owner) != b.owner)
+            if attributes or operands or moved or a.op != b.op:
+                self.changed.append(Edit(a, b, attributes, operands, moved))
+
+    def unpaired(self, operands: tuple[Wire | Literal, ...]) -> list[Node]:
         """The removed or added nodes that explain why a reader reads something else."""
-        wires = (each for each in (operand.before, operand.after) if isinstance(each, Wire))
-        return [wire.source for wire in wires if wire.source not in self.pairs]
+        return [x.source for x in operands if isinstance(x, Wire) and x.source not in self.pairs]
 
     def cost(self) -> int:
         changed = sum(
-            (edit.old.op != edit.new.op or bool(edit.attributes))
-            + edit.moved
-            + any(not self.unpaired_sources(operand) for operand in edit.operands)
+            edit.is_altered + edit.moved + (not all(map(self.unpaired, edit.operands.values())))
             for edit in self.changed
         )
         return len(self.removed) + len(self.added) + changed
@@ -51,31 +59,10 @@ class Edits:
 def fewest_edits(old: list[Node], new: list[Node], tolerance: Tolerance) -> Edits:
     tried = []
     for pairs in alignments(old, new):
-        removed, added = ([node for node in side if node not in pairs] for side in (old, new))
-        tried.append(Edits(pairs, removed, added, list(_changed(old, pairs, tolerance))))
+        tried.append(Edits(old, new, pairs, tolerance))
         if tried[-1].cost() <= max(abs(len(old) - len(new)), 1):
             break
     return min(tried, key=Edits.cost)
-
-
-def _changed(nodes: list[Node], pairs: Pairs, tolerance: Tolerance) -> Iterator[Edit]:
-    def same(before: Wire | Literal | None, after: Wire | Literal | None) -> bool:
-        if isinstance(before, Wire):
-            return after == (pairs.get(before.source), before.slot)
-        return bool(before and isinstance(after, Literal) and tolerance.accepts(before, after))
-
-    for old in nodes:
-        if (new := pairs.get(old)) is None:
-            continue
-        keys = old.attributes | new.attributes
-        if old.defaults is not new.defaults:  # another opset may have another default
-            keys |= {key: each for key, each in old.defaults.items() if key in new.defaults}
-        attributes = [key for key in keys if not same(old.attribute(key), new.attribute(key))]
-        both = enumerate(zip_longest(old.operands, new.operands, fillvalue=ABSENT))
-        operands = [Operand(port, a, b) for port, (a, b) in both if not same(a, b)]
-        moved = old.branch != new.branch or bool(old.owner and pairs.get(old.owner) != new.owner)
-        if attributes or operands or moved or old.op != new.op:
-            yield Edit(old, new, attributes, operands, moved)
 
 
 def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
@@ -86,9 +73,6 @@ def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
 
     def of_detector(node: Node) -> bool:
         return node.role not in (INPUT, OUTPUT) and (bare or node.stage is None)
-
-    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.attributes) - {"key"}}
-    replaced: dict[Wire, bool] = {}
 
     def is_replaced(feed: Wire, by: Wire) -> bool:
         """Whether pre-processing came, went or changed, for all the detector's readers alike."""
@@ -102,22 +86,16 @@ def touched_nodes(edits: Edits, bare: bool) -> set[Node]:
             if of_detector(reader) and reader.operands[port] == feed
         )
 
-    def harmless(operand: Operand) -> bool:
-        _, feed, by = operand
-        if not (isinstance(feed, Wire) and isinstance(by, Wire)):
-            return False
-        if feed not in replaced:
-            replaced[feed] = is_replaced(feed, by)
-        return replaced[feed]
-
+    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.attributes) - {"key"}}
+    changed = [edit for edit in edits.changed if of_detector(edit.old)]
+    feeds = dict(sides for edit in changed for sides in edit.operands.values()).items()
+    replaced = {
+        a for a, b in feeds if isinstance(a, Wire) and isinstance(b, Wire) and is_replaced(a, b)
+    }
     touched = set(filter(of_detector, edits.removed))
     touched |= {n for n in edits.added if of_detector(n) and (not bare or n.owner in edits.pairs)}
-    for old, new, attributes, operands, moved in edits.changed:
-        if of_detector(old):
-            rewired = not all(map(harmless, operands))
-            if rewired or attributes or moved or old.op != new.op:
-                touched.add(old)
-    for node in retyped:
-        if not replaced.get(Wire(node, 0)) and any(of_detector(each) for each, _ in node.readers):
-            touched.add(node)
-    return touched
+    for edit in changed:
+        if edit.is_altered or edit.moved or {feed for feed, _ in edit.operands.values()} - replaced:
+            touched.add(edit.old)
+    read = (node for node in retyped if any(of_detector(each) for each, _ in node.readers))
+    return touched | {node for node in read if Wire(node, 0) not in replaced}

@@ -61,15 +61,17 @@ class Tolerance:
         check_tolerances(atol=self.atol, rtol=self.rtol)
 
     def accepts(self, before: Literal, after: Literal) -> bool:
-        if before == after:
-            return True
-        if not (self.atol or self.rtol) or before.form != after.form or "float" not in before.form:
-            return False
-        if not (before.values and after.values):
+        bends = (self.atol or self.rtol) and before.form == after.form and "float" in before.form
+        return before.text == after.text or bool(bends and self.are_close(before, after))
+
+    def are_close(self, before: Literal, after: Literal) -> bool:
+        """Whether both have numbers, of one shape and any type, that are within this tolerance."""
+        if not (before.values and after.values) or "string" in before.form + after.form:
             return False
         with np.errstate(all="ignore"):
-            old, new = before.values().astype(float), after.values().astype(float)
-            return bool(np.allclose(new, old, self.rtol, self.atol, equal_nan=True))
+            kind = complex if "complex" in before.form + after.form else float
+            old, new = before.values().astype(kind), after.values().astype(kind)
+            return np.allclose(new, old, self.rtol, self.atol, equal_nan=True)
 
 
 def check_tolerances(**tolerances: float) -> None:
@@ -101,68 +103,53 @@ def values_of(tensor: TensorProto) -> NDArray[Any]:
         ) from None
 
 
-def tensor_literal(tensor: TensorProto) -> Literal:
-    dtype = _type_name(tensor.data_type)
-    form = dtype + (_listed(map(str, tensor.dims)) if tensor.dims else "")
-    shape = tuple(tensor.dims)
+def _tensor_literal(tensor: TensorProto) -> Literal:
+    dtype, shape = _type_name(tensor.data_type), tuple(tensor.dims)
+    form = dtype + (listed(shape) if shape else "")
     if tensor.data_location == TensorProto.EXTERNAL:
         return Literal(f"{form} external", form, shape=shape)
     values = partial(values_of, tensor)
-    if math.prod(tensor.dims) <= _MOST_SPELLED_VALUES and _SPELLED_TYPES.fullmatch(dtype):
-        items = map(quote, tensor.string_data) if dtype == "string" else map(number, values().flat)
-        text = f"{form} {_listed(items) if tensor.dims else ''.join(items)}"
+    if math.prod(shape) <= _MOST_SPELLED_VALUES and _SPELLED_TYPES.fullmatch(dtype):
+        items = map(quote, tensor.string_data) if dtype == "string" else map(_number, values().flat)
+        text = f"{form} {listed(items) if shape else ''.join(items)}"
         return Literal(text, form, values, shape=shape)
     if dtype == "string":
-        contents = _listed(map(quote, tensor.string_data)).encode()
+        contents = listed(map(quote, tensor.string_data)).encode()
     else:
         contents = tensor.raw_data or numpy_helper.from_array(values()).raw_data
     return Literal(f"{form} #{digest(contents)}", form, values, hashed=True, shape=shape)
 
 
-def sparse_literal(sparse: onnx.SparseTensorProto) -> Literal:
-    stored = tensor_literal(sparse.values)
-    where = f"sparse{_listed(map(str, sparse.dims))} at {tensor_literal(sparse.indices).text} of "
-    return replace(stored, text=where + stored.text, form=where + stored.form)
-
-
-def constant_literal(attribute: AttributeProto) -> Literal:
-    """What a Constant node with this attribute gives, as if it were an initializer."""
-    element = _CONSTANT_TYPES.get(attribute.name.removesuffix("s"))
-    if element is None or attribute.ref_attr_name:
-        return attribute_literal(attribute)
-    value = helper.get_attribute_value(attribute)
-    dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
-    return tensor_literal(helper.make_tensor("", element, dims, values))
-
-
-def attribute_literal(attribute: AttributeProto) -> Literal:
-    if attribute.ref_attr_name:
-        return Literal(f"@{word(attribute.ref_attr_name)}")
-    if attribute.type == AttributeProto.UNDEFINED:
-        raise OnnxpostError(f"the attribute {attribute.name!r} has no type. Export the model again")
-    value = helper.get_attribute_value(attribute)
-    if attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
-        array = np.array(value, np.float32)
-        text = _listed(map(number, array)) if array.ndim else number(array[()])
-        return Literal(text, f"floats{array.shape}", lambda: array)
-    if isinstance(value, list):
-        return Literal(_listed(_item_literal(item).text for item in value))
-    return _item_literal(value)
-
-
-def _item_literal(item: object) -> Literal:
-    match item:
-        case bytes():
-            return Literal(quote(item))
+def literal_of(value: Any, as_tensor: bool = False) -> Literal:
+    """Of a tensor, an attribute or its value. `as_tensor` gives what a Constant node would."""
+    match value:
         case TensorProto():
-            return tensor_literal(item)
+            return _tensor_literal(value)
+        case AttributeProto() if value.ref_attr_name:
+            return Literal(f"@{word(value.ref_attr_name)}")
+        case AttributeProto(type=AttributeProto.UNDEFINED):
+            raise OnnxpostError(f"the attribute {value.name!r} has no type. Export the model again")
+        case AttributeProto():
+            held = helper.get_attribute_value(value)
+            if element := as_tensor and _CONSTANT_TYPES.get(value.name.removesuffix("s")):
+                dims, values = ([len(held)], held) if isinstance(held, list) else ([], [held])
+                held = helper.make_tensor("", element, dims, values)
+            return literal_of(held)
+        case float() | [float(), *_]:
+            array = np.array(value, np.float32)
+            text = listed(map(_number, array)) if array.ndim else _number(array[()])
+            return Literal(text, f"floats{array.shape}", lambda: array)
+        case list():
+            return Literal(listed(literal_of(item).text for item in value))
         case onnx.SparseTensorProto():
-            return sparse_literal(item)
+            stored, indices = literal_of(value.values), literal_of(value.indices)
+            where = f"sparse{listed(value.dims)} at {indices.text} of "
+            return replace(stored, text=where + stored.text, form=where + stored.form)
         case onnx.TypeProto():
-            return Literal(type_text(item))
+            return Literal(type_text(value))
         case onnx.GraphProto():
             return GRAPH
-    return Literal(str(item))
+    return Literal(quote(value) if isinstance(value, bytes) else str(value))
 
 
 def type_text(declared: onnx.TypeProto, axis_names: bool = True) -> str:
@@ -176,17 +163,13 @@ def type_text(declared: onnx.TypeProto, axis_names: bool = True) -> str:
         return f"map({_type_name(inner.key_type)},{type_text(inner.value_type, axis_names)})"
     if name == "opaque":
         return f"opaque({word(inner.domain)},{word(inner.name)})"
-    lengths = (
-        str(dim.dim_value)
-        if dim.HasField("dim_value")
-        else (word(dim.dim_param) if dim.dim_param and axis_names else "?")
-        for dim in inner.shape.dim
-    )
-    text = _type_name(inner.elem_type) + (_listed(lengths) if inner.HasField("shape") else "")
+    dims = (getattr(dim, dim.WhichOneof("value") or "dim_param") for dim in inner.shape.dim)
+    lengths = (n if isinstance(n, int) else word(n) if n and axis_names else "?" for n in dims)
+    text = _type_name(inner.elem_type) + (listed(lengths) if inner.HasField("shape") else "")
     return text if name == "tensor" else f"sparse({text})"
 
 
-def number(value: Any) -> str:
+def _number(value: Any) -> str:
     """A NumPy scalar, in the fewest digits that give it back."""
     if not isinstance(value, np.floating):
         return str(value.item()).lower()
@@ -199,5 +182,5 @@ def _type_name(element: int) -> str:
     return _TYPE_NAMES[element]
 
 
-def _listed(items: Iterable[str]) -> str:
-    return f"[{','.join(items)}]"
+def listed(items: Iterable[object]) -> str:
+    return f"[{','.join(map(str, items))}]"

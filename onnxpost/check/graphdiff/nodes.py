@@ -7,22 +7,14 @@ initializer or a Constant, which body holds it, or whether its readers share one
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 import onnx
 
-from onnxpost.check.graphdiff.literals import (
-    Literal,
-    attribute_literal,
-    constant_literal,
-    sparse_literal,
-    tensor_literal,
-    type_text,
-    word,
-)
+from onnxpost.check.graphdiff.literals import Literal, listed, literal_of, type_text, word
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.structure import FIRST_IR_WITH_OPTIONAL_INPUTS, STANDARD_DOMAINS, all_graphs
 from onnxpost.model.support import is_ours
@@ -49,13 +41,13 @@ class Node:
     attributes: dict[str, Literal]  # for an input or an output: its `key` and its `type`
     owner: Node | None = None  # the Loop, If or function that it is in
     branch: str = ""  # which of the owner's bodies
+    stage: str | None = None  # the step of onnxpost's that made it; None for the detector's
     operands: list[Wire | Literal] = field(default_factory=list)
-    members: Sequence[Node] = ()  # the nodes of its own bodies
     defaults: Mapping[str, Literal] = field(default_factory=dict)  # of the attributes it lacks
-    readers: list[tuple[Node, int]] = field(default_factory=list)  # and at which operand
-
-    def wires(self) -> list[tuple[int, Wire]]:
-        return [(port, each) for port, each in enumerate(self.operands) if isinstance(each, Wire)]
+    # `arrange` fills in the rest. A wire and a reader each come with the number of the operand.
+    wires: Sequence[tuple[int, Wire]] = ()
+    readers: list[tuple[Node, int]] = field(default_factory=list)
+    members: Sequence[Node] = ()  # the nodes of its own bodies
 
     def literals(self) -> Iterator[Literal]:
         yield from self.attributes.values()
@@ -75,14 +67,9 @@ class Node:
         return self.role == OPERATOR
 
     @property
-    def stage(self) -> str | None:
-        """The step of onnxpost's that made this operator; None for the detector's."""
-        if self.role in (PARAMETER, RESULT):
-            return self.owner.stage if self.owner else None
-        if self.role != OPERATOR or not is_ours(self.name):
-            return None
-        _, first, *rest = self.name.split("/")
-        return first if rest else "other"
+    def key(self) -> str:
+        """Of any but an operator: the name of an input, an output or a function, or a position."""
+        return self.attributes["key"].text
 
 
 Scope = ChainMap[str, Wire | Literal]
@@ -95,102 +82,89 @@ class Reader:
     at its default is left out, unless `as_written`.
     """
 
-    def __init__(
-        self, model: onnx.ModelProto, fixed: Collection[str], as_written: bool = False
-    ) -> None:
-        self.nodes: list[Node] = []
-        self.constants: dict[Literal, str] = {}
+    def __init__(self, model: onnx.ModelProto, fixed: set[str], as_written: bool = False) -> None:
+        self.nodes, self.constants = list[Node](), dict[Literal, str]()
         self._fixed, self._as_written, self._opset = fixed, as_written, opsets(model).get("opset")
         self._read_graph(model.graph, ChainMap(), None, "")
         for function in model.functions:
-            self._read_function(function)
-
-    def _add(self, node: Node) -> Node:
-        node.name = str(node.name)  # bytes, if it is not UTF-8
-        self.nodes.append(node)
-        return node
+            key = _operator(function.domain, function.name, function.overload)
+            own = {f"@{word(name)}": ABSENT for name in function.attribute}
+            own |= {f"@{word(each.name)}": literal_of(each) for each in function.attribute_proto}
+            own |= {name: Literal(text) for name, text in opsets(function).items()}
+            attributes = {"key": Literal(key), **dict(sorted(own.items()))}
+            self.nodes.append(owner := Node(FUNCTION, FUNCTION, key, attributes))
+            self._opset, body = opsets(function).get("opset"), onnx.GraphProto(node=function.node)
+            for ports, names in ((body.input, function.input), (body.output, function.output)):
+                ports.extend(onnx.ValueInfoProto(name=str(name)) for name in names)
+            self._read_graph(body, ChainMap(), owner, "body")
 
     def _read_graph(
         self, graph: onnx.GraphProto, outer: Scope, owner: Node | None, branch: str
     ) -> None:
-        def port(roles: tuple[str, str], position: int, value: onnx.ValueInfoProto) -> Node:
-            role, key = (roles[1], str(position)) if owner else (roles[0], word(value.name))
-            attributes = {"key": Literal(key), "type": Literal(type_text(value.type, not owner))}
-            return self._add(Node(role, role, value.name, attributes, owner, branch))
+        def add(role: str, op: str, name: str, attributes: dict[str, Literal]) -> Node:
+            stage, name = owner.stage if owner else None, str(name)  # bytes, if it is not UTF-8
+            if role == OPERATOR:
+                stage = [*name.split("/")[1:-1], "other"][0] if is_ours(name) else None
+            self.nodes.append(Node(role, op, name, attributes, owner, branch, stage))
+            return self.nodes[-1]
 
-        stored = {tensor.name: tensor_literal(tensor) for tensor in graph.initializer}
-        stored |= {each.values.name: sparse_literal(each) for each in graph.sparse_initializer}
-        scope = outer.new_child()
+        def port(role: str, position: int, value: onnx.ValueInfoProto) -> Node:
+            attributes = {"key": Literal(str(position) if owner else word(value.name))}
+            if not (owner and owner.role == FUNCTION):
+                attributes["type"] = Literal(type_text(value.type, axis_names=not owner))
+            return add(role, role, value.name, attributes)
+
+        def define(name: str, value: Wire | Literal) -> None:
+            if name in scope.maps[0]:
+                raise OnnxpostError(f"the tensor {name!r} is defined twice. Export the model again")
+            scope[name] = value
+            if isinstance(value, Literal):
+                self.constants.setdefault(value, name)
+
+        stored = {tensor.name: literal_of(tensor) for tensor in graph.initializer}
+        stored |= {each.values.name: literal_of(each) for each in graph.sparse_initializer}
+        scope, operators = outer.new_child(), []
         inputs = [v for v in graph.input if not (v.name in stored and v.name in self._fixed)]
         for position, value in enumerate(inputs):
-            node = port((INPUT, PARAMETER), position, value)
+            define(
+                value.name, Wire(node := port(PARAMETER if owner else INPUT, position, value), 0)
+            )
             if value.name in stored:
                 node.attributes["default"] = stored.pop(value.name)
-            self._define(scope, value.name, Wire(node, 0))
         for name, literal in stored.items():
-            self._define(scope, name, literal)
-        self._read_nodes(graph.node, scope, owner, branch)
-        for position, value in enumerate(graph.output):
-            _connect(port((OUTPUT, RESULT), position, value), [value.name], scope)
-
-    def _read_function(self, function: onnx.FunctionProto) -> None:
-        key = _operator(function.domain, function.name, function.overload)
-        attributes = {f"@{word(name)}": ABSENT for name in function.attribute}
-        attributes |= {f"@{word(a.name)}": attribute_literal(a) for a in function.attribute_proto}
-        attributes |= {name: Literal(text) for name, text in opsets(function).items()}
-        attributes = {"key": Literal(key), **dict(sorted(attributes.items()))}
-        owner = self._add(Node(FUNCTION, FUNCTION, key, attributes))
-        self._opset = opsets(function).get("opset")
-
-        def port(role: str, position: int, name: str) -> Node:
-            return self._add(Node(role, role, name, {"key": Literal(str(position))}, owner, "body"))
-
-        scope: Scope = ChainMap()
-        for position, name in enumerate(function.input):
-            self._define(scope, name, Wire(port(PARAMETER, position, name), 0))
-        self._read_nodes(function.node, scope, owner, "body")
-        for position, name in enumerate(function.output):
-            _connect(port(RESULT, position, name), [name], scope)
-
-    def _read_nodes(
-        self, protos: Sequence[onnx.NodeProto], scope: Scope, owner: Node | None, branch: str
-    ) -> None:
-        """Every tensor is defined before any is looked up, so the nodes' order is free."""
-        operators = []
-        for proto in protos:
+            define(name, literal)
+        # Every tensor is defined before any is looked up, so the nodes' order is free.
+        for proto in graph.node:
             op, outputs = _operator(proto.domain, proto.op_type, proto.overload), proto.output[:]
             if op == "Constant" and len(outputs) == len(proto.attribute) == 1:
-                self._define(scope, outputs[0], constant_literal(proto.attribute[0]))
+                define(outputs[0], literal_of(proto.attribute[0], as_tensor=True))
                 continue
-            by_name = sorted(proto.attribute, key=lambda attribute: attribute.name)
-            attributes = {word(each.name): attribute_literal(each) for each in by_name}
-            if len(outputs) != 1 or not outputs[0]:
-                given = [str(slot) if name else ABSENT.text for slot, name in enumerate(outputs)]
-                attributes["(outputs)"] = Literal(
-                    str(len(given)) if all(outputs) else ",".join(given)
-                )
             name = proto.name or next(filter(None, outputs), op)
-            node = self._add(Node(OPERATOR, op, name, attributes, owner, branch))
+            operators.append((node := add(OPERATOR, op, name, _attributes(proto, outputs)), proto))
             for slot, name in enumerate(outputs):
                 if name:
-                    self._define(scope, name, Wire(node, slot))
-            operators.append((node, proto))
+                    define(name, Wire(node, slot))
         for node, proto in operators:
             _connect(node, proto.input[:], scope)
-            if self._opset and not self._as_written:
-                _drop_defaults(node, int(self._opset))
             for attribute in proto.attribute if node.attributes else ():
                 if attribute.HasField("g"):
                     self._read_graph(attribute.g, scope, node, word(attribute.name))
-                for index, graph in enumerate(attribute.graphs):
-                    self._read_graph(graph, scope, node, f"{word(attribute.name)}[{index}]")
+                for index, inner in enumerate(attribute.graphs):
+                    self._read_graph(inner, scope, node, f"{word(attribute.name)}[{index}]")
+            if self._opset and not self._as_written:
+                _drop_defaults(node, int(self._opset))
+        for position, value in enumerate(graph.output):
+            _connect(port(RESULT if owner else OUTPUT, position, value), [value.name], scope)
 
-    def _define(self, scope: Scope, name: str, value: Wire | Literal) -> None:
-        if name in scope.maps[0]:
-            raise OnnxpostError(f"the tensor {name!r} is defined twice. Export the model again")
-        scope[name] = value
-        if isinstance(value, Literal):
-            self.constants.setdefault(value, name)
+
+def _attributes(proto: onnx.NodeProto, outputs: list[str]) -> dict[str, Literal]:
+    """By name, and then which outputs it gives, unless that is just one."""
+    by_name = sorted(proto.attribute, key=lambda attribute: attribute.name)
+    attributes = {word(each.name): literal_of(each) for each in by_name}
+    if len(outputs) != 1 or not outputs[0]:
+        given = ",".join(str(slot) if name else ABSENT.text for slot, name in enumerate(outputs))
+        attributes["(outputs)"] = Literal(str(len(outputs)) if all(outputs) else given)
+    return attributes
 
 
 def _connect(node: Node, names: list[str], scope: Scope) -> None:
@@ -211,10 +185,10 @@ def _drop_defaults(node: Node, opset: int) -> None:
         defaults = defaults.copy()
         for key in node.attributes.keys() & _SAME_ON_EACH_AXIS:
             axes = node.attributes[key].text.count(",") + 1
-            defaults[key] = Literal(f"[{','.join(_SAME_ON_EACH_AXIS[key] * axes)}]")
+            defaults[key] = Literal(listed(_SAME_ON_EACH_AXIS[key] * axes))
         kernel = node.operands[1] if node.op.startswith("Conv") and node.operands[1:] else None
         if isinstance(kernel, Literal) and kernel.shape:
-            defaults["kernel_shape"] = Literal(f"[{','.join(map(str, kernel.shape[2:]))}]")
+            defaults["kernel_shape"] = Literal(listed(kernel.shape[2:]))
     node.defaults = defaults
     node.attributes = {k: each for k, each in node.attributes.items() if each != defaults.get(k)}
 
@@ -225,9 +199,14 @@ def _schema_defaults(op: str, opset: int) -> dict[str, Literal]:
         attributes = onnx.defs.get_schema(op, opset).attributes.items()
     except (onnx.defs.SchemaError, TypeError):
         return {}
-    return {
-        key: attribute_literal(a.default_value) for key, a in attributes if a.default_value.type
-    }
+    return {key: literal_of(a.default_value) for key, a in attributes if a.default_value.type}
+
+
+def spelled(operand: Wire | Literal, name_of: Callable[[Node], str]) -> str:
+    if isinstance(operand, Literal):
+        return operand.text
+    source, slot = operand
+    return name_of(source) + (f"[{slot}]" if "(outputs)" in source.attributes else "")
 
 
 def fixed_weights(model: onnx.ModelProto) -> set[str]:
@@ -239,10 +218,8 @@ def fixed_weights(model: onnx.ModelProto) -> set[str]:
 
 
 def opsets(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, str]:
-    def key(domain: str) -> str:
-        return "opset" if domain in STANDARD_DOMAINS else f"opset.{word(domain)}"
-
-    return {key(each.domain): str(each.version) for each in holder.opset_import}
+    versions = {each.domain: str(each.version) for each in holder.opset_import}.items()
+    return {"opset" if d in STANDARD_DOMAINS else f"opset.{word(d)}": v for d, v in versions}
 
 
 def _operator(domain: str, name: str, overload: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from onnxpost.check.graphdiff.literals import digest
-from onnxpost.check.graphdiff.nodes import FUNCTION, INPUT, OPERATOR, OUTPUT, Node
+from onnxpost.check.graphdiff.nodes import FUNCTION, INPUT, OPERATOR, OUTPUT, Node, Wire
 from onnxpost.errors import OnnxpostError
 
 _ROOTS = (INPUT, OUTPUT, FUNCTION)
@@ -11,18 +11,19 @@ _MOST_REFINEMENTS = 4
 
 
 def arrange(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes, each after those that it reads, with their `members` and `readers` filled in.
+    """The nodes, each after those that it reads, with `wires`, `readers` and `members`.
 
     Operands are ordered, so a walk back from the outputs meets what they need in one order only.
     """
+    for node in nodes:
+        node.wires = [(at, each) for at, each in enumerate(node.operands) if isinstance(each, Wire)]
     _link(nodes)
     roots = [node for node in nodes if node.role in _ROOTS]
-    roots.sort(key=lambda node: (_ROOTS.index(node.role), node.attributes["key"].text))
+    roots.sort(key=lambda node: (_ROOTS.index(node.role), node.key))
     live = _walk_back(roots, ())
     dead = _walk_back(_dead_ends(_walk_back(nodes, live), live), live)
-    ordered = live + dead
-    _link(ordered)
-    return ordered
+    _link(live + dead)
+    return live + dead
 
 
 def _link(nodes: Sequence[Node]) -> None:
@@ -30,7 +31,7 @@ def _link(nodes: Sequence[Node]) -> None:
     for node in nodes:
         node.readers.clear()
     for node in nodes:
-        for port, wire in node.wires():
+        for port, wire in node.wires:
             wire.source.readers.append((node, port))
         if node.owner:
             members.setdefault(node.owner, []).append(node)
@@ -40,11 +41,11 @@ def _link(nodes: Sequence[Node]) -> None:
 
 def _needs(node: Node) -> list[Node]:
     """What a node reads, then the parameters and results of its bodies."""
-    sources = [wire.source for _, wire in node.wires()]
+    sources = [wire.source for _, wire in node.wires]
     if not node.members:
         return sources
     ports = [member for member in node.members if member.role != OPERATOR]
-    return sources + sorted(ports, key=lambda p: (p.branch, p.role, int(p.attributes["key"].text)))
+    return sources + sorted(ports, key=lambda p: (p.branch, p.role, int(p.key)))
 
 
 def _walk_back(roots: Iterable[Node], known: Iterable[Node]) -> list[Node]:
@@ -73,8 +74,6 @@ def _walk_back(roots: Iterable[Node], known: Iterable[Node]) -> list[Node]:
 
 def _dead_ends(dead: list[Node], live: list[Node]) -> list[Node]:
     """The nodes that nothing needs, in an order that follows from the structure alone."""
-    if not dead:
-        return []
     needed_by: dict[Node, list[tuple[Node, int]]] = {node: [] for node in dead}
     for node in dead:
         for port, needed in enumerate(_needs(node)):
@@ -98,7 +97,7 @@ def _colours(
     """Hashes that differ for dead nodes whose surroundings differ."""
     colours = {node: str(index) for index, node in enumerate(live)}
     for node in dead:
-        colours[node] = f"{node.label()}{[wire.slot for _, wire in node.wires()]}"
+        colours[node] = f"{node.label()}{[wire.slot for _, wire in node.wires]}"
     distinct = 0
     for _ in range(_MOST_REFINEMENTS):
         last = colours.copy()

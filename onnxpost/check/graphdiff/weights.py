@@ -42,7 +42,7 @@ def mark_weights(nodes: Sequence[Node], hide: bool = False) -> None:
 
     With `hide`, only the type, the shape and any fault of each remain.
     """
-    uses = list(_weights(nodes))
+    uses = [use for use in _weights(nodes) if not use[2].trained]
     faults = _faults({literal: kernel for _, _, literal, kernel in uses})
     for node, port, literal, _ in uses:
         marked = replace(literal, trained=True, fault=faults.get(literal, ""))
@@ -72,7 +72,7 @@ def _weights(nodes: Sequence[Node]) -> Iterator[tuple[Node, int, Literal, bool]]
     takes = _takers(nodes)
     for node in filter(_of_detector, nodes):
         quantises = "uantizeLinear" in node.op
-        scales = "QLinear" in node.op or any("DynamicQ" in w.source.op for _, w in node.wires())
+        scales = "QLinear" in node.op or any("DynamicQ" in w.source.op for _, w in node.wires)
         default = [node.attributes["default"]] if "default" in node.attributes else []
         for port, literal in enumerate(default or node.operands):
             if not isinstance(literal, Literal) or literal.shape is None:
@@ -95,7 +95,7 @@ def _takers(nodes: Sequence[Node]) -> dict[Node, _Takes]:
     takes = defaultdict[Node, _Takes](lambda: _Takes.NOTHING)
     constant, pixels, distributions, layer_outputs, before_layer = (set[Node]() for _ in range(5))
     for node in nodes:
-        sources = [wire.source for _, wire in node.wires() if wire.source not in constant]
+        sources = [wire.source for _, wire in node.wires if wire.source not in constant]
         data = sources[0] if sources else None
         if "default" in node.attributes or (node.is_operator and not (sources or node.members)):
             constant.add(node)
@@ -133,15 +133,16 @@ def _faults(weights: dict[Literal, bool]) -> dict[Literal, str]:
     faults, scales = {}, defaultdict[bool, dict[Literal, float]](dict)
     for literal, is_kernel in weights.items():
         values = _floats(literal)
-        if not np.isfinite(values).all():
+        total = np.abs(values).sum(dtype=float)
+        if not np.isfinite(total):
             faults[literal] = "not finite"
         elif values.size < 2 or not (is_kernel or "float" in literal.form):
             continue  # a single number or a zero point may well be 0
-        elif not values.any():
+        elif not total:
             faults[literal] = "all zeros"
         elif "float" in literal.form:
             inputs = values.size / len(values) if is_kernel else 1
-            scales[is_kernel][literal] = np.abs(values).mean(dtype=float) * inputs**0.5
+            scales[is_kernel][literal] = total / values.size * inputs**0.5
     for is_kernel, own in scales.items():
         low, high = np.multiply(_USUAL[is_kernel], np.median([*own.values()]))
         faults |= {each: "far out of scale" for each in own if not low < own[each] < high}
