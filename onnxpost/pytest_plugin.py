@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,17 +33,14 @@ def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
     from onnxpost.testing import assert_matches_snapshot
 
     folder = request.path.parent / "snapshots" / request.path.stem
-    own_name, unnamed = request.node.nodeid.partition("::")[2], 0
+    own_name = request.node.nodeid.partition("::")[2]
+    unnamed = chain([own_name], (f"{own_name}.{number}" for number in count(2)))
 
     def check(model: ModelSource, name: str | None = None, **options: Any) -> None:
         __tracebackhide__ = True
-        nonlocal unnamed
-        if name is None:
-            unnamed += 1
-            name = own_name if unnamed == 1 else f"{own_name}.{unnamed}"
-        path, update = folder / _file_name(name), request.config.getoption(_FLAG)
+        path = folder / _file_name(next(unnamed) if name is None else name)
         try:
-            assert_matches_snapshot(model, path, update=update, **options)
+            assert_matches_snapshot(model, path, update=request.config.getoption(_FLAG), **options)
         except AssertionError as error:
             advice = f"\nIf that is meant, run pytest with {_FLAG}" * (str(path) in str(error))
             raise AssertionError(f"{error}{advice}") from None

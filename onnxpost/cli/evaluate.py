@@ -6,16 +6,7 @@ import typer
 import onnxpost
 from onnxpost.cli.describe import option_fields
 from onnxpost.cli.diff import NETWORKS
-from onnxpost.cli.flags import (
-    OPTIONS,
-    READING,
-    AsJson,
-    flag,
-    output_flag,
-    split_list,
-    switch,
-    with_flags,
-)
+from onnxpost.cli.flags import OPTIONS, READING, AsJson, flag, split_list, switch, with_flags
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError
@@ -30,7 +21,7 @@ MEASURING = {
     "labels": flag(Path, "PATH", "data.yaml, COCO JSON, or a folder of YOLO or VOC files."),
     "split": flag(str, "NAME", "The part of the data set to use. Default: val."),
     "skip_missing": switch("--skip-missing", "Leave out labels whose image is missing or damaged."),
-    "plot": Annotated[Path, output_flag("Draw a PNG, SVG or PDF plot.", ("--plot",))],
+    "plot": flag(Path, "FILE", "Draw a PNG, SVG or PDF plot."),
     **READING,
     **OPTIONS,
 }
@@ -41,7 +32,7 @@ MEASURING = {
     baseline=flag(Path, "MODEL", "Exit with 1 if AP is below this model's beyond noise."),
     min_ap=flag(float, "NUMBER", "Exit with 1 if AP is below this."),
     keypoint_sigmas=flag(str, "A,B,...", "For keypoints other than COCO's 17."),
-    save=Annotated[Path, output_flag("Write the detections as COCO JSON.", ("--save",))],
+    save=flag(Path, "FILE", "Write the detections as COCO JSON."),
     **MEASURING,
 )
 def evaluate(

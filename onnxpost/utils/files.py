@@ -5,7 +5,7 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -60,16 +60,13 @@ def check_destinations(paths: Iterable[PathLike | None], inputs: Sequence[PathLi
 
 def check_destination(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse, before any work is done, a path that cannot be written or that is an input."""
-    path = Path(path)
-    try:
+    with _writing(path := Path(path)):
         if path.exists() and not path.is_file():
             raise OnnxpostError(f"cannot write {path}: it is not a file. Give a file name")
         if not path.parent.is_dir():
             raise OnnxpostError(f"cannot write {path}: there is no folder {path.parent}. Make it")
         if path.exists() and any(Path(each).exists() and path.samefile(each) for each in inputs):
             raise OnnxpostError(f"{path} is an input and would be overwritten: choose another name")
-    except OSError as error:
-        raise _unwritable(path, error) from None
 
 
 @contextmanager
@@ -78,18 +75,21 @@ def reading(path: PathLike, fix: str = "Check the path") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OnnxpostError(
-            f"cannot read {error.filename or path}: {error.strerror}. {fix}"
-        ) from None
+        name = error.filename or path
+        raise OnnxpostError(f"cannot read {name}: {error.strerror}. {fix}") from None
+
+
+@contextmanager
+def _writing(path: PathLike, verb: str = "write") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OnnxpostError(f"cannot {verb} {path}: {error.strerror}. Try another place") from None
 
 
 def make_folder(folder: Path) -> None:
-    try:
+    with _writing(folder, "make the folder"):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OnnxpostError(
-            f"cannot make the folder {folder}: {error.strerror}. Choose another place"
-        ) from None
 
 
 @contextmanager
@@ -98,25 +98,15 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     check_destination(path)
     target = Path(path).resolve()
     draft = target.with_name(f".onnxpost-{secrets.token_hex(4)}.tmp")
-    try:
+    with _writing(path), ExitStack() as cleanup:
         with draft.open("xb") as stream:
-            try:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-                stream.close()
-                draft.replace(target)
-            except BaseException:
-                draft.unlink(missing_ok=True)
-                raise
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: PathLike, error: OSError) -> OnnxpostError:
-    return OnnxpostError(f"cannot write {path}: {error.strerror}. Choose another place")
+            cleanup.callback(draft.unlink, missing_ok=True)
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
 
 
 def read_bytes(path: PathLike, most_bytes: int, fix: str) -> bytes:

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, Unpack
@@ -43,11 +44,7 @@ Networks = ModelSource | list[ModelSource] | tuple[ModelSource, ...] | None
 _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
-FAIR_OPTIONS: dict[str, Any] = {
-    "score": FAIR_SCORE,
-    "max_det": COCO_DETECTIONS,
-    "multi_label": True,
-}
+FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
 # What a bare detector takes over from the spliced model that it is compared with.
 NMS_OPTIONS = ("nms", *Options.with_role("threshold"), "multi_label", "agnostic")
 
@@ -123,9 +120,8 @@ def evaluate(
     check_destinations([save, plot], inputs + files_among(head, names) + files.inputs)
     models = load_with_networks(sources, network)
     choices |= {"head": head, "outputs": outputs, "names": names}
-    subject, *others = (
-        _Subject(m, _shared_nms(m, models) | choices, files, providers) for m in models
-    )
+    subjects = [_Subject(m, _shared_nms(m, models) | choices, files, providers) for m in models]
+    subject, *others = subjects
     task, detector, count = subject.task, subject.detector, len(subject.task.dataset.images)
     if others and count < FEWEST_TO_JUDGE:
         raise OnnxpostError(
@@ -148,7 +144,7 @@ def evaluate(
     found = subject.detect(progress, with_masks=bool(truths["masks"] or save))
     fields = measure(task.truth, found, subject.app)
     fields |= {kind: Metrics(**measure(truth, found)) for kind, truth in truths.items() if truth}
-    notes = subject.notes + task.notes + list(_unfairness(task, subject.measured))
+    notes = subject.notes + task.notes + list(_unfairness(task, subject.measured, found))
     if fields["AP50"] < _NEXT_TO_NOTHING:
         notes.append(f"The model finds next to nothing. {CHECK_PREPARATION}.")
     compared, failures = None, []
@@ -192,7 +188,9 @@ class _Subject:
                 fed["score"] = FAIR_SCORE
                 notes = [f"The model is tunable, so its AP was measured at score {FAIR_SCORE}."]
         else:
-            step = partial(attach_and_report, model, **FAIR_OPTIONS | keywords)
+            fair: dict[str, Any] = FAIR_OPTIONS | keywords
+            fair["images"] = files.root if fair.get("int8") else None  # to calibrate on
+            step = partial(attach_and_report, model, **fair)
             attached, _ = with_photos_if_needed(step, files.root)
             model, recipe, prepared = attached.model, attached.recipe, attached.prepared
             usual = dict(Options()) | recipe.head.defaults | prepared.restored.options(keywords)
@@ -257,13 +255,12 @@ def _listed(network: Networks) -> list[ModelSource]:
 
 def with_photos_if_needed(step: Callable[..., T], photos: object) -> tuple[T, object]:
     """`step()`, or if that cannot tell the head, `step(images=...)` with the photos that it got."""
-    try:
+    with suppress(UndecidedHead):
         return step(), None
-    except UndecidedHead:
-        return step(images=photos), photos
+    return step(images=photos), photos
 
 
-def _unfairness(task: Task, options: Options) -> Iterator[str]:
+def _unfairness(task: Task, options: Options, found: list[Result]) -> Iterator[str]:
     """Notes on what keeps the AP below that which the detector could reach."""
     if (score := max([options.score, *dict(options.class_score).values()])) > _HIGHEST_FAIR_SCORE:
         yield (
@@ -272,6 +269,8 @@ def _unfairness(task: Task, options: Options) -> Iterator[str]:
         )
     if options.max_det < COCO_DETECTIONS:
         yield f"Max-det {options.max_det} is below the {COCO_DETECTIONS} of published APs."
+    if cut := sum(not each.complete for each in found):
+        yield f"This portable model had too little room for {counted(cut, 'image')}: raise --top-k."
     crowds = Counter(zip(task.truth.images, task.truth.classes, strict=True))
     (image, _), most = crowds.most_common(1)[0]
     if most > COCO_DETECTIONS:
@@ -294,9 +293,8 @@ def _coco_results(task: Task, detections: Sequence[Result]) -> Iterator[str]:
             entry["category_id"] = task.classes.categories[indices[row]]
             entry |= {"score": float(found.scores[row]), "bbox": [x1, y1, x2 - x1, y2 - y1]}
             if found.keypoints is not None:
-                entry["keypoints"] = [
-                    v for p in found.keypoints[row].tolist() for v in [*p, 1.0][:3]
-                ]
+                points = ([*point, 1.0][:3] for point in found.keypoints[row].tolist())
+                entry["keypoints"] = [value for point in points for value in point]
             if found.masks is not None:
                 entry["segmentation"] = found.masks[row]
             yield f"{separator}\n{json.dumps(entry)}"

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Unpack
 
+import numpy as np
+
+from onnxpost.check.evaluation import search
 from onnxpost.check.evaluation.labels import LabelFiles
 from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.plots import check_plot, plot_search
-from onnxpost.check.evaluation.search import FEWEST_TO_JUDGE, Choice, Halves, choose
-from onnxpost.check.evaluation.settings import Goal, settings_to_try
 from onnxpost.check.evaluation.sweep import Sweep
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
 from onnxpost.errors import OnnxpostError
@@ -38,11 +39,11 @@ _NO_TILES = (
 
 
 @dataclass(frozen=True)
-class Tuning(Choice):
+class Tuning(search.Choice):
     """What `tune` returns: every setting that it tried, and the one that it chose."""
 
     options: dict[str, Any]  # the keywords with which `attach` builds the chosen model
-    goal: Goal
+    goal: search.Goal
     choosing_images: int
     held_out_images: int
     notes: list[str]
@@ -85,7 +86,7 @@ def tune(
     >>> tuning = onnxpost.tune("yolov8n.onnx", "photos", goal="f1", nms="hard")
     >>> model = onnxpost.attach("yolov8n.onnx", **tuning.options)
     """
-    aim, fixed = Goal.parse(goal, precision, recall), checked_choices(options)
+    aim, fixed = search.Goal.parse(goal, precision, recall), checked_choices(options)
     if seed < 0:
         raise OnnxpostError(f"the seed is {seed} but should be 0 or more")
     if fixed.get("tile"):
@@ -103,21 +104,21 @@ def tune(
         raise OnnxpostError(_NO_TILES)
     task = Task(recipe, class_names(loaded), files, names)
     truth, paths = task.truth, [image.path for image in task.dataset.images]
-    halves = Halves.of(len(paths), truth.images[~truth.crowd], seed)
+    draws = search.hold_out(len(paths), truth.images[~truth.crowd], seed)
 
-    settings = settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
+    settings = search.settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
     sweep, by_default, overlaps = Sweep(prepared.detector, recipe, settings), [], []
     for image, found in enumerate(sweep(tracked(paths, "Searching", progress))):
         by_default.append(found[0])
         overlaps.append([truth.overlaps(image, each) for each in found])
     task.check_classes(by_default)
     outcomes = lru_cache(1)(lambda setting: Outcomes([own[setting] for own in overlaps], truth))
-    choice = choose(settings, outcomes, aim, halves)
+    choice = search.choose(settings, outcomes, aim, draws)
     timed = paths[:: len(paths) // _TIMED_IMAGES or 1][:_TIMED_IMAGES]
     times = sweep.milliseconds(timed, [trial.options for trial in choice.trials])
     trials = [replace(t, milliseconds=ms) for t, ms in zip(choice.trials, times, strict=True)]
 
-    best, judges = trials[choice.chosen].options, int(halves.held_out.sum())
+    best, judges = trials[choice.chosen].options, int(draws[0].sum())
     keywords: dict[str, Any] = {"nms": best.nms, **best.thresholds, "multi_label": best.multi_label}
     photos = files.root if recipe.options.int8 else photos  # to calibrate on
     keywords |= given({"class_score": dict(best.class_score) or None, "names": names})
@@ -142,15 +143,15 @@ def tune(
     return result
 
 
-def _cautions(task: Task, choice: Choice, goal: Goal, judges: int) -> Iterator[str]:
+def _cautions(task: Task, choice: search.Choice, goal: search.Goal, judges: int) -> Iterator[str]:
     model, truth = task.model, task.truth
-    reported, labelled = model.reported or model.foreground, set(truth.classes[~truth.crowd])
-    if untested := [model.names.get(k, k) for k in reported if truth.indices[k] not in labelled]:
+    is_labelled = np.isin(truth.indices, truth.classes[~truth.crowd])
+    if untested := [model.names.get(k, k) for k in model.reported if not is_labelled[k]]:
         yield (
             f"The chosen setting also applies to classes without labelled objects, on which it is "
             f"untested: {some(untested)}. Leave them out with --classes, or give --class-score."
         )
-    if judges < FEWEST_TO_JUDGE:
+    if judges < search.FEWEST_TO_JUDGE:
         yield f"{judges} held-out images are too few to trust an interval: label more."
     if goal.constraint and (reached := choice.held_out[goal.constraint]).low < goal.required:
         yield (

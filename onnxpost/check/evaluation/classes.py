@@ -1,8 +1,7 @@
 """Which class of the labels each of a model's classes is."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,21 +18,15 @@ NAME_THEM = (
 )
 
 
-@dataclass(frozen=True)
-class ModelClasses:
-    count: int  # a background included
-    background: int | None
+class ModelClasses(NamedTuple):
+    width: int  # their number, a background included
+    foreground: range
+    reported: Sequence[int]
     names: Mapping[int, str]  # empty where the model has none
-    reported: Sequence[int] | None = None  # None for all
-    count_is_exact: bool = True  # false for a model that gives labels, not a score for each class
-
-    @property
-    def foreground(self) -> range:
-        return range(1 if self.background == 0 else 0, self.background or self.count)
+    is_exact: bool = True  # false for a model that gives labels, not a score for each class
 
 
-@dataclass(frozen=True)
-class ClassMap:
+class ClassMap(NamedTuple):
     categories: list[int]  # those that are measured; a position in this list is a class index
     names: list[str]  # by class index
     indices: NDArray[np.int64]  # the class index of each of the model's labels, or -1
@@ -43,53 +36,37 @@ class ClassMap:
 
 def map_classes(model: ModelClasses, dataset: Dataset, names: Names | None = None) -> ClassMap:
     """By name where both sides have names. `names` takes the place of the model's own."""
-    used = Counter(each.category for each in dataset.objects())
-    called, assumption = _names_to_match(model, dataset, used, names)
-    notes = [f"{assumption}; --names overrides that."] if assumption else []
+    used = {each.category: dataset.classes[each.category] for each in dataset.objects()}
+    called, assumption, numbered = model.names, "", not _are_names(dataset.classes)
+    if names is not None:
+        called = names_by_label(names, model.width, model.foreground, model.is_exact)
+    # Digits are the real names of a digit detector's classes.
+    elif (numbered or not _are_names(called)) and not {*used.values()} <= {*called.values()}:
+        called, assumption = _assume_names(model, dataset)
     category_of = _categories_by_key(dataset, used)
-    numbered = not _are_names(dataset.classes)
     if numbered and dataset.format == "YOLO":  # a class without objects is a class all the same
         category_of |= {name: int(name) for name in called.values() if name.isdecimal()}
-    known = {
-        label: category_of[name_key(called[label])]
-        for label in model.foreground
-        if label in called and name_key(called[label]) in category_of
-    }
-    pairs = {k: v for k, v in known.items() if model.reported is None or k in model.reported}
-    if not any(used[category] for category in pairs.values()):
-        reported = (called.get(label, label) for label in model.reported or model.foreground)
+    keys = {label: name_key(called[label]) for label in model.foreground if label in called}
+    known = {label: category_of[key] for label, key in keys.items() if key in category_of}
+    pairs = {label: known[label] for label in model.reported if label in known}
+    if not used.keys() & pairs.values():
         raise OnnxpostError(
-            f"the model's classes ({some(reported)}) are none of those labelled in "
-            f"{dataset.source} ({some(dataset.classes[category] for category in used)}). "
-            f"{NAME_THEM}"
+            f"the model's classes ({some(called.get(k, k) for k in model.reported)}) are none of "
+            f"those labelled in {dataset.source} ({some(used.values())}). {NAME_THEM}"
         )
-    if unknown := sorted(used.keys() - known.values()):
+    notes = [f"{assumption}; --names overrides that."] if assumption else []
+    if unknown := some(used[category] for category in sorted(used.keys() - known.values())):
         notes.append(
-            f"Not measured, because the model has no class of that name: "
-            f"{some(dataset.classes[category] for category in unknown)} in {dataset.source}. If "
-            "it has other words for them, pass --names."
+            f"Not measured, because the model has no class of that name: {unknown} in "
+            f"{dataset.source}. If it has other words for them, pass --names."
         )
-    categories = sorted(set(pairs.values()))
-    index_of = {category: index for index, category in enumerate(categories)}
-    indices = [index_of[pairs[label]] if label in pairs else -1 for label in range(model.count)]
+    index_of = {category: index for index, category in enumerate(sorted(set(pairs.values())))}
+    indices = [index_of[pairs[label]] if label in pairs else -1 for label in range(model.width)]
     shown = dataset.classes
     if numbered and _are_names(model.names):
         shown = shown | {pairs[k]: name for k, name in model.names.items() if k in pairs}
-    titles = [shown.get(category, str(category)) for category in categories]
-    return ClassMap(categories, titles, np.array(indices), bool(assumption), notes)
-
-
-def _names_to_match(
-    model: ModelClasses, dataset: Dataset, used: Counter[int], names: Names | None
-) -> tuple[dict[int, str], str | None]:
-    """The model's classes in the labels' words, and what was assumed to get them."""
-    if names is not None:
-        return names_by_label(names, model.count, model.foreground, model.count_is_exact), None
-    # Digits are the real names of a digit detector's classes.
-    all_named = {dataset.classes[category] for category in used} <= set(model.names.values())
-    if all_named or (_are_names(model.names) and _are_names(dataset.classes)):
-        return dict(model.names), None
-    return _assume_names(model, dataset)
+    titles = [shown.get(category, str(category)) for category in index_of]
+    return ClassMap([*index_of], titles, np.array(indices), bool(assumption), notes)
 
 
 def _are_names(names: Mapping[int, str]) -> bool:
@@ -100,13 +77,13 @@ def _are_names(names: Mapping[int, str]) -> bool:
     )
 
 
-def _categories_by_key(dataset: Dataset, used: Counter[int]) -> dict[str, int]:
+def _categories_by_key(dataset: Dataset, used: Mapping[int, str]) -> dict[str, int]:
     """Of two with one name, the one with objects: some exports list a parent category too."""
     found: dict[str, int] = {}
     for category, name in dataset.classes.items():
         other = found.setdefault(name_key(name), category)
-        if other != category and used[category]:
-            if used[other]:
+        if other != category and category in used:
+            if other in used:
                 raise OnnxpostError(
                     f"{dataset.source} has objects of both {dataset.classes[other]!r} and "
                     f"{name!r}, which read as one class: merge them, or rename one"
@@ -120,17 +97,17 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
     labels, classes = list(model.foreground), dataset.classes
     if dataset.has_parent and len(classes) > len(labels):
         classes = {category: name for category, name in classes.items() if category}
-    keys = {name_key(name) for name in classes.values()}
+    keys, coco = set(map(name_key, classes.values())), COCO_LAYOUTS.get(len(labels), ())
     if _are_names(classes):
-        for title, vocabulary in (("COCO", COCO_LAYOUTS.get(len(labels))), ("Pascal VOC", VOC_20)):
-            if vocabulary and len(vocabulary) == len(labels) and _mostly(keys, vocabulary):
+        for title, vocabulary in (("COCO", coco), ("Pascal VOC", VOC_20)):
+            shared = keys.intersection(map(name_key, vocabulary))
+            if len(vocabulary) == len(labels) and 2 * len(shared) > len(keys):
                 note = f"The model has no names: its {len(labels)} classes are taken as {title}'s"
                 return dict(zip(labels, vocabulary, strict=True)), note
     elif dataset.format == "YOLO":
         # YOLO numbers COCO's classes from 0 to 79, whichever way the model does.
-        if len(labels) in COCO_LAYOUTS and max(classes) < len(COCO_80):
-            columns = zip(labels, COCO_LAYOUTS[len(labels)], strict=True)
-            labels = [label for label, name in columns if name != UNUSED]
+        if coco and max(classes) < len(COCO_80):
+            labels = [label for label, name in zip(labels, coco, strict=True) if name != UNUSED]
         if max(classes) < len(labels):
             called = {label: str(number) for number, label in enumerate(labels)}
             return called, f"{dataset.source} has no names: its numbers follow the model's classes"
@@ -143,7 +120,3 @@ def _assume_names(model: ModelClasses, dataset: Dataset) -> tuple[dict[int, str]
         f"cannot tell how the model's classes ({len(labels)}) match those of {dataset.source} "
         f"({some(classes.values())}), because {lacking} no class names. {NAME_THEM}"
     )
-
-
-def _mostly(keys: set[str], vocabulary: Sequence[str]) -> bool:
-    return 2 * len(keys.intersection(map(name_key, vocabulary))) > len(keys)

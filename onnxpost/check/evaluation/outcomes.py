@@ -6,15 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.check.evaluation.truth import COCO_DETECTIONS as COCO_DETECTIONS
-from onnxpost.check.evaluation.truth import (
-    IOU_THRESHOLDS,
-    Figures,
-    Indices,
-    Overlaps,
-    Truth,
-    owners,
-)
+from onnxpost.check.evaluation.truth import IOU_THRESHOLDS, Figures, Overlaps, Truth, owners
 from onnxpost.spec.options import Options
 
 Weights = Figures  # [draws, images]: how often each image counts in each draw
@@ -74,29 +66,22 @@ class Outcomes:
 
         They are NaN in a draw that has none of its objects.
         """
-        counted = (self._ranks < self.truth.limits[-1]) & (weights.sum(0)[self._images] > 0)
-        order = np.flatnonzero(counted)[
-            np.lexsort((-self._scores[counted], self._classes[counted]))
-        ]
-        classes, truth = self._classes[order], self.truth
+        truth, is_drawn = self.truth, weights.sum(0)[self._images] > 0
+        counted = np.flatnonzero(is_drawn & (self._ranks < truth.limits[-1]))
+        order = counted[np.lexsort((-self._scores[counted], self._classes[counted]))]
+        sizes = np.bincount(self._classes[order], minlength=len(truth.names))
+        by_class = np.split(order, sizes.cumsum())
         for index in np.unique(truth.classes[self._wanted]).tolist():
-            rows = order[slice(*np.searchsorted(classes, [index, index + 1]))]
-            holders = truth.images[self._wanted & (truth.classes == index)]
+            rows, holders = by_class[index], truth.images[self._wanted & (truth.classes == index)]
             step = _VALUES_AT_ONCE // (len(IOU_THRESHOLDS) * len(rows) + 1) + 1
             parts = np.split(weights, range(step, len(weights), step))
-            yield (
-                index,
-                np.concatenate([self._curves(rows, w, w[:, holders].sum(1)) for w in parts]),
-            )
+            yield index, np.concatenate([self._curves(rows, holders, part) for part in parts])
 
-    def _curves(self, rows: Indices, weights: Weights, wanted: Figures) -> Figures:
-        """Of one class, from its `rows` best first. Plain misses only add to a running count."""
-        hits, excused, counts = (
-            self._hits[rows],
-            self._excused[rows],
-            weights[:, self._images[rows]],
-        )
-        notable = np.flatnonzero((hits | excused).any(1))
+    def _curves(self, rows: NDArray[Any], holders: NDArray[Any], weights: Weights) -> Figures:
+        """Of one class, from its `rows` best first and the image of each of its objects."""
+        hits, excused, wanted = self._hits[rows], self._excused[rows], weights[:, holders].sum(1)
+        counts = weights[:, self._images[rows]]
+        notable = np.flatnonzero((hits | excused).any(1))  # a plain miss only adds to `seen`
         seen, counts = counts.cumsum(1)[:, None, notable], counts[:, None, notable]
         right, spared = ((counts * each[notable].T).cumsum(2) for each in (hits, excused))
         precision = np.zeros((*right.shape[:2], len(notable) + 1))  # 0 for what is never reached
@@ -129,7 +114,7 @@ class Outcomes:
         right, found = self._count(self._images, images, passed) @ weights.T
         return rates(right, found, weights @ np.bincount(self.truth.images, self._wanted, images))
 
-    def _count(self, bins: Indices, size: int, weights: NDArray[Any]) -> Figures:
+    def _count(self, bins: NDArray[np.int64], size: int, weights: NDArray[Any]) -> Figures:
         """In each bin, the detections that are right at IoU 0.5, and all that are not excused."""
         kinds = self._hits[:, 0], ~self._excused[:, 0]
         return np.array([np.bincount(bins, weights * rows, size) for rows in kinds])
@@ -150,7 +135,7 @@ def _has_size(areas: NDArray[Any], size: str) -> NDArray[np.bool_]:
     return (_AREAS[size][0] <= areas) & (areas <= _AREAS[size][1])
 
 
-def _ranks(groups: Indices) -> Indices:
+def _ranks(groups: NDArray[np.int64]) -> NDArray[np.int64]:
     """How many earlier items are in the same group."""
     order = np.argsort(groups, kind="stable")
     result = np.empty(len(groups), np.int64)

@@ -9,12 +9,11 @@ import numpy as np
 
 from onnxpost.check.evaluation import require
 from onnxpost.check.evaluation.metrics import Metrics
-from onnxpost.check.evaluation.search import Choice
-from onnxpost.check.evaluation.settings import Goal
+from onnxpost.check.evaluation.search import Choice, Goal
 from onnxpost.errors import OnnxpostError
 from onnxpost.utils.files import PathLike, replacing
 
-_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _MOST_NAMED_CLASSES = 8
 _LONGEST_NAME = 24
 _INK = "#14213d"
@@ -22,7 +21,7 @@ _INK = "#14213d"
 
 def check_plot(path: PathLike | None) -> None:
     """Refuse, before any work is done, a plot that could not be drawn."""
-    if path is not None and require("matplotlib") and _format(path) not in _FORMATS:
+    if path is not None and require("matplotlib") and Path(path).suffix.lower() not in _FORMATS:
         raise OnnxpostError(f"cannot tell what kind of picture {path} is: end it in .png or .svg")
 
 
@@ -37,7 +36,7 @@ def plot_precision_recall(path: PathLike, measured: Mapping[str, Metrics]) -> No
             axes.plot(recall, each.precision_curve, color="0.88", linewidth=0.6)
         for each in commonest[:_MOST_NAMED_CLASSES]:
             name = "".join(filter(str.isprintable, each.name[:_LONGEST_NAME]))
-            label = f"{each.AP50:.3f}  {name}"
+            label = f"{each.AP50:.3f}  {name}".replace("$", r"\$")  # which would start a formula
             axes.plot(recall, each.precision_curve, linewidth=1.2, label=label)
         if len(commonest) > 1:
             mean = np.mean([each.precision_curve for each in commonest], 0)
@@ -46,11 +45,7 @@ def plot_precision_recall(path: PathLike, measured: Mapping[str, Metrics]) -> No
         overlap = "OKS" if kind == "keypoints" else "IoU"
         axes.set(title=f"{kind.capitalize()} at {overlap} 0.5", xlim=(0, 1), ylim=(0, 1.02))
         axes.set(xlabel="Recall", ylabel="Precision")
-        legend = axes.legend(
-            title="AP50", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small"
-        )
-        for text in legend.get_texts():
-            text.set_parse_math(False)  # a class name is text, dollar signs too
+        axes.legend(title="AP50", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     _save(figure, path)
 
 
@@ -88,11 +83,7 @@ def _figure(width: float) -> Any:
     return require("matplotlib.figure").Figure((width, 4.5), layout="constrained")
 
 
-def _format(path: PathLike) -> str:
-    return Path(path).suffix.lower().removeprefix(".")
-
-
 def _save(figure: Any, path: PathLike) -> None:
     with replacing(path) as stream, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # one for each letter that the font lacks
-        figure.savefig(stream, format=_format(path), dpi=110)
+        figure.savefig(stream, format=Path(path).suffix[1:], dpi=110)

@@ -1,21 +1,26 @@
-"""Choosing among settings on some images, to be judged on the others."""
+"""The settings that `tune` tries, and choosing among them on some images, for others to judge."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from onnxpost.check.evaluation.outcomes import Outcomes, Weights
-from onnxpost.check.evaluation.settings import Goal, best_scores
+from onnxpost.check.evaluation.outcomes import Outcomes, Weights, rates
 from onnxpost.check.evaluation.task import CHECK_PREPARATION
 from onnxpost.check.evaluation.truth import Figures, Indices
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.nms_kinds import NMS_KINDS
 from onnxpost.spec.options import Options
 
 _DRAWS = 200
 _STANDARD_ERRORS = 1.96  # either way, for 95%
 # Resampling fewer images than this understates the noise.
 FEWEST_TO_JUDGE = 10
+_SCORE_STEPS = 1000
+_FEWEST_FOR_CLASS_SCORE = 30  # objects of a class, in the images that choose
+_PENALTIES = np.linspace(0.01, 0.99, 99)[:, None]
 
 
 @dataclass(frozen=True)
@@ -45,28 +50,60 @@ def bootstrap(chosen: Indices, images: int, rng: np.random.Generator) -> Weights
     return draws
 
 
-@dataclass(frozen=True)
-class Halves:
-    """Weights [1, images] of 1 and 0, for the images that choose and those that are held out."""
+def hold_out(images: int, with_objects: Indices, seed: int) -> Weights:
+    """The `bootstrap` of a random half of the images, and of those that have objects."""
+    rng, labelled = np.random.default_rng(seed), np.isin(np.arange(images), with_objects)
+    if labelled.sum() < 2:
+        raise OnnxpostError(
+            "only one image has objects, and one part of the images has to choose while another "
+            "judges: label more"
+        )
+    order = rng.permutation(images)
+    return bootstrap(order[np.argsort(~labelled[order], kind="stable")][1::2], images, rng)
 
-    choosing: Weights
-    held_out: Weights
-    draws: Weights  # the held-out images, then bootstrap samples of them
+
+def settings_to_try(default: Options, fixed: Mapping[str, Any], classes: int) -> list[Options]:
+    """`default` first, then the grid, but for the options that the user has `fixed`."""
+    kinds = [default.nms] if "nms" in fixed else list(NMS_KINDS)
+    settled = "multi_label" in fixed or classes == 1
+    settings = [default]
+    for multi_label in [default.multi_label] if settled else [False, True]:
+        base = default.replace(multi_label=multi_label)
+        settings.append(base)
+        for kind in kinds:
+            if name := NMS_KINDS[kind].parameter:
+                for value in [getattr(default, name)] if name in fixed else NMS_KINDS[kind].search:
+                    with suppress(OnnxpostError):  # a kind that conflicts with a fixed option
+                        settings.append(Options.choose({"nms": kind, name: value}, dict(base)))
+    return list(dict.fromkeys(settings))
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The figure to make highest, perhaps while another stays at least `required`."""
+
+    figure: Literal["AP", "F1", "precision", "recall"]
+    constraint: Literal["precision", "recall"] | None = None
+    required: float = 0.0
+
+    def __str__(self) -> str:
+        limit = f" at {self.constraint} {self.required:g} or more" if self.constraint else ""
+        return f"the best {self.figure}{limit}"
 
     @classmethod
-    def of(cls, images: int, with_objects: Indices, seed: int) -> "Halves":
-        """Random halves, which share the images that have objects equally."""
-        rng = np.random.default_rng(seed)
-        labelled = np.isin(np.arange(images), with_objects)
-        if labelled.sum() < 2:
-            raise OnnxpostError(
-                "only one image has objects, and one part of the images has to choose while "
-                "another judges: label more"
-            )
-        order = rng.permutation(images)
-        held = order[np.argsort(~labelled[order], kind="stable")][1::2]
-        draws = bootstrap(held, images, rng)
-        return cls(1 - draws[:1], draws[:1], draws)
+    def parse(cls, goal: str | None, precision: float | None, recall: float | None) -> "Goal":
+        if sum(each is not None for each in (goal, precision, recall)) > 1:
+            raise OnnxpostError("give only one of --goal, --precision and --recall")
+        for name, required in (("precision", precision), ("recall", recall)):
+            if required is not None and not 0 < required <= 1:
+                raise OnnxpostError(f"{name} is {required:g} but should be a fraction, as 0.9")
+        if precision is not None:
+            return cls("recall", "precision", precision)
+        if recall is not None:
+            return cls("precision", "recall", recall)
+        if (figure := ("ap" if goal is None else goal).upper()) not in ("AP", "F1"):
+            raise OnnxpostError(f"there is no goal {goal!r}: use ap or f1, --precision or --recall")
+        return cls("AP" if figure == "AP" else "F1")
 
 
 @dataclass(frozen=True)
@@ -98,12 +135,14 @@ class Choice:
 
 
 def choose(
-    settings: Sequence[Options], outcomes: Callable[[int], Outcomes], goal: Goal, halves: Halves
+    settings: Sequence[Options], outcomes: Callable[[int], Outcomes], goal: Goal, draws: Weights
 ) -> Choice:
     """The best setting on the choosing images, if it also beats the first on the held-out ones.
 
-    A score threshold for each class is then tried, and has to prove itself in the same way.
+    `draws` are of the held-out images. A score threshold for each class is then tried, and has to
+    prove itself in the same way.
     """
+    halves, judges = np.array([1 - draws[0], draws[0]]), int(draws[0].sum())
 
     def figures(setting: int, options: Options, weights: Weights) -> dict[str, Figures]:
         if goal.figure == "AP":
@@ -111,10 +150,10 @@ def choose(
         return outcomes(setting).rates(weights, options)
 
     def trial(setting: int, shared: float | None = None) -> Trial:
-        options = best_scores(outcomes(setting), goal, settings[setting], halves.choosing, shared)
+        options = best_scores(outcomes(setting), goal, settings[setting], halves[0], shared)
         if options is None:
             return Trial(settings[setting])
-        both = figures(setting, options, np.vstack([halves.choosing, halves.held_out])).items()
+        both = figures(setting, options, halves).items()
         choosing, held_out = ({name: float(each[part]) for name, each in both} for part in (0, 1))
         return Trial(options, choosing, held_out)
 
@@ -127,22 +166,22 @@ def choose(
         )
     if trials[best].merit(goal.figure) == 0:
         raise OnnxpostError(f"no setting finds any labelled object. {CHECK_PREPARATION}")
-    drawn = figures(best, trials[best].options, halves.draws)
+    drawn = figures(best, trials[best].options, draws)
     chosen, gain, class_gain, doubt, class_doubt = best, None, None, "", ""
     if best and trials[0].choosing:
-        default = figures(0, trials[0].options, halves.draws)
-        gain, doubt = _gain(drawn, default, goal, halves)
+        default = figures(0, trials[0].options, draws)
+        gain, doubt = _gain(drawn, default, goal, judges)
         chosen, drawn = (0, default) if doubt else (best, drawn)
     # Under agnostic NMS, one class's threshold changes what is suppressed in the others.
     free = not (goal.figure == "AP" or settings[0].agnostic or settings[0].class_score)
     setting, several = chosen, len(outcomes(chosen).truth.names) > 1
     if free and several and (by_class := trial(setting, trials[chosen].options.score)).choosing:
         trials.append(by_class)
-        own = figures(setting, by_class.options, halves.draws)
-        class_gain, class_doubt = _gain(own, drawn, goal, halves)
+        own = figures(setting, by_class.options, draws)
+        class_gain, class_doubt = _gain(own, drawn, goal, judges)
         chosen, drawn = (chosen, drawn) if class_doubt else (len(trials) - 1, own)
     held_out = {name: Estimate.of(each) for name, each in drawn.items()}
-    clear, everything = bool(gain and not doubt), halves.choosing + halves.held_out
+    clear, everything = bool(gain and not doubt), np.ones_like(draws[:1])
     overall = {
         role: float(figures(index, trials[at].options, everything)[goal.figure][0])
         for role, index, at in (("default", 0, 0), ("chosen", setting, chosen))
@@ -152,8 +191,50 @@ def choose(
     )
 
 
+def best_scores(
+    outcomes: Outcomes, goal: Goal, options: Options, weights: Figures, shared: float | None = None
+) -> Options | None:
+    """`options` with the score threshold, theirs or higher, that serves `goal` best, if any can.
+
+    Given a `shared` threshold, each class with enough objects gets its own, and the rest keep that.
+    """
+    if goal.figure == "AP":
+        return options
+    steps = np.arange(_SCORE_STEPS) / _SCORE_STEPS
+    thresholds = np.array([options.score, *steps[steps > options.score]])
+    counts = outcomes.counts(weights, thresholds, options)
+    wanted = outcomes.objects(weights)
+    if shared is not None:
+        own = np.flatnonzero(wanted >= _FEWEST_FOR_CLASS_SCORE)
+        picks = np.full((len(wanted), len(_PENALTIES)), np.searchsorted(thresholds, shared))
+        # The thresholds that are best together all maximise right detections minus one penalty for
+        # every detection. So only that penalty has to be searched.
+        for index in own:
+            profit = counts[0, index] - _PENALTIES * counts[1, index]
+            picks[index] = [_middle(row == row.max()) for row in profit]
+        counts = np.take_along_axis(counts, picks[None], 2)
+    figures = rates(counts[0].sum(0), counts[1].sum(0), wanted.sum())
+    merit = figures[goal.figure]
+    if goal.constraint:
+        merit = np.where(figures[goal.constraint] >= goal.required, merit, -1)
+    if merit.max() < 0:
+        return None
+    # Of equally good thresholds, take those that are best in the other respect.
+    f1 = np.where(merit == merit.max(), figures["F1"], -1)
+    best = _middle(f1 == f1.max())
+    if shared is None:
+        return options.replace(score=float(thresholds[best]))
+    indices = enumerate(outcomes.truth.indices.tolist())
+    scores = {label: float(thresholds[picks[i, best]]) for label, i in indices if i in own}
+    return options.replace(score=shared, class_score=scores) if scores else None
+
+
+def _middle(mask: np.ndarray) -> int:
+    return int(np.flatnonzero(mask)[mask.sum() // 2])
+
+
 def _gain(
-    new: Mapping[str, Figures], old: Mapping[str, Figures], goal: Goal, halves: Halves
+    new: Mapping[str, Figures], old: Mapping[str, Figures], goal: Goal, judges: int
 ) -> tuple[Estimate, str]:
     """The gain on the held-out images, and any reason to doubt it. Shared draws cancel noise."""
     gain, name = Estimate.of(new[goal.figure] - old[goal.figure], least=-1), goal.constraint
@@ -161,6 +242,6 @@ def _gain(
         return gain, "a loss on the held-out images" if gain.high < 0 else "within noise"
     if name and new[name][0] < min(old[name][0], goal.required):
         return gain, f"held-out {name} falls to {new[name][0]:.3f}, below {goal.required:g}"
-    if halves.held_out.sum() < FEWEST_TO_JUDGE:
+    if judges < FEWEST_TO_JUDGE:
         return gain, f"fewer than {FEWEST_TO_JUDGE} images are held out"
     return gain, ""

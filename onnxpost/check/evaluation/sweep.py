@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from onnxpost.model.tensors import Watcher
 from onnxpost.rewrite.splicing.append import make_room
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 
@@ -30,6 +32,8 @@ class Sweep:
     """Settings that differ only in thresholds share one tunable model, cut after its detector."""
 
     def __init__(self, detector: BareDetector, recipe: Recipe, settings: Sequence[Options]) -> None:
+        if (fixed := with_fixed_shapes(detector.probe, recipe.options)) is not detector.probe:
+            detector = replace(detector, model=fixed.model, probe=fixed)
         self._settings, self._sessions = settings, dict[tuple[str, bool], PostProcessor]()
         for key, setting in {(each.nms, each.multi_label): each for each in settings}.items():
             options = setting.replace(**_PLAIN, tunable=True)

@@ -7,13 +7,7 @@ import numpy as np
 
 from onnxpost.check.evaluation.classes import NAME_THEM, ModelClasses, map_classes
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.truth import (
-    IOU_THRESHOLDS,
-    KeypointTruth,
-    MaskTruth,
-    Overlaps,
-    Truth,
-)
+from onnxpost.check.evaluation.truth import IOU_THRESHOLDS, KeypointTruth, MaskTruth, Truth
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.result import Result
 from onnxpost.spec.names import Names
@@ -46,26 +40,25 @@ class Task:
                 "with its training framework"
             )
         self.dataset, count = files.read(head.keypoints), head.width("classes")
-        column = recipe.chain.style.boxes.background if recipe.chain else head.background
-        background = {"first": 0, "last": count - 1}.get(column)
-        self.model = ModelClasses(
-            count, background, model_names, recipe.options.classes, not head.has("label")
-        )
+        foreground = range(count)[head.foreground]
+        if recipe.chain:
+            foreground = recipe.chain.style.boxes.foreground(count)
+        reported, exact = recipe.options.classes or foreground, not head.has("label")
+        self.model = ModelClasses(count, foreground, reported, model_names, exact)
         self.classes = map_classes(self.model, self.dataset, names)
         self.truth = Truth(self.dataset.images, self.classes)
         self.notes = self.dataset.notes + self.classes.notes
 
     def masks(self) -> MaskTruth | None:
         """None, with a note, if masks cannot be measured."""
-        images, truth = self.dataset.images, self.truth
-        if lacking := [
-            n for n, each in enumerate(truth.objects) if not (each.outline or each.crowd)
-        ]:
-            self.notes.append(
-                f"Masks are not measured: {self.dataset.source} has no outline for {len(lacking)} "
-                f"objects, first in {images[truth.images[lacking[0]]].path.name}."
-            )
-        return None if lacking else MaskTruth(images, self.classes)
+        lacking = self.truth.images[[not (o.outline or o.crowd) for o in self.truth.objects]]
+        if not len(lacking):
+            return MaskTruth(self.dataset.images, self.classes)
+        self.notes.append(
+            f"Masks are not measured: {self.dataset.source} has no outline for {len(lacking)} "
+            f"objects, first in {self.dataset.images[lacking[0]].path.name}."
+        )
+        return None
 
     def keypoints(self, count: int, sigmas: Sequence[float] | None) -> KeypointTruth | None:
         """For a model with so many. None, with a note, if they cannot be measured."""
@@ -106,10 +99,3 @@ class Task:
                     )
                 self.notes.append(f"Check the class names: {problem}.")
                 break
-
-    @property
-    def objects(self) -> Truth:
-        return self.truth
-
-    def judge(self, image: int, found: Sequence[Result]) -> list[Overlaps]:
-        return [self.truth.overlaps(image, each) for each in found]

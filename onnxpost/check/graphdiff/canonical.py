@@ -10,20 +10,11 @@ from typing import Any
 import onnx
 
 from onnxpost.check.graphdiff.literals import Literal, quote, word
-from onnxpost.check.graphdiff.nodes import (
-    ABSENT,
-    INPUT,
-    OUTPUT,
-    Node,
-    Reader,
-    Wire,
-    fixed_weights,
-    opsets,
-)
+from onnxpost.check.graphdiff.nodes import ABSENT, INPUT, OUTPUT, Node, Reader, Wire, opsets
 from onnxpost.check.graphdiff.order import arrange
 from onnxpost.check.graphdiff.weights import mark_weights
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.structure import metadata_of
+from onnxpost.model.structure import FIRST_IR_WITH_OPTIONAL_INPUTS, all_graphs, metadata_of
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
@@ -69,7 +60,7 @@ class CanonicalModel:
         version: int = FORMAT_VERSION,
     ) -> None:
         # That weights can be fed in only one of the models is one change, and not one for each.
-        fixed = fixed_weights(model) | fixed_weights(rival or model)
+        fixed = _fixed_weights(model) | _fixed_weights(rival or model)
         patterns = [ignore] if isinstance(ignore, str) else ignore
         self.fields = dict(_fields(model, fixed))  # opsets, metadata, the recipe and the like
         known = [*self.fields, *dict(_fields(rival or model, fixed)), *_POSSIBLE]
@@ -118,10 +109,9 @@ class CanonicalModel:
                     exits.setdefault(wire, _port(OUTPUT, f"to_detector_{len(exits)}", wire))
         self.ports, self.unused = [*entries.values(), *own, *exits.values()], []
         self.nodes = arrange(list(kept | dict.fromkeys(self.ports)))
-        shown = ["opset", *(f"metadata.{key}" for key in _READ_BY_APPS if self.version > 1)]
-        self.fields = {
-            k: v for k, v in self.fields.items() if k in shown or k.startswith("recipe.")
-        }
+        shown = {"opset", *(f"metadata.{key}" for key in _READ_BY_APPS if self.version > 1)}
+        shown |= {key for key in self.fields if key.startswith("recipe.")}
+        self.fields = {key: text for key, text in self.fields.items() if key in shown}
 
 
 def _matches(key: str, pattern: str) -> bool:
@@ -132,11 +122,19 @@ def _port(role: str, name: str, *reads: Wire) -> Node:
     return Node(role, role, name, {"key": Literal(name)}, operands=[*reads])
 
 
+def _fixed_weights(model: onnx.ModelProto) -> set[str]:
+    """Those that cannot be fed. Before IR 4 none could, though all were listed as inputs."""
+    if model.ir_version >= FIRST_IR_WITH_OPTIONAL_INPUTS:
+        inputs = {value.name for value in model.graph.input}
+        return {tensor.name for tensor in model.graph.initializer} - inputs
+    return {tensor.name for graph in all_graphs(model.graph) for tensor in graph.initializer}
+
+
 def _fields(model: onnx.ModelProto, fixed: set[str]) -> Iterator[tuple[str, str]]:
     yield "ir_version", str(model.ir_version)
     yield from sorted(opsets(model).items())
     stored = {tensor.name for tensor in model.graph.initializer}
-    if fed := (stored & fixed) - fixed_weights(model):
+    if fed := (stored & fixed) - _fixed_weights(model):
         yield "weights_as_inputs", ", ".join(sorted(map(word, fed)))
     for name in _DESCRIPTIONS:
         if value := getattr(model, name):

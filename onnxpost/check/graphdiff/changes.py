@@ -1,4 +1,4 @@
-"""From edits to changes as a person counts them.
+"""What separates paired nodes, and the changes that this makes as a person counts them.
 
 A node put between two others is one change, though its reader reads something else now. So is a
 constant with five readers, and a whole stage that was added.
@@ -6,16 +6,54 @@ constant with five readers, and a whole stage that was added.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxpost.check.graphdiff.edits import Edit, Edits, Operands
+from onnxpost.check.graphdiff.align import Pairs
 from onnxpost.check.graphdiff.literals import Literal, Tolerance
 from onnxpost.check.graphdiff.nodes import ABSENT, FUNCTION, OPERATOR, OUTPUT, Node, Wire, spelled
-from onnxpost.check.graphdiff.report import Change, Kind
+from onnxpost.check.graphdiff.report import Change
 from onnxpost.utils.text import counted, some
 
+Operands = dict[int, tuple[Wire | Literal, Wire | Literal]]  # before and after, by their number
 _FLOAT16 = Tolerance(atol=1e-7, rtol=1e-3)  # how nearly that type holds a value
+
+
+class Edit(NamedTuple):
+    """A pair that differs."""
+
+    old: Node
+    new: Node
+    attributes: list[str]
+    operands: Operands
+    moved: bool  # into another body
+
+
+class Edits:
+    def __init__(self, old: list[Node], new: list[Node], pairs: Pairs, within: Tolerance) -> None:
+        def same(before: Wire | Literal | None, after: Wire | Literal | None) -> bool:
+            if isinstance(before, Wire):
+                return after == (pairs.get(before.source), before.slot)
+            return bool(before and isinstance(after, Literal) and within.accepts(before, after))
+
+        self.pairs, self.changed = pairs, list[Edit]()
+        self.removed, self.added = ([n for n in side if n not in pairs] for side in (old, new))
+        for a, b in ((node, pairs[node]) for node in old if node in pairs):
+            keys = a.attributes | b.attributes
+            if a.defaults is not b.defaults:  # another opset may have another default
+                keys |= {key: each for key, each in a.defaults.items() if key in b.defaults}
+            attributes = [key for key in keys if not same(a.attribute(key), b.attribute(key))]
+            both = enumerate(zip_longest(a.operands, b.operands, fillvalue=ABSENT))
+            operands: Operands = {port: sides for port, sides in both if not same(*sides)}
+            moved = a.branch != b.branch or bool(a.owner and pairs.get(a.owner) != b.owner)
+            if attributes or operands or moved or a.op != b.op:
+                self.changed.append(Edit(a, b, attributes, operands, moved))
+
+    def unpaired(self, operands: tuple[Wire | Literal, ...]) -> list[Node]:
+        """The removed or added nodes that explain why a reader reads something else."""
+        return [x.source for x in operands if isinstance(x, Wire) and x.source not in self.pairs]
 
 
 def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
@@ -34,19 +72,15 @@ def node_changes(edits: Edits, touched: set[Node]) -> list[Change]:
         if len(pairs) > 1 and change.kind == "changed":
             change.subject = "constant"
 
-    def describe(kind: Kind, group: list[Node]) -> Change:
-        readers = [edit for node in group for edit in neighbours.get(node, ())]
-        change = _group_change(kind, group)
-        if names := list(dict.fromkeys(edit.new.name for edit in readers)):
-            change.note = f"{'was ' if kind == 'removed' else ''}read by {some(names)}"
-        change.in_detector = not touched.isdisjoint([*group, *(edit.old for edit in readers)])
-        return change
-
-    return [
-        *(change for change, _ in merged.values()),
-        *(describe("removed", group) for group in _groups(edits.removed)),
-        *(describe("added", group) for group in _groups(edits.added)),
-    ]
+    changes = [change for change, _ in merged.values()]
+    for is_new, nodes in ((False, edits.removed), (True, edits.added)):
+        for group in _groups(nodes):
+            changes.append(change := _group_change(group, is_new))
+            readers = [edit for node in group for edit in neighbours.get(node, ())]
+            if names := dict.fromkeys(edit.new.name for edit in readers):
+                change.note = f"{'' if is_new else 'was '}read by {some(names)}"
+            change.in_detector = not touched.isdisjoint([*group, *(edit.old for edit in readers)])
+    return changes
 
 
 def _locate(change: Change, nodes: Sequence[Node]) -> None:
@@ -104,11 +138,8 @@ def _value_change(subject: str, before: Literal | None, after: Literal | None) -
     fault = after.fault if after.fault != before.fault else ""
     change.note = fault if after.values else ""  # where they are left out, the text has it
     if before.form != after.form:
-        if (
-            before.shape is not None
-            and not fault
-            and (trained or _FLOAT16.are_close(before, after))
-        ):
+        is_cast = before.shape is not None and (trained or _FLOAT16.are_close(before, after))
+        if is_cast and not fault:
             types = (each.form.partition("[")[0] for each in (before, after))
             change.summary = f"~ type of constants: {' → '.join(types)}"
         return change
@@ -145,11 +176,11 @@ def _groups(nodes: Sequence[Node]) -> list[list[Node]]:
     return sorted(groups.values(), key=lambda group: positions[group[-1]])
 
 
-def _group_change(kind: Kind, group: list[Node]) -> Change:
+def _group_change(group: list[Node], is_new: bool) -> Change:
     operators = [node for node in group if node.is_operator]
     shown = [node for node in group if node.role == FUNCTION] or operators or group
     first = shown[0]
-    change, contents = Change(kind, _title(first)), ""
+    change, contents = Change("added" if is_new else "removed", _title(first)), ""
     _locate(change, shown)
     if not first.is_operator:
         contents = ", ".join(value.text for key, value in first.attributes.items() if key != "key")
@@ -163,7 +194,7 @@ def _group_change(kind: Kind, group: list[Node]) -> Change:
         operator_counts = some([f"{op} ×{count}" if count > 1 else op for op, count in commonest])
         change.subject = first.stage or size
         contents = f"{size} of {operator_counts}" if first.stage else operator_counts
-    change.before, change.after = (contents, "") if kind == "removed" else ("", contents)
+    change.before, change.after = ("", contents) if is_new else (contents, "")
     return change
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from onnxpost.check.graphdiff.align import Pairs
+from onnxpost.check.graphdiff.align import Pairs, align
 from onnxpost.check.graphdiff.canonical import CanonicalModel, collector_paused
-from onnxpost.check.graphdiff.changes import node_changes
-from onnxpost.check.graphdiff.edits import Edits, fewest_edits, touched_nodes
-from onnxpost.check.graphdiff.literals import Tolerance
-from onnxpost.check.graphdiff.nodes import INPUT, OUTPUT
+from onnxpost.check.graphdiff.changes import Edits, node_changes
+from onnxpost.check.graphdiff.literals import Literal, Tolerance
+from onnxpost.check.graphdiff.nodes import INPUT, OUTPUT, Node, Wire
 from onnxpost.check.graphdiff.report import Change, Difference, Kind
 from onnxpost.check.graphdiff.weights import mark_weights
 
@@ -23,31 +22,68 @@ def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> D
     for source in {wire.source for output in retired for _, wire in output.wires}:
         source.readers = [use for use in source.readers if use[0] not in retired]
     nodes = [node for node in old.nodes if node not in retired]
-    edits = fewest_edits(nodes, new.nodes, tolerance)
-    if any(edit.new.label() != edit.old.label() for edit in edits.changed):
+    pairs = align(nodes, new.nodes)
+    if any([*node.literals()] != [*pairs.get(node, node).literals()] for node in nodes):
         for side in (old, new):  # which is slow, and only tells how to report another constant
             mark_weights(side.nodes)
-        edits = Edits(nodes, new.nodes, edits.pairs, tolerance)
+    edits = Edits(nodes, new.nodes, pairs, tolerance)
     edits.removed += retired
     # Whether the detector can be told from our nodes. If it was built with `onnxpost.graphs`, its
     # own nodes have names like ours.
-    was, now = (
-        {"ours" if n.stage else "own" for n in m.nodes if n.is_operator} for m in (old, new)
-    )
     if bare:
-        judged = "own" in now or "ours" in was
+        judged = _has(new, ours=False) or _has(old, ours=True)
     else:
-        judged = old.spliced and new.spliced and was == now == {"ours", "own"}
+        judged = all(m.spliced and _has(m, ours=True) and _has(m, ours=False) for m in (old, new))
     changes = [
         *_field_changes(old, new, judged),
-        *node_changes(edits, touched_nodes(edits, bare) if judged else set()),
-        *_order_changes(old, new, edits.pairs),
+        *node_changes(edits, _touched(edits, bare) if judged else set()),
+        *_order_changes(old, new, pairs),
         *_unused_changes(old, new, tolerance),
     ]
     changes.sort(key=lambda change: not change.in_detector)
     before, after = (sum(node.is_operator for node in side.nodes) for side in (old, new))
     unchanged = not any(change.in_detector for change in changes)
     return Difference(changes, (before, after), unchanged if judged else None)
+
+
+def _has(model: CanonicalModel, ours: bool) -> bool:
+    return any(node.is_operator and bool(node.stage) == ours for node in model.nodes)
+
+
+def _touched(edits: Edits, bare: bool) -> set[Node]:
+    """The detector's nodes that were removed, added or changed.
+
+    If the old model is `bare`, all of it is the detector, whatever its nodes are called.
+    """
+
+    def of_detector(node: Node) -> bool:
+        return node.role not in (INPUT, OUTPUT) and (bare or node.stage is None)
+
+    def is_replaced(feed: Wire | Literal, by: Wire | Literal) -> bool:
+        """Whether pre-processing came, went or changed, for all the detector's readers alike."""
+        if not (isinstance(feed, Wire) and isinstance(by, Wire)):
+            return False
+        source = feed.source
+        gone = source in retyped or source not in edits.pairs
+        if of_detector(source) or not (gone or source.stage or by.source.stage):
+            return False
+        return all(
+            reader in edits.pairs and edits.pairs[reader].operands[port : port + 1] == [by]
+            for reader, port in source.readers
+            if of_detector(reader) and reader.operands[port] == feed
+        )
+
+    retyped = {e.old for e in edits.changed if e.old.role == INPUT and set(e.attributes) - {"key"}}
+    changed = [edit for edit in edits.changed if of_detector(edit.old)]
+    feeds = dict(sides for edit in changed for sides in edit.operands.values())
+    replaced = {feed for feed, by in feeds.items() if is_replaced(feed, by)}
+    touched = set(filter(of_detector, edits.removed))
+    touched |= {n for n in edits.added if of_detector(n) and (not bare or n.owner in edits.pairs)}
+    for old, new, attributes, operands, moved in changed:
+        if attributes or moved or old.op != new.op or {a for a, _ in operands.values()} - replaced:
+            touched.add(old)
+    read = (node for node in retyped if any(of_detector(each) for each, _ in node.readers))
+    return touched | {node for node in read if Wire(node, 0) not in replaced}
 
 
 def _field_changes(old: CanonicalModel, new: CanonicalModel, judged: bool) -> Iterator[Change]:

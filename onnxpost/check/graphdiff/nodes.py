@@ -16,7 +16,7 @@ import onnx
 
 from onnxpost.check.graphdiff.literals import Literal, listed, literal_of, type_text, word
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.structure import FIRST_IR_WITH_OPTIONAL_INPUTS, STANDARD_DOMAINS, all_graphs
+from onnxpost.model.structure import STANDARD_DOMAINS
 from onnxpost.model.support import is_ours
 
 # A model's inputs and outputs go by their names; a body's parameters and results by position.
@@ -126,9 +126,8 @@ class Reader:
         scope, operators = outer.new_child(), []
         inputs = [v for v in graph.input if not (v.name in stored and v.name in self._fixed)]
         for position, value in enumerate(inputs):
-            define(
-                value.name, Wire(node := port(PARAMETER if owner else INPUT, position, value), 0)
-            )
+            node = port(PARAMETER if owner else INPUT, position, value)
+            define(value.name, Wire(node, 0))
             if value.name in stored:
                 node.attributes["default"] = stored.pop(value.name)
         for name, literal in stored.items():
@@ -207,14 +206,6 @@ def spelled(operand: Wire | Literal, name_of: Callable[[Node], str]) -> str:
         return operand.text
     source, slot = operand
     return name_of(source) + (f"[{slot}]" if "(outputs)" in source.attributes else "")
-
-
-def fixed_weights(model: onnx.ModelProto) -> set[str]:
-    """Those that cannot be fed. Before IR 4 none could, though all were listed as inputs."""
-    if model.ir_version >= FIRST_IR_WITH_OPTIONAL_INPUTS:
-        inputs = {value.name for value in model.graph.input}
-        return {tensor.name for tensor in model.graph.initializer} - inputs
-    return {tensor.name for graph in all_graphs(model.graph) for tensor in graph.initializer}
 
 
 def opsets(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, str]:

@@ -87,9 +87,8 @@ def _names(nodes: Sequence[Node]) -> dict[Node, str]:
     for node in nodes:
         if node.role == PARAMETER or (node.is_operator and node.readers and node not in names):
             kind = re.sub(r"[^a-z0-9]", "", node.op.rpartition("::")[2].lower())
-            stem = (
-                f"%{kind}_{shapes[node][:_NAME_DIGITS]}" if node.is_operator else f"%arg{node.key}"
-            )
+            stem = f"%{kind}_{shapes[node][:_NAME_DIGITS]}"
+            stem = stem if node.is_operator else f"%arg{node.key}"
             uses[stem] += 1
             names[node] = stem if uses[stem] == 1 else f"{stem}_{uses[stem]}"
     return names

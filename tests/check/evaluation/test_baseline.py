@@ -60,3 +60,15 @@ def test_what_cannot_be_judged_is_refused(data, tmp_path):
     labels = write_coco(tmp_path / "labels.json", write_scenes(tmp_path, 3))
     with pytest.raises(OnnxpostError, match="3 images cannot tell a loss from noise"):
         assert_accuracy(built(), tmp_path / "images", labels, baseline=built())
+
+
+def test_the_two_files_of_split_are_one_model(data, tmp_path, cli):
+    post, network = tmp_path / "post.onnx", tmp_path / "network.onnx"
+    onnxpost.split(SHAPES, network, post, verify=False)
+    whole = built(preprocess=True)
+    result = onnxpost.evaluate(whole, *data, baseline=post, network=network)
+    assert pytest.approx(result.AP) == result.baseline.AP and result.AP > 0.5
+    assert onnxpost.diff_runs(post, whole, data[0], network=network).equal
+    line = "diff", post, post, "--run", data[0], "--network", network
+    assert "once for each" in cli(*line).err
+    assert cli(*line, "--network", network).out.startswith("Equal")

@@ -16,9 +16,9 @@ def labelled(classes, kind="COCO", used=None):
 
 
 def model(names, background=None):
-    if isinstance(names, int):
-        return ModelClasses(names, background, {})
-    return ModelClasses(len(names), background, dict(enumerate(names)))
+    count, names = (names, ()) if isinstance(names, int) else (len(names), names)
+    foreground = range(background == 0, background or count)
+    return ModelClasses(count, foreground, foreground, dict(enumerate(names)))
 
 
 def mapped(*arguments):

@@ -1,7 +1,6 @@
 import json
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +10,14 @@ from onnxpost import OnnxpostError
 from onnxpost.check.evaluation.classes import ClassMap
 from onnxpost.check.evaluation.labels.dataset import LabelledImage, LabelledObject
 from onnxpost.check.evaluation.outcomes import Outcomes
-from onnxpost.check.evaluation.search import Halves, _gain, choose
-from onnxpost.check.evaluation.settings import Goal, best_scores, settings_to_try
+from onnxpost.check.evaluation.search import (
+    Goal,
+    _gain,
+    best_scores,
+    choose,
+    hold_out,
+    settings_to_try,
+)
 from onnxpost.check.evaluation.truth import Truth
 from onnxpost.inference.result import Result
 from onnxpost.spec.options import Options
@@ -49,7 +54,7 @@ def test_score_thresholds_by_hand():
         ((None, None, 0.25), 0.7),
         ((None, None, 0.8), None),
     ]:
-        best = best_scores(outcomes, Goal.parse(*goal), Options(score=0.001), everything)
+        best = best_scores(outcomes, Goal.parse(*goal), Options(score=0.001), everything[0])
         assert (best and best.score) == score
 
 
@@ -59,7 +64,7 @@ def two_classes(gap, images=80):
     boxes, labels = floats([[0, 0, 10, 10], [30, 0, 40, 10]] * 2), np.array([0, 0, 1, 1])
     found = Result(boxes, floats([0.9, 0.7, 0.9 - gap, 0.7 - gap]), labels)
     (outcomes,) = outcomes_of([image] * images, [[found]] * images)
-    return lambda _: outcomes, Goal("F1"), Halves.of(images, outcomes.truth.images, 0)
+    return lambda _: outcomes, Goal("F1"), hold_out(images, outcomes.truth.images, 0)
 
 
 def test_classes_get_their_own_thresholds_where_that_helps():
@@ -82,10 +87,9 @@ def test_a_given_class_threshold_is_left_out_of_the_search():
 
 def test_a_gain_that_is_not_confirmed_has_a_reason():
     def doubt(recall, precision, images=40):
-        halves = SimpleNamespace(held_out=np.ones(images))
         old = {"recall": np.full(9, 0.5), "precision": np.full(9, 0.9)}
         new = {"recall": np.full(9, recall), "precision": np.full(9, precision)}
-        return _gain(new, old, Goal("recall", "precision", 0.9), halves)[1]
+        return _gain(new, old, Goal("recall", "precision", 0.9), images)[1]
 
     assert doubt(0.6, 0.9) == ""
     assert doubt(0.6, 0.85) == "held-out precision falls to 0.850, below 0.9"
@@ -107,9 +111,8 @@ def test_noise_is_not_sold_as_a_gain():
             Outcomes([either[n][k] for n, k in enumerate(rng.integers(0, 2, 60))], truth)
             for _ in range(4)
         ]
-        split = Halves.of(60, truth.images, seed)
-        assert (split.choosing + split.held_out == 1).all()
-        assert not (split.draws * split.choosing).any()
+        split = hold_out(60, truth.images, seed)
+        assert split[0].sum() == 30 and not (split * (1 - split[0])).any()
         choice = choose([Options()] * 4, outcomes.__getitem__, Goal("F1"), split)
         sold += choice.chosen != 0
         assert choice.clear_gain == (choice.chosen != 0)
@@ -135,7 +138,7 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
     )
 
     coco = json.loads(data[1].read_text())
-    held = np.flatnonzero(Halves.of(40, np.arange(40), 0).held_out)
+    held = np.flatnonzero(hold_out(40, np.arange(40), 0)[0])
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
     labels = write_coco(tmp_path / "held.json", coco)
@@ -151,7 +154,7 @@ def test_the_written_model_has_the_reported_ap(data, tmp_path):
 )
 def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, options):
     """The labels lack most circles, so that class needs a threshold of its own."""
-    monkeypatch.setattr("onnxpost.check.evaluation.settings._FEWEST_FOR_CLASS_SCORE", 5)
+    monkeypatch.setattr("onnxpost.check.evaluation.search._FEWEST_FOR_CLASS_SCORE", 5)
     coco = json.loads(data[1].read_text())
     coco["annotations"] = [
         a for a in coco["annotations"] if a["category_id"] > 10 or a["area"] > 900
@@ -168,7 +171,7 @@ def test_the_written_model_has_the_reported_f1(data, tmp_path, monkeypatch, opti
         **result.options | thresholds | {"multi_label": by_class.multi_label},
     )
     objects = [each["image_id"] for each in coco["annotations"]]
-    held = np.flatnonzero(Halves.of(40, objects, 0).held_out)
+    held = np.flatnonzero(hold_out(40, objects, 0)[0])
     coco["images"] = [coco["images"][index] for index in held]
     coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in held]
     measured = onnxpost.evaluate(model, data[0], write_coco(labels, coco))
@@ -243,3 +246,13 @@ def test_a_bad_goal_writes_nothing(data, tmp_path, settings, words):
     with pytest.raises(OnnxpostError, match=words):
         onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_portable_model_is_tuned_and_its_lack_of_room_is_noted(data):
+    options = {"portable": True, "top_k": 16, "nms": "hard", "iou": 0.5, "multi_label": False}
+    result, measured = (
+        onnxpost.tune(SHAPES, *data, **options),
+        onnxpost.evaluate(SHAPES, *data, **options),
+    )
+    assert result.on_all_images["chosen"] == pytest.approx(measured.AP)
+    assert any("too little room" in note for note in measured.notes)
