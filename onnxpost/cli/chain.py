@@ -46,7 +46,7 @@ def chain(
             *option_fields(recipe.options),
             unused_field(keywords, recipe.options),
             ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
-            ("Expected", result.reproduction or ""),
+            ("Expected", result.reproduction or ()),
         ]
     )
     say("Not verified" if result.verification is None else result.verification)

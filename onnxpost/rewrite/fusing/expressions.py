@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.graphs import Graph, Value
+from onnxpost.graphs import Value
 from onnxpost.rewrite.axes import Axis
 from onnxpost.rewrite.fusing.tensor_info import CellGrid
 
@@ -24,23 +24,15 @@ _RISING = {"Sigmoid", "Relu", "Exp", "Sqrt", "Tanh", "Softplus", "Clip", "Add", 
 _SCALING = {"Mul", "Div"}
 
 
-@dataclass(frozen=True)
-class Quantiser:
+class Quantiser(NamedTuple):
     """real = (stored - zero) * scale, where stored is uint8.
 
     An int8 tensor has the same real values with a zero point 128 higher. onnxruntime has fast
     kernels on x86-64 only for unsigned activations.
     """
 
-    scale: float
-    zero: int
-
-    @property
-    def arrays(self) -> list[NDArray[Any]]:
-        return [np.array(self.scale, np.float32), np.array(self.zero, np.uint8)]
-
-    def values(self, graph: Graph) -> list[Value]:
-        return [graph.constant(array, array.dtype) for array in self.arrays]
+    scale: NDArray[np.float32]
+    zero: NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +49,13 @@ class Quantisation:
     ) -> Value:
         """An 8-bit convolution from a real map to a real map, with real `weights` and `bias`."""
         graph, scales, zero = x.graph, self.weight_scales, self.weight_zero
-        steps = scales * np.float32(self.source.scale)
+        steps = scales * self.source.scale
         stored = np.rint(weights / scales[:, None, None, None]) + zero
         kernels = graph.constant(stored, zero.dtype).named("weights")
         sums = graph.constant(np.rint(bias / steps), np.int32).named("bias")
-        source, result = self.source.values(graph), self.result.values(graph)
+        source, result = (
+            [graph.constant(n, n.dtype) for n in q] for q in (self.source, self.result)
+        )
         x = graph.op("QuantizeLinear", x, *source)
         if np.ptp(scales) and graph.opset >= 13:
             # OpenVINO takes the scales of QLinearConv along the wrong axis. onnxruntime turns this

@@ -59,7 +59,8 @@ class NodeView:
         scale, zero = self.weights(index), self.weights(index + 1) if self.has(index + 1) else None
         if zero is None or zero.dtype not in EIGHT_BITS or scale.size > 1:
             raise CannotRewrite("its activations do not have one scale and an 8-bit zero point")
-        return Quantiser(scale.item(), zero.item() + 128 * (zero.dtype == np.int8))
+        unsigned = zero.item() + 128 * (zero.dtype == np.int8)
+        return Quantiser(np.array(scale.item(), np.float32), np.array(unsigned, np.uint8))
 
     def setting(self, index: int, default: Any = None) -> Any:
         """An input such as axes or bounds, as plain numbers."""

@@ -195,8 +195,8 @@ def quantise(view: NodeView, index: int = 1, source: IndexMap | None = None) -> 
         return source
     if any(isinstance(e, Convolution) and not e.quantisation for e in expressions_under(exprs)):
         raise CannotRewrite("it rounds the sums of a float convolution, whose order matters")
-    stored = _elementwise(view, "QuantizeLinear", [source.columns, *quantiser.arrays])
-    return source.with_columns(_elementwise(view, "DequantizeLinear", [stored, *quantiser.arrays]))
+    stored = _elementwise(view, "QuantizeLinear", [source.columns, *quantiser])
+    return source.with_columns(_elementwise(view, "DequantizeLinear", [stored, *quantiser]))
 
 
 def q_linear(view: NodeView) -> IndexMap:

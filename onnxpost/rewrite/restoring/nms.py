@@ -20,7 +20,6 @@ from onnxpost.rewrite.restoring.settings import Settings, complete, graph_settin
 from onnxpost.rewrite.restoring.tables import Tables
 from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import OldOutput
-from onnxpost.spec.schema import given
 
 _NOT_ARITHMETIC = MOVING | GATHERS | {"Pad", "ScatterND", "TopK"}
 
@@ -97,12 +96,11 @@ def _read(
     for kind, stated in plugins.items():
         settings.kind, settings.stated = kind, stated
         settings.rotated = settings.polygons = "Rotated" in kind
-    levels = [(old.all_rows(scores, part), tuple(reported[part % len(reported)])) for part in parts]
+    levels = [[old.all_rows(scores, part), *reported[part % len(reported)]] for part in parts]
     tables = Tables(old, levels, labels, others)
-    head, outputs = tables.describe(settings, image_input(old.model))
+    head, outputs = tables.describe(settings)
     complete(settings, head, tables.one_score, len(parts), len(tables.levels))
-    defaults = settings.defaults | given({"fit": tables.fit(head)})
-    return head.replace(defaults=defaults), settings, outputs
+    return head.replace(defaults=settings.defaults | head.defaults), settings, outputs
 
 
 def _is_plugin(node: onnx.NodeProto) -> bool:

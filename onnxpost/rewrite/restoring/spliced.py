@@ -1,6 +1,6 @@
 """Taking our own post-processing off a model again."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -39,13 +39,18 @@ def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto
         keep(values, lambda value: value.name not in added and not value.name.startswith(_PREFIX))
     read = {name for node in graph.node for name in reads(node)}
     declared = onnx.shape_inference.infer_shapes(model).graph if recipe.from_0_1 else graph
-    _declare_inputs(graph, declared.value_info, read - tensor_names(graph))
+    # The tensors that our preprocessing computed become inputs again.
+    fed = read - tensor_names(graph)
+    for position, value in enumerate(value for value in declared.value_info if value.name in fed):
+        graph.input.insert(position, value)
+    keep(graph.value_info, lambda value: value.name not in fed)
     # The detector's outputs were kept as descriptions of tensors.
     ours = set(map(recipe.spliced_name, [*recipe.outputs, *(e.name for e in recipe.interface)]))
     described = {value.name: value for value in graph.value_info}
     ends = [name for name in described if name not in read or name in ours]
+    made = tensor_names(graph)
     del graph.output[:]
-    graph.output.extend(described[name] for name in ends if name in tensor_names(graph))
+    graph.output.extend(described[name] for name in ends if name in made)
     rename(graph, {new: old for old, new in recipe.renamed.items()})
     metadata = metadata_of(model) | recipe.replaced_metadata | {RECIPE_KEY: None}
     helper.set_model_props(detector, given(metadata))
@@ -57,9 +62,8 @@ def chosen_options(recipe: Recipe) -> dict[str, Any]:
     usual = Options.parse(recipe.head.defaults)
     values = {name: getattr(recipe.options, name) for name in _KEPT_OPTIONS}
     chosen = {name: value for name, value in values.items() if value != getattr(usual, name)}
-    return chosen | (
-        {"top_k": usual.top_k} if usual.top_k and recipe.head.name == "restored" else {}
-    )
+    is_capped = usual.top_k and recipe.head.name == "restored"
+    return chosen | ({"top_k": usual.top_k} if is_capped else {})
 
 
 def dropped_flags(old: Recipe, new: Recipe, choices: Collection[str]) -> str:
@@ -90,13 +94,3 @@ def given_names(recipe: Recipe) -> list[str] | None:
         return None
     count = recipe.head.known_classes or max(recipe.names) + 1
     return [recipe.names.get(label, UNUSED) for label in range(count)]
-
-
-def _declare_inputs(
-    graph: onnx.GraphProto, described: Iterable[onnx.ValueInfoProto], names: set[str]
-) -> None:
-    """Make inputs again of the tensors that our preprocessing computed."""
-    inputs = [value for value in described if value.name in names] + list(graph.input)
-    del graph.input[:]
-    graph.input.extend(inputs)
-    keep(graph.value_info, lambda value: value.name not in names)

@@ -5,26 +5,20 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper
 
+from onnxpost.model import values
 from onnxpost.model.feeds import made_up_feeds
-from onnxpost.model.interface import ImageInput, image_input, metadata_pair
+from onnxpost.model.interface import image_input, metadata_pair
 from onnxpost.model.operators import MOVING, RESHAPING
 from onnxpost.model.structure import attributes_of, upstream
 from onnxpost.model.tensors import Watcher
-from onnxpost.model.values import (
-    are_corners,
-    are_fractions,
-    are_probabilities,
-    follow,
-    may_be_corners,
-)
+from onnxpost.reference.arrays import Array
 from onnxpost.rewrite.restoring.selection import Selection, Unreadable
 from onnxpost.rewrite.restoring.settings import Settings
 from onnxpost.spec.head import Head
+from onnxpost.spec.schema import given
 
-Array = NDArray[Any]
 _SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
 
 
@@ -41,28 +35,23 @@ class PerAnchor:
 class Tables:
     """The scores and the other reported tensors of each level, from one run of the detector.
 
-    `labels` tells each anchor's class, should the scores not. `others` are outputs that do not
-    depend on the NMS, among which there may be mask prototypes.
+    `parts` name those tensors. `labels` tells each anchor's class, should the scores not. `others`
+    are outputs that do not depend on the NMS, among which there may be mask prototypes.
     """
 
     def __init__(
-        self,
-        old: Selection,
-        parts: list[tuple[str, tuple[str, ...]]],
-        labels: str | None,
-        others: list[str],
+        self, old: Selection, parts: list[list[str]], labels: str | None, others: list[str]
     ) -> None:
-        self._old, self._labels = old, None
+        self._old, self._labels, self._image = old, None, image_input(old.model)
+        self._batch = self._image.least_batch if self._image else 1
+        self._fields: dict[str, Any] = {"name": "restored"}  # of the head
         self.one_score = old.source(parts[0][0], RESHAPING | {"Gather"}).op_type == "ReduceMax"
-        whole = [[*map(self._unreduced, (scores, *rest))] for scores, rest in parts]
+        whole = [[*map(self._unreduced, names)] for names in parts]
         # Parts that share their boxes are classes, and not levels.
         self.levels = [*{tuple(names[1:]): names for names in reversed(whole)}.values()][::-1]
         wanted = [name for level in self.levels for name in level]
-        if (
-            labels
-            and not self.one_score
-            and old.source(labels, MOVING).op_type not in ("Mod", "ConstantOfShape")
-        ):
+        is_implied = old.source(labels or "", MOVING).op_type in ("Mod", "ConstantOfShape")
+        if labels and not (self.one_score or is_implied):
             self._labels = self._unreduced(old.all_rows(labels, 0))
             wanted += [self._labels, *old.source(self._labels, RESHAPING).input[:1]]
         watched = {each for name in wanted for each in self._rearranged(name)}
@@ -70,44 +59,34 @@ class Tables:
         self._values = self._watcher(made_up_feeds(old.model))
         self._prototypes = [name for name in others if self._values[name].ndim == 4]
 
-    def describe(
-        self, settings: Settings, image: ImageInput | None
-    ) -> tuple[Head, list[onnx.ValueInfoProto]]:
+    def describe(self, settings: Settings) -> tuple[Head, list[onnx.ValueInfoProto]]:
         """The head, and the outputs that it reads."""
-        batch, fixed_size = (image.batch, image.fixed_size) if image else (1, False)
-        self._batch = batch if isinstance(batch, int) else 1
         levels = [self._level(names) for names in self.levels]
-        fields: dict[str, Any] = {"name": "restored"}
-        columns = self._geometry(*levels[0], fields, settings)
-        described = []
+        columns, described = self._geometry(*levels[0], settings), []
         for (scores, reported), (read, *_) in zip(levels, self.levels, strict=True):
-            tables = {
-                column: self._columns(reported[index], order)
-                for column, (index, order) in columns.items()
-            }
-            described.append(tables | self._scored(scores, read, fields, settings))
-        fields["tensors"] = [{"axes": t.axes, "columns": [c]} for c, t in described[0].items()]
+            tables = {c: self._columns(reported[at], order) for c, (at, order) in columns.items()}
+            described.append(tables | self._scored(scores, read, settings))
+        tensors = [{"axes": t.axes, "columns": [c]} for c, t in described[0].items()]
         used = [table for level in described for table in level.values()]
         needed = upstream(self._old.graph, [table.name for table in used])
         varies = any(self._old.source(name).op_type in ("NonZero", "If") for name in needed)
-        outputs = [_declared(table, batch, fixed_size and not varies) for table in used]
+        batch, fixed = (self._image.batch, self._image.fixed_size) if self._image else (1, False)
+        outputs = [_declared(table, batch, fixed and not varies) for table in used]
         if "coefficients" in columns:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
-        index, order = columns["box"]
-        self._x, self._anchors = (self.levels[0][1 + index], order[0]), len(levels[0][0].rows)
-        return Head.parse(fields), outputs
+        head, (at, order) = Head.parse(self._fields | {"tensors": tensors}), columns["box"]
+        fit = self._fit(head, self.levels[0][1 + at], order[0], len(levels[0][0].rows))
+        return head.replace(defaults=given({"fit": fit})), outputs
 
-    def fit(self, head: Head) -> str | None:
-        """How images were fitted to the input, where the old post-processing shows that."""
-        image = image_input(self._old.model)
-        if image is None or not image.extras:  # SSD is trained on stretched images
+    def _fit(self, head: Head, boxes: str, x: int, anchors: int) -> str | None:
+        """How images were fitted to the input, where the column `x` of the boxes shows that."""
+        if not (image := self._image) or not image.extras:  # SSD is trained on stretched images
             return "stretch" if head.normalised and head.background != "none" else None
         # The graph maps its boxes to the image. Tell it of one that is twice as high.
         tall = np.ones((2 * image.size[0], image.size[1]), bool)
         feeds = {e.name: e.feed(tall, self._batch) for e in image.extras if e.role != "mask"}
-        name, column = self._x
         runs = self._values, self._watcher(made_up_feeds(self._old.model) | feeds)
-        before, after = (self._rows(run[name], self._anchors)[1][:, column] for run in runs)
+        before, after = (self._rows(run[boxes], anchors)[1][:, x] for run in runs)
         for fit, gain in (("stretch", 1), ("corner", 2)):
             if np.isclose(after, gain * before, 0.01, 1e-3)[before > 0].mean() > 0.3:
                 return fit
@@ -122,11 +101,7 @@ class Tables:
         return self._table(names[0], anchors), [self._table(name, anchors) for name in names[1:]]
 
     def _geometry(
-        self,
-        scores: PerAnchor,
-        reported: list[PerAnchor],
-        fields: dict[str, Any],
-        settings: Settings,
+        self, scores: PerAnchor, reported: list[PerAnchor], settings: Settings
     ) -> dict[str, tuple[int, list[int]]]:
         """For the box and what comes with it: which reported table holds it, in which columns."""
         held = {i: np.flatnonzero(_is_geometry(t, scores)).tolist() for i, t in enumerate(reported)}
@@ -136,16 +111,13 @@ class Tables:
         box, held[wide[0]] = held[wide[0]][:4], held[wide[0]][4:]
         boxes = reported[wide[0]].rows[:, box]
         # Exports may report another format than their NMS takes, or tell it the wrong one.
-        centred, on_image = settings.centred, image_input(self._old.model) is not None
-        if on_image:  # otherwise the boxes are themselves noise
-            could_be_corners = may_be_corners(boxes) or boxes[:, 2:].min() < 0
-            centred = not (are_corners(boxes) if centred else could_be_corners)
+        centred, fields = settings.centred, self._fields
+        if self._image:  # otherwise the boxes are themselves noise
+            fields["normalised"] = values.are_fractions(boxes)
+            could_be_corners = values.may_be_corners(boxes) or boxes[:, 2:].min() < 0
+            centred = not (values.are_corners(boxes) if centred else could_be_corners)
         settings.misread = settings.centred and not centred
-        order = _x_first(boxes[:, :2])
-        fields |= {
-            "box": "cxcywh" if centred else "xyxy",
-            "normalised": on_image and are_fractions(boxes),
-        }
+        fields["box"], order = "cxcywh" if centred else "xyxy", _x_first(boxes[:, :2])
         columns = {"box": (wide[0], [box[at + axis] for at in (0, 2) for axis in order])}
         for index, rest in ((index, rest) for index, rest in held.items() if rest):
             rows = reported[index].rows[:, rest]
@@ -161,40 +133,31 @@ class Tables:
                 raise Unreadable(f"its outputs have {len(rest)} columns of unknown meaning")
         return columns
 
-    def _scored(
-        self, scores: PerAnchor, read: str, fields: dict[str, Any], settings: Settings
-    ) -> dict[str, PerAnchor]:
+    def _scored(self, scores: PerAnchor, read: str, settings: Settings) -> dict[str, PerAnchor]:
         """The tables of a level's scores, which the NMS took from the tensor `read`."""
-        if not are_probabilities(scores.rows):
+        if not values.are_probabilities(scores.rows):
             raise Unreadable("the scores that it compares are not between 0 and 1")
-        if self._labels and scores.rows.shape[1] == 1:
-            source = self._old.source(self._labels, RESHAPING)
-            labels = self._table(self._labels, len(scores.rows))
+        old, fields, (anchors, classes) = self._old, self._fields, scores.rows.shape
+        if self._labels and classes == 1:
+            source, labels = old.source(self._labels, RESHAPING), self._table(self._labels, anchors)
+            self.one_score, fields["num_classes"] = True, int(labels.rows.max()) + 1
             if source.op_type == "ArgMax":
                 axis = attributes_of(source).get("axis", 0)
                 fields["num_classes"] = self._values[source.input[0]].shape[axis]
-            else:
-                fields["num_classes"] = int(labels.rows.max()) + 1
-            self.one_score = True
-            floats = self._old.add("Cast", labels.name, to=onnx.TensorProto.FLOAT)
-            return {
-                "score": scores,
-                "label": replace(labels, name=floats, dtype=np.dtype("f4")),
-            }
-        background, (anchors, classes) = settings.background, scores.rows.shape
+            floats = old.add("Cast", labels.name, to=onnx.TensorProto.FLOAT)
+            return {"score": scores, "label": replace(labels, name=floats, dtype=np.dtype("f4"))}
+        background = settings.background
         # The NMS may have read only the foreground of a wider table.
         wider = [
             name
             for name in self._rearranged(read)
             if name in self._values and self._values[name].shape[-2:-1] == (anchors,)
-            if self._old.source(name).op_type == "Softmax"
+            if old.source(name).op_type == "Softmax"
             or (settings.labels_from_one and self._values[name].shape[-1] == classes + 1)
         ]
         if wider:
-            cuts = map(self._old.source, self._rearranged(read))
-            skips = any(
-                self._old.scalar(n.input, 1) for n in cuts if n.op_type in ("Gather", "Slice")
-            )
+            cuts = map(old.source, self._rearranged(read))
+            skips = any(old.scalar(n.input, 1) for n in cuts if n.op_type in ("Gather", "Slice"))
             some, scores = scores.rows, self._table(wider[-1], anchors)
             if some.shape != scores.rows.shape:  # the background was left out
                 first_is_used = not skips and np.array_equal(some[:, 0], scores.rows[:, 0])
@@ -203,29 +166,25 @@ class Tables:
         fields["background"] = {classes - 1: "last", 0: "first"}.get(background, "none")
         if 0 < background < classes - 1:  # a head's background is first or last, so silence this
             shown = (np.arange(classes) != background).astype(scores.dtype)
-            name = self._old.add(
-                "Mul", scores.name, shown[:, None] if scores.axes == "BCN" else shown
-            )
+            name = old.add("Mul", scores.name, shown[:, None] if scores.axes == "BCN" else shown)
             scores = replace(scores, name=name)
         return {"classes": scores}
 
     def _table(self, name: str, anchors: int) -> PerAnchor:
         """The first tensor with these values, which spares the detector copies and transposes."""
-        value, batch = self._values[name], self._batch
+        value, batch, dtypes = self._values[name], self._batch, self._watcher.dtypes
         axes, rows = self._rows(value, anchors)
-        shape = [batch, rows.shape[1], -1] if axes == "BCN" else [batch, -1, rows.shape[1]]
         # onnxruntime rounds a float16 tensor or not, by who reads it, so keep to the old reader's.
         earlier = self._rearranged(name)
-        halves = any(self._watcher.dtypes[each] == np.float16 for each in earlier)
-        for other in reversed(earlier[:1] if halves else earlier):
+        for other in [name] if np.dtype("f2") in map(dtypes.get, earlier) else reversed(earlier):
             for order, same in (("BNC", rows), ("BCN", rows.T)):
                 each = self._values[other]
                 if each.ndim == 3 and np.array_equal(each[0], same, equal_nan=True):
-                    return PerAnchor(other, order, rows, self._watcher.dtypes[other])
-        shape[0] = 0 if value.ndim > 1 and len(value) == batch else batch  # 0 keeps a dynamic batch
-        return PerAnchor(
-            self._old.add("Reshape", name, np.array(shape)), axes, rows, self._watcher.dtypes[name]
-        )
+                    return PerAnchor(other, order, rows, dtypes[other])
+        # A length of 0 keeps a dynamic batch.
+        lengths = {"B": 0 if value.ndim > 1 and len(value) == batch else batch, "N": -1}
+        shape = np.array([lengths.get(axis, rows.shape[1]) for axis in axes])
+        return PerAnchor(self._old.add("Reshape", name, shape), axes, rows, dtypes[name])
 
     def _rows(self, value: Array, anchors: int) -> tuple[str, Array]:
         """The order of a tensor's axes, and the first image's rows [N, columns]."""
@@ -290,6 +249,8 @@ def _keypoint_shape(model: onnx.ModelProto, rows: Array, boxes: Array) -> tuple[
         if rows.shape[1] % each == 0:
             points = rows.reshape(len(rows), -1, each)
             # From anchor to anchor, a keypoint moves with its box.
-            if follow(points[:, -1, :2], boxes[:, :2]) and are_probabilities(points[..., 2:]):
+            if values.follow(points[:, -1, :2], boxes[:, :2]) and values.are_probabilities(
+                points[..., 2:]
+            ):
                 return points.shape[1], each
     return None

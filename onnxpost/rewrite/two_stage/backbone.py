@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from onnxpost.errors import OnnxpostError, shape_text
 from onnxpost.model.probe import Probe
@@ -13,12 +12,6 @@ from onnxpost.utils.text import counted
 
 Shapes = Mapping[str, tuple[int, ...]]
 _NAME_THEM = "Name them with --outputs, level by level: feature map, objectness, deltas"
-
-
-class _Level(NamedTuple):
-    stride: float
-    features: list[str]
-    rpn: list[tuple[str, str]]  # objectness and deltas; levels may share a stride
 
 
 def read_backbone(
@@ -34,20 +27,19 @@ def read_backbone(
         )
     by_size = sorted(shapes, key=lambda name: shapes[name][2:], reverse=True)
     groups = [list(names) for _, names in groupby(by_size, lambda name: shapes[name][2:])]
-    strides = _strides(probe, [names[0] for names in groups], style)
-    levels = [
-        _Level(stride, *_sort_out(names, shapes, box_head, ordered))
-        for stride, names in zip(strides, groups, strict=True)
-    ]
-    if not (maps := [level for level in levels if level.features]):
+    features, rpn = dict[float, str](), list[tuple[str, str, float]]()  # levels may share a stride
+    for stride, names in zip(_strides(probe, groups, style), groups, strict=True):
+        maps, pairs = _sort_out(names, shapes, box_head, ordered)
+        rpn += [(*pair, stride) for pair in pairs]
+        if maps and (stride <= style.regions.coarsest_stride or not features):
+            features.setdefault(stride, maps[0])
+    if not features:
         raise _misfit(box_head, shapes)
-    maps = [level for level in maps if level.stride <= style.regions.coarsest_stride] or maps[:1]
-    rpn = [(*pair, level.stride) for level in levels for pair in level.rpn]
     objectness, deltas, rpn_strides = zip(*rpn, strict=True) if rpn else ((), (), ())
     return Chain(
         style=_with_sizes_for(deltas, shapes, style),
-        features=tuple(level.features[0] for level in maps),
-        feature_strides=tuple(level.stride for level in maps),
+        features=tuple(features.values()),
+        feature_strides=tuple(features),
         objectness=objectness,
         deltas=deltas,
         rpn_strides=rpn_strides,
@@ -57,17 +49,17 @@ def read_backbone(
     )
 
 
-def _strides(probe: Probe, maps: Sequence[str], style: Style) -> Sequence[float]:
+def _strides(probe: Probe, groups: Sequence[list[str]], style: Style) -> Sequence[float]:
     assert probe.image is not None
     sample = probe.samples[-1]  # if the backbone takes any size, every stride divides this one's
     longest = max(probe.image.size_in(sample.feeds))
-    ratios = [longest / max(sample.tensors[name].shape[2:]) for name in maps]
+    ratios = [longest / max(sample.tensors[names[0]].shape[2:]) for names in groups]
     if style.strides is None:
         return [2 ** round(math.log2(ratio)) for ratio in ratios]
-    if len(style.strides) != len(maps):
+    if len(style.strides) != len(groups):
         raise OnnxpostError(
             f"the style has {len(style.strides)} strides, but the backbone's maps have "
-            f"{len(maps)} sizes: give a stride for each, from fine to coarse"
+            f"{len(groups)} sizes: give a stride for each, from fine to coarse"
         )
     return style.strides
 

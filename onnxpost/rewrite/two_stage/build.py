@@ -130,9 +130,8 @@ class _Stages:
             labels = _one_at_least(_at(detections["labels"], places))
             masks = class_masks(_staged(Stage.MASK_LOGITS, logits), labels)
             # Padding repeats the mask before it, and is not pasted.
-            slots = graph.op(
-                "CumSum", found.reshape(-1).astype(np.int64), graph.constant(0, np.int64)
-            )
+            counted = found.reshape(-1).astype(np.int64)
+            slots = graph.op("CumSum", counted, graph.constant(0, np.int64))
             slots = ops.maximum(slots - 1, 0).reshape(-1, self.options.max_det)
             if self.options.preprocess:
                 boxes = ops.concat([*map(placement.to_frame, ops.split(boxes, [2, 2]))], -1)
@@ -183,13 +182,11 @@ def _one_at_least(rows: Value) -> Value:
 
 
 def _import_domains(model: onnx.ModelProto, part: Part) -> None:
-    versions = {each.domain: each.version for each in model.opset_import}
-    for each in part.model.opset_import:
-        if each.domain in STANDARD_DOMAINS or versions.get(each.domain) == each.version:
-            continue
+    versions, used = {e.domain: e.version for e in model.opset_import}, part.model.graph.node
+    for each in (each for each in part.model.opset_import if each.domain not in STANDARD_DOMAINS):
         if each.domain not in versions:
             model.opset_import.append(each)
-        elif any(node.domain == each.domain for node in part.model.graph.node):
+        elif versions[each.domain] != each.version and any(n.domain == each.domain for n in used):
             raise OnnxpostError(
                 f"the {part.role} needs version {each.version} of {each.domain}, and another "
                 f"part version {versions[each.domain]}: export them alike"

@@ -15,7 +15,7 @@ from onnxpost.model.probe import Probe
 from onnxpost.model.structure import opset_of
 from onnxpost.rewrite.splicing.append import make_room
 from onnxpost.rewrite.splicing.classes import check_classes, names_by_label, with_class_numbers
-from onnxpost.rewrite.splicing.frames import canvas_input
+from onnxpost.rewrite.splicing.frames import with_settled_fit
 from onnxpost.rewrite.two_stage.backbone import read_backbone
 from onnxpost.rewrite.two_stage.part import Part
 from onnxpost.spec.names import Names
@@ -57,12 +57,13 @@ def fit(
     stored = None if names is None else names_by_label(names, classes, foreground)
     options = style.options(with_class_numbers(choices, stored or class_names(backbone)))
     check_classes(options, foreground)
-    canvas_input(backbone, options)
     probe = Probe(backbone, named or [value.name for value in backbone.graph.output], options.size)
+    head = HEADS["boxes"].replace(name=style.name, num_classes=classes)
+    options = with_settled_fit(options, probe, head)
     chain = read_backbone(probe, box_head, mask_head, style, ordered=bool(named))
     ours = options.reserved_names + ([] if chain.deltas else [PROPOSALS_INPUT])
     recipe = Recipe(
-        head=HEADS["boxes"].replace(name=style.name, num_classes=classes),
+        head=head,
         outputs=(*chain.features, *chain.objectness, *chain.deltas),
         options=options,
         renamed=make_room(backbone.graph, ours),
@@ -77,12 +78,10 @@ def _read_box_head(head: Part, style: Style) -> tuple[int, bool]:
     widths = [sample[0].size for sample in head.samples]
 
     def readings(candidate: Style) -> list[tuple[int, bool]]:
-        if len(widths) != 2:
-            return []
-        first, second = widths
+        orders = [(*widths, True), (*widths[::-1], False)] if len(widths) == 2 else []
         return [
-            (classes, logits_first)
-            for classes, columns, logits_first in ((first, second, True), (second, first, False))
+            (classes, bool(logits_first))
+            for classes, columns, logits_first in orders
             if classes > 1 and columns in (4, 4 * candidate.boxes.channels(classes))
         ]
 
