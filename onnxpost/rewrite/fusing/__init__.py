@@ -2,10 +2,10 @@
 
 A cell is one position of a feature map. A dense tensor is one that is computed for every cell.
 
-1. `tensor_info` runs the detector to learn the shapes and constants of its last tensors.
-2. `trace` applies the `rules` node by node. They describe each tensor by an `index_map`, which says
-   where each cell's values lie in it, and by `expressions`, which say how they are computed.
-3. `plan` decides, by the `costs`, which tensors stay dense.
+1. `tensor_info` measures the shapes and constants of the detector's last tensors.
+2. The `rules` describe each node's output by an `index_map`, which says where each cell's values
+   lie in it, and by `expressions`, which say how they are computed.
+3. `plan` applies them node by node, and decides by the `costs` which tensors stay dense.
 4. `table` gives the post-processing the same interface as for an unfused head, but evaluates the
    expressions only at the candidates' cells (`targets`).
 5. The detector's nodes that nothing reads any more are removed.

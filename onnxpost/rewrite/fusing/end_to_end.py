@@ -5,16 +5,16 @@ class scores before it, and selects among the candidates itself.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import downstream, nodes_for, producers
 from onnxpost.model.tensors import input_dependent
-from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import read_columns
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.spec.head import Column, Tensor
 from onnxpost.spec.recipe import Recipe
@@ -34,7 +34,11 @@ def before_top_k(detector: BareDetector, recipe: Recipe) -> tuple[BareDetector, 
     if not names or (options.top_k and options.top_k_per != "image"):
         return detector, recipe
     tensors = Probe(detector.model, [*names, *rows], options.size).samples[0].tensors
-    columns = {c: each[0] for c, each in read_columns(head, [tensors[n] for n in rows]).items()}
+    columns = {
+        column: _first_image(tensors[name], tensor)[:, span]
+        for tensor, name in zip(head.tensors, rows, strict=True)
+        for column, span in head.spans(tensor).items()
+    }
     tables = {name: tensors[name][0] for name in names if tensors[name].ndim == 3}
     k = len(columns["score"])
     # A run may not tell the two apart, if no anchor has two of the best scores.
@@ -50,6 +54,12 @@ def before_top_k(detector: BareDetector, recipe: Recipe) -> tuple[BareDetector, 
     return detector, recipe
 
 
+def _first_image(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+    """Its rows [k, width]."""
+    rows = values[0] if "B" in tensor.axes else values
+    return rows.T if tensor.axes.endswith("CN") else rows.reshape(len(rows), -1)
+
+
 def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[str]:
     """The tensors that are read by a TopK before `rows`, or by a node after one."""
     made_by, nodes = producers(graph), nodes_for(graph, rows)
@@ -62,7 +72,7 @@ def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[
 
 
 def _sources(
-    columns: dict[Column, Array], tables: Tensors, scores_name: str, multi_label: bool
+    columns: dict[Column, NDArray[Any]], tables: Tensors, scores_name: str, multi_label: bool
 ) -> dict[Column, str]:
     """The table [N, width] from which each of `columns` [k, width] was gathered.
 

@@ -74,10 +74,8 @@ class NodeView:
         """The input that has the output's cells, and the columns of each input at those cells."""
         fullest = max(self.followed(self.node.input), key=self._count_cells)
         for at, lengths in enumerate(self.shape(), -len(self.shape())):
-            expected = (
-                length(fullest.cells[at], self.info.dims) if at in fullest.cells else lengths[0]
-            )
-            if (lengths != expected).any():
+            axis = fullest.cells.get(at, (int(lengths[0]),))
+            if (lengths != length(axis, self.info.dims)).any():
                 raise CannotRewrite("it repeats cells")
         return fullest, [
             own.columns

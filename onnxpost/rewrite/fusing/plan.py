@@ -1,4 +1,4 @@
-"""Deciding which tensors stay dense, and which are computed only for the candidates."""
+"""Following the cells from feature maps to the head's tensors, to decide which stay dense."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,11 +10,12 @@ import onnx
 from onnxpost.heads import Head, Tensor
 from onnxpost.model.operators import CONVOLUTIONS, QUANTISING, WEIGHTS_AT
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import attributes_of, copy_of, producers, upstream
+from onnxpost.model.structure import attributes_of, copy_of, opset_of, producers, upstream
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.axes import CannotRewrite, length, merged, multiple, varies
 from onnxpost.rewrite.fusing.costs import patches_pay
 from onnxpost.rewrite.fusing.expressions import (
+    EIGHT_BITS,
     Convolution,
     DenseTensor,
     Expression,
@@ -25,10 +26,12 @@ from onnxpost.rewrite.fusing.expressions import (
     split_increasing,
 )
 from onnxpost.rewrite.fusing.index_map import ONE_CELL, IndexMap, Segment, unfolded
+from onnxpost.rewrite.fusing.node_view import NodeView
+from onnxpost.rewrite.fusing.rules import apply_rule, has_rule
 from onnxpost.rewrite.fusing.tensor_info import CellGrid, Lengths, TensorInfo
-from onnxpost.rewrite.fusing.trace import trace, traceable
 
 Tables = dict[str, list[Segment]]  # for each of the head's tensors that could be followed
+_MOST_NODES_IN_A_ROW = 80  # expressions are evaluated by recursion
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Plan:
 def plan(
     model: onnx.ModelProto, feeds: Sequence[Tensors], head: Head, outputs: Sequence[str]
 ) -> Plan:
-    info = TensorInfo(model, traceable(model.graph, outputs), feeds)
+    info = TensorInfo(model, _traceable(model.graph, outputs), feeds)
     tensors = {name: tensor for level in head.by_level(outputs) for tensor, name in level}
     convolutions = [node for node in model.graph.node if node.op_type in CONVOLUTIONS]
 
@@ -57,7 +60,7 @@ def plan(
 
     def follow(dense: set[str]) -> tuple[Tables, dict[str, str]]:
         """The tables that start from these maps, and the obstacles on the way."""
-        (index_maps, obstacles), tables = trace(model, info, tensors, dense), Tables()
+        (index_maps, obstacles), tables = _trace(model, info, tensors, dense), Tables()
         for name, tensor in tensors.items():
             try:
                 if name not in index_maps or info.dtypes[name] != np.float32:
@@ -95,6 +98,52 @@ def plan(
             unfollowed = [obstacles[name] for name in tensors if name not in tables]
             return Plan(model, info, tables, exprs, list(dict.fromkeys(unfollowed + left)))
         dense |= more
+
+
+def _traceable(
+    graph: onnx.GraphProto, outputs: Iterable[str], dense: Collection[str] = ()
+) -> set[str]:
+    """The tensors that lead to `outputs` through nodes that have a rule."""
+    made_by = producers(graph)
+    stop = {name for name, node in made_by.items() if not has_rule(node)}.union(dense)
+    names = upstream(graph, outputs, stop)
+    return names.union(
+        *(filter(None, made_by[name].output) for name in names - stop if name in made_by)
+    )
+
+
+def _trace(
+    model: onnx.ModelProto, info: TensorInfo, outputs: Iterable[str], dense: Collection[str]
+) -> tuple[dict[str, IndexMap], dict[str, str]]:
+    """Apply the rules to the nodes between the maps `dense` and `outputs`.
+
+    Returns the tensors' index maps and, for those after a node where the rules stopped, the reason.
+    """
+    graph, opset = GraphView(model.graph), opset_of(model)
+    wanted = _traceable(model.graph, outputs, dense) & info.from_pixels
+    # Where no rule leads to it, any float32 or 8-bit map can still be read cell by cell.
+    index_maps = {}
+    for name, grid in info.grids.items():
+        if name in wanted and info.dtypes[name] in (np.float32, *EIGHT_BITS):
+            expr = DenseTensor(name, int(info.shapes[name][1, 0]), (), grid)
+            index_maps[name] = IndexMap.of_map(expr.columns, grid)
+    obstacles, depths = dict[str, str](), dict[str, int]()
+    for node in model.graph.node:
+        if wanted.isdisjoint(node.output) or any(name in dense for name in node.output):
+            continue
+        # The first obstacle on a path is the cause of those after it.
+        reasons = [obstacles[name] for name in node.input if name in obstacles]
+        depth = 1 + max((depths.get(name, 0) for name in node.input), default=0)
+        try:
+            if depth > _MOST_NODES_IN_A_ROW:
+                raise CannotRewrite(f"it ends a chain of over {_MOST_NODES_IN_A_ROW} nodes")
+            results = apply_rule(NodeView(node, graph, opset, info, index_maps))
+            index_maps.update(zip(node.output, results, strict=True))
+            depths.update(dict.fromkeys(node.output, depth))
+        except CannotRewrite as error:
+            reasons.append(f"{node.op_type} {node.name or node.output[0]}: {error}")
+        obstacles.update({name: reasons[0] for name in node.output if reasons})
+    return index_maps, obstacles
 
 
 def _redirect_shapes(

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
-from onnxpost.model.operators import ALIASING, QUANTISED_OPERANDS, RESULT_SCALE_AT
+from onnxpost.model.operators import ALIASING, MOVING, QUANTISED_OPERANDS, RESULT_SCALE_AT
+from onnxpost.model.structure import STANDARD_DOMAINS
 from onnxpost.rewrite.axes import CannotRewrite, Concatenated, varies
 from onnxpost.rewrite.fusing.expressions import (
     EIGHT_BITS,
@@ -29,6 +30,28 @@ from onnxpost.rewrite.fusing.expressions import (
 )
 from onnxpost.rewrite.fusing.index_map import IndexMap
 from onnxpost.rewrite.fusing.node_view import NodeView
+
+
+def has_rule(node: onnx.NodeProto) -> bool:
+    theirs = node.domain == "com.microsoft" and "Linear" in node.op_type  # from its quantiser
+    return node.op_type in _RULES and (node.domain in STANDARD_DOMAINS or theirs)
+
+
+def apply_rule(view: NodeView) -> list[IndexMap]:
+    """The index map of each of a node's outputs."""
+    if not has_rule(view.node):
+        raise CannotRewrite("there is no rule for this operator")
+    if any(name not in view.info.shapes for name in (*view.node.input, view.name) if name):
+        raise CannotRewrite("the rank of a tensor changes with the input")
+    if not all(view.shape(output).all() for output in range(len(view.node.output))):
+        raise CannotRewrite("it gives an empty tensor")
+    # A Cast to or from 8 bits is no quantisation, and integers do not add like their real values.
+    keeps_scale = view.node.op_type in MOVING - {"Cast"} or "Linear" in view.node.op_type
+    dtypes = {view.info.dtypes[name] for name in (view.name, view.node.input[0])}
+    if any(dtype != np.float32 and not (keeps_scale and dtype in EIGHT_BITS) for dtype in dtypes):
+        raise CannotRewrite("it does not compute in float32")
+    result = _RULES[view.node.op_type](view)
+    return result if isinstance(result, list) else [result]
 
 
 def reshape(view: NodeView) -> IndexMap:
@@ -203,7 +226,7 @@ def q_linear(view: NodeView) -> IndexMap:
     names, operands = view.node.input, QUANTISED_OPERANDS[view.node.op_type]
     sources = {names[at]: dequantise(view, at) for at in range(len(names))[operands]}
     op_type = view.node.op_type.removeprefix("QLinear")
-    node = helper.make_node(op_type, names[operands], view.node.output, **view.attributes)
+    node = onnx.helper.make_node(op_type, names[operands], view.node.output, **view.attributes)
     rule = concat if op_type == "Concat" else pointwise
     computed = rule(replace(view, node=node, index_maps=sources))
     exprs = expressions_under(expressions_in(computed.columns))
@@ -290,4 +313,4 @@ _OPERATORS: dict[Callable[[NodeView], IndexMap | list[IndexMap]], str] = {
     dequantise: "DequantizeLinear",
     quantise: "QuantizeLinear",
 }
-RULES = {op_type: rule for rule, names in _OPERATORS.items() for op_type in names.split()}
+_RULES = {op_type: rule for rule, names in _OPERATORS.items() for op_type in names.split()}

@@ -60,11 +60,12 @@ def inferred(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
 
 def _aligned(tracer: Tracer, node: onnx.NodeProto, output: str) -> list[Axis]:
     """Each axis of an output is that of an input with the same length, counted from the last."""
-    axes: list[Axis] = [(side,) for side in tracer.shape(output)]
+    shape = tracer.shape(output)
+    axes: list[Axis] = [(side,) for side in shape]
     for name in reversed([name for name in node.input if name in tracer.traced]):
         for at in range(-min(len(axes), len(tracer.shape(name))), 0):
-            if varies(own := tracer.axes(name)[at]):
-                axes[at] = own if tracer.shape(name)[at] == tracer.shape(output)[at] else axes[at]
+            if varies(own := tracer.axes(name)[at]) and tracer.shape(name)[at] == shape[at]:
+                axes[at] = own
     return axes
 
 
@@ -157,9 +158,8 @@ def split(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         for span in pairwise([0, *accumulate(tracer.shape(name)[at] for name in node.output)]):
             results.append(axes := tracer.axes(source))
             start, end, axes[at] = _cut(tracer, axes[at], range(*span))
-            slices.append(
-                tracer.add("Slice", source, *(tracer.name_of([n]) for n in (start, end, at)))
-            )
+            bounds = (tracer.name_of([bound]) for bound in (start, end, at))
+            slices.append(tracer.add("Slice", source, *bounds))
     tracer.replace(node, slices)
     return results
 
@@ -236,9 +236,8 @@ def scatter(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     axes, indices = tracer.axes(node.input[2]), tracer.tensors[node.input[1]]
     coordinates, counts = np.indices(indices.shape[:-1]), axes[: indices.ndim - 1]
     varying = [at for at, axis in enumerate(counts) if varies(axis)]
-    if node.input[1] in tracer.traced or any(
-        (indices[..., a] != coordinates[a]).any() for a in varying
-    ):
+    moves = any((indices[..., at] != coordinates[at]).any() for at in varying)
+    if moves or node.input[1] in tracer.traced:
         raise CannotRewrite("it writes to cells by their numbers")
     first = indices[tuple(slice(1 if varies(axis) else None) for axis in counts)]
     rebuilt = tracer.builder.constant(first, np.int64)
