@@ -6,10 +6,11 @@ import typer
 import onnxpost
 from onnxpost.cli.describe import option_fields
 from onnxpost.cli.diff import NETWORKS
-from onnxpost.cli.flags import OPTIONS, READING, AsJson, flag, split_list, switch, with_flags
+from onnxpost.cli.flags import OPTIONS, READING, AsJson, flag, output_flag, switch, with_flags
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.cli.run import ProviderFlag
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.schema import split_list
 
 if TYPE_CHECKING:
     from onnxpost.workflows.evaluate import Evaluation
@@ -32,7 +33,7 @@ MEASURING = {
     baseline=flag(Path, "MODEL", "Exit with 1 if AP is below this model's beyond noise."),
     min_ap=flag(float, "NUMBER", "Exit with 1 if AP is below this."),
     keypoint_sigmas=flag(str, "A,B,...", "For keypoints other than COCO's 17."),
-    save=flag(Path, "FILE", "Write the detections as COCO JSON."),
+    save=Annotated[Path, output_flag("Write the detections as COCO JSON.", ("--save",))],
     **MEASURING,
 )
 def evaluate(
@@ -47,8 +48,8 @@ def evaluate(
     options say otherwise.
     """
     try:
-        if (sigmas := split_list(keywords.get("keypoint_sigmas"))) is not None:
-            keywords["keypoint_sigmas"] = [float(each) for each in sigmas]
+        if sigmas := keywords.get("keypoint_sigmas"):
+            keywords["keypoint_sigmas"] = [*map(float, split_list(sigmas))]
     except ValueError:
         raise OnnxpostError("--keypoint-sigmas should be numbers, as 0.05,0.1") from None
     result = onnxpost.evaluate(model, providers=provider, progress=True, **keywords)

@@ -23,10 +23,11 @@ def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> D
         source.readers = [use for use in source.readers if use[0] not in retired]
     nodes = [node for node in old.nodes if node not in retired]
     pairs = align(nodes, new.nodes)
-    if any([*node.literals()] != [*pairs.get(node, node).literals()] for node in nodes):
-        for side in (old, new):  # which is slow, and only tells how to report another constant
-            mark_weights(side.nodes)
     edits = Edits(nodes, new.nodes, pairs, tolerance)
+    if any(_tensors(edit.old) != _tensors(edit.new) for edit in edits.changed):
+        for side in (old, new):  # which is slow, and only tells how to report another tensor
+            mark_weights(side.nodes)
+        edits = Edits(nodes, new.nodes, pairs, tolerance)
     edits.removed += retired
     # Whether the detector can be told from our nodes. If it was built with `onnxpost.graphs`, its
     # own nodes have names like ours.
@@ -44,6 +45,10 @@ def compare(old: CanonicalModel, new: CanonicalModel, tolerance: Tolerance) -> D
     before, after = (sum(node.is_operator for node in side.nodes) for side in (old, new))
     unchanged = not any(change.in_detector for change in changes)
     return Difference(changes, (before, after), unchanged if judged else None)
+
+
+def _tensors(node: Node) -> list[Literal]:
+    return [each for each in node.literals() if each.shape is not None]
 
 
 def _has(model: CanonicalModel, ours: bool) -> bool:

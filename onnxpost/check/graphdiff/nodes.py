@@ -213,6 +213,7 @@ def opsets(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, str]:
     return {"opset" if d in STANDARD_DOMAINS else f"opset.{word(d)}": v for d, v in versions}
 
 
+@cache
 def _operator(domain: str, name: str, overload: str) -> str:
     qualified = word(name) if domain in STANDARD_DOMAINS else f"{word(domain)}::{word(name)}"
     return f"{qualified}:{word(overload)}" if overload else qualified

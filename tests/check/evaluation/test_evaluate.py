@@ -172,6 +172,7 @@ def test_the_command_on_a_bare_detector(data, cli, tmp_path):
     report = json.loads(cli(*line, "--json", "--nms", "soft-gaussian").out)
     assert 0.5 < report["AP"] <= report["AP50"] <= 1 and {"AP75", "AR100"} < report.keys()
     assert (report["options"]["score"], report["options"]["nms"]) == (0.001, "soft-gaussian")
+    assert "names a folder" in cli(*line, "--save", f"{tmp_path}/new/").err
     status, out, _ = cli(*line, "--plot", tmp_path / "curves.png")
     assert status == 0 and "bare detector" in out and "[red]\\x1b" in out
     assert Image.open(tmp_path / "curves.png").width > 500

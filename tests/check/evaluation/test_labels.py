@@ -200,10 +200,11 @@ def test_yolo_keypoints_without_visibility_are_not_taken_for_a_polygon(images, y
     assert first.keypoints == pytest.approx([40, 20, 2, 60, 30, 2, 0, 0, 0])
 
 
-def test_yolo_fractions_are_of_the_upright_image(images, yolo):
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_yolo_fractions_are_of_the_upright_image(images, yolo, kind):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.new("RGB", (100, 200)).save(images / "a.jpg", exif=exif)
+    Image.new("RGB", (100, 200)).save(images / "a.jpg", kind, exif=exif)
     assert contents(images, yolo) == EXPECTED
 
 

@@ -182,6 +182,15 @@ def test_tolerance():
         onnxpost.diff(old, new, atol=float("nan"))
 
 
+@pytest.mark.parametrize("element", ["BFLOAT16", "FLOAT8E4M3FN", "INT4", "BOOL", "UINT8"])
+def test_values_of_any_type_are_counted(element):
+    old, new = adding(0), adding(0)
+    for model, last in ((old, 1), (new, 0)):
+        tensor = helper.make_tensor("c0", getattr(onnx.TensorProto, element), [9], [1] * 8 + [last])
+        model.graph.initializer[0].CopyFrom(tensor)
+    assert "1 of 9 values differ, by up to 1)" in str(onnxpost.diff(old, new))
+
+
 def test_ignored_fields():
     new = edited("monday", "friday", '"test"', '"other"')
     assert onnxpost.diff(edited(), new, ignore=["date", "producer_*"]).equal

@@ -17,6 +17,7 @@ from onnxpost.utils.text import some
 Format = Literal["COCO", "YOLO", "Pascal VOC"]
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+_EXIF_IN_PNG = (b"eXIf", b"type exif", b"adobe.xmp")
 _IN_PIXELS = {"COCO": "each bbox as left, top, width, height", "Pascal VOC": "xmin to ymax"}
 # Labelling tools let a box stick out of its image. This far out, it is in another convention.
 _LEAST_SHARE_INSIDE = 0.5
@@ -118,9 +119,11 @@ class Collector:
         return self._images.setdefault(path, LabelledImage(own_id, path, size, []))
 
     def _upright_size(self, path: Path) -> tuple[int, int] | None:
-        """Height and width after EXIF rotation. Pillow decodes only a PNG's pixels for that."""
+        """Height and width after EXIF rotation."""
         with suppress(Exception), Image.open(path) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            # Pillow decodes a whole PNG to look for its EXIF, which few have.
+            has_exif = image.format != "PNG" or any(map(path.read_bytes().count, _EXIF_IN_PNG))
+            turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             return image.size if turned else (image.height, image.width)
         try:
             return read_image(path).shape[:2]  # which has the message for each kind of damage
