@@ -1,18 +1,13 @@
 """The `graph_snapshot` fixture. pytest loads this in every run, so it imports nothing heavy."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Callable
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
-
-if TYPE_CHECKING:
-    from onnxpost.model.load import ModelSource
 
 _FLAG = "--update-graph-snapshots"
 _LONGEST_NAME = 100
@@ -36,7 +31,7 @@ def graph_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
     own_name = request.node.nodeid.partition("::")[2]
     unnamed = chain([own_name], (f"{own_name}.{number}" for number in count(2)))
 
-    def check(model: ModelSource, name: str | None = None, **options: Any) -> None:
+    def check(model: Any, name: str | None = None, **options: Any) -> None:
         __tracebackhide__ = True
         path = folder / _file_name(next(unnamed) if name is None else name)
         try:

@@ -49,7 +49,7 @@ def evaluate(
     """
     try:
         if sigmas := keywords.get("keypoint_sigmas"):
-            keywords["keypoint_sigmas"] = [*map(float, split_list(sigmas))]
+            keywords["keypoint_sigmas"] = [float(each) for each in split_list(sigmas) or ()]
     except ValueError:
         raise OnnxpostError("--keypoint-sigmas should be numbers, as 0.05,0.1") from None
     result = onnxpost.evaluate(model, providers=provider, progress=True, **keywords)

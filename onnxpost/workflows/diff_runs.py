@@ -20,18 +20,12 @@ from onnxpost.utils.images import ImageSource, Pixels, named_images, readable_im
 from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach
 from onnxpost.workflows.diff import diff
-from onnxpost.workflows.evaluate import (
-    NMS_OPTIONS,
-    Networks,
-    load_with_networks,
-    with_photos_if_needed,
-)
+from onnxpost.workflows.evaluate import Networks, load_with_networks, nms_of, with_photos_if_needed
 
 _SCENES, _SCENE_SIZE = 6, (200, 320)  # not square, so that the fit shows
 _IMAGE_OPTIONS = {f"recipe.options.{name}" for name in Options.with_role("scaling", "fit")}
 # These shape the file, and leave its detections as they are.
-_FORM_OPTIONS = {"layout", "tunable", "require_thresholds", "standalone", "fuse", "static"}
-_FORM_OPTIONS |= {"preprocess", "pixels", "batch"}
+_FORM_OPTIONS = {*Options.with_role("ports"), "fuse", "static", "preprocess", "pixels", "batch"}
 
 
 def diff_runs(
@@ -73,10 +67,8 @@ def diff_runs(
 
 def _spliced(models: list[onnx.ModelProto], images: list[ImageSource]) -> Iterator[onnx.ModelProto]:
     """A bare detector gets its usual post-processing, with the other's NMS if that has one."""
-    recipe = next(filter(None, map(find_recipe, models)), None)
-    nms = {name: getattr(recipe.options, name) for name in NMS_OPTIONS} if recipe else {}
     for model in models:
-        step = partial(attach, model, verify=False, **nms)
+        step = partial(attach, model, verify=False, **nms_of(models))
         yield model if find_recipe(model) else with_photos_if_needed(step, images or None)[0]
 
 

@@ -45,8 +45,7 @@ _MASK_OUTPUTS = {"masks", "prototypes"}
 _HIGHEST_FAIR_SCORE = 0.01
 _NEXT_TO_NOTHING = 0.02  # AP50
 FAIR_OPTIONS = {"score": FAIR_SCORE, "max_det": COCO_DETECTIONS, "multi_label": True}
-# What a bare detector takes over from the spliced model that it is compared with.
-NMS_OPTIONS = ("nms", *Options.with_role("threshold"), "multi_label", "agnostic")
+_NMS_OPTIONS = ("nms", *Options.with_role("threshold"), "multi_label", "agnostic")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,12 +227,18 @@ def _with_thresholds(
 
 
 def _shared_nms(model: onnx.ModelProto, models: list[onnx.ModelProto]) -> dict[str, Any]:
-    """The NMS of a spliced one among the `models`, as far as `model` can take it over."""
-    built = [recipe.options for recipe in map(find_recipe, models) if recipe]
+    """The NMS of the other model, as far as `model` can take it over. A tunable score is free."""
+    built = (recipe.options for recipe in map(find_recipe, models) if recipe)
     score = next(({"score": each.score} for each in built if not each.tunable), {})
     if recipe := find_recipe(model):
         return score if recipe.options.tunable else {}
-    return {k: getattr(each, k) for each in built for k in NMS_OPTIONS if k != "score"} | score
+    return {name: value for name, value in nms_of(models).items() if name != "score"} | score
+
+
+def nms_of(models: list[onnx.ModelProto]) -> dict[str, Any]:
+    """What a bare detector takes over from a spliced model that it is compared with."""
+    recipes = filter(None, map(find_recipe, models))
+    return {name: getattr(recipe.options, name) for recipe in recipes for name in _NMS_OPTIONS}
 
 
 def load_with_networks(sources: list[ModelSource], network: Networks) -> list[onnx.ModelProto]:

@@ -62,25 +62,27 @@ def measure(truth: Truth, found: Sequence[Result], app: Options | None = None) -
     """
     overlaps, once = [truth.overlaps(*each) for each in enumerate(found)], np.ones((1, len(found)))
     outcomes, most = Outcomes(overlaps, truth), truth.limits[-1]
-    curves, wanted = dict(outcomes.curves(once)), outcomes.objects(once[0])
-    figures = {name: _mean([c[0, at] for c in curves.values()]) for name, at in _IOU_OF.items()}
+    curves = {index: draws[0] for index, draws in outcomes.curves(once)}
+    figures = {name: _mean([each[at] for each in curves.values()]) for name, at in _IOU_OF.items()}
     figures |= {f"AR{limit}": _mean(outcomes.recalls(limit)) for limit in truth.limits}
     for size in truth.sizes:
         of_size = Outcomes(overlaps, truth, size)
         figures[f"AP_{size}"] = _mean([each for _, each in of_size.curves(once)])
         figures[f"AR_{size}"] = _mean(of_size.recalls(most))
-    counts = app and [*outcomes.counts(once[0], np.array([app.score]), app)[..., 0], wanted]
 
-    def in_app(classes: Any) -> dict[str, float]:
-        own = rates(*(each[classes].sum() for each in counts)) if counts else {}
-        return {name: float(value) for name, value in own.items()}
-
+    wanted, by_class = outcomes.objects(once[0]), {}
+    if app:
+        right, given = outcomes.counts(once[0], np.array([app.score]), app)[..., 0]
+        overall = rates(right.sum(), given.sum(), wanted.sum())
+        figures |= {name: float(value) for name, value in overall.items()}
+        by_class = rates(right, given, wanted)
     classes = []
-    for (index, (own,)), recall in zip(curves.items(), outcomes.recalls(most), strict=True):
-        fields: dict[str, Any] = {name: float(own[at].mean()) for name, at in _IOU_OF.items()}
-        fields |= {"AR": float(recall), "precision_curve": own[0].tolist(), **in_app(index)}
-        classes.append(ClassMetrics(truth.names[index], int(wanted[index]), **fields))
-    return {**figures, **in_app(...), "classes": classes}
+    for (index, curve), recall in zip(curves.items(), outcomes.recalls(most), strict=True):
+        own = {name: float(curve[at].mean()) for name, at in _IOU_OF.items()}
+        own |= {name: float(values[index]) for name, values in by_class.items()}
+        name, objects, points = truth.names[index], int(wanted[index]), curve[0].tolist()
+        classes.append(ClassMetrics(name, objects, AR=float(recall), precision_curve=points, **own))
+    return {**figures, "classes": classes}
 
 
 def _mean(values: Sequence[Figures] | Figures) -> float | None:

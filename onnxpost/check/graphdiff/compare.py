@@ -93,7 +93,8 @@ def _touched(edits: Edits, bare: bool) -> set[Node]:
 
 def _field_changes(old: CanonicalModel, new: CanonicalModel, judged: bool) -> Iterator[Change]:
     sides = [old.fields.copy(), new.fields.copy()]
-    for fields in sides if old.spliced != new.spliced else ():  # then the recipe is one change
+    if old.spliced != new.spliced:  # a recipe that only one model has is one change
+        fields = sides[0 if old.spliced else 1]
         if recipe := {key: fields.pop(key) for key in [*fields] if key.startswith("recipe.")}:
             brief = [recipe[key].strip('"') for key in _RECIPE_IN_BRIEF if key in recipe]
             fields["recipe"] = ", ".join(brief) or "stored"

@@ -134,19 +134,20 @@ class Collector:
 
     def dataset(self, kind: Format, classes: dict[int, str], notes: list[str]) -> Dataset:
         """Once each label has its image. In a format with a file an image, one without is empty."""
-        problem = f"{self._root} has no image for these labels of {self.source}: "
-        if self._missing and not (self._images and self._skip_missing):
-            fix = "Add them, or pass --skip-missing to leave them out"
-            fix = fix if self._images else "Check that the images and the labels belong together"
-            raise OnnxpostError(f"{problem}{some(self._missing)}. {fix}")
-        if others := [path for path in self._names if path not in self._owners]:
-            note = f"Left out, because {self.source.name} does not list them"
-            if kind != "COCO":
-                note = "These have no label file, so they count as having no objects"
-                others = [path for path in others if self.claim(path.name, [path])]
-            notes = [f"{note}: {some(path.name for path in others)}."] * bool(others) + notes
-        if self._missing:
-            notes = [f"Left out, because {problem}{some(self._missing)}.", *notes]
+        others = [path for path in self._names if path not in self._owners]
+        fate = f"Left out, because {self.source.name} does not list them"
+        if kind != "COCO" and self._images:
+            fate = "These have no label file, so they count as having no objects"
+            others = [path for path in others if self.claim(path.name, [path])]
+        if others:
+            notes = [f"{fate}: {some(path.name for path in others)}.", *notes]
+        if missing := some(self._missing):
+            problem = f"{self._root} has no image for these labels of {self.source}: {missing}"
+            if not self._images:
+                raise OnnxpostError(f"{problem}. Check that the images and labels belong together")
+            if not self._skip_missing:
+                raise OnnxpostError(f"{problem}. Add them, or leave them out with --skip-missing")
+            notes = [f"Left out, because {problem}.", *notes]
         images = [self._images[path] for path in self._names if path in self._images]
         if kind in _IN_PIXELS:
             _check_pixels(self.source, images, _IN_PIXELS[kind])
