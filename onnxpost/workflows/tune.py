@@ -14,6 +14,7 @@ from onnxpost.check.evaluation.outcomes import Outcomes
 from onnxpost.check.evaluation.plots import check_plot, plot_search
 from onnxpost.check.evaluation.sweep import Sweep
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
+from onnxpost.check.evaluation.truth import Overlaps
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
@@ -31,7 +32,7 @@ from onnxpost.workflows.option_files import write_options
 from onnxpost.workflows.prepare import prepare
 
 _SEARCHED = ("nms", "score", "iou", "sigma", "multi_label")
-_TIMED_IMAGES = 9
+_TIMED_IMAGES, _IMAGES_JOINED = 9, 32
 _NO_TILES = (
     "tune runs the detector once for all settings, which --tile does not allow: tune without it, "
     "then add it to the printed line and measure that model with eval"
@@ -107,12 +108,16 @@ def tune(
     draws = search.hold_out(len(paths), truth.images[~truth.crowd], seed)
 
     settings = search.settings_to_try(recipe.options, fixed, recipe.head.width("classes"))
-    sweep, by_default, overlaps = Sweep(prepared.detector, recipe, settings), [], []
+    sweep, by_default = Sweep(prepared.detector, recipe, settings), []
+    overlaps: list[list[Overlaps]] = [[] for _ in settings]
     for image, found in enumerate(sweep(tracked(paths, "Searching", progress))):
         by_default.append(found[0])
-        overlaps.append([truth.overlaps(image, each) for each in found])
+        for own, each in zip(overlaps, found, strict=True):
+            own.append(truth.overlaps(image, each))
+            if (image + 1) % _IMAGES_JOINED == 0:  # small arrays take more memory than their values
+                own[-_IMAGES_JOINED:] = [Overlaps.joined(own[-_IMAGES_JOINED:])]
     task.check_classes(by_default)
-    outcomes = lru_cache(1)(lambda setting: Outcomes([own[setting] for own in overlaps], truth))
+    outcomes = lru_cache(1)(lambda setting: Outcomes(overlaps[setting], truth))
     choice = search.choose(settings, outcomes, aim, draws)
     timed = paths[:: len(paths) // _TIMED_IMAGES or 1][:_TIMED_IMAGES]
     times = sweep.milliseconds(timed, [trial.options for trial in choice.trials])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.check.evaluation.truth import IOU_THRESHOLDS, Figures, Overlaps, Truth, owners
+from onnxpost.check.evaluation.truth import IOU_THRESHOLDS, Figures, Indices, Overlaps, Truth
 from onnxpost.spec.options import Options
 
 Weights = Figures  # [draws, images]: how often each image counts in each draw
@@ -23,10 +23,9 @@ class Outcomes:
     """
 
     def __init__(self, images: Sequence[Overlaps], truth: Truth, size: str = "all") -> None:
-        found = Overlaps(*map(np.concatenate, zip(*images, strict=True)))
+        found = Overlaps.joined(images)
         self.truth, self._scores, self._labels = truth, found.scores, found.labels
-        self._images = owners([each.scores for each in images])
-        self._classes = truth.indices[found.labels]
+        self._images, self._classes = found.images.astype(int), truth.indices[found.labels]
         rivals = self._images * len(truth.names) + self._classes
         self._ranks = _ranks(rivals)
         self._wanted = ~truth.ignored & _has_size(truth.areas, size)
@@ -77,7 +76,7 @@ class Outcomes:
             parts = np.split(weights, range(step, len(weights), step))
             yield index, np.concatenate([self._curves(rows, holders, part) for part in parts])
 
-    def _curves(self, rows: NDArray[Any], holders: NDArray[Any], weights: Weights) -> Figures:
+    def _curves(self, rows: Indices, holders: Indices, weights: Weights) -> Figures:
         """Of one class, from its `rows` best first and the image of each of its objects."""
         hits, excused, wanted = self._hits[rows], self._excused[rows], weights[:, holders].sum(1)
         counts = weights[:, self._images[rows]]
@@ -114,7 +113,7 @@ class Outcomes:
         right, found = self._count(self._images, images, passed) @ weights.T
         return rates(right, found, weights @ np.bincount(self.truth.images, self._wanted, images))
 
-    def _count(self, bins: NDArray[np.int64], size: int, weights: NDArray[Any]) -> Figures:
+    def _count(self, bins: Indices, size: int, weights: NDArray[Any]) -> Figures:
         """In each bin, the detections that are right at IoU 0.5, and all that are not excused."""
         kinds = self._hits[:, 0], ~self._excused[:, 0]
         return np.array([np.bincount(bins, weights * rows, size) for rows in kinds])
@@ -135,7 +134,7 @@ def _has_size(areas: NDArray[Any], size: str) -> NDArray[np.bool_]:
     return (_AREAS[size][0] <= areas) & (areas <= _AREAS[size][1])
 
 
-def _ranks(groups: NDArray[np.int64]) -> NDArray[np.int64]:
+def _ranks(groups: Indices) -> Indices:
     """How many earlier items are in the same group."""
     order = np.argsort(groups, kind="stable")
     result = np.empty(len(groups), np.int64)

@@ -1,7 +1,7 @@
 """The labelled objects, and how far detections overlap them: as boxes, masks or keypoints."""
 
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,14 +26,19 @@ _FARTHEST_VERTEX = 10  # image sides
 
 
 class Overlaps(NamedTuple):
-    """All that stays of an image's detections, with their pairs of one class at IoU 0.5 or more."""
+    """All that stays of some detections, with their pairs of one class at IoU 0.5 or more."""
 
+    images: NDArray[np.int32]
     scores: NDArray[np.float32]
     labels: NDArray[np.int32]
     areas: NDArray[Any]
-    rows: Indices  # of each pair: the detection, the object and their IoU
+    rows: Indices  # of each pair: the detection within its image, the object and their IoU
     objects: Indices
     ious: Figures
+
+    @classmethod
+    def joined(cls, parts: Sequence["Overlaps"]) -> "Overlaps":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Truth:
@@ -45,7 +50,8 @@ class Truth:
     def __init__(self, images: Sequence[LabelledImage], classes: ClassMap) -> None:
         index_of = {category: index for index, category in enumerate(classes.categories)}
         by_image = [[o for o in image.objects if o.category in index_of] for image in images]
-        self.indices, self.names, self.images = classes.indices, classes.names, owners(by_image)
+        self.indices, self.names = classes.indices, classes.names
+        self.images = np.repeat(np.arange(len(images)), [len(own) for own in by_image])
         self.objects = [each for own in by_image for each in own]
         self.classes = np.array([index_of[each.category] for each in self.objects], int)
         self.boxes = np.array([each.box for each in self.objects], float).reshape(-1, 4)
@@ -65,8 +71,8 @@ class Truth:
         table, areas = (each[kept] for each in self.compare(found, own))
         close = (table >= IOU_THRESHOLDS[0]) & (classes[kept, None] == self.classes[own])
         rows, columns = np.nonzero(close)
-        pairs = rows, own[columns], table[rows, columns]
-        return Overlaps(found.scores[kept], found.labels[kept], areas, *pairs)
+        images, pairs = np.full(len(areas), image, np.int32), (rows, own[columns], table[close])
+        return Overlaps(images, found.scores[kept], found.labels[kept], areas, *pairs)
 
     def compare(self, found: Result, objects: Indices) -> tuple[Figures, NDArray[Any]]:
         """The IoU [detections, objects], and the area of each detection.
@@ -92,7 +98,7 @@ class MaskTruth(Truth):
 
     def __init__(self, images: Sequence[LabelledImage], classes: ClassMap) -> None:
         super().__init__(images, classes)
-        self._masks = [*map(_outline, self.objects, (images[n] for n in self.images))]
+        self._masks = [*map(_outline, self.objects, (images[n] for n in self.images.tolist()))]
         self.areas = self._stated_areas(_mask_tools().area(self._masks))
 
     def compare(self, found: Result, objects: Indices) -> tuple[Figures, NDArray[Any]]:
@@ -126,11 +132,6 @@ class KeypointTruth(Truth):
         spreads = 2 * self._variances * (self.areas[objects, None] + np.spacing(1))
         table = np.mean(np.exp(-gaps / spreads), 2, where=seen | unseen)
         return table, np.ptp(ours[:, 0], axis=1).prod(1)
-
-
-def owners(parts: Sequence[Sized]) -> Indices:
-    """For each item of the concatenated parts, the index of its part."""
-    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])
 
 
 def with_run_lengths(found: Result) -> Result:

@@ -73,6 +73,8 @@ def expected(folder, scenes, kind):
 def test_every_figure(tmp_path, kind, seed):
     rng = np.random.default_rng(seed)
     images, found = zip(*(scene(rng, cell, 90) for cell in (4, 4, 8, 8, 16, 16)), strict=True)
+    images += (images[0], replace(images[0], objects=[]))  # none found, and none to find
+    found += (scene(rng, 4, 1)[1], found[0])
     found = [replace(each, scores=each.scores.round(1)) for each in found]  # so that scores tie
     truth = Truth(images, CLASSES)
     if kind == "masks":
@@ -84,7 +86,7 @@ def test_every_figure(tmp_path, kind, seed):
         measure(truth, found),
         expected(tmp_path, [*zip(images, found, strict=True)], kind),
     )
-    assert theirs["AP"] > 0.01
+    assert min(theirs["AR_medium"], theirs["AR_large"]) > 0.05
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-9)
 
 
