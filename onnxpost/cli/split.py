@@ -101,12 +101,13 @@ def _preparation(result: "Halves") -> list[str]:
     if image is None or result.prepared.exported.recognition.guessed:
         return []
     height, width = image.size
-    resize = f"by min({width} / width, {height} / height), to rounded sides"
+    rounded = "to sides rounded down" if options.rounding == "down" else "to rounded sides"
+    resize = f"by min({width} / width, {height} / height), {rounded}"
     where = "at the top left" if options.fit == "corner" else "in the middle (rounded down)"
     if options.frame:
-        rows, columns = (placed := Placement.of(options.frame, image.size, options.fit)).region
+        placed = Placement.of(options.frame, image.size, options.fit, None, options.rounding)
         resize = "to {1} wide and {0} high".format(*placed.size)
-        where = f"at x {columns.start}, y {rows.start}"
+        where = f"at x {placed.corner[1]}, y {placed.corner[0]}"
     order, fill = options.channels.upper(), spelled_value(options.fill_colour)
     steps = [
         f"Resize the frame {resize} ({options.interpolation})",

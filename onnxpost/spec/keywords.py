@@ -48,6 +48,7 @@ class ImageKeywords(TypedDict, total=False):
     fit: Fit | None
     stride: int | None
     fill: int | Sequence[float] | Literal["mean"] | None
+    rounding: Literal["nearest", "down"] | None
     interpolation: Interpolation | None
     channels: Literal["rgb", "bgr"] | None
     mean: float | Sequence[float] | None

@@ -156,6 +156,12 @@ class Options(Schema):
     fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option(
         "fit", 114, "The padding: a grey, three values like --mean, or mean."
     )
+    rounding: Literal["nearest", "down"] = _option(
+        "fit",
+        "nearest",
+        "How the sides of a scaled frame become whole pixels: as by round() or by int().",
+        exclude_if=lambda name: name == "nearest",
+    )
     interpolation: Interpolation = _option(
         "fit",
         "bilinear",

@@ -43,6 +43,7 @@ CHOICES = {
     "rotate": [None, 90],
     "yuv": [None, "bt709"],
     "fit": [None, "tight"],
+    "rounding": [None, "down"],
     "interpolation": [None, "pillow-bicubic"],
     "tile": [None, 96],
     "size": [None, (128, 192)],

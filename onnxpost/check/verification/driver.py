@@ -182,7 +182,7 @@ class Driver:
         """
         options, image = self.recipe.options, self._canvas
         size = frame_size(frames[0], options.camera)
-        placed = Placement.of(size, image.size, options.fit, options.stride)
+        placed = Placement.of(size, image.size, options.fit, options.stride, options.rounding)
         feeds = image.feed(prepare_frame(frames[0], image.size, options), placed.region)
         is_averaged = size[0] in [placed.size[0] * ratio for ratio in EVEN_RATIOS]
         prepared = self._preprocessing({FRAME_INPUT: frames}) if options.preprocess else {}

@@ -111,7 +111,8 @@ def place(
         length: Size = most
         room: Size = most
         if options.fit != "stretch":
-            scaled = _rounded_quotient(sides[axis] * canvas[1 - axis], sides[1 - axis])
+            divide = quotient if options.rounding == "down" else _rounded_quotient
+            scaled = divide(sides[axis] * canvas[1 - axis], sides[1 - axis])
             length = ops.least(ops.most(scaled, 1), most)
         if options.fit == "tight" and (stride := options.stride):
             room = quotient(length + (stride - 1), stride) * stride

@@ -21,13 +21,19 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(
-        cls, frame: tuple[int, int], canvas: tuple[int, int], fit: str, stride: int | None = None
+        cls,
+        frame: tuple[int, int],
+        canvas: tuple[int, int],
+        fit: str,
+        stride: int | None = None,
+        rounding: str = "nearest",
     ) -> "Placement":
         """Fit a frame on a canvas. The fit "tight" trims the canvas to multiples of `stride`."""
         if fit == "stretch":
             return cls(frame, canvas, canvas, (0, 0))
-        height = min(max(round(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
-        width = min(max(round(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
+        whole = round if rounding == "nearest" else int
+        height = min(max(whole(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
+        width = min(max(whole(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
         if fit == "tight" and stride:
             canvas = height + -height % stride, width + -width % stride
         centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
@@ -111,7 +117,9 @@ def letterbox(
     ([0.0, 2.0], [4.0, 4.0])
     """
     chosen = letterbox_options(options)
-    placed = Placement.of((frames.shape[1], frames.shape[2]), size, chosen.fit, chosen.stride)
+    placed = Placement.of(
+        (frames.shape[1], frames.shape[2]), size, chosen.fit, chosen.stride, chosen.rounding
+    )
     return {
         "pixels": np.stack([prepare(frame, size, chosen) for frame in frames]).transpose(
             0, 3, 1, 2
@@ -129,7 +137,7 @@ def prepare(rgb: Array, canvas: tuple[int, int], options: Options) -> Array:
 def prepare_frame(frame: Array, canvas: tuple[int, int], options: Options) -> Array:
     """Likewise, for a uint8 frame as the options describe it."""
     upright = np.rot90(_three_channels(frame, options), -options.rotate // 90)
-    placed = Placement.of(upright.shape[:2], canvas, options.fit, options.stride)
+    placed = Placement.of(upright.shape[:2], canvas, options.fit, options.stride, options.rounding)
     colours = resize(upright, placed.size, options.interpolation)
     if options.camera.is_yuv:
         rows, black = YUV_MATRICES[options.yuv]

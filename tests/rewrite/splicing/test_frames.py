@@ -50,6 +50,7 @@ def noise(*shape):
     rotate=st.sampled_from([0, 0, 90, 180, 270]),
     yuv=st.sampled_from(["bt601", "bt709", "jfif"]),
     static=st.booleans(),
+    rounding=st.sampled_from(["nearest", "down"]),
     interpolation=st.just("bilinear") | st.sampled_from(get_args(Interpolation)),
     padding=st.sampled_from([None, None, 0, 6]),
 )
@@ -68,6 +69,12 @@ def test_preparation_equals_the_reference(size, scaling, padding, **choices):
     slack = rounding if size[0] % 32 == 0 or size[1] % 32 == 0 else 0.01
     slack += 0.5 * options.camera.is_yuv  # and so do converted colours
     assert_allclose(prepared.transpose(0, 2, 3, 1), expected, atol=slack / min(options.std))
+
+
+@pytest.mark.parametrize(("rounding", "height"), [("nearest", 43), ("down", 42)])
+def test_a_scaled_side_is_rounded_as_asked(rounding, height):
+    run = session(preprocessing_model(IMAGE, Options(rounding=rounding)))
+    assert run(image=noise(1, 20, 30, 3))["placement"][2:].tolist() == [height, 64]
 
 
 @pytest.mark.parametrize("interpolation", get_args(Interpolation))
