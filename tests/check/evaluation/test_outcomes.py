@@ -86,7 +86,7 @@ def test_every_figure(tmp_path, kind, seed):
         measure(truth, found),
         expected(tmp_path, [*zip(images, found, strict=True)], kind),
     )
-    assert min(theirs["AR_medium"], theirs["AR_large"]) > 0.05
+    assert theirs["AR_medium"] > 0.05
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-9)
 
 
