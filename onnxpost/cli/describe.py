@@ -36,6 +36,7 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
     """What a command prints of the options, for `say_fields`."""
     mean, std, fill = map(spelled_value, (options.mean, options.std, options.fill))
     fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {fill}"
+    fit += "" if options.interpolation == "bilinear" else f", interpolation {options.interpolation}"
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
     frames = {
         "pixels": options.pixels if options.preprocess else None,

@@ -1,15 +1,17 @@
 """Deciding each part: by a margin over its best rival, by what else is known, or not at all."""
 
+from operator import eq
+
 import numpy as np
 
-from onnxpost.heads.anchors import fired
 from onnxpost.heads.pool import Hypothesis, Pool
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading, is_yolo_coding
-from onnxpost.heads.reproduction import overlaps
 from onnxpost.heads.search import HeadSearch
+from onnxpost.heads.solving import fired
 from onnxpost.heads.tuning import CONFIDENT, GOOD, SEVERE, TWIN_SCORE
 from onnxpost.heads.verdict import Basis, roles
+from onnxpost.reference.geometry.iou import iou
 from onnxpost.utils.text import counted
 
 GIVE_EVIDENCE = "--expect with what your own code detects in a few --images (docs/heads.md)"
@@ -31,7 +33,7 @@ def evidence_of(pool: Pool) -> str:
 
 def measured(pool: Pool, hypothesis: Hypothesis) -> str:
     """A measurement as part of a sentence."""
-    found = hypothesis.measurement
+    found = hypothesis.found
     if not pool.pictures:
         return "it is too small to be shown pictures"
     if not found.confident:
@@ -42,64 +44,55 @@ def measured(pool: Pool, hypothesis: Hypothesis) -> str:
 
 def decide_decoding(pool: Pool, best: Hypothesis) -> tuple[Basis, str | None]:
     """What the best reading rests on, and the question that it leaves if that is too little."""
-    reading, found, facts = best.reading, best.measurement, best.reading.facts
+    reading, found, facts = best.reading, best.found, best.reading.facts
     name, text = reading.nearest.name, measured(pool, best)
     advice = f"Give {GIVE_EVIDENCE}. Or {_SAVE_HEAD}"
     if not facts.is_network:
         advice = "Name a head with --head and --outputs, or describe yours in a head file"
-    guess, doubt = Basis("guess", text), None
+    guess = Basis("guess", text)
     if question := _missing_sizes(pool, best):
         return guess, question
-    if found.is_confirmed and not reading.named:
-        if cause := next((each.text for each in best.objections if each.beside_boxes), None):
-            return guess, (
-                f"{facts.shapes} holds boxes, but no known head explains its other columns: as "
-                f"{name}, {cause}. If they are for masks, name the rows and the prototypes "
-                f"[B, C, H, W] with --outputs. Or {_SAVE_HEAD}"
-            )
-    elif reading.named:
+    if reading.named:
         return Basis("confirmed" if found.is_confirmed else "given", text), None
-    elif best.objections:
-        doubt = f"as {name}, {best.objections[0].text}"
+    if found.is_confirmed and (causes := [o.text for o in reading.objections if o.beside_boxes]):
+        return guess, (
+            f"{facts.shapes} holds boxes, but no known head explains its other columns: as "
+            f"{name}, {causes[0]}. If they are for masks, name the rows and the prototypes "
+            f"[B, C, H, W] with --outputs. Or {_SAVE_HEAD}"
+        )
     # Untested, a reading must be a family's but for slight things. Plain boxes risk less.
-    elif reading.cost - len(reading.unread) >= (1 if reading.head.coded else SEVERE / 2) or (
-        best.finds_nonsense
-    ):
-        doubt = f"it is nearest to {name}, and {text}"
-    if doubt:
+    is_odd = reading.cost - len(reading.unread) >= (1 if reading.head.coded else SEVERE / 2)
+    if not found.is_confirmed and (reading.objections or is_odd or best.finds_nonsense):
+        doubts = (f"as {name}, {each.text}" for each in reading.objections)
+        doubt = next(doubts, f"it is nearest to {name}, and {text}")
         return guess, f"no known head fits {facts.shapes} beyond doubt: {doubt}. {advice}"
-    ties = [h for h in pool.ranking() if not pool.beats(best, h) and differ(pool, best, h)]
+    standing = [each for each in pool.ranking() if not pool.beats(best, each)]
+    ties = [h for h in standing if _have_other_makers(pool, best, h) or differ(pool, best, h)]
     if ties and not (facts.ordered and all(h.reading.head == reading.head for h in ties)):
         return guess, _how_to_choose(reading, [each.reading for each in ties], advice)
     if found.is_confirmed:
         return Basis("confirmed", text), None
-    if best.is_stated:
+    if reading.is_stated:
         return Basis("stated", f"its metadata and its values are those of {name}; {text}"), None
     return Basis("convention", f"only {name} has such shapes and values; {text}"), None
 
 
-def differ(pool: Pool, a: Hypothesis, b: Hypothesis, by_convention: bool = True) -> bool:
-    """Whether two readings give other detections, be it only by their makers' preparations."""
-    if (
-        by_convention
-        and not pool.has_known_boxes
-        and _convention(a.reading) != _convention(b.reading)
-    ):
-        return True
-    if not a.measurement.is_confirmed:
+def differ(pool: Pool, a: Hypothesis, b: Hypothesis) -> bool:
+    """Whether two readings give other detections."""
+    if not a.found.is_confirmed:
         return _meaning(a.reading) != _meaning(b.reading)
-    ours, theirs = pool.rows(a), pool.rows(b)
+    ours, theirs = (pool.rows(each.reading, each.preparation) for each in (a, b))
     sure = ours.scores > min(CONFIDENT, ours.scores.max() / 2)
-    table = overlaps(ours.boxes[sure], theirs.boxes) * (
-        ours.pictures[sure, None] == theirs.pictures
-    )
+    table = iou(ours.boxes[sure], theirs.boxes) * (ours.pictures[sure, None] == theirs.pictures)
     table *= abs(ours.scores[sure, None] - theirs.scores) < TWIN_SCORE
     counts = [(h.reading.head.known_classes, h.reading.head.keypoints) for h in (a, b)]
     return bool(table.max(1, initial=0).mean() < GOOD) or counts[0] != counts[1]
 
 
-def _convention(reading: Reading) -> Preparation | None:
-    return Preparation.of(reading.makers.defaults) if reading.makers else None
+def _have_other_makers(pool: Pool, a: Hypothesis, b: Hypothesis) -> bool:
+    """Whether their conventions would prepare photos differently, and no known boxes say how."""
+    ours, theirs = (h.reading.makers and Preparation.of(h.reading.makers.defaults) for h in (a, b))
+    return ours != theirs and not pool.has_known_boxes
 
 
 def _meaning(reading: Reading) -> object:
@@ -131,10 +124,10 @@ def _how_to_choose(best: Reading, ties: list[Reading], advice: str) -> str:
 
 def _missing_sizes(pool: Pool, best: Hypothesis) -> str | None:
     """How to supply the sizes of the priors, if the reading needs some that are not established."""
-    reading, head, is_confirmed = best.reading, best.reading.head, best.measurement.is_confirmed
-    if not reading.has_anchors or reading.fixed or head.priors is None:
+    reading, head, is_confirmed = best.reading, best.reading.head, best.found.is_confirmed
+    if not reading.has_open_sizes or head.priors is None:
         return None
-    shown = fired(reading, pool.rows(best)) if is_confirmed else np.zeros(1)
+    shown = fired(reading, pool.rows(reading, best.preparation)) if is_confirmed else np.zeros(1)
     # YOLO's training refits the anchors, and SSD's leaves them.
     is_usual = reading.sizes == "own" and reading.family and not is_yolo_coding(head)
     is_confirmed &= pool.has_known_boxes or any(len(each.objects) for each in pool.pictures)
@@ -150,9 +143,8 @@ def _missing_sizes(pool: Pool, best: Hypothesis) -> str | None:
     # The maps of both codings look alike, and anchors mean nothing without their coding.
     if head.box.startswith("yolo"):
         text += " For the stock ones, use --head yolov5-stock (also YOLOv7-tiny's) or yolov7-stock."
-        template.append(
-            f'box = "{head.box}"  # yolov5 for YOLOv5 and v7; yolov3 for Darknet (YOLOv3, v4)'
-        )
+        codings = "yolov5 for YOLOv5 and v7; yolov3 for Darknet (YOLOv3, v4)"
+        template.append(f'box = "{head.box}"  # {codings}')
     levels = [f"  [{', '.join(['[W, H]'] * len(sizes))}]," for _, sizes in head.priors.levels]
     strides = ", ".join(str(stride) for stride, _ in head.priors.levels)
     return (
@@ -165,29 +157,29 @@ def decide_preparation(
     search: HeadSearch, pool: Pool, best: Hypothesis
 ) -> tuple[Hypothesis, dict[str, Basis], list[str]]:
     """The hypothesis with its final preparation, the basis of each part, and any doubts."""
-    assumed, doubts = search.assumption(best.reading), list[str]()
-    bases, pool = dict(assumed.bases), Pool(pool.experiment, pool.pictures)
-    if not best.measurement.is_confirmed:
-        return pool.put(best, assumed.preparation), bases, doubts
+    assumed, doubts = search.assume(best.reading), list[str]()
+    bases = dict(assumed.bases)
+    if not best.found.is_confirmed:
+        nearest = best.preparation if pool.has_expected else assumed.preparation
+        return best._replace(preparation=nearest), bases, doubts
     few, where = Pool(pool.experiment, pool.pictures[: search.few]), evidence_of(pool)
     for part, basis in assumed.bases.items():
         # Only a rival that a few photos do not rule out is run on all.
-        leader, others = few.vary(best, best.preparation), search.rivals(pool, best, part)
-        close = [each for each in others if not few.beats(leader, few.vary(best, each))]
-        field = [best, *(pool.vary(best, each) for each in close)]
-        usual = best.preparation._replace(**assumed.preparation.part(part))
-        best = max(field, key=lambda each: each.measurement.gains.mean())
-        standing = [each for each in field if not pool.beats(best, each)]
+        leader, others = few.vary(best.reading, best.preparation), search.rivals(pool, best, part)
+        close = [each for each in others if not few.beats(leader, few.vary(best.reading, each))]
+        field = [best, *(pool.vary(best.reading, each) for each in close)]
+        field.sort(key=lambda each: -each.found.gains.mean())
+        standing = [each for each in field if not pool.beats(field[0], each)]
+        # What was assumed stays, as far as nothing beats it.
+        likely = standing[:1] if basis.kind == "guess" else standing
+        best = max(likely, key=lambda each: sum(map(eq, each.preparation, assumed.preparation)))
+        is_usual = best.preparation.agrees_with(assumed.preparation, part) and basis.kind != "guess"
         ties = [h for h in standing if not h.preparation.agrees_with(best.preparation, part)]
-        confirmed = Basis("confirmed", f"which does best on {where}")
-        if kept := [h for h in standing if h.preparation == usual and basis.kind != "guess"]:
-            is_shown = others and not ties and basis.kind != "given"
-            best, bases[part] = kept[0], confirmed if is_shown else basis
-        elif basis.kind == "given":
-            doubts.append(f"{best.preparation.describe(part)} does better on {where}")
-        elif ties:
+        if basis.kind == "given":
+            doubts += [f"{best.preparation.describe(part)} does better on {where}"] * (not is_usual)
+        elif ties and not is_usual:
             other = ties[0].preparation.describe(part)
             bases[part] = Basis("guess", f"but {where} do not tell it from {other}")
-        elif others or pool.has_expected:
-            bases[part] = confirmed
+        elif not ties and (others or (pool.has_expected and not is_usual)):
+            bases[part] = Basis("confirmed", f"which does best on {where}")
     return best, bases, doubts

@@ -1,20 +1,13 @@
 """Objects that many detectors know, drawn on tiles so that their boxes are known too."""
 
 import math
-from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 Box = tuple[float, float, float, float]
 _SIDE = 400  # pixels of a tile; shapes are given in hundredths of it
 _SKIN, _SHADE, _HAIR = "#e0ac8c", "#b98264", "#3a2618"
-
-
-class Drawing(NamedTuple):
-    tile: Image.Image  # RGBA
-    boxes: tuple[Box, ...]  # what a detector may find on it, in fractions of the tile
 
 
 class _Pen:
@@ -35,11 +28,6 @@ class _Pen:
 
     def shape(self, colour: str, *points: float) -> None:
         self._draw.polygon(self._at(*points), colour)
-
-    def regular(self, colour: str, x: float, y: float, radius: float, corners: int) -> None:
-        turns = [(2 * corner + 1) * math.pi / corners for corner in range(corners)]
-        points = [(x + radius * math.sin(turn), y + radius * math.cos(turn)) for turn in turns]
-        self.shape(colour, *(number for point in points for number in point))
 
     def line(self, colour: str, width: float, *points: float) -> None:
         self._draw.line(self._at(*points), colour, max(round(width * self._unit), 1))
@@ -95,18 +83,12 @@ def _figure(tile: Image.Image) -> list[Box]:
 def _sign(tile: Image.Image) -> list[Box]:
     pen = _Pen(tile)
     pen.block("#606468", 47, 70, 53, 100)
-    pen.regular("#f0f0f0", 50, 42, 43.3, 8)
-    pen.regular("#c01820", 50, 42, 40, 8)
+    turns = [(2 * corner + 1) * math.pi / 8 for corner in range(8)]
+    for colour, radius in (("#f0f0f0", 43.3), ("#c01820", 40)):
+        corners = ((50 + radius * math.sin(turn), 42 + radius * math.cos(turn)) for turn in turns)
+        pen.shape(colour, *(number for corner in corners for number in corner))
     pen.text("#f8f8f8", 50, 42, 26, "STOP")
     return [(10, 2, 90, 82)]
-
-
-def _ball(tile: Image.Image) -> list[Box]:
-    pen = _Pen(tile)
-    for step in range(24):
-        colour = f"#{200 + 2 * step:02x}{90 + 3 * step:02x}{8 + step:02x}"
-        pen.oval(colour, 50 - step / 2, 50 - step / 2, 40 - 1.5 * step, 40 - 1.5 * step)
-    return [(10, 10, 90, 90)]
 
 
 def _number_plate(pen: _Pen, ground: str, ink: str) -> None:
@@ -136,57 +118,16 @@ def _car(tile: Image.Image) -> list[Box]:
     return [(6, 16, 94, 85), (34.4, 54.2, 65.6, 63.8)]
 
 
-def _hand(tile: Image.Image) -> list[Box]:
-    pen = _Pen(tile)
-    fingers = [
-        (38, 52, 30, 14),
-        (48, 50, 47, 7),
-        (58, 51, 63, 12),
-        (66, 56, 78, 26),
-        (38, 72, 16, 50),
-    ]
-    for colour, less in ((_SHADE, 0), (_SKIN, 2)):
-        pen.line(colour, 24 - less, 53, 80, 54, 100)
-        pen.oval(colour, 52, 63, 21 - less / 2, 22 - less / 2)
-        for finger in fingers:
-            pen.line(colour, 10 - less, *finger)
-    pen.line("#c89274", 0.9, 35, 58, 46, 66, 49, 80)
-    pen.line("#c89274", 0.9, 44, 54, 58, 59, 70, 60)
-    for x, y, tip_x, tip_y in fingers[:4]:
-        for share in (0.25, 0.6):
-            across, down = x + share * (tip_x - x), y + share * (tip_y - y)
-            pen.line("#c89274", 0.8, across - 3, down, across + 3, down)
-    return [(11, 2, 83, 86), (27, 42, 75, 88)]
-
-
-def _page(tile: Image.Image) -> list[Box]:
-    pen = _Pen(tile)
-    pen.block("#fcfcfc", 0, 0, 100, 100)
-    text = "the box of each object is known, so that a reading can be put to a test. " * 3
-    for row in range(7):
-        pen.text("#101010", 50, 10 + 5 * row, 3.9, text[9 * row :][:50])
-    for row in range(6):
-        pen.line("#101010", 0.4, 8, 54 + 8 * row, 92, 54 + 8 * row)
-        pen.line("#101010", 0.4, 8 + 16.8 * row, 54, 8 + 16.8 * row, 94)
-    for cell in range(25):
-        pen.text(
-            "#101010", 16.4 + 16.8 * (cell % 5), 58 + 8 * (cell // 5), 3.9, f"{cell * 3.7:.1f}"
-        )
-    return [(8, 8, 92, 42), (8, 54, 92, 94), (0, 0, 100, 100)]
-
-
-_OBJECTS: dict[str, Callable[[Image.Image], list[Box]]] = {
-    draw.__name__[1:]: draw for draw in (_face, _figure, _sign, _ball, _plate, _car, _hand, _page)
-}
+_OBJECTS = {"face": _face, "figure": _figure, "sign": _sign, "plate": _plate, "car": _car}
 
 
 @cache
-def drawing(name: str) -> Drawing:
-    """One of face, figure, sign, ball, plate, car, hand and page.
+def drawing(name: str) -> tuple[Image.Image, list[Box]]:
+    """An RGBA tile, and the boxes that a detector may find on it, in hundredths of its side.
 
-    >>> drawing("ball").boxes
-    ((0.1, 0.1, 0.9, 0.9),)
+    >>> drawing("sign")[1]
+    [(10, 2, 90, 82)]
     """
     tile = Image.new("RGBA", (_SIDE, _SIDE), (128, 128, 128, 0))
-    boxes = tuple((a / 100, b / 100, c / 100, d / 100) for a, b, c, d in _OBJECTS[name](tile))
-    return Drawing(tile.filter(ImageFilter.BoxBlur(1)), boxes)
+    boxes = _OBJECTS[name](tile)
+    return tile.filter(ImageFilter.BoxBlur(1)), boxes

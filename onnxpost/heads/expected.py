@@ -40,6 +40,14 @@ class KnownBoxes(NamedTuple):
     scores: Array | None  # None for labels, which no detector gave
     labels: Sequence[int | str] = ()
 
+    def first(self, count: int) -> "KnownBoxes":
+        scores = None if self.scores is None else self.scores[:count]
+        return KnownBoxes(self.image, self.boxes[:count], scores, self.labels[:count])
+
+    def clipped(self, pixels: Array) -> "KnownBoxes":
+        """With its boxes cut off at the edges of the photo."""
+        return self._replace(boxes=self.boxes.clip(0, pixels.shape[1::-1] * 2).astype(np.float32))
+
 
 class Expected(NamedTuple):
     """The photos that are both given and named in the file."""
@@ -57,7 +65,7 @@ def read_expected(
     if is_yolo := os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on some names
         rows = [row for file in visible_files(path, {".txt"}) for row in _yolo_rows(file, path)]
     elif (text := read_text(path)).lstrip().startswith(("[", "{")):
-        rows, is_coco = _json_rows(text, path), text.lstrip().startswith("[")
+        rows, is_coco = _read_json(text, path), text.lstrip().startswith("[")
     else:
         rows = [*_csv_rows(text, path)]
     if not any(detection for _, detection in rows):
@@ -168,9 +176,8 @@ def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
 
 def _number(text: str, marks: str, where: str) -> float:
     """`marks` are the decimal one and that for thousands."""
-    plain = re.sub(rf"(?<=\d)[\s'\u2019{marks[1]}](?=\d{{3}}(\D|$))", "", text).replace(
-        "\u2212", "-"
-    )
+    grouping = rf"(?<=\d)[\s'\u2019{marks[1]}](?=\d{{3}}(\D|$))"
+    plain = re.sub(grouping, "", text).replace("\u2212", "-")
     try:
         if marks[1] in plain or (marks[1] in text and text.lstrip("-").startswith("0")):
             raise ValueError
@@ -182,30 +189,28 @@ def _number(text: str, marks: str, where: str) -> float:
         ) from None
 
 
-def _json_rows(text: str, path: Path) -> list[_Row]:
-    rows: list[_Row] = []
+def _read_json(text: str, path: Path) -> list[_Row]:
     try:
-        data = json.loads(text)
-        for at, each in enumerate(data if isinstance(data, list) else data["images"], 1):
-            where = f"entry {at} of {path}"
-            if isinstance(data, list):
-                x, y, width, height = map(float, each["bbox"])
-                found = (x, y, x + width, y + height), each["score"], each["category_id"]
-                rows.append(
-                    (str(each.get("file_name", each["image_id"])), _detection(where, *found))
-                )
-            elif not each.get("error"):
-                own = [
-                    _detection(where, d["box"], d["score"], d["label"]) for d in each["detections"]
-                ]
-                rows += [(str(each["image"]), detection) for detection in own or [()]]
+        return [*_json_rows(json.loads(text), path)]
     except OnnxpostError:
         raise
     except KeyError as key:
         raise OnnxpostError(f"{path} lacks the key {key}: give {_FORMATS}") from None
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise OnnxpostError(f"cannot read {path} ({error}): give {_FORMATS}") from None
-    return rows
+
+
+def _json_rows(data: Any, path: Path) -> Iterator[_Row]:
+    """Of COCO's results, which are a list, or of ours."""
+    for at, each in enumerate(data if isinstance(data, list) else data["images"], 1):
+        where = f"entry {at} of {path}"
+        if isinstance(data, list):
+            x, y, width, height = map(float, each["bbox"])
+            found = (x, y, x + width, y + height), each["score"], each["category_id"]
+            yield str(each.get("file_name", each["image_id"])), _detection(where, *found)
+        elif not each.get("error"):
+            own = [_detection(where, d["box"], d["score"], d["label"]) for d in each["detections"]]
+            yield from ((str(each["image"]), detection) for detection in own or [()])
 
 
 def _yolo_rows(file: Path, folder: Path) -> Iterator[_Row]:

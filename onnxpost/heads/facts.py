@@ -3,15 +3,13 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from onnxpost.errors import shape_text
-from onnxpost.heads.pictures import ImageSize
-from onnxpost.heads.tuning import FEWEST_LAYERS, FEWEST_WEIGHTS, MOST, STANDARD_ERRORS
-from onnxpost.model.interface import class_names, metadata_literal, metadata_pair, prompt_inputs
+from onnxpost.heads.tuning import FEWEST_LAYERS, FEWEST_WEIGHTS, MOST
+from onnxpost.model.interface import class_names, metadata_pair, prompt_inputs
 from onnxpost.model.operators import CONVOLUTIONS, MOVING, QUANTISING, WEIGHTS_AT
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RuntimeRefusal
@@ -27,91 +25,70 @@ from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.text import some
 
-_AFFINE = {"BatchNormalization", "Cast", "Mul", "Add"}
+ImageSize = tuple[int, int]  # height and width
 MOST_LISTED = 12
 _LARGEST = 65_536  # of the numbers in metadata that are believed
 
 
-@dataclass(frozen=True, eq=False)
 class Output:
-    name: str
-    shape: tuple[int | None, ...]  # None where the length follows the input
-    shapes_seen: tuple[tuple[int, ...], ...]  # in each run
-    mean: float | None  # on noise; None where it only passes an input on, or is all 0
-    last_operators: frozenset[str]  # those after the last layers with weights
-    last_channels: tuple[int, ...]  # of those layers, in their order: one for each level
+    """One of the tensors that a probe watches."""
+
+    def __init__(self, probe: Probe, view: GraphView, name: str) -> None:
+        values, nodes = [sample.tensors[name] for sample in probe.samples], view.last_nodes([name])
+        self.name = name
+        self.shape = probe.shape(name)  # None where the length follows the input
+        self.shapes_seen = tuple(each.shape for each in values)  # in each run
+        sources = upstream(view.graph, [name])
+        moved = {view.source(each).op_type for each in sources} <= {*MOVING, "Constant", ""}
+        self.passes_on = moved and any(v.name in sources for v in required_inputs(view.graph))
+        self.is_telling = bool(values[0].any()) and not self.passes_on
+        self.mean = float(np.nan_to_num(values[0]).mean(dtype=float)) * self.is_telling  # on noise
+        self.last_operators = {node.op_type for node in nodes}  # after the layers with weights
 
     def __str__(self) -> str:
         return f"{self.name} {shape_text(self.shape)}"
 
 
-@dataclass(frozen=True, eq=False)
 class Facts:
-    outputs: tuple[Output, ...]
-    ordered: bool  # the user named the outputs, in the head's order
-    image_sizes: tuple[ImageSize, ...]  # in each run; empty if the model takes no image
-    batch: int  # the images in the first run
-    is_network: bool  # it takes an image, and has enough layers to find objects in it
-    # From the metadata, where it has them:
-    task: str | None
-    end_to_end: bool
-    keypoints: tuple[int, int] | None
-    stated_size: ImageSize | None
-    named_classes: int | None
-    from_ultralytics: bool
-    # From the graph:
-    marks: frozenset[str]  # its operators, and "16 bins" for a mean over so many
-    reads_text: bool
-    has_wide_first_filters: bool  # over 3×3, as ResNet's and ViT's are
-    modulus: int | None  # by which it turns a place among all scores into a label
-    input_scaling: tuple[float, float]  # the gain and the bias before the first convolution
-    filter_norm: float | None  # of a typical filter of that convolution
+    """About the tensors that `probe` watches. `ordered`: the user listed them in order."""
 
-    @property
-    def shapes(self) -> str:
-        """The outputs, as messages list them."""
-        return some(self.outputs, MOST_LISTED)
+    def __init__(self, probe: Probe, ordered: bool) -> None:
+        model, view, feeds = probe.model, GraphView(probe.model.graph), probe.samples[0].feeds
+        self.ordered = ordered
+        self.outputs = tuple(Output(probe, view, name) for name in dict.fromkeys(probe.names))
+        self.shapes = some(self.outputs, MOST_LISTED)  # as messages list them
+        # Maps with 1 or 3 channels that are merely passed on only look like an image.
+        image = None if all(output.passes_on for output in self.outputs) else probe.image
+        self.image_sizes = tuple(image.size_in(run.feeds) for run in probe.samples) if image else ()
+        self.batch = max((len(each) for each in feeds.values() if each.ndim > 1), default=1)
+        self.reads_text = any(feeds[each.name].dtype.kind == "i" for each in prompt_inputs(model))
 
+        # From the metadata, where it has them.
+        named, keypoints = max(class_names(model), default=-1) + 1, _stated_pair(model, "kpt_shape")
+        self.task = metadata_of(model).get("task")
+        self.keypoints = keypoints if keypoints and keypoints[1] in (2, 3) else None
+        self.stated_size = _stated_pair(model, "imgsz")
+        self.named_classes = named if 0 < named <= _LARGEST else None
+        self.from_ultralytics = bool(named and {"stride", "task"} & metadata_of(model).keys())
 
-def read_facts(probe: Probe, ordered: bool) -> Facts:
-    """The facts about the tensors that `probe` watches. `ordered`: the user named them."""
-    model, view = probe.model, GraphView(probe.model.graph)
-    nodes = nodes_for(model.graph, probe.names)
-    # Maps with 1 or 3 channels that are merely passed on only look like an image.
-    image = None if all(_passes_on(view, name) for name in probe.names) else probe.image
-    weights = [view.value(n.input[WEIGHTS_AT[n.op_type]]) for n in nodes if n.op_type in WEIGHTS_AT]
-    means = [each.size for each in weights if each is not None and _counts_up(each.ravel())]
-    # Convolutions that all read the image itself find no objects in it.
-    sources = {node.input[0] for node in nodes if node.op_type in WEIGHTS_AT}
-    stored = sum(math.prod(tensor.dims) for tensor in stored_tensors(model))
-    is_network = image is not None and len(sources) >= FEWEST_LAYERS and stored >= FEWEST_WEIGHTS
-    first = _first_convolution(probe) if is_network else None
-    named, keypoints = max(class_names(model), default=-1) + 1, _stated_pair(model, "kpt_shape")
-    return Facts(
-        tuple(_output(probe, view, name) for name in dict.fromkeys(probe.names)),
-        ordered,
-        image_sizes=tuple(image.size_in(each.feeds) for each in probe.samples) if image else (),
-        batch=max(
-            (len(each) for each in probe.samples[0].feeds.values() if each.ndim > 1), default=1
-        ),
-        is_network=is_network,
-        task=metadata_of(model).get("task"),
-        end_to_end=metadata_literal(model, "end2end") is True,
-        keypoints=keypoints if keypoints and keypoints[1] in (2, 3) else None,
-        stated_size=_stated_pair(model, "imgsz"),
-        named_classes=named if 0 < named <= _LARGEST else None,
-        from_ultralytics=bool(named and {"stride", "task"} & metadata_of(model).keys()),
-        marks=frozenset([*(node.op_type for node in nodes), *(f"{n} bins" for n in means)]),
-        reads_text=any(
-            probe.samples[0].feeds[v.name].dtype.kind == "i" for v in prompt_inputs(model)
-        ),
-        has_wide_first_filters=any(
-            w is not None and w.ndim == 4 and w.shape[1] == 3 < w.shape[2] for w in weights
-        ),
-        modulus=_modulus(view, probe.names),
-        input_scaling=_input_scaling(probe, view, first) if first else (1, 0),
-        filter_norm=_filter_norm(view, first) if first else None,
-    )
+        # From the graph. Convolutions that all read the image itself find no objects in it.
+        nodes = nodes_for(model.graph, probe.names)
+        layers = [node for node in nodes if node.op_type in WEIGHTS_AT]
+        is_deep = len({node.input[0] for node in layers}) >= FEWEST_LAYERS
+        stored = sum(math.prod(tensor.dims) for tensor in stored_tensors(model))
+        self.is_network = image is not None and is_deep and stored >= FEWEST_WEIGHTS
+        values = (view.value(node.input[WEIGHTS_AT[node.op_type]]) for node in layers)
+        weights = [each for each in values if each is not None]
+        means = [f"{each.size} bins" for each in weights if _counts_up(each.ravel())]
+        self.marks = {*(node.op_type for node in nodes), *means}
+        # Over 3×3, as ResNet's and ViT's are.
+        self.has_wide_first_filters = any(
+            w.ndim == 4 and w.shape[1] == 3 < w.shape[2] for w in weights
+        )
+        self.modulus = _modulus(view, probe.names)
+        first = next((n for n in layers if self.is_network and n.op_type in CONVOLUTIONS), None)
+        self.input_scaling = _input_scaling(probe, view, first) if first else (1, 0)
+        self.filter_norm = _filter_norm(view, first) if first else None
 
 
 def _counts_up(weights: Array) -> bool:
@@ -120,32 +97,13 @@ def _counts_up(weights: Array) -> bool:
     return bool(len(steps) and steps.min() > 0 and np.ptp(steps) <= 1)
 
 
-def _output(probe: Probe, view: GraphView, name: str) -> Output:
-    values, nodes = [sample.tensors[name] for sample in probe.samples], view.last_nodes([name])
-    telling = values[0].any() and not _passes_on(view, name)
-    weights = [view.value(node.input[1]) for node in nodes if node.op_type == "Conv"]
-    return Output(
-        name,
-        probe.shape(name),
-        shapes_seen=tuple(each.shape for each in values),
-        mean=float(np.nan_to_num(values[0]).mean(dtype=float)) if telling else None,
-        last_operators=frozenset(node.op_type for node in nodes),
-        last_channels=tuple(len(each) for each in weights if each is not None),
-    )
-
-
-def _passes_on(view: GraphView, name: str) -> bool:
-    sources = upstream(view.graph, [name])
-    moved = {view.source(each).op_type for each in sources} <= {*MOVING, "Constant", ""}
-    return moved and any(value.name in sources for value in required_inputs(view.graph))
-
-
 def _stated_pair(model: onnx.ModelProto, key: str) -> tuple[int, int] | None:
     pair = metadata_pair(model, key)
     return pair if pair and max(pair) <= _LARGEST else None
 
 
 def _modulus(view: GraphView, names: Sequence[str]) -> int | None:
+    """The number by which the graph turns a place among all scores into a label."""
     nodes = view.last_nodes(names)
     divisors = {node.input[1] for node in nodes if node.op_type == "Mod"}
     # Some exporters write the remainder of a place i as i - (i // n) * n.
@@ -158,53 +116,20 @@ def _modulus(view: GraphView, names: Sequence[str]) -> int | None:
     return int(numbers.pop()) if len(numbers) == 1 and min(numbers) >= 1 else None
 
 
-def _first_convolution(probe: Probe) -> onnx.NodeProto | None:
-    nodes = nodes_for(probe.model.graph, probe.names)
-    return next((node for node in nodes if node.op_type in CONVOLUTIONS), None)
-
-
-def _gain_and_bias(probe: Probe, name: str) -> tuple[Array, Array]:
-    """Of a tensor that is linear in the image. It is measured, so any operators may make it."""
-    assert probe.image is not None
-    watch = Watcher(probe.model, [name])
-    flat = [probe.feeds(np.full((*probe.image.size, 3), n, np.float32)) for n in (0, 1)]
-    at_0, at_1 = (watch(feeds)[name] for feeds in flat)
-    return at_1 - at_0, at_0
-
-
 def _input_scaling(probe: Probe, view: GraphView, first: onnx.NodeProto) -> tuple[float, float]:
+    """The gain and the bias before the `first` convolution: measured, so any operators may do."""
     name = view.origin(first.input[0], {*QUANTISING, "DynamicQuantizeLinear"})
-    if name in view.made_by:
+    if probe.image and name in view.made_by:
         with suppress(RuntimeRefusal):
-            gain, bias = _gain_and_bias(probe, name)
-            return float(gain.mean()), float(bias.mean())
+            watch = Watcher(probe.model, [name])
+            flat = [probe.feeds(np.full((*probe.image.size, 3), n, np.float32)) for n in (0, 1)]
+            at_0, at_1 = (float(watch(feeds)[name].mean(dtype=float)) for feeds in flat)
+            return at_1 - at_0, at_0
     return 1, 0
 
 
-@np.errstate(all="ignore")
-def trained_on_0_to_1(probe: Probe) -> bool:
-    """Whether the first convolution's biases show that the inputs were not centred on 0.
-
-    Batch normalisation takes each filter's gain times the mean input off its bias. So a line
-    through the gains and the biases gives that mean, with an error.
-    """
-    convolution, view = _first_convolution(probe), GraphView(probe.model.graph)
-    if convolution is None or convolution.op_type == "QLinearConv":  # whose results are clipped
-        return False
-    name = convolution.output[0]
-    while len(users := view.readers(name)) == 1 and users[0].op_type in _AFFINE:
-        name = users[0].output[0]
-    with suppress(RuntimeRefusal):
-        maps = (each[0].reshape(each.shape[1], -1) for each in _gain_and_bias(probe, name))
-        gains, biases = (np.median(each, 1).astype(float) for each in maps)
-        mean = -(gains @ biases) / (gains @ gains)
-        error = np.sqrt(np.mean((biases + mean * gains) ** 2) / (gains @ gains))
-        return bool(STANDARD_ERRORS * error < mean < 1)
-    return False
-
-
 def _filter_norm(view: GraphView, convolution: onnx.NodeProto) -> float | None:
-    """With any batch normalisation folded in. Training scales it to suit the range of the input."""
+    """Of a typical filter, with any batch normalisation. Training suits it to the input's range."""
     weights = view.value(convolution.input[1], ())
     if weights is None or convolution.op_type != "Conv":
         return None

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from onnxpost.heads import parts
-from onnxpost.heads.parts import Part, keypoint_coding, tensors, with_priors
+from onnxpost.heads.parts import MEDIAPIPE, Part, keypoint_coding, tensors, with_priors
 from onnxpost.spec.head import Head
 
 IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # RGB
@@ -33,6 +33,7 @@ _PADDED_IMAGENET = _IMAGENET | {"fit": "corner", "fill": "mean"}
 _SIGNED = _image("stretch", 127.5, 127.5)
 _BGR_0_TO_1 = _image("stretch", 0, 255, "bgr")
 _LOGITS: Part = {"activation": "sigmoid"}
+_SOFTMAX: Part = {"activation": "softmax"}
 _BACKGROUND: Part = {"background": "first"}
 
 _YOLOV8: Part = {"box": "cxcywh", "priors": parts.CENTRED}
@@ -56,9 +57,8 @@ _PICODET = parts.BINS | _defaults(0.4, 0.5, _IMAGENET)
 _PICODET_CUT = _PICODET | _LOGITS | {"square_root": True, "bins": 8}
 _BGR_IMAGENET = _image("letterbox", IMAGENET_MEAN[::-1], IMAGENET_STD[::-1], "bgr")
 _NANODET = parts.BINS | {"clip": True} | _defaults(0.35, 0.6, _BGR_IMAGENET)
-_NANODET_PLUS: Part = (
-    _NANODET | {"priors": {}} | _defaults(0.35, 0.6, _BGR_IMAGENET | {"fit": "stretch"})
-)
+_NANODET_PLUS: Part = _NANODET | {"priors": {}}
+_NANODET_PLUS |= _defaults(0.35, 0.6, _BGR_IMAGENET | {"fit": "stretch"})
 
 _RTMDET = parts.RTMDET | _LOGITS
 _RTMDET |= _defaults(0.3, 0.65, _BGR_IMAGENET | {"fit": "corner", "fill": 114})
@@ -76,12 +76,12 @@ _BLAZEFACE = _LOGITS | _defaults(0.5, 0.3, _SIGNED | {"fit": "letterbox"})
 _CENTERFACE = with_priors(parts.YOLOX, offset=0.5) | keypoint_coding("box", "box")
 _CENTERFACE |= {"y_first": True} | _defaults(0.35, 0.3, _image("corner", 0, 1))
 
-_SOFTMAX = _BACKGROUND | {"activation": "softmax", "max_growth": 62.5}
+_SSD_CODING = _BACKGROUND | _SOFTMAX | {"max_growth": 62.5}
 _VGG = _image("stretch", CAFFE_MEAN[::-1], 1)
-_SSD = parts.SSD | _SOFTMAX | _torchvision(0.01, 0.45, _VGG, 200, 400, "class")
-_SSDLITE = parts.SSDLITE | _SOFTMAX | _torchvision(0.001, 0.55, _SIGNED, 300, 300, "class")
+_SSD = parts.SSD | _SSD_CODING | _torchvision(0.01, 0.45, _VGG, 200, 400, "class")
+_SSDLITE = parts.SSDLITE | _SSD_CODING | _torchvision(0.001, 0.55, _SIGNED, 300, 300, "class")
 _TENSORFLOW = _BACKGROUND | _defaults(0.3, 0.6, _SIGNED)
-_EFFICIENTDET = parts.efficientdet(4) | _defaults(0.3, 0.5, _PADDED_IMAGENET)
+_EFFICIENTDET = parts.EFFICIENTDET | _defaults(0.3, 0.5, _PADDED_IMAGENET)
 _RETINANET = parts.RETINANET | _LOGITS | {"max_growth": 62.5}
 _RETINANET |= _torchvision(0.05, 0.5, _PADDED_IMAGENET, 300, 1000, "level")
 _FCOS = parts.FCOS | _LOGITS | {"square_root": True}
@@ -137,9 +137,7 @@ _FORMS = [
     _form("yolov6", _YOLOV5, "BNC", "box unused classes", priors=parts.CENTRED),
     _form("yolov2", _YOLOV2, "BCHW", "box objectness classes"),
     _form("yolofastestv2", _FASTESTV2, "BHWC", "box objectness classes"),
-    _form(
-        "yolofastestv2", _FASTESTV2, "BCHW", "box", "objectness", "classes", activation="softmax"
-    ),
+    _form("yolofastestv2", _FASTESTV2 | _SOFTMAX, "BCHW", "box", "objectness", "classes"),
     _form("fastestdet", _FASTESTDET, "BCHW", "objectness box classes"),
     _form("yolox", _YOLOX, "BNC", "box objectness classes"),
     _form("yolox-decoded", _YOLOX, "BNC", "box objectness classes", box="cxcywh"),
@@ -164,12 +162,7 @@ _FORMS = [
     _form("yunet", _YUNET, "BNC", "classes", "objectness", "box", "keypoints"),
     _form("yunet-2021", _YUNET_2021, "NC", "box keypoints", "classes", "iou"),
     _form("yunet-2021", _YUNET_2021, "NC", "box keypoints", "classes", "iou", activation="softmax"),
-    *(
-        _form(
-            "blazeface", _BLAZEFACE | parts.mediapipe(*per_cell), "BNC", "classes", "box keypoints"
-        )
-        for per_cell in ((2, 6), (1,), (2, 2, 6))
-    ),
+    *(_form("blazeface", _BLAZEFACE | box, "BNC", "classes", "box keypoints") for box in MEDIAPIPE),
     _form("centerface", _CENTERFACE, "BCHW", "classes", "size", "position", "keypoints"),
     _form("ssd", _SSD, "BNC", "classes", "box"),
     _form("ssdlite", _SSDLITE, "BNC", "classes", "box"),
@@ -192,12 +185,8 @@ _FORMS = [
 # What `auto` starts from.
 RECOGNISABLE = [Head.parse(form) for form in _FORMS]
 # With these names, the user vouches for the anchors.
-_PRESETS = [
-    Head.parse(form)
-    for name in ("yolov5", "yolov7")
-    for form in _yolov5_maps(f"{name}-stock", parts.YOLO_ANCHORS[name])
-]
-
+_STOCK = [_yolov5_maps(f"{name}-stock", parts.YOLO_ANCHORS[name]) for name in ("yolov5", "yolov7")]
+_PRESETS = [Head.parse(form) for forms in _STOCK for form in forms]
 # The usual form of each name.
 HEADS: dict[str, Head] = {}
 for _head in RECOGNISABLE + _PRESETS:
@@ -226,20 +215,17 @@ class Traits(NamedTuple):
 
 
 _BY_ANCHORS_ALONE = Traits(marks=frozenset())
-_DFL = Traits(bins=(1, 16))
 _YOLO = Traits(may_be_normalised=True)
+_YOLOV7 = Traits(may_skip_single_class=True)
 _TRANSFORMER = Traits(is_lookalike=True, marks=frozenset({"MatMul"}))
 _QUERY_FAMILY = _TRANSFORMER._replace(borrowed_scaling={"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
 TRAITS = {name: _YOLO for name in HEADS if name.startswith("yolo")} | {
     "boxes": Traits(takes_any_values=True),
     "yolov8": _YOLO._replace(marks=frozenset({"16 bins"})),
     "yolov8-corners": _YOLO._replace(is_lookalike=True),
-    "yolov8-cut": _DFL,
-    "yolov8-cut-sigmoid": _DFL,
+    **dict.fromkeys(["yolov8-cut", "yolov8-cut-sigmoid"], Traits(bins=(1, 16))),
     "yolov5": _YOLO._replace(marks=frozenset({"Pow"}), may_skip_single_class=True),
-    **dict.fromkeys(
-        ["yolov5-raw", "yolov5-stock", "yolov7-stock"], Traits(may_skip_single_class=True)
-    ),
+    **dict.fromkeys(["yolov5-raw", "yolov5-stock", "yolov7-stock"], _YOLOV7),
     "yolov6": _YOLO._replace(is_lookalike=True, has_objectness_of_1=True),
     "yolox-decoded": _YOLO._replace(is_lookalike=True, marks=frozenset({"Exp"})),
     "picodet": Traits(levels=(4,), bins=(8,)),
@@ -277,9 +263,6 @@ def family(name: str) -> list[Head]:
     >>> [head.name for head in family("ultraface")]
     ['ultraface', 'ultraface-raw']
     """
-    return [head for head in _PRESETS if head.name == name] + [
-        head
-        for stem in RELATIVES.get(name, (name,))
-        for head in RECOGNISABLE
-        if f"{head.name}-".startswith(f"{stem}-")
-    ]
+    stems = [f"{stem}-" for stem in RELATIVES.get(name, (name,))]
+    variants = [head for stem in stems for head in RECOGNISABLE if f"{head.name}-".startswith(stem)]
+    return [head for head in _PRESETS if head.name == name] + variants

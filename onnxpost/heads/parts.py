@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 Part = dict[str, Any]
 Sizes = list[list[tuple[float, float]]]
+_EITHER = (False, True)
 
 
 def tensors(axes: str, *columns: str) -> Part:
@@ -40,27 +41,26 @@ def _ssd_sizes(scales: Sequence[float], ratios: Sequence[Sequence[int]]) -> Size
 
 def _tensorflow_ssd_sizes() -> Sizes:
     scales = (0.35, 0.5, 0.65, 0.8, 0.95, 1)
-    return [[(0.1, 0.1), _oblong(0.2, 2), _oblong(0.2, 0.5)]] + [
-        [
-            *(_oblong(scale, r) for r in (1, 2, 0.5, 3, 1 / 3)),
-            _oblong((scale * following) ** 0.5, 1),
-        ]
-        for scale, following in pairwise(scales)
-    ]
+    levels = [[(0.1, 0.1), _oblong(0.2, 2), _oblong(0.2, 0.5)]]
+    for scale, following in pairwise(scales):
+        oblongs = [_oblong(scale, ratio) for ratio in (1, 2, 0.5, 3, 1 / 3)]
+        levels.append([*oblongs, _oblong((scale * following) ** 0.5, 1)])
+    return levels
 
 
 def _retinanet_sizes(base: int) -> list[tuple[float, float]]:
     """Three ratios of three sides, with corners on whole pixels."""
     sides = [int(base * 2 ** (third / 3)) for third in range(3)]
-    return [
-        (2 * round(side / math.sqrt(ratio) / 2), 2 * round(side * math.sqrt(ratio) / 2))
-        for ratio in (0.5, 1, 2)
-        for side in sides
-    ]
+    shapes = (_oblong(side, ratio) for ratio in (2, 1, 0.5) for side in sides)
+    return [(2 * round(width / 2), 2 * round(height / 2)) for width, height in shapes]
 
 
-def _efficientdet_sizes(base: int) -> list[tuple[float, float]]:
-    return [_oblong(base * 2 ** (third / 3), ratio) for third in range(3) for ratio in (1, 2, 0.5)]
+def _efficientdet(scale: int) -> Part:
+    """Nine priors a cell, the smallest `scale` strides wide."""
+    shapes = [(scale * 2 ** (third / 3), ratio) for third in range(3) for ratio in (1, 2, 0.5)]
+    sizes = [[_oblong(side * stride, ratio) for side, ratio in shapes] for stride in _PYRAMID]
+    priors = CENTRED | {"strides": _PYRAMID, "sizes": sizes, "step": "spread"}
+    return {"box": "deltas", "y_first": True, "priors": priors}
 
 
 def _dense(count: int) -> list[tuple[float, float]]:
@@ -108,68 +108,45 @@ YOLO_ANCHORS = {
     "yolov2-coco": _pairs("18.33,21.68 59.98,66 106.83,175.18 252.25,112.89 312.66,293.38"),
 }
 
+# Stock sizes for deltas: RetinaFace's, and those of its forks for number plates and small faces.
+FACE_SIZES = [
+    _squares((16, 32), (64, 128), (256, 512)),
+    _squares((24, 48), (96, 192), (384, 768)),
+    _squares((10, 20), (32, 64), (128, 256)),
+]
+
 _PYRAMID = (8, 16, 32, 64, 128)
-ULTRAFACE = with_priors(
-    VARIANCES,
-    strides=(8, 16, 32, 64),
-    sizes=_squares((10, 16, 24), (32, 48), (64, 96), (128, 192, 256)),
-    step="spread",
-    clamp=True,
-)
-RETINAFACE = with_priors(
-    VARIANCES, strides=(8, 16, 32), sizes=_squares((16, 32), (64, 128), (256, 512))
-)
+RETINAFACE = with_priors(VARIANCES, strides=(8, 16, 32), sizes=FACE_SIZES[0])
 # RetinaFace's slim networks and the first YuNet have UltraFace's sizes on whole strides.
-SLIM_FACE = with_priors(ULTRAFACE, step="stride", clamp=False)
+_SLIM_SIZES = _squares((10, 16, 24), (32, 48), (64, 96), (128, 192, 256))
+SLIM_FACE = with_priors(VARIANCES, strides=(8, 16, 32, 64), sizes=_SLIM_SIZES)
+ULTRAFACE = with_priors(SLIM_FACE, step="spread", clamp=True)
 FACEBOXES = with_priors(
     VARIANCES,
     strides=(32, 64, 128),
     sizes=_squares([32] * 16 + [64] * 4 + [128], [256], [512]),
     offsets=[[*_dense(4), *_dense(2), (0.5, 0.5)], [(0.5, 0.5)], [(0.5, 0.5)]],
 )
-SSD = with_priors(
-    VARIANCES,
-    strides=(8, 16, 32, 64, 100, 300),
-    sizes=_ssd_sizes(
-        (0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05), ([2], [2, 3], [2, 3], [2, 3], [2], [2])
-    ),
-    relative=True,
-)
-SSDLITE = with_priors(
-    SSD,
-    strides=(16, 32, 64, 128, 256, 512),
-    sizes=_ssd_sizes((0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1), [[2, 3]] * 6),
-    step="spread",
-)
+_SSD_RATIOS = ([2], [2, 3], [2, 3], [2, 3], [2], [2])
+_SSD_SIZES = _ssd_sizes((0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05), _SSD_RATIOS)
+SSD = with_priors(VARIANCES, strides=(8, 16, 32, 64, 100, 300), sizes=_SSD_SIZES, relative=True)
+_LITE_SIZES = _ssd_sizes((0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1), [[2, 3]] * 6)
+SSDLITE = with_priors(SSD, strides=(16, 32, 64, 128, 256, 512), sizes=_LITE_SIZES, step="spread")
 TENSORFLOW_SSD = with_priors(SSDLITE, sizes=_tensorflow_ssd_sizes()) | {"y_first": True}
 FCOS: Part = {"box": "distances", "priors": {"strides": _PYRAMID, "step": "spread-floor"}}
 RETINANET = with_priors(FCOS, sizes=[_retinanet_sizes(4 * s) for s in _PYRAMID]) | {"box": "deltas"}
-
-
 _FPN_SIZES = [
     [_oblong(4 * stride * scale, ratio) for ratio in (1, 2, 0.5) for scale in (1, 2**0.5)]
     for stride in _PYRAMID
 ]
 TENSORFLOW_FPN = with_priors(VARIANCES, strides=_PYRAMID, sizes=_FPN_SIZES) | {"y_first": True}
-
-
-def efficientdet(scale: int) -> Part:
-    """Nine priors a cell, the smallest `scale` strides wide."""
-    sizes = [_efficientdet_sizes(scale * stride) for stride in _PYRAMID]
-    priors = CENTRED | {"strides": _PYRAMID, "sizes": sizes, "step": "spread"}
-    return {"box": "deltas", "y_first": True, "priors": priors}
-
-
-def mediapipe(*per_cell: int) -> Part:
-    """Offsets and sizes in pixels, for so many priors in a cell of each level."""
-    priors = CENTRED | {"sizes": [[(1, 1)] * count for count in per_cell]}
-    return {"box": "custom", "coding": {"size": "linear"}, "priors": priors}
-
-
-def for_priors(per_cell: Sequence[int]) -> list[Part]:
-    """The codings that are used with so many priors in a cell of each level."""
-    in_pixels = mediapipe(*per_cell)
-    return [in_pixels, VARIANCES | {"priors": in_pixels["priors"]}]
+EFFICIENTDET = _efficientdet(4)
+# Offsets and sizes in pixels, for so many priors in a cell of each level.
+_IN_PIXELS: Part = {"box": "custom", "coding": {"size": "linear"}, "priors": CENTRED}
+MEDIAPIPE = [
+    with_priors(_IN_PIXELS, sizes=[[(1, 1)] * count for count in per_cell])
+    for per_cell in ((2, 6), (1,), (2, 2, 6))
+]
 
 
 def _on_any_grid(box: Part, *per_cell: int) -> list[Part]:
@@ -181,44 +158,31 @@ def _on_any_grid(box: Part, *per_cell: int) -> list[Part]:
     ]
 
 
-PLAIN_BOXES: list[Part] = [
-    {"box": box, "normalised": normalised, "y_first": y_first}
-    for box in ("xyxy", "cxcywh", "xywh")
-    for normalised in (False, True)
-    for y_first in (False, True)
-]
-# These need sizes, which no raw export holds: those of a stock set, or fitted ones.
-ANCHORED_BOXES = [
-    *_on_any_grid(YOLOV5, 1, 2, 3, 4),
-    *_on_any_grid(YOLOV3, 3, 5),
-    *_on_any_grid(VARIANCES, 1, 2, 3, 4, 6),
-    *_on_any_grid(with_priors(VARIANCES, step="spread"), 2, 3, 4, 6),
-]
-STOCK_ANCHORS = [
+BOXES: list[Part] = [
     *(
-        with_priors(box, sizes=sizes, order=order)
-        for sizes in YOLO_ANCHORS.values()
-        for box in (YOLOV5, YOLOV3)
-        for order in ("prior", "cell")
+        {"box": box, "normalised": normalised, "y_first": y_first}
+        for box, normalised, y_first in product(("xyxy", "cxcywh", "xywh"), _EITHER, _EITHER)
     ),
-    RETINAFACE,
-    with_priors(RETINAFACE, sizes=_squares((24, 48), (96, 192), (384, 768))),  # for number plates
-    with_priors(RETINAFACE, sizes=_squares((10, 20), (32, 64), (128, 256))),
-]
-CODED_BOXES = [
     *_on_any_grid(BINS, 1),
     *_on_any_grid(DISTANCES, 1, 2),
     *_on_any_grid(YOLOX, 1),
     *_on_any_grid(YOLOX | {"y_first": True}, 1),
-    *(with_priors(RTMDET, offset=offset) for offset in (0, 0.5)),
-    # CenterNet's centres and sizes, in cells.
-    {"box": "custom", "coding": {"size": "linear"}, "priors": {}},
-    *(mediapipe(*per_cell) for per_cell in ((2, 6), (2, 2, 6), (1,))),
-    *(efficientdet(scale) | {"y_first": y_first} for scale in (4, 3) for y_first in (True, False)),
-    *(box | {"y_first": y_first} for box in (SSDLITE, TENSORFLOW_SSD) for y_first in (False, True)),
+    *_on_any_grid(RTMDET, 1),
+    {"box": "custom", "coding": {"size": "linear"}, "priors": {}},  # CenterNet's, in cells
+    *MEDIAPIPE,
+    *(
+        box | {"y_first": y_first}
+        for box, y_first in product(
+            (EFFICIENTDET, _efficientdet(3), SSDLITE, TENSORFLOW_SSD), _EITHER
+        )
+    ),
     with_priors(SLIM_FACE, sides="pooled"),
-    *(FASTESTDET, ULTRAFACE, SLIM_FACE, FACEBOXES, SSD, FCOS, RETINANET),
-    *STOCK_ANCHORS,
+    *(FASTESTDET, ULTRAFACE, SLIM_FACE, FACEBOXES, SSD, FCOS, RETINANET, RETINAFACE),
+    # These need sizes, which no raw export holds: those of a stock set, or fitted ones.
+    *_on_any_grid(YOLOV5, 1, 2, 3, 4),
+    *_on_any_grid(YOLOV3, 3, 5),
+    *_on_any_grid(VARIANCES, 1, 2, 3, 4, 6),
+    *_on_any_grid(with_priors(VARIANCES, step="spread"), 2, 3, 4, 6),
 ]
 
 # The columns of each output, in orders that no built-in family has.
@@ -238,11 +202,10 @@ OTHER_COLUMNS = [
     ("box", "classes", "centreness", "keypoints"),
 ]
 
-SCORES: list[Part] = [
+SCORES: list[Part] = [{"activation": "none"}, {"activation": "sigmoid"}]
+SCORES_OF_SEVERAL: list[Part] = [{"activation": "softmax"}] + [
     {"activation": activation, "background": background}
-    for activation in ("none", "sigmoid", "softmax")
-    for background in ("none", "first", "last")
-    if activation != "sigmoid" or background == "none"
+    for activation, background in product(("none", "softmax"), ("first", "last"))
 ]
 
 

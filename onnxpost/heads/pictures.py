@@ -11,27 +11,24 @@ from PIL import Image, ImageOps
 
 from onnxpost.heads.drawings import drawing
 from onnxpost.heads.expected import KnownBoxes
-from onnxpost.heads.reproduction import clipped
+from onnxpost.heads.facts import ImageSize
 from onnxpost.heads.tuning import MANY_ROWS, MOST_PHOTOS, NEAR
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image, readable_images
 
 T = TypeVar("T")
-ImageSize = tuple[int, int]  # height and width
 
 # The objects of each picture fill a square grid, row by row. The first pictures tell the most.
 _GRIDS = (
     "face figure sign car",
-    "ball face hand plate figure page face sign car",
-    "hand plate face ball",
+    "sign face figure plate figure car face sign car",
+    "figure plate face face",
+    "face plate car figure sign car face plate " * 2,
     "face",
-    "figure page car hand",
-    "face plate ball figure sign car face hand " * 2,
     "figure",
-    "face figure plate ball car " * 5,
+    "face figure plate sign car " * 5,
 )
 DRAWN_PICTURES = len(_GRIDS)
-_GREY = (114, 114, 114)
 
 
 class View(NamedTuple):
@@ -49,6 +46,10 @@ class Picture:
     objects: Array  # [n, 4]: the known boxes, which a detector of other things need not find
     # Of a photo as the user has it, whose objects are to be found. Others have the input's size.
     known: KnownBoxes | None = None
+    pixel: float = 1  # the side of a pixel of the detector's input, or of its own if that is larger
+
+
+Pictures = tuple[Picture, ...]
 
 
 @lru_cache(2 * DRAWN_PICTURES)
@@ -72,7 +73,7 @@ def drawn_picture(index: int, size: ImageSize) -> Picture:
         view = View(name, np.r_[corner, corner + side], bool((index + at // 4) % 2))
         tile = (ImageOps.mirror(tile) if view.mirrored else tile).resize((side, side))
         canvas.paste(tile, tuple(corner.tolist()), tile)
-        placed = np.array(boxes)
+        placed = np.array(boxes) / 100
         if view.mirrored:
             placed[:, [0, 2]] = 1 - placed[:, [2, 0]]
         views.append(view)
@@ -87,63 +88,56 @@ def _evenly(items: Sequence[T]) -> list[T]:
     return [items[round(at)] for at in places]
 
 
-def known_pictures(photos: Sequence[KnownBoxes]) -> tuple[Picture, ...]:
+def known_pictures(photos: Sequence[KnownBoxes], size: ImageSize) -> Pictures:
     """At most `MOST_PHOTOS`. The first have the most boxes and are not square, so tell the most."""
     pictures = []
     for index, photo in enumerate(_evenly([each for each in photos if len(each.boxes)])):
         pixels = read_image(photo.image)
         view = View(f"photo {index}", np.r_[0, 0, pixels.shape[1::-1]], False)
-        known = clipped(photo, pixels.shape)
+        known = photo.clipped(pixels)
         sought = known.boxes if known.scores is None else known.boxes[:MANY_ROWS]
-        pictures.append(Picture(pixels, (view,), sought, known))
+        pictures.append(
+            Picture(pixels, (view,), sought, known, max(max(pixels.shape) / max(size), 1))
+        )
     return tuple(sorted(pictures, key=lambda p: (len({*p.pixels.shape[:2]}) == 1, -len(p.objects))))
 
 
-def zoomed_pictures(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
+def zoomed_pictures(pictures: Pictures) -> Pictures:
     """Each photo about its largest known box, which is small in some and fills others."""
     zoomed: list[Picture] = []
     for picture, share in zip(cycle(pictures), np.geomspace(NEAR / 2, 1 - NEAR, MOST_PHOTOS)):
         boxes, size = picture.objects, np.array(picture.pixels.shape[1::-1])
         start, end = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1).argmax()].reshape(2, 2)
-        step = max(((end - start) / size).max(), 1 / size.max()) / share
-        corner = (start + end - size * step) / 2
-        window = (*corner, *(corner + size * step))
-        image = Image.fromarray(picture.pixels).transform(
-            (*size,), Image.Transform.EXTENT, window, Image.Resampling.BILINEAR, fillcolor=_GREY
-        )
+        scale = share / max(((end - start) / size).max(), 1 / size.max())
+        corner = (size - (start + end) * scale) / 2
+        pixels = _placed(picture.pixels, size, corner, scale)
         # A box that the photo's own edge cuts says nothing of a size.
         whole = boxes[((boxes > 1) & (boxes < np.tile(size, 2) - 1)).all(1)]
-        moved = KnownBoxes(image, (whole - np.tile(corner, 2)) / step, None)
-        known = clipped(moved, picture.pixels.shape)
+        known = KnownBoxes(pixels, whole * scale + np.tile(corner, 2), None).clipped(pixels)
         view = picture.views[0]._replace(subject=f"zoomed {len(zoomed)}")
-        zoomed.append(Picture(np.asarray(image), (view,), known.boxes, known))
+        zoomed.append(Picture(pixels, (view,), known.boxes, known))
     return tuple(zoomed)
 
 
-def photo_pictures(
-    images: ImageSource | Iterable[ImageSource], size: ImageSize
-) -> tuple[Picture, ...]:
-    """At most `MOST_PHOTOS`, each twice: as large as fits, then mirrored, smaller and elsewhere.
+def photo_pictures(images: ImageSource | Iterable[ImageSource], size: ImageSize) -> Pictures:
+    """At most `MOST_PHOTOS`, each twice: as large as fits, then mirrored, smaller and elsewhere."""
+    sources, pictures = _evenly([each.source for each in named_images(images)]), []
+    for index, (_, photo) in enumerate(readable_images(sources)):
+        rng, room, shape = np.random.default_rng(index), np.array(size[::-1]), photo.shape[1::-1]
+        for mirrored in (False, True):
+            share, place = (rng.uniform(0.6, 0.85), rng.random(2)) if mirrored else (1, 0.5)
+            scale = (room / shape).min() * share
+            corner = (room - np.multiply(shape, scale)) * place
+            view = View(
+                f"photo {index}", np.r_[corner, corner + np.multiply(shape, scale)], mirrored
+            )
+            pixels = _placed(photo[:, ::-1] if mirrored else photo, room, corner, scale)
+            pictures.append(Picture(pixels, (view,), np.zeros((0, 4))))
+    return tuple(pictures)
 
-    >>> first, second = photo_pictures(np.zeros((50, 100, 3), np.uint8), (100, 100))
-    >>> first.views[0].region.tolist(), second.views[0].mirrored
-    ([0, 25, 100, 75], True)
-    """
-    sources = _evenly([each.source for each in named_images(images)])
-    return tuple(
-        _photo_picture(photo, index, size, mirrored)
-        for index, (_, photo) in enumerate(readable_images(sources))
-        for mirrored in (False, True)
-    )
 
-
-def _photo_picture(photo: Pixels, index: int, size: ImageSize, mirrored: bool) -> Picture:
-    rng, room, shape = np.random.default_rng(index), np.array(size[::-1]), photo.shape[1::-1]
-    scale, place = (rng.uniform(0.6, 0.85), rng.random(2)) if mirrored else (1, 0.5)
-    fitted = (np.array(shape) * (room / shape).min() * scale).round().clip(1).astype(int)
-    corner = ((room - fitted) * place).astype(int)
-    image = Image.fromarray(photo).resize(tuple(fitted), Image.Resampling.BILINEAR)
-    canvas = Image.new("RGB", size[::-1], _GREY)
-    canvas.paste(ImageOps.mirror(image) if mirrored else image, tuple(corner.tolist()))
-    view = View(f"photo {index}", np.r_[corner, corner + fitted], mirrored)
-    return Picture(np.asarray(canvas), (view,), np.zeros((0, 4)))
+def _placed(photo: Pixels, size: Array, corner: Array, scale: float) -> Pixels:
+    """The photo on a grey ground of this width and height, scaled, with its corner at (x, y)."""
+    window, smooth = np.r_[-corner, size - corner] / scale, Image.Resampling.BILINEAR
+    image, extent = Image.fromarray(photo), Image.Transform.EXTENT
+    return np.asarray(image.transform((*size,), extent, window, smooth, fillcolor=(114,) * 3))

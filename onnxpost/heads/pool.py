@@ -1,154 +1,140 @@
 """Hypotheses, the one score that ranks them, and the one rule by which one beats another."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxpost.heads import checks
-from onnxpost.heads.anchors import fired, with_fitted_sizes
-from onnxpost.heads.checks import DOUBT, FATAL, Objection
-from onnxpost.heads.experiment import DetectorRun, Experiment
-from onnxpost.heads.measurement import Measurement, TopRows, estimate, measure
-from onnxpost.heads.pictures import Picture, zoomed_pictures
+from onnxpost.heads.enumeration import with_stock_sizes
+from onnxpost.heads.experiment import Experiment
+from onnxpost.heads.measurement import NOTHING, Measurement, TopRows
+from onnxpost.heads.parts import KEYPOINT_CODINGS
+from onnxpost.heads.pictures import Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
-from onnxpost.heads.tuning import DISCOUNT, FINALISTS, MARGIN, STANDARD_ERRORS, WIDE_MARGIN
-from onnxpost.model.runtime import RunFailure
+from onnxpost.heads.solving import with_fitted_sizes
+from onnxpost.heads.tuning import (
+    CLOSE,
+    DISCOUNT,
+    ENOUGH,
+    EXACT,
+    FLOOR,
+    GOOD,
+    MARGIN,
+    NEAR,
+    STANDARD_ERRORS,
+    WIDE_MARGIN,
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Hypothesis:
-    """A reading and a preparation, with all that is known for and against them."""
-
+class Hypothesis(NamedTuple):
     reading: Reading
     preparation: Preparation
-    objections: tuple[Objection, ...] = ()
-    measurement: Measurement = field(default_factory=Measurement)
-
-    @cached_property
-    def cost(self) -> float:
-        return self.reading.cost + sum(each.cost for each in self.objections)
-
-    @cached_property
-    def score(self) -> float:
-        return float(self.measurement.likelihood * DISCOUNT**self.cost)
+    found: Measurement
 
     @property
-    def is_stated(self) -> bool:
-        """Whether the file settles it, with decoded boxes and the classes that it names."""
-        return self.cost < 1 and self.reading.has_named_classes and not self.reading.head.coded
+    def score(self) -> float:
+        return float(self.found.likelihood * DISCOUNT**self.reading.cost)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing but rounding sets it apart from the known boxes."""
+        return self.found.agreement > 1 - EXACT
 
     @property
     def finds_nonsense(self) -> bool:
-        """Fine-tuned detectors imagine things in drawings. That is no fault of boxes that are known
-        to be decoded: by the file, or since the checks found each at its anchor.
+        """Whether it finds much that agrees with nothing. Fine-tuned detectors imagine things in
+        drawings, so that is no fault of boxes that the file or the checks show to be decoded.
         """
-        head = self.reading.head
-        is_at_anchors = head.priors and not (head.coded or self.objections)
-        return self.measurement.is_nonsense and not (self.is_stated or is_at_anchors)
-
-    @property
-    def is_opposed(self) -> bool:
-        """Whether there is more against it than a doubt."""
-        return any(each.cost > DOUBT for each in self.objections)
+        reading, head = self.reading, self.reading.head
+        is_at_anchors = head.priors and not (head.coded or reading.objections)
+        is_far = self.found.confident >= 2 * ENOUGH and self.found.agreement < 1 - FLOOR
+        return is_far and not (reading.is_stated or is_at_anchors)
 
 
 class Pool:
-    """Hypotheses that are measured on the same pictures. Without any, values on noise decide."""
+    """Hypotheses that are measured on the same pictures. Without any, their costs decide."""
 
-    def __init__(self, experiment: Experiment, pictures: Sequence[Picture] = ()) -> None:
-        self.experiment, self.pictures = experiment, tuple(pictures)
+    def __init__(self, experiment: Experiment, pictures: Pictures = ()) -> None:
+        self.experiment, self.pictures = experiment, pictures
         self.members: list[Hypothesis] = []
+        self._added = set[tuple[Reading, Preparation]]()
         known = pictures[0].known if pictures else None
         self.has_known_boxes = known is not None
         self.has_expected = known is not None and known.scores is not None
 
+    @property
+    def best(self) -> Hypothesis:
+        return max(self.members, key=lambda each: each.score)
+
     def ranking(self) -> list[Hypothesis]:
-        return sorted(self.members, key=lambda each: -each.score)
+        return sorted(dict.fromkeys(self.members), key=lambda each: -each.score)
 
     def beats(self, a: Hypothesis, b: Hypothesis) -> bool:
         """By a margin. Between two preparations, that must also be more than the noise."""
         if a.preparation == b.preparation:
             return a.score > MARGIN * b.score
-        ours, theirs = np.broadcast_arrays(a.measurement.gains, b.measurement.gains)
+        ours, theirs = np.broadcast_arrays(a.found.gains, b.found.gains)
         noise = np.std(ours - theirs) / max(len(ours) - 1, 1) ** 0.5
         margin = MARGIN if self.has_known_boxes else WIDE_MARGIN
         ahead = ours.mean() > max(margin * theirs.mean(), theirs.mean() + STANDARD_ERRORS * noise)
-        return bool(ahead and a.measurement.is_confirmed)
+        return bool(ahead and a.found.is_confirmed)
 
-    def first_run(self, preparation: Preparation) -> DetectorRun:
-        experiment = self.experiment
-        return experiment.run(self.pictures[0], preparation) if self.pictures else experiment.noise
+    def settles(self, best: Hypothesis) -> bool:
+        """Whether no other reading need be tried."""
+        reading, found = best.reading, best.found
+        if self.has_expected:
+            return found.agreement > 1 - CLOSE
+        is_good = found.is_confirmed and found.agreement > GOOD and found.keypoint_error < NEAR
+        is_usual = reading.cost <= 1 + reading.has_open_sizes and not reading.objections
+        return (is_good and is_usual) or (reading.is_stated and not self.has_known_boxes)
 
-    def tolerates(self, objections: Iterable[Objection]) -> bool:
-        """In a reading that is put together from parts. Known boxes can overrule a doubt."""
-        return all(self.has_known_boxes and each.cost <= DOUBT for each in objections)
+    def rows(self, reading: Reading, preparation: Preparation) -> TopRows:
+        return self.experiment.top_rows(reading, preparation, self.pictures)
 
-    def add(self, readings: Iterable[Reading], preparation: Preparation) -> list[Hypothesis]:
-        """Those that the values allow. Only families get the benefit of the doubt."""
-        run, allowed = self.first_run(preparation), []
-        for reading in readings:
-            objections = run.against_scores(reading)
-            if all(each.cost < FATAL for each in objections):
-                objections = [*objections, *run.against_boxes(reading)]
-            if reading.family or self.tolerates(objections):
-                allowed.append(Hypothesis(reading, preparation, (*objections,)))
-        added = []
-        for each in self._shortlist(allowed):
-            objections = [*dict.fromkeys([*each.objections, *checks.against_facts(each.reading)])]
-            if all(objection.cost < FATAL for objection in objections):
-                reading = each.reading.scored_as_usual()
-                added.append(self.put(Hypothesis(reading, preparation, (*objections,))))
-        return added
-
-    def _shortlist(self, many: Sequence[Hypothesis]) -> Sequence[Hypothesis]:
-        """Plain boxes, coded ones and those that still lack their sizes each have their places."""
-        shortlist = [each for each in many if each.reading.family]
-        for kind in range(3):
-            own = [h for h in many if not h.reading.family and _kind(h.reading) == kind]
-            if len(own) > FINALISTS and self.pictures:
-                own.sort(key=lambda each: -estimate(self.rows(each), self.pictures))
-            shortlist += own[:FINALISTS]
-        return shortlist
-
-    def put(self, hypothesis: Hypothesis, preparation: Preparation | None = None) -> Hypothesis:
-        """Measures a hypothesis on these pictures, perhaps under another preparation."""
-        own = Hypothesis(hypothesis.reading, preparation or hypothesis.preparation)
-        try:
-            found = measure(self.rows(own), self.pictures) if self.pictures else Measurement()
-        except RunFailure:
-            if own.preparation.size == self.experiment.size and own.preparation.fit != "tight":
-                raise
-            found = Measurement()  # it does not run at that size
-        self.members.append(Hypothesis(own.reading, own.preparation, hypothesis.objections, found))
+    def put(self, reading: Reading, preparation: Preparation) -> Hypothesis:
+        measure, pictures = self.experiment.measure, self.pictures
+        found = measure(reading, preparation, pictures) if pictures else NOTHING
+        self.members.append(Hypothesis(reading, preparation, found))
         return self.members[-1]
 
-    def vary(self, start: Hypothesis, preparation: Preparation) -> Hypothesis:
-        """Adds a hypothesis under another preparation. Fitted sizes are fitted anew."""
-        varied = self.put(start, preparation)
-        refits = self.has_known_boxes and start.reading.sizes == "fitted"
-        return self.fit_sizes(varied) if refits and varied.measurement.confident else varied
+    def vary(self, reading: Reading, preparation: Preparation) -> Hypothesis:
+        """`put`, for a reading whose sizes may have been fitted under another preparation."""
+        varied = self.put(reading, preparation)
+        refits = self.has_known_boxes and reading.sizes == "fitted" and varied.found.confident
+        return self.fit_sizes(varied) if refits else varied
 
     def fit_sizes(self, start: Hypothesis) -> Hypothesis:
         """Adds the hypothesis with the prior sizes that suit these pictures best."""
-        rows = partial(
-            self.experiment.top_rows, preparation=start.preparation, pictures=self.pictures
-        )
-        reading = with_fitted_sizes(start.reading, rows, self.pictures)
-        return self.put(Hypothesis(reading, start.preparation, start.objections))
+        rows = partial(self.rows, preparation=start.preparation)
+        return self.put(with_fitted_sizes(start.reading, rows, self.pictures), start.preparation)
 
-    def refit_on_zoomed_photos(self, start: Hypothesis) -> tuple[Hypothesis, int]:
-        """Few photos leave some priors idle. Returns how many of them zooming does not wake."""
-        pictures = self.pictures + zoomed_pictures(self.pictures)
-        rows = partial(self.experiment.top_rows, preparation=start.preparation, pictures=pictures)
-        reading = with_fitted_sizes(start.reading, rows, pictures)
-        return replace(start, reading=reading), int((~fired(reading, rows(reading))).sum())
+    def add(self, readings: Iterable[Reading], preparation: Preparation) -> None:
+        """The best of each box coding that lacks its sizes gets stock ones, and fitted ones."""
+        new = [each for each in readings if (each, preparation) not in self._added]
+        self._added |= {(each, preparation) for each in new}
+        added, best_of = [self.put(each, preparation) for each in new], {}
+        for each in sorted(added, key=_by_agreement):
+            head = each.reading.head
+            if head.priors and each.reading.has_open_sizes and each.found.confident:
+                coding = head.box, head.coding, head.prior_by_prior, head.priors.step
+                best_of[coding, each.reading.family and each.reading.score_key] = each
+        for each in best_of.values():
+            stock = [self.put(sized, preparation) for sized in with_stock_sizes(each.reading)]
+            added += [*stock, self.fit_sizes(max([each, *stock], key=_by_agreement))]
+        self.add_details(added)
 
-    def rows(self, hypothesis: Hypothesis) -> TopRows:
-        return self.experiment.top_rows(hypothesis.reading, hypothesis.preparation, self.pictures)
+    def add_details(self, hypotheses: Iterable[Hypothesis]) -> None:
+        """Other codings of the keypoints, or other formulas for the score, for the best few."""
+        for each in sorted(hypotheses, key=lambda h: -h.score)[:ENOUGH]:
+            details = KEYPOINT_CODINGS if each.found.keypoint_error > NEAR / 2 else []
+            if self.has_expected and not each.is_exact:
+                details = [{"square_root": root, "powers": (1, 1)} for root in (False, True)]
+            for keys in [] if each.reading.fixed else details:
+                self.put(each.reading.changed(**keys), each.preparation)
 
 
-def _kind(reading: Reading) -> int:
-    return reading.head.coded + (reading.sizes == "placeholder")
+def _by_agreement(hypothesis: Hypothesis) -> tuple[float, float]:
+    reading, _, found = hypothesis
+    return hypothesis.score * found.is_confirmed, found.agreement * DISCOUNT**reading.cost

@@ -1,23 +1,32 @@
 """How a photo becomes a detector's input, and what is known of that before any experiment."""
 
-from collections.abc import Mapping
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxpost.heads.facts import Facts, trained_on_0_to_1
+from onnxpost.errors import OnnxpostError
+from onnxpost.heads.facts import Facts, ImageSize
 from onnxpost.heads.families import CAFFE_MEAN, HEADS, IMAGENET_MEAN, IMAGENET_STD, traits_of
-from onnxpost.heads.pictures import ImageSize
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.tuning import FILTER_NORM, NEAR
 from onnxpost.heads.verdict import Basis
 from onnxpost.model.probe import Probe
 from onnxpost.reference.arrays import Array
 from onnxpost.spec.options import Options
+from onnxpost.utils.files import files_among, read_text
 
 # The parts of a preparation that are reported, and their options.
-PARTS = {"pixels": ("channels", "mean", "std"), "fit": ("fit", "fill", "stride"), "size": ("size",)}
+PARTS = {
+    "pixels": ("channels", "mean", "std"),
+    "fit": ("fit", "fill", "stride", "interpolation"),
+    "size": ("size",),
+}
 _ODD_SIZE = (225, 161)
+_PILLOW_FILTERS = {1: "pillow-lanczos", 2: "pillow-bilinear", 3: "pillow-bicubic"}
 
 
 class Preparation(NamedTuple):
@@ -33,6 +42,7 @@ class Preparation(NamedTuple):
     fit: str
     fill: Any
     stride: int | None
+    interpolation: str
     size: ImageSize | None
 
     @classmethod
@@ -44,12 +54,13 @@ class Preparation(NamedTuple):
         return {key: getattr(self, key) for key in PARTS[name]}
 
     def describe(self, part: str) -> str:
-        if part != "pixels":
-            return self.fit if part == "fit" else "{1}×{0}".format(*self.size or "??")
-        mean, std = (
-            ",".join(f"{n:g}" for n in (each[:1] if len({*each}) == 1 else each))
-            for each in (self.mean, self.std)
-        )
+        if part == "size":
+            height, width = self.size or "??"
+            return f"{width}×{height}" if width == height else f"{height} high and {width} wide"
+        if part == "fit":
+            return f"{self.fit} with {self.interpolation}".removesuffix(" with bilinear")
+        numbers = (each[:1] if len({*each}) == 1 else each for each in (self.mean, self.std))
+        mean, std = (",".join(f"{n:g}" for n in each) for each in numbers)
         text = self.channels.upper() if mean == "0" else f"{self.channels.upper()} - {mean}"
         if std == "1":
             return f"{text} from 0 to 255" if mean == "0" else text
@@ -68,8 +79,10 @@ class Preparation(NamedTuple):
     def swapped(self) -> "Preparation":
         return self.in_order("bgr" if self.channels == "rgb" else "rgb")
 
-    def scaled_like(self, other: "Preparation") -> "Preparation":
-        return self._replace(**other.in_order(self.channels).part("pixels"))
+    def rescaled(self, others: Iterable["Preparation"]) -> list["Preparation"]:
+        """With the mean and the std of each of the others, where those are really different."""
+        scaled = (self._replace(**each.in_order(self.channels).part("pixels")) for each in others)
+        return [each for each in dict.fromkeys(scaled) if not _alike(each.range, self.range)]
 
     def agrees_with(self, other: "Preparation", part: str) -> bool:
         """Whether the two are the same in a part, but for what hardly changes any detection."""
@@ -78,16 +91,9 @@ class Preparation(NamedTuple):
         return bool(getattr(self, part) == getattr(other, part))
 
 
-SCALINGS = [
-    Preparation.of({"channels": channels, "mean": mean, "std": std})
-    for channels, mean, std in [
-        ("rgb", 0, 255),
-        ("rgb", IMAGENET_MEAN, IMAGENET_STD),
-        ("rgb", 127.5, 127.5),
-        ("bgr", 0, 1),
-        ("bgr", CAFFE_MEAN, 1),
-    ]
-]
+_RGB = [(0, 255), (IMAGENET_MEAN, IMAGENET_STD), (127.5, 127.5)]
+SCALINGS = [Preparation.of({"mean": mean, "std": std}) for mean, std in _RGB]
+SCALINGS += [Preparation.of({"channels": "bgr", "mean": m, "std": 1}) for m in (0, CAFFE_MEAN)]
 
 
 def _alike(a: Array, b: Array) -> bool:
@@ -100,6 +106,7 @@ class Assumption(NamedTuple):
     preparation: Preparation
     bases: dict[str, Basis]
     rivals: list[Preparation]  # the other pixels that it may as well take
+    given: dict[str, Any]  # the options that the user chose, and which no evidence changes
 
 
 def assume(
@@ -109,7 +116,8 @@ def assume(
     over the convention of the detector's makers.
     """
     facts, image = reading.facts, probe.image
-    assert image is not None
+    if image is None or not facts.image_sizes:
+        return Assumption(SCALINGS[0], {}, [], {})
     makers = reading.makers or (HEADS["yolov8"] if facts.from_ultralytics else None)
     own = reading.head.defaults if reading.fixed else {}
     options = {"size": image.size, **(makers or reading.nearest).defaults, **own}
@@ -137,7 +145,8 @@ def assume(
         state(Basis("stated", source), {"size": image.size})
 
     start, rivals = Preparation.of(options | image.scaling), []
-    allowed, source = _allowed_scalings(start, probe, facts)
+    integers = [start], "since the input takes integers"
+    allowed, source = integers if image.scaling else _allowed_scalings(start, facts)
     if source and len(allowed) == 1:
         start, bases["pixels"] = allowed[0], Basis("stated", source)
     elif bases["pixels"].kind != "stated" and not (makers and start in allowed):
@@ -147,26 +156,20 @@ def assume(
         rivals += [] if image.grey else [start.swapped()]
 
     options = start.in_order(given.get("channels", start.channels))._asdict()
+    keys = {key: given[key] for key in Preparation._fields if key in given}
+    state(Basis("given", ""), keys)
+    chosen = Preparation.of(options)
+    ruling = {*keys, *PARTS["pixels"] * (bases["pixels"].kind == "given")}
     # The detector itself is rewritten for another size, and is examined at its own.
-    keys = {key: value for key, value in given.items() if key != "size" or not image.fixed_size}
-    state(Basis("given", ""), {key: keys[key] for key in Preparation._fields if key in keys})
-    return Assumption(Preparation.of(options), bases, rivals)
+    start = chosen._replace(size=image.size) if image.fixed_size else chosen
+    return Assumption(start, bases, rivals, {key: getattr(chosen, key) for key in ruling})
 
 
-def _allowed_scalings(
-    own: Preparation, probe: Probe, facts: Facts
-) -> tuple[list[Preparation], str]:
-    """Those that the input's type, the first nodes and the first weights allow, and which did."""
-    if probe.image and probe.image.scaling:
-        return [own], "since the input takes integers"
-    scalings = [
-        own,
-        *(own.scaled_like(each) for each in SCALINGS if not _alike(each.range, own.range)),
-    ]
-    gain, bias = facts.input_scaling
-    completed = [
-        p for p in scalings if any(_alike(p.range * gain + bias, u.range) for u in SCALINGS)
-    ]
+def _allowed_scalings(own: Preparation, facts: Facts) -> tuple[list[Preparation], str]:
+    """Those that the first nodes and the first weights allow, and what states them, if any does."""
+    scalings, (gain, bias) = [own, *own.rescaled(SCALINGS)], facts.input_scaling
+    usual = [each.range for each in SCALINGS]
+    completed = [p for p in scalings if any(_alike(p.range * gain + bias, each) for each in usual)]
     if completed and max(abs(gain - 1), abs(bias)) > NEAR:
         return completed, "since the graph scales its input itself"
     norm = (facts.filter_norm or FILTER_NORM) * abs(gain)
@@ -174,6 +177,39 @@ def _allowed_scalings(
         scalings = [each for each in scalings if (max(each.std) == 1) == (norm < FILTER_NORM)]
         if own not in scalings:  # unscaled pixels are mostly BGR, and scaled ones RGB
             scalings = [each.in_order("bgr" if norm < FILTER_NORM else "rgb") for each in scalings]
-    if facts.is_network and not facts.from_ultralytics and trained_on_0_to_1(probe):
-        scalings = [each for each in scalings if not any(each.mean)]
     return scalings, ""
+
+
+def options_beside(model: object) -> dict[str, Any]:
+    """What Hugging Face's preprocessor_config.json states, beside the model or above `onnx/`."""
+    if not isinstance(model, str | os.PathLike):
+        return {}
+    folder = Path(model).absolute().parent
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    if not (paths := files_among(*(each / "preprocessor_config.json" for each in folders))):
+        return {}
+    try:
+        options = _hugging_face_options(json.loads(read_text(paths[0])))
+        return {key: value for key, value in Options.parse(options) if key in options}
+    except (ValueError, TypeError, AttributeError, KeyError, ArithmeticError) as error:
+        raise OnnxpostError(f"cannot read {paths[0]} ({error}): correct it, or move it") from None
+
+
+def _hugging_face_options(config: dict[str, Any]) -> dict[str, Any]:
+    unit = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    keys = ("image_mean", "image_std")
+    scaling = [config[key] for key in keys] if config.get("do_normalize") else (0, 1)
+    mean, std = (np.round(np.multiply(each, unit), 3).tolist() for each in scaling)
+    options, size = {"channels": "rgb", "mean": mean, "std": std}, config.get("size") or {}
+    if interpolation := _PILLOW_FILTERS.get(config.get("resample", 0)):
+        options["interpolation"] = interpolation
+    if isinstance(size, int):
+        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
+    if "height" in size:  # OWLv2 pads to a square first, with half of white
+        fit = {"fit": "corner", "fill": 128} if config.get("do_pad") else {"fit": "stretch"}
+        return options | fit | {"size": (size["height"], size["width"])}
+    if "max_height" in size:
+        return options | {"size": (size["max_height"], size["max_width"])}
+    if longest := size.get("longest_edge"):
+        return options | {"size": (size.get("shortest_edge", longest), longest)}
+    return options

@@ -5,11 +5,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from onnxpost.heads.facts import Facts, Output
 from onnxpost.heads.families import HEADS, RECOGNISABLE, Traits, traits_of
-from onnxpost.heads.grids import grids
+from onnxpost.heads.parts import Sizes
+from onnxpost.heads.shapes import grids
 from onnxpost.heads.tuning import MOST_QUERIES, SEVERE, SLIGHT
 from onnxpost.spec.head import FACTORS, Head
 
@@ -18,6 +19,16 @@ _COSTS = dict.fromkeys(["axes", "levels", "bins", "layers"], SLIGHT) | {"anchors
 _COSTS |= dict.fromkeys(["number of rows", "columns", "box coding"], SEVERE / 2)
 # A detector that differs from a family only in these comes from the same makers' code.
 _SAME_MAKERS = {"axes", "levels", "bins", "scores", "units", "anchors"}
+# A reading with a doubt is not chosen without an experiment, but may be named.
+DOUBT, FATAL = 1, math.inf
+# Where the sizes of priors come from. Placeholders stand in for ones that are yet to be found.
+_Origin = Literal["own", "stock", "placeholder", "fitted"]
+
+
+class Objection(NamedTuple):
+    text: str
+    cost: float = SEVERE
+    beside_boxes: bool = False  # it is about other columns, so that good boxes do not answer it
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,29 +37,32 @@ class Reading:
     outputs: tuple[Output, ...]  # in the head's order
     facts: Facts
     family: Head | None = None  # that it was made from; None if it was put together from parts
-    # Where its priors' sizes come from. Placeholders stand in for ones that are yet to be found.
-    sizes: Literal["own", "stock", "placeholder", "fitted"] = "own"
+    sizes: _Origin = "own"
     named: bool = False  # by the user, or by post-processing that was removed
     fixed: bool = False  # and so are its anchors and its keypoints' coding
+    objections: tuple[Objection, ...] = ()
 
     @property
     def is_blind(self) -> bool:
         """Whether some output only passes an input on or is all 0, so that values say nothing."""
-        return any(output.mean is None for output in self.outputs)
+        return not all(output.is_telling for output in self.outputs)
 
     @property
-    def is_transposed(self) -> bool:
-        """Whether its one flat tensor has the columns where its family has the anchors."""
-        axes = {each.tensors[0].axes for each in (self.head, self.nearest)}
-        return len(self.head.tensors) == 1 and axes == {"BNC", "BCN"}
+    def is_opposed(self) -> bool:
+        """Whether there is more against it than a doubt."""
+        return any(each.cost > DOUBT for each in self.objections)
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether the file settles it, with decoded boxes and the classes that it names."""
+        return self.cost < 1 and self.has_named_classes and not self.head.coded
 
     @property
     def rows(self) -> int:
         """Of one image, over all levels."""
         head, first = self.head, self.head.tensors[0]
-        shapes = [
-            level[0][1].shapes_seen[0]["B" in first.axes :] for level in head.by_level(self.outputs)
-        ]
+        outputs = (level[0][1] for level in head.by_level(self.outputs))
+        shapes = (output.shapes_seen[0]["B" in first.axes :] for output in outputs)
         return sum(map(math.prod, shapes)) // head.row_width(first)
 
     @property
@@ -57,22 +71,33 @@ class Reading:
         return self.head.priors is not None or self.rows > MOST_QUERIES
 
     @property
-    def has_anchors(self) -> bool:
+    def has_open_sizes(self) -> bool:
         """Whether its priors have sizes in pixels that training may have changed."""
         priors = self.head.priors
         in_pixels = priors is not None and not (priors.relative or priors.offsets)
-        return in_pixels and is_anchored(self.head)
+        return in_pixels and _is_anchored(self.head) and not self.fixed
 
     @cached_property
     def score_key(self) -> Hashable:
         """Equal for readings whose rows and scores are equal, however they decode boxes."""
         head = self.head
         widths = head.num_classes, head.bins, head.keypoints, head.shared_classes
-        formula = head.name, head.activation, head.background, head.square_root, head.powers
+        formula = (
+            self.family and head.name,
+            head.activation,
+            head.background,
+            head.square_root,
+            head.powers,
+        )
         return self.outputs, tuple((t.axes, t.columns) for t in head.tensors), widths, formula
 
     def changed(self, **keys: Any) -> "Reading":
         return replace(self, head=self.head.model_copy(update=keys))
+
+    def with_sizes(self, sizes: Sizes, origin: _Origin) -> "Reading":
+        assert self.head.priors is not None
+        priors = self.head.priors.model_copy(update={"sizes": tuple(map(tuple, sizes))})
+        return replace(self.changed(priors=priors), sizes=origin)
 
     @cached_property
     def nearest(self) -> Head:
@@ -106,12 +131,9 @@ class Reading:
         marks = traits_of(family).marks
         if marks is None or not marks <= self.facts.marks or self.head.coded:
             return False
-        pyramids = (grid for grid in grids(family.priors, self.facts) if grid.priors)
-        return any(
-            len(grid.priors.levels) > 1  # type: ignore[union-attr]
-            and sum(level.anchors[0] for level in grid.levels if level.anchors) == self.rows
-            for grid in pyramids
-        )
+        found = grids(family.priors, self.facts)
+        pyramids = (grid.levels for grid in found if grid.priors and len(grid.priors.levels) > 1)
+        return self.rows in (sum(level.anchors[0] for level in levels) for levels in pyramids)
 
     @cached_property
     def unread(self) -> list[Output]:
@@ -127,7 +149,8 @@ class Reading:
         miscounts = bool(facts.named_classes) and not self.has_named_classes
         unexplained = min(len(self.unread), SEVERE) + skips_one  # auxiliary heads come last
         unsized = _COSTS["anchors"] * (self.sizes in ("placeholder", "fitted"))
-        return _cost(self.differences) + unexplained + miscounts + unsized
+        against = sum(each.cost for each in self.objections)
+        return _cost(self.differences) + unexplained + miscounts + unsized + against
 
     @property
     def has_named_classes(self) -> bool:
@@ -136,7 +159,8 @@ class Reading:
         return self.facts.named_classes in (self.head.num_classes, reported.stop - reported.start)
 
     def _differences(self, family: Head) -> list[str]:
-        own, usual, traits = self._parts, _parts_of_family(family), traits_of(family)
+        own, traits = self._parts, traits_of(family)
+        usual = _FAMILY_PARTS.get(id(family)) or _parts_of(family)
         levels = len(self.head.priors.levels) if self.head.priors else 0
         unusual = {
             "number of rows": family.defaults.get("nms") == "none" and self.is_dense,
@@ -152,23 +176,15 @@ class Reading:
     def _parts(self) -> dict[str, Any]:
         return _parts_of(self.head)
 
-    def scored_as_usual(self) -> "Reading":
-        """With the powers that the nearest family gives to the factors of a score."""
-        family = self.nearest
-        usual = {key: getattr(family, key) for key in ("square_root", "powers")}
-        differs = any(getattr(self.head, key) != value for key, value in usual.items())
-        alike = all(self.head.has(factor) == family.has(factor) for factor in FACTORS)
-        return self.changed(**usual) if differs and alike else self
-
-    def finished(self) -> Head:
-        """The head, validated, with the name and the conventions of the nearest family."""
-        family, head = self.nearest, self.head
-        if self.family is None:
-            taken = ("defaults", "clip", "name")
-            head = head.model_copy(update={key: getattr(family, key) for key in taken})
-            if self.is_dense and head.defaults.get("nms") == "none":
-                head = head.model_copy(update={"defaults": head.defaults | {"nms": "hard"}})
-        return Head.parse(head.model_dump())
+    def like_its_nearest(self) -> "Reading":
+        """Put together from parts, it takes the name and the conventions of the nearest family."""
+        family, keys = self.nearest, ["name", "defaults", "clip"]
+        if all(self.head.has(factor) == family.has(factor) for factor in FACTORS):
+            keys += ["square_root", "powers"]
+        taken = {key: getattr(family, key) for key in keys}
+        if self.is_dense and family.defaults.get("nms") == "none":
+            taken["defaults"] = family.defaults | {"nms": "hard"}
+        return self.changed(**taken)
 
 
 def _cost(differences: Sequence[str]) -> float:
@@ -176,7 +192,9 @@ def _cost(differences: Sequence[str]) -> float:
 
 
 def _parts_of(head: Head) -> dict[str, Any]:
+    """None for those that a family leaves open."""
     priors = head.priors
+    sizes = (head.coded and priors and priors.sizes) or ()
     return {
         "columns": (sorted(t.columns for t in head.tensors), head.shared_classes, head.query_masks),
         "axes": {tensor.axes.lstrip("B") for tensor in head.tensors},
@@ -185,38 +203,24 @@ def _parts_of(head: Head) -> dict[str, Any]:
         "order of x and y": head.y_first,
         "grid": priors and (head.coded or priors.in_first_cell),
         "priors": head.coded and priors and (priors.offset, priors.step, priors.in_first_cell),
-        "anchors": priors.sizes or () if head.coded and priors else (),
-        "priors in a cell": [*map(len, priors.sizes)]
-        if head.coded and priors and priors.sizes
-        else None,
+        "anchors": None if needs_sizes(head) else sizes,
+        "priors in a cell": [*map(len, sizes)] or None,
         "scores": head.activation,
         "background": head.background,
     }
 
 
-_FAMILY_PARTS = {id(head): _parts_of(head) for head in RECOGNISABLE}  # a Head has no hash
-
-
-def _parts_of_family(family: Head) -> dict[str, Any]:
-    """None for the parts that a family leaves open."""
-    usual = _FAMILY_PARTS.get(id(family)) or _parts_of(family)
-    return usual | {"anchors": None} if needs_sizes(family) else usual
-
-
 def is_yolo_coding(head: Head) -> bool:
     """Whether a sigmoid keeps a box's centre near its cell."""
-    return (
-        head.coded
-        and head.box not in ("distances", "keypoints")
-        and "sigmoid" in head.box_coding.centre
-    )
+    return head.box.startswith("yolo") or bool(head.coding and "sigmoid" in head.coding.centre)
 
 
-def is_anchored(head: Head) -> bool:
+def _is_anchored(head: Head) -> bool:
     return is_yolo_coding(head) or head.weights != (1, 1, 1, 1)
 
 
 def needs_sizes(head: Head) -> bool:
-    """Whether it has no sizes, or priors of one pixel that only say how many a cell has."""
-    sizes = head.priors.sizes if head.priors else None
-    return is_anchored(head) and (sizes is None or sizes[0][0] == (1, 1))
+    return _is_anchored(head) and not (head.priors and head.priors.sizes)
+
+
+_FAMILY_PARTS = {id(head): _parts_of(head) for head in RECOGNISABLE}  # a Head has no hash

@@ -2,39 +2,43 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.heads.checks import DOUBT, FATAL, against_facts, best_scores
-from onnxpost.heads.decision import (
-    decide_decoding,
-    decide_preparation,
-    differ,
-    measured,
-)
+from onnxpost.heads.decision import decide_decoding, decide_preparation, differ, measured
 from onnxpost.heads.enumeration import of_families
 from onnxpost.heads.expected import Expected, KnownBoxes
-from onnxpost.heads.facts import read_facts
+from onnxpost.heads.experiment import class_scores
+from onnxpost.heads.facts import Facts
 from onnxpost.heads.families import RECOGNISABLE
-from onnxpost.heads.fitting import why_no_fit
 from onnxpost.heads.head_files import Wanted
-from onnxpost.heads.pictures import ImageSize, known_pictures, photo_pictures
+from onnxpost.heads.pictures import known_pictures, photo_pictures, zoomed_pictures
 from onnxpost.heads.pool import Hypothesis, Pool
 from onnxpost.heads.preparation import PARTS, Preparation
-from onnxpost.heads.readings import Reading
-from onnxpost.heads.search import HeadSearch, add_keypoint_codings, is_settled
-from onnxpost.heads.solving import reproduce
+from onnxpost.heads.readings import DOUBT, FATAL, Reading
+from onnxpost.heads.reproduction import reproduce
+from onnxpost.heads.search import HeadSearch
+from onnxpost.heads.shapes import why_no_fit
+from onnxpost.heads.solving import fired, with_fitted_sizes
 from onnxpost.heads.tuning import CONFIDENT, EXACT, MANY_ROWS, NEAR, SEVERE
 from onnxpost.heads.verdict import Basis, Confirmation, Recognition, reasons
+from onnxpost.model.interface import class_names
 from onnxpost.model.probe import Probe
 from onnxpost.reference.arrays import sigmoid
+from onnxpost.spec.flags import as_flags
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import in_pixel_units
 from onnxpost.spec.schema import given as given_only
 from onnxpost.utils.images import ImageSource
 from onnxpost.utils.text import counted
+
+_CHECK_THE_FILE = (
+    "Check that the file has corners in the pixels of these photos. For a decoding of your own, "
+    "give a head file (docs/head-files.md)"
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Evidence:
     expected: Expected | None = None
     labelled: Sequence[KnownBoxes] = ()
     images: ImageSource | Iterable[ImageSource] | None = None
-    beside: Mapping[str, Any] = field(default_factory=dict)  # options that another file states
+    beside: dict[str, Any] = field(default_factory=dict)  # options that another file states
 
 
 def recognise(
@@ -60,85 +64,83 @@ def recognise(
     A `wanted` head is refused if the evidence contradicts it. `ordered` says that the user listed
     the tensors, and the image options among `choices` rule.
     """
-    facts, evidence = read_facts(probe, ordered), evidence or Evidence()
+    facts, evidence = Facts(probe, ordered), evidence or Evidence()
     given = {**in_pixel_units(wanted.defaults if wanted else {}), **(choices or {})}
     known = evidence.expected.photos if evidence.expected else evidence.labelled
-    photos = known_pictures(known)
+    photos = known_pictures(known, probe.image.size) if probe.image else ()
     if probe.image and facts.is_network and not photos and evidence.images is not None:
         photos = photo_pictures(evidence.images, probe.image.size)
-    search = HeadSearch(probe, facts, given, evidence.beside, photos)
+    search = HeadSearch(probe, facts, photos, given, evidence.beside)
     pool, best = _named(search, wanted) if wanted else _unnamed(search)
     decoding, question = decide_decoding(pool, best)
-    if wanted and wanted.stated and not best.measurement.is_confirmed:
+    if wanted and wanted.stated and not best.found.is_confirmed:
         decoding = Basis("stated", "it is the decoding that the model came with")
-    doubts = [each.text for each in best.objections if not pool.has_expected]
-    if best.measurement.keypoint_error > NEAR:
-        doubts.append("its keypoints do not follow the pictures in any known coding")
+    doubts = [each.text for each in best.reading.objections if not pool.has_expected]
     best, bases, more = decide_preparation(search, pool, best)
-    if known and best.reading.sizes == "fitted" and not question:
-        best, idle = pool.refit_on_zoomed_photos(best)
-        doubts += [f"{counted(idle, 'prior')} never fired, and may have wrong sizes"] * bool(idle)
-    reading = _with_keypoints_tested(search, best) if known else best.reading
+    reading, more = _refined(search, best, more) if not question else (best.reading, more)
     if wanted is None or wanted.built_in:
         reading = _without_untrained_class(search, reading)
 
-    usual = search.assumption(reading).preparation
-    flags = {key: getattr(usual, key) for key in usual._fields if key in given}
-    flags |= usual.part("pixels") if "pixels" in bases and bases["pixels"].kind == "given" else {}
-    final = best.preparation._replace(**flags) if bases else usual
-    head, shown, reproduction = reading.finished(), dict[str, Any](), None
+    final = best.preparation._replace(**search.assume(reading).given)
+    head, shown, reproduction = Head.parse(reading.head.model_dump()), dict[str, Any](), None
     if evidence.expected:
         # A size or a tight fit is chosen for speed, and is not meant to be the owner's.
         tested = final._replace(size=best.preparation.size)
         tested = tested._replace(**best.preparation.part("fit")) if final.fit == "tight" else tested
-        options = head.defaults | {k: v for k, v in given.items() if k != "nms"}
-        reproduction, shown = reproduce(
-            pool, Hypothesis(reading, tested), evidence.expected, options
-        )
+        candidates = [search.experiment.candidates(reading, tested, each) for each in photos]
+        expected = evidence.expected._replace(photos=[each.known for each in photos if each.known])
+        usual = head.defaults | {key: given[key] for key in given if key != "nms"}
+        reproduction, shown = reproduce(expected, candidates, head, class_names(probe.model), usual)
         if not reproduction:
             nearest = ", ".join([head.name, *map(tested.describe, PARTS)])
+            decoding = Basis("guess", decoding.text)
             question = (
                 f"nothing reproduces the expected detections. The nearest is {nearest}: "
                 f"{reproduction}. {'; '.join(more) or _CHECK_THE_FILE}"
             )
-            decoding = Basis("guess", decoding.text)
-    if bases:
-        # A fit or a size that a flag chose is an option of the model, and no trait of the head.
-        plain = Preparation.of({"size": search.experiment.size, **head.defaults})._asdict()
-        chosen = {key: plain[key] for key in choices or () if key in PARTS["fit"] + PARTS["size"]}
-        head = _with_defaults(head, final._replace(**chosen), search.experiment.size)
-        head = head.replace(defaults=head.defaults | shown)
-    texts = {p: ", ".join(filter(None, [final.describe(p), bases[p].text])) for p in bases}
-    bases = {part: replace(basis, text=texts[part]) for part, basis in bases.items()}
+        elif overruled := {key: shown[key] for key in shown.keys() & given.keys()}:
+            more.append(f"only {' '.join(as_flags(overruled))} reproduces the expected detections")
+
+    # A fit or a size that a flag chose is an option of the model, and no trait of the head.
+    plain = Preparation.of({"size": search.experiment.size, **head.defaults})
+    chosen = {*PARTS["fit"], "size"}.intersection(choices or ())
+    own = final._replace(**{key: getattr(plain, key) for key in chosen})
+    for part, basis in bases.items():
+        if own.part(part) != plain.part(part):
+            head = head.replace(defaults=head.defaults | given_only(own.part(part)))
+        bases[part] = Basis(basis.kind, ", ".join(filter(None, [final.describe(part), basis.text])))
     confirmation = Confirmation(decoding, **bases, doubts=(*doubts, *more), expected=reproduction)
     guesses = [part for part in confirmation.guesses if part in PARTS and facts.is_network]
     return Recognition(
-        head,
+        head.replace(defaults=head.defaults | shown),
         tuple(output.name for output in reading.outputs),
         reasons(reading),
         confirmation,
         question,
-        plausible=not question or (best.cost < SEVERE and reading.sizes != "placeholder"),
+        plausible=not question or (reading.cost < SEVERE and reading.sizes != "placeholder"),
         preparation=given_only(final.part("pixels") | final.part("fit")) if bases else {},
         guessed={key: value for part in guesses for key, value in final.part(part).items()},
         shown=shown,
     )
 
 
-_CHECK_THE_FILE = (
-    "Check that the file has corners in the pixels of these photos, and that your code resizes "
-    "without antialiasing, as cv2.resize does by default. For a decoding of your own, give a head "
-    "file (docs/head-files.md)"
-)
-
-
-def _with_defaults(head: Head, preparation: Preparation, size: ImageSize) -> Head:
-    """With the parts that differ from what the head and an input of this size give anyway."""
-    usual = Preparation.of({"size": size, **head.defaults})
-    for part in PARTS:
-        if preparation.part(part) != usual.part(part):
-            head = head.replace(defaults=head.defaults | given_only(preparation.part(part)))
-    return head
+def _refined(search: HeadSearch, best: Hypothesis, doubts: list[str]) -> tuple[Reading, list[str]]:
+    """With what known boxes leave open, which the same photos show when they are moved."""
+    reading, photos, experiment = best.reading, search.photos, search.experiment
+    if search.known and reading.sizes == "fitted":  # few photos leave some priors idle
+        shown = photos + zoomed_pictures(photos)
+        rows = partial(experiment.top_rows, how=best.preparation, pictures=shown)
+        reading = with_fitted_sizes(reading, rows, shown)
+        if idle := int((~fired(reading, rows(reading))).sum()):
+            doubts = [*doubts, f"{counted(idle, 'prior')} never fired, and may have wrong sizes"]
+    if search.known and reading.head.keypoints and reading.head.coded and not reading.fixed:
+        sources = [each.pixels for each in photos[: search.few]]
+        moved = Pool(experiment, photo_pictures(sources, experiment.size))
+        moved.add_details([moved.put(reading, best.preparation)])
+        reading, best = moved.best.reading, moved.best
+    if best.found.keypoint_error > NEAR:
+        doubts = [*doubts, "its keypoints do not follow the pictures in any known coding"]
+    return reading, doubts
 
 
 def _unnamed(search: HeadSearch) -> tuple[Pool, Hypothesis]:
@@ -147,10 +149,9 @@ def _unnamed(search: HeadSearch) -> tuple[Pool, Hypothesis]:
     best = next(iter(pool.ranking()), None)
     shapes = [each.shapes_seen[0] for each in facts.outputs]
     is_one_row = all(s[:1] == (facts.batch,) and sum(n != 1 for n in s[1:]) == 1 for s in shapes)
-    if is_one_row and not (best and best.measurement.is_confirmed):
-        raise OnnxpostError(
-            f"{facts.shapes} holds no boxes, like a classifier's output. Give a detector"
-        )
+    if is_one_row and not (best and best.found.is_confirmed):
+        cause = "holds no boxes, like a classifier's output"
+        raise OnnxpostError(f"{facts.shapes} {cause}. Give a detector")
     if best is None:
         raise OnnxpostError(
             f"no known head fits {facts.shapes}. Name the detector's tensors with --outputs, or "
@@ -161,19 +162,21 @@ def _unnamed(search: HeadSearch) -> tuple[Pool, Hypothesis]:
 
 def _named(search: HeadSearch, wanted: Wanted) -> tuple[Pool, Hypothesis]:
     """The best form of a head that the user names, unless the evidence contradicts it."""
-    facts, usual, noise = search.facts, wanted.heads[0], search.experiment.noise
+    facts, usual = search.facts, wanted.heads[0]
     free = wanted.built_in and any(usual is head for head in RECOGNISABLE)  # not yolov5-stock
     readings = [
         replace(each, named=True, fixed=not free and each.sizes == "own")
         for each in of_families(wanted.heads, facts, wanted.any_axes)
     ]
     if wanted.stated and readings:
-        return search.trust(readings)
-    objections = (o for r in readings for o in (*noise.against_scores(r), *against_facts(r)))
+        return _trusted(search, min(readings, key=lambda each: each.outputs != facts.outputs))
+    objections = (each for r in map(search.checks.checked, readings) for each in r.objections)
     fatal = next((each.text for each in objections if each.cost == FATAL), None)
     pool = search.run(readings, recombine=False)
-    best = next((each for each in pool.ranking() if not _is_far_fetched(each, usual, fatal)), None)
-    if best and (is_settled(pool, best) or not (facts.is_network or best.is_opposed)):
+    best = next((h for h in pool.ranking() if not _is_far_fetched(h.reading, usual, fatal)), None)
+    if best and not (facts.is_network or best.reading.is_opposed):
+        return pool, best
+    if best and pool.settles(best) and not best.reading.has_open_sizes:
         return pool, best
 
     others = search.run(of_families(RECOGNISABLE, facts, any_axes=True), recombine=True)
@@ -182,54 +185,49 @@ def _named(search: HeadSearch, wanted: Wanted) -> tuple[Pool, Hypothesis]:
     if rival:
         name = rival.reading.nearest.name
         advice = f"Use --head {name}" if rival.reading.family else "Leave out --head to use that"
-        if rival.measurement.is_confirmed:
+        if rival.found.is_confirmed:
             advice = f"Read as {name}, {measured(others, rival)}. {advice}"
     if best is None:
         cause = fatal or why_no_fit(usual, facts)
-    elif (rival and _is_outdone(others, best, rival, wanted)) or _finds_nonsense(
-        search, pool, best
-    ):
-        cause = next((o.text for o in best.objections if o.cost > DOUBT), measured(pool, best))
+    elif (rival and _is_outdone(others, best, rival, wanted)) or _misses(search, pool, best):
+        grave = (each.text for each in best.reading.objections if each.cost > DOUBT)
+        cause = next(grave, measured(pool, best))
     else:
         return pool, best
     raise OnnxpostError(f"{facts.shapes} is no {usual.name} head: {cause}. {advice}")
 
 
-def _is_far_fetched(hypothesis: Hypothesis, usual: Head, fatal: str | None) -> bool:
+def _trusted(search: HeadSearch, reading: Reading) -> tuple[Pool, Hypothesis]:
+    """The model's own decoding, which is shown pictures only to learn its preparation."""
+    assumed, pool = search.assume(reading), Pool(search.experiment)
+    if search.facts.is_network and (search.photos or assumed.bases["pixels"].kind == "guess"):
+        pool = search.run([reading], recombine=False)
+    return pool, pool.best if pool.members else pool.put(reading, assumed.preparation)
+
+
+def _is_far_fetched(reading: Reading, usual: Head, fatal: str | None) -> bool:
     """Whether it is another variant than the usual one, bent to suit the name."""
-    head, objections = hypothesis.reading.head, hypothesis.objections
-    is_variant = (head.extends or head.name) != (usual.extends or usual.name)
-    return is_variant and hypothesis.is_opposed and bool(fatal or len(objections) > 1)
+    is_variant = (reading.head.extends or reading.head.name) != (usual.extends or usual.name)
+    return is_variant and reading.is_opposed and bool(fatal or len(reading.objections) > 1)
 
 
 def _is_outdone(pool: Pool, named: Hypothesis, rival: Hypothesis, wanted: Wanted) -> bool:
     """Whether the rival wins, although the user's word answers any doubt."""
-    if not rival.measurement.is_confirmed:
+    if not rival.found.is_confirmed:
         # A head of the user's own may well mean what no built-in one does.
-        return wanted.built_in and named.is_opposed and rival.cost < 1
-    ours = pool.put(Hypothesis(named.reading, rival.preparation))
-    return pool.beats(rival, ours) and differ(pool, rival, ours, by_convention=False)
+        return wanted.built_in and named.reading.is_opposed and rival.reading.cost < 1
+    ours = pool.put(replace(named.reading, objections=()), rival.preparation)
+    return pool.beats(rival, ours) and differ(pool, rival, ours)
 
 
-def _finds_nonsense(search: HeadSearch, pool: Pool, best: Hypothesis) -> bool:
+def _misses(search: HeadSearch, pool: Pool, best: Hypothesis) -> bool:
     """Unless the user's pixels are at fault, or it is untrained and so as confident on noise."""
-    reading = best.reading
     if not best.finds_nonsense or pool.has_expected:
         return False
-    on_noise = best_scores(reading.head, search.experiment.noise.best_rows(reading, 1)[1]).max()
-    is_trained = max(on_noise, CONFIDENT) < pool.rows(best).scores.max() / 2
-    return is_trained and search.assumption(reading).bases["pixels"].kind != "given"
-
-
-def _with_keypoints_tested(search: HeadSearch, best: Hypothesis) -> Reading:
-    """Known boxes say nothing of keypoints, so the photos are shown again, moved and mirrored."""
-    reading = best.reading
-    if reading.fixed or not (reading.head.keypoints and reading.head.coded):
-        return reading
-    photos = [each.pixels for each in search.photos[: search.few]]
-    pool = Pool(search.experiment, photo_pictures(photos, search.experiment.size))
-    add_keypoint_codings(pool, pool.put(best))
-    return pool.ranking()[0].reading
+    reading, scores = best.reading, pool.rows(best.reading, best.preparation).scores
+    on_noise = class_scores(reading.head, search.experiment.noise.best_rows(reading, 1)[1]).max()
+    is_trained = max(on_noise, CONFIDENT) < scores.max() / 2
+    return is_trained and search.assume(reading).bases["pixels"].kind != "given"
 
 
 def _without_untrained_class(search: HeadSearch, reading: Reading) -> Reading:

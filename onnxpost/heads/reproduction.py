@@ -3,17 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxpost.heads.expected import Expected, KnownBoxes
-from onnxpost.heads.tuning import EXACT, MOST, TWIN_IOU, TWIN_SCORE
+from onnxpost.heads.measurement import iou_to_a_pixel
+from onnxpost.heads.tuning import CLOSE, EXACT, MANY_ROWS, MOST, TWIN_IOU, TWIN_SCORE
 from onnxpost.reference.arrays import Array
+from onnxpost.reference.detections import detect
+from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.spec.head import Head
 from onnxpost.spec.names import name_key
+from onnxpost.spec.options import Options
 from onnxpost.spec.vocabularies import COCO_80, COCO_91
 from onnxpost.utils.text import counted
+
+_TWENTIETHS = [step / 20 for step in range(1, 20)]  # the thresholds that people choose
+_SUPPRESSION = {"nms", "iou", "agnostic", "multi_label", "score", "classes", "top_k", "top_k_per"}
+_FOUND = ("boxes", "scores", "labels")
 
 
 @dataclass(frozen=True)
@@ -42,20 +50,66 @@ class Reproduction:
 
     def __str__(self) -> str:
         text = f"{self.reproduced:,} of {counted(self.expected, 'detection')} reproduced"
-        if self.reproduced:
-            text += f", largest difference {self.box_error:.1f} px"
-            text += f" and {self.score_error:.3f} in score"
-        extra = [f"it finds {self.extra:,} more"] if self.extra else []
-        return "; ".join([text, *extra, *self.notes])
+        errors = f", largest difference {self.box_error:.1f} px and {self.score_error:.3f} in score"
+        return "; ".join([text + errors * bool(self.reproduced), *self.notes])
 
 
 class _Pair(NamedTuple):
-    """An expected detection and the nearest one that was found. Each field has both."""
+    """An expected detection and the nearest one that was found."""
 
-    boxes: Array
+    boxes: Array  # of both
     scores: Array
-    labels: tuple[int | str, int]
+    theirs: int | str  # the labels
+    ours: int
     is_close: bool
+
+
+def reproduce(
+    expected: Expected,
+    candidates: Sequence[tuple[Array, Array, Placement]],
+    head: Head,
+    names: Mapping[int, str],
+    usual: Mapping[str, Any],
+) -> tuple[Reproduction, dict[str, Any]]:
+    """How well each photo's boxes and class scores give the expected detections, and the options
+    that they need for that. An option keeps its `usual` value unless the detections show another.
+    """
+    start = Options.parse({key: usual[key] for key in {*_SUPPRESSION, "max_det"} & usual.keys()})
+
+    def found(changes: Mapping[str, Any]) -> Iterator[KnownBoxes]:
+        for photo, (*tables, placement) in zip(expected.photos, candidates, strict=True):
+            kept = detect(tables[0][None], tables[1][None], start.replace(**changes))
+            boxes, scores, labels = (kept[name][0, : kept["count"][0]] for name in _FOUND)
+            yield KnownBoxes(photo.image, placement.boxes_to_frame(boxes), scores, [*labels])
+
+    def unmatched(changes: Mapping[str, Any]) -> int:
+        """On either side, among the best of each photo."""
+        ours = [*found({**changes, "max_det": MANY_ROWS})]
+        theirs = expected._replace(photos=[each.first(MANY_ROWS) for each in expected.photos])
+        result = compare(theirs, ours, head, names, 0)
+        return sum(len(each.boxes) for each in ours) + result.expected - 2 * result.reproduced
+
+    def improved(changes: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
+        """The middle one of the others that do best, if that is better."""
+        before = unmatched(changes)
+        counts = [unmatched(changes | each) for each in others if before]
+        best = [each for each, n in zip(others, counts, strict=False) if n == min(counts) < before]
+        return changes | best[len(best) // 2] if best else changes
+
+    # The suppression is judged at the lowest score, and the score threshold under that suppression.
+    lowest = float(_scores(expected.photos).min())
+    ious = [{"nms": "hard", "iou": iou} for iou in _TWENTIETHS[1:-1]]
+    changes = improved({"score": max(lowest - EXACT**2, 0)}, ious)
+    for switch in ("agnostic", "multi_label"):
+        if (other := improved(changes, [{switch: not getattr(start, switch)}])) is not changes:
+            changes = improved(other, ious)
+    del changes["score"]
+    cuts = [each for each in _TWENTIETHS if lowest / 2 < each <= lowest + EXACT] or [lowest * MOST]
+    changes = improved(changes, [{"score": round(each, 4)} for each in cuts])
+    most = max(len(each.boxes) for each in expected.photos)
+    changes |= {"max_det": most} if most > start.max_det else {}
+    ours = [*found(changes)]
+    return compare(expected, ours, head, names, changes.get("score", start.score)), changes
 
 
 def compare(
@@ -72,64 +126,60 @@ def compare(
     pairs = [pair for sides in zip(expected.photos, found, strict=True) for pair in _pairs(*sides)]
     close = [pair for pair in pairs if pair.is_close]
     numberings = _numberings(expected, close, head, names)
-    note, label_of = max(
-        numberings, key=lambda each: sum(each[1].get(p.labels[1]) == _key(p) for p in close)
-    )
-    twins = [pair for pair in close if label_of.get(pair.labels[1]) == _key(pair)]
-    theirs, ours = (
-        np.concatenate([np.asarray(each.scores) for each in side])
-        for side in (expected.photos, found)
-    )
-    twin_scores = np.array([pair.scores for pair in twins]).reshape(-1, 2)
+    note, label_of = max(numberings, key=lambda n: sum(n[1].get(p.ours) == p.theirs for p in close))
+    twins = [pair for pair in close if label_of.get(pair.ours) == pair.theirs]
+    theirs, ours = _scores(expected.photos), _scores(found)
+    matched, lowest = np.array([pair.scores for pair in twins]).reshape(-1, 2), theirs.min()
     # Rounding tips the threshold, and the owner's may have been higher than the model's.
-    edges = min(threshold, theirs.min()) + TWIN_SCORE, max(threshold + TWIN_SCORE, theirs.min())
-    missing, extra = (
-        int((scores > edge).sum() - (matched > edge).sum())
-        for scores, matched, edge in zip((theirs, ours), twin_scores.T, edges, strict=True)
-    )
-    notes = [note] if note and twins else []
-    if 2 * len(twins) < len(theirs) or missing > (1 - MOST) * len(theirs):
-        notes += _differences(pairs, [p for p in close if label_of.get(p.labels[1]) != _key(p)])
+    edges = min(threshold, lowest) + TWIN_SCORE, max(threshold + TWIN_SCORE, lowest)
+    missing = int((theirs > edges[0]).sum() - (matched[:, 0] > edges[0]).sum())
+    extra = int((ours > edges[1]).sum() - (matched[:, 1] > edges[1]).sum())
+    notes = [f"it finds {len(ours) - len(twins):,} more"] * (len(ours) > len(twins))
+    notes += [note] * bool(note and twins)
+    if len(twins) < MOST * len(theirs):
+        notes += _differences(pairs, [p for p in close if label_of.get(p.ours) != p.theirs])
+    elif lowest > threshold + TWIN_SCORE:
+        notes.append(f"they do not show the score threshold, since none is below {lowest:.2f}")
     if expected.left_out:
         notes.append(f"{counted(expected.left_out, 'more photo')} of the file went unused")
     box_error = max((float(np.ptp(pair.boxes, axis=0).max()) for pair in twins), default=0)
-    score_error = float(np.ptp(twin_scores, axis=1).max(initial=0))
+    score_error = float(np.ptp(matched, axis=1).max(initial=0))
     return Reproduction(len(theirs), len(twins), missing, extra, box_error, score_error, (*notes,))
 
 
-def _key(pair: _Pair) -> int | str:
-    return name_key(label) if isinstance(label := pair.labels[0], str) else label
+def _scores(photos: Sequence[KnownBoxes]) -> Array:
+    return np.hstack([np.asarray(each.scores) for each in photos])
 
 
 def _pairs(theirs: KnownBoxes, ours: KnownBoxes) -> Iterator[_Pair]:
     """One to one, the most alike first. Equal scores pair boxes that have moved apart."""
     assert theirs.scores is not None and ours.scores is not None
-    table = overlaps_to_a_pixel(theirs.boxes, ours.boxes)
+    table = iou_to_a_pixel(theirs.boxes, ours.boxes)
     gaps = abs(theirs.scores[:, None] - ours.scores)
-    is_close = (table > TWIN_IOU) & (gaps < TWIN_SCORE)
-    likeness = 2 * is_close + table * (1 - gaps) + (1 - gaps / EXACT).clip(0) / 2
+    close = (table > TWIN_IOU) & (gaps < TWIN_SCORE)
+    likeness = 2 * close + table * (1 - gaps) + (1 - gaps / EXACT).clip(0) / 2
     while likeness.max(initial=0) > 0:
         a, b = np.unravel_index(likeness.argmax(), likeness.shape)
         likeness[a], likeness[:, b] = 0, 0
         boxes, scores = [theirs.boxes[a], ours.boxes[b]], [theirs.scores[a], ours.scores[b]]
-        labels = theirs.labels[a], int(ours.labels[b])
-        yield _Pair(np.array(boxes), np.array(scores), labels, bool(is_close[a, b]))
+        label = name_key(label) if isinstance(label := theirs.labels[a], str) else label
+        yield _Pair(np.array(boxes), np.array(scores), label, int(ours.labels[b]), close.item(a, b))
 
 
 def _numberings(
     expected: Expected, close: Sequence[_Pair], head: Head, names: Mapping[int, str]
 ) -> Iterator[tuple[str, Mapping[int, int | str]]]:
     """The ways in which an owner may write our labels, each with a note."""
-    classes = range(head.width("classes"))
+    classes, known = range(head.width("classes")), {n: name_key(names[n]) for n in names}
     yield "", {label: label for label in classes}
     if head.background == "first":
         yield "the file numbers the classes without the background", {n: n - 1 for n in classes}
     if expected.has_category_ids:
         yield "the file numbers the classes from 1", {label: label + 1 for label in classes}
         yield "the file has COCO's category ids", dict(enumerate(map(COCO_91.index, COCO_80)))
-    yield "", {label: name_key(name) for label, name in names.items()}
-    if not {name_key(name) for name in names.values()} & {*map(_key, close)}:
-        votes = Counter((_key(p), p.labels[1]) for p in close if isinstance(p.labels[0], str))
+    yield "", known
+    if not {*known.values()} & {pair.theirs for pair in close}:
+        votes = Counter((p.theirs, p.ours) for p in close if isinstance(p.theirs, str))
         label_of = dict(pair for pair, _ in reversed(votes.most_common()))
         note = "the model lacks the file's class names, so each was taken for one of its classes"
         yield note, {label: name for name, label in label_of.items()}
@@ -144,33 +194,11 @@ def _differences(pairs: Sequence[_Pair], mislabelled: Sequence[_Pair]) -> Iterat
     sides = (boxes[..., 2:] - boxes[..., :2]).clip(1)
     scale = np.median(sides[:, 1] / sides[:, 0], 0)
     shift = np.median(np.diff(boxes, axis=1).reshape(-1, 2), 0)
-    gaps, slack = np.diff([pair.scores for pair in pairs]), (1 - TWIN_IOU) / 4
-    if abs(scale - 1).max() > slack:
+    if abs(scale - 1).max() > CLOSE:
         yield "its boxes are scaled, to {:.2f} times the width and {:.2f} the height".format(*scale)
-    if (abs(shift) > slack * np.median(sides[:, 0], 0)).any():
-        yield "its boxes are shifted by {} px in x and {} px in y".format(
-            *map(round, shift.tolist())
-        )
-    if np.median(abs(gaps)) > EXACT:
-        yield f"its scores typically differ by {np.median(abs(gaps)):.2f}"
-    if mislabelled:
-        (theirs, ours), count = Counter(pair.labels for pair in mislabelled).most_common(1)[0]
+    if (abs(shift) > CLOSE * np.median(sides[:, 0], 0)).any():
+        yield f"its boxes are shifted by {round(shift[0])} px in x and {round(shift[1])} px in y"
+    if (gap := np.median(abs(np.diff([pair.scores for pair in pairs])))) > EXACT:
+        yield f"its scores typically differ by {gap:.2f}"
+    for (theirs, ours), count in Counter((p.theirs, p.ours) for p in mislabelled).most_common(1):
         yield f"it gives other labels, such as {ours} where the file has {theirs!r} ({count}×)"
-
-
-def overlaps(a: Array, b: Array) -> Array:
-    """IoU [n, m]. Unlike the reference's, it spends no time on infinite boxes."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    shared = sides[..., 0].clip(0) * sides[..., 1].clip(0)
-    areas = [(each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b)]
-    return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12))
-
-
-def overlaps_to_a_pixel(a: Array, b: Array) -> Array:
-    """The same, but 1 within a pixel: owners often cut boxes to whole pixels, small ones too."""
-    return np.where(abs(a[:, None] - b).max(2, initial=0) <= 1, 1, overlaps(a, b))
-
-
-def clipped(photo: KnownBoxes, size: tuple[int, ...]) -> KnownBoxes:
-    """With its boxes cut off at the edges of a photo of this height and width."""
-    return photo._replace(boxes=photo.boxes.clip(0, size[1::-1] * 2).astype(np.float32))

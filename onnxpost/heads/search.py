@@ -1,290 +1,208 @@
 """Proposing hypotheses: likely and cheap ones first, until no other could matter."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, partial
+from typing import get_args
 
-from onnxpost.heads import parts
-from onnxpost.heads.enumeration import of_parts, with_stock_anchors
+from onnxpost.heads.checks import Checks
+from onnxpost.heads.enumeration import of_parts
 from onnxpost.heads.experiment import Experiment
 from onnxpost.heads.facts import Facts
-from onnxpost.heads.pictures import DRAWN_PICTURES, Picture, drawn_picture
+from onnxpost.heads.measurement import measure
+from onnxpost.heads.parts import Part
+from onnxpost.heads.pictures import DRAWN_PICTURES, Pictures, drawn_picture
 from onnxpost.heads.pool import Hypothesis, Pool
-from onnxpost.heads.preparation import SCALINGS, Assumption, Preparation, assume
-from onnxpost.heads.readings import Reading
+from onnxpost.heads.preparation import SCALINGS, Preparation, assume
+from onnxpost.heads.readings import DOUBT, Reading
 from onnxpost.heads.solving import with_solved_scaling
-from onnxpost.heads.tuning import (
-    ENOUGH,
-    EXACT,
-    FEW_PHOTOS,
-    FEW_PICTURES,
-    FINALISTS,
-    GOOD,
-    NEAR,
-    ROUNDS,
-    STANDARD_ERRORS,
-)
+from onnxpost.heads.tuning import FEW, FEW_PICTURES, FINALISTS, NEAR, ROUNDS
 from onnxpost.model.probe import Probe
+from onnxpost.spec.options import Interpolation
 from onnxpost.utils.progress import tracked
 
-_SQUARE_SIDES = (640, 320, 416, 512, 256, 384, 480, 800, 1024, 1280)
-_OBLONGS = [(480, 640), (384, 640), (240, 320)]
+# What owners' scripts usually choose.
+_SIZES = [(side, side) for side in (640, 320, 416, 512, 256, 384, 480, 800, 1024, 1280)]
+_SIZES += [(480, 640), (384, 640), (240, 320)]
+_LARGEST_SIDE = 2560  # of a photo that is fed whole
+_FILLS = (0, 114, 128, "mean")
 
 
 class HeadSearch:
-    """The experiments on one detector.
+    """The experiments on one detector. `photos` have known boxes, or show each photo twice.
 
-    `given` are the user's options, and `beside` those that a file beside the model states. `photos`
-    have known boxes, or show each of the user's photos twice.
+    `given` are the user's options, and `beside` those that a file beside the model states.
     """
 
-    def __init__(
-        self,
-        probe: Probe,
-        facts: Facts,
-        given: Mapping[str, Any],
-        beside: Mapping[str, Any],
-        photos: Sequence[Picture] = (),
-    ) -> None:
+    def __init__(self, probe: Probe, facts: Facts, photos: Pictures, given: Part, beside: Part):
         self.experiment, self.facts, self.photos = Experiment(probe), facts, photos
-        self._given, self._beside = given, beside
-        # So many pictures rank hypotheses well enough. Labels are noisier than detections.
-        known = photos[0].known if photos else None
-        self.few = known and FEW_PHOTOS * (2 if known.scores is None else 1)
-        self._assumptions: dict[object, Assumption] = {}
+        self.assume = cache(partial(assume, probe=probe, given=given, beside=beside))
+        # So many photos rank hypotheses well enough. Labels are noisier than detections.
+        self.known = photos[0].known if photos else None
+        self.few = self.known and FEW * (2 if self.known.scores is None else 1)
 
-    def assumption(self, reading: Reading) -> Assumption:
-        if not self.facts.image_sizes:
-            return Assumption(SCALINGS[0], {}, [])
-        if (key := (id(reading.makers), id(reading.nearest))) not in self._assumptions:
-            probe = self.experiment.probe
-            self._assumptions[key] = assume(reading, probe, self._given, self._beside)
-        return self._assumptions[key]
+    @cached_property
+    def checks(self) -> Checks:
+        if not (self.facts.is_network and (image := self.experiment.probe.image)):
+            return Checks(self.experiment.noise)
+        # Some detectors see objects all over noise, and no scaling upsets one less than this.
+        return Checks(self.experiment.run(self._drawn(1)[0], Preparation.of(image.scaling)))
 
-    def drawn(self, count: int) -> list[Picture]:
-        return [drawn_picture(index, self.experiment.size) for index in range(count)]
-
-    def run(self, readings: Sequence[Reading], recombine: bool) -> Pool:
+    def run(self, families: Iterable[Reading], recombine: bool) -> Pool:
         """Ranks these readings and, with `recombine`, any others that can be made of parts."""
-        blind = Pool(self.experiment)
-        blind.add(readings, SCALINGS[0])
-        if not (self.facts.is_network or self.few):
+        is_tested, blind = self.facts.is_network or self.known, Pool(self.experiment)
+        readings = [*families]
+        plain = [each for each in readings if is_tested and not (each.head.coded or each.fixed)]
+        readings += [r.changed(normalised=True) for r in plain if r.traits.may_be_normalised]
+        blind.add(readings := self.checks.allowed(readings), SCALINGS[0])
+        if is_tested and recombine and all(each.objections for each in readings):
+            blind.add(self._shortlist(blind, SCALINGS[0]), SCALINGS[0])
+        if not (is_tested and blind.members):
             return blind
-        readings = [*readings, *(each for reading in readings for each in _variants(reading))]
-        if recombine and all(each.objections for each in blind.members):
-            blind.add([*readings, *self._recombined(blind, SCALINGS[0])], SCALINGS[0])
-        if not blind.members:
-            return blind
-        start = self.assumption(blind.ranking()[0].reading).preparation
-        if self.photos and self.photos[0].known:
-            return self._on_known_boxes(readings, start, recombine)
-        if not self.photos:
-            pool = Pool(self.experiment, self.drawn(FEW_PICTURES))
-            pool.add(readings, start)
-            if any(is_settled(pool, best) for best in pool.ranking()[:1]):
-                return self._under_its_own_preparation(pool)
-        trials = [self.photos, self.drawn(DRAWN_PICTURES)]
-        if any(h.reading.has_anchors and not h.reading.fixed for h in blind.ranking()[:1]):
-            trials.reverse()  # only the known boxes of drawings tell sets of anchors apart
+        likeliest = blind.best.reading
+        readings, start = readings or [likeliest], self.assume(likeliest).preparation
+        if self.known:
+            return self._final(self._widened(self.photos[: self.few], readings, start, recombine))
+        if not (self.photos or likeliest.has_open_sizes):
+            (pool := Pool(self.experiment, self._drawn(FEW_PICTURES))).add(readings, start)
+            if pool.settles(pool.best) and not pool.best.reading.has_open_sizes:
+                return self._final(pool)
+        trials = [self.photos, self._drawn(DRAWN_PICTURES - FEW_PICTURES)]
+        if any(each.has_open_sizes and not each.is_opposed for each in readings):
+            trials = [self._drawn(DRAWN_PICTURES), self.photos]  # only known boxes tell sizes apart
         for pictures in filter(None, trials):
-            pool = Pool(self.experiment, pictures)
-            pool.add(readings, start)
-            self._widen(pool, readings, start, recombine)
-            is_real = pictures is self.photos
-            if any(
-                h.measurement.is_confirmed or (is_real and h.finds_nonsense)
-                for h in pool.ranking()[:1]
-            ):
+            best = (pool := self._widened(pictures, readings, start, recombine)).best
+            if best.found.is_confirmed or (pictures is self.photos and best.finds_nonsense):
                 break
-        return self._under_its_own_preparation(pool) if pool.members else blind
+        return self._final(pool)
 
-    def trust(self, readings: Sequence[Reading]) -> tuple[Pool, Hypothesis]:
-        """For the model's own decoding, which is shown pictures only to learn its preparation."""
-        reading = min(readings, key=lambda each: [*each.outputs] != [*self.facts.outputs])
-        assumed, pool = self.assumption(reading), Pool(self.experiment)
-        if self.facts.is_network and (self.photos or assumed.bases["pixels"].kind == "guess"):
-            pool = self.run([reading], recombine=False)
-        return pool, (pool.ranking() or [pool.put(Hypothesis(reading, assumed.preparation))])[0]
+    def _drawn(self, count: int) -> Pictures:
+        return tuple(drawn_picture(index, self.experiment.size) for index in range(count))
 
-    def _recombined(self, pool: Pool, preparation: Preparation) -> list[Reading]:
-        run = pool.first_run(preparation)
-        return [*of_parts(self.facts, lambda each: pool.tolerates(run.against_scores(each)))]
+    @cached_property
+    def _recombined(self) -> list[Reading]:
+        """Only families get the benefit of a doubt, unless known boxes can overrule it."""
+        worst = DOUBT if self.known else 0
 
-    def _widen(
-        self, pool: Pool, readings: Sequence[Reading], start: Preparation, recombine: bool
-    ) -> None:
-        """Adds fitted sizes, other readings and other scalings, while the best leaves room."""
-        # A detector of other things rightly finds nothing in drawings, however they are scaled.
-        plausible = self.assumption(pool.ranking()[0].reading).rivals if pool.members else None
-        scalings = [
-            each
-            for each in _other_scalings(start)
-            if self.photos
-            or plausible is None
-            or any(each.agrees_with(p, "pixels") for p in plausible)
-        ]
-        for preparation in tracked([start, *scalings], "Trying readings"):
-            added = [*pool.members] if preparation == start else pool.add(readings, preparation)
-            _add_details(pool, added)
-            if recombine and not any(is_settled(pool, each, True) for each in pool.ranking()[:1]):
-                _add_details(pool, pool.add(self._recombined(pool, preparation), preparation))
-            for best in pool.ranking()[: pool.has_known_boxes]:
-                self._climb(pool, best)
-            if any(each.measurement.is_confirmed for each in pool.ranking()[:1]):
-                return
+        def passes(reading: Reading, boxes: bool = False) -> bool:
+            return all(each.cost <= worst for each in self.checks.on_values(reading, boxes))
 
-    def _under_its_own_preparation(self, pool: Pool) -> Pool:
-        """Readings are compared under one preparation: that of the best, if it works there."""
-        best, final = pool.ranking()[0], Pool(self.experiment, pool.pictures)
-        own = pool.put(best, self.assumption(best.reading).preparation)
-        works = own.measurement.is_confirmed or not best.measurement.is_confirmed
-        preparation = own.preparation if works else best.preparation
-        for each in pool.ranking()[:FINALISTS]:
-            if each.preparation == preparation:
-                final.members.append(each)
-            elif each.preparation == best.preparation:
-                final.put(each, preparation)
-        final.members = [
-            h for h in final.members if not any(_outweighs(o, h) for o in final.members)
-        ]
-        return final
+        found = [each for each in of_parts(self.facts, passes) if passes(each, boxes=True)]
+        places = {key: at for at, key in enumerate(dict.fromkeys(r.score_key for r in found))}
+        return sorted(found, key=lambda each: places[each.score_key])  # neighbours share work
 
-    def _on_known_boxes(
-        self, readings: Sequence[Reading], start: Preparation, recombine: bool
+    def _shortlist(self, pool: Pool, preparation: Preparation) -> list[Reading]:
+        """Plain boxes, coded ones and those that still lack their sizes each have their places."""
+
+        def recall(reading: Reading) -> float:
+            best = pool.rows(reading, preparation).first(2 * FINALISTS)
+            return float(measure(best, pool.pictures).gains.mean())
+
+        shortlist = []
+        for kind in range(3):
+            own = [r for r in self._recombined if r.head.coded + (r.sizes == "placeholder") == kind]
+            if len(own) > FINALISTS and pool.pictures:
+                own.sort(key=recall, reverse=True)
+            shortlist += own[:FINALISTS]
+        return self.checks.allowed(each.like_its_nearest() for each in shortlist)
+
+    def _widened(
+        self, shown: Pictures, usual: list[Reading], start: Preparation, parts: bool
     ) -> Pool:
-        """Improves the reading and the preparation in turn on a few photos, then uses them all."""
-        pool = Pool(self.experiment, self.photos[: self.few])
-        _add_details(pool, pool.add(readings, start))
-        if any(each.measurement.is_confirmed for each in pool.members):
-            start = self._climb(pool, pool.ranking()[0]).preparation
-            pool.members = []
-            pool.add(readings, start)
-        self._widen(pool, readings, start, recombine)
-        if not pool.members:
-            return pool
-        best = pool.ranking()[0]
-        least = best.score / 2
-        if pool.has_expected and best.measurement.is_confirmed and not is_settled(pool, best):
-            # Six free numbers fit some noise too, so all photos must bear them out.
-            solved = with_solved_scaling(Pool(self.experiment, pool.pictures), best)
-            judge = Pool(self.experiment, self.photos)
-            best = solved if judge.beats(judge.put(solved), judge.put(best)) else best
-        final = Pool(self.experiment, self.photos)
-        finalists = dict.fromkeys(h.reading for h in pool.ranking()[:FINALISTS] if h.score > least)
-        _add_details(final, final.add(finalists, best.preparation) or [final.put(best)])
-        return final
+        """Adds other readings, from `parts`, and other scalings, while the best leaves room."""
+        (pool := Pool(self.experiment, shown)).add(usual, start)
+        # A detector of other things rightly finds nothing in drawings, however they are scaled.
+        plausible = SCALINGS if self.photos else self.assume(pool.best.reading).rivals
+        for preparation in tracked([start, *start.rescaled(plausible)], "Trying readings"):
+            readings = usual
+            for recombines in (False, True)[: 1 + parts]:
+                if recombines and not pool.settles(pool.best):
+                    readings = usual + self._shortlist(pool, preparation)
+                pool.add(readings, preparation)
+                if self.known and pool.best.found.is_confirmed:
+                    pool.add(readings, preparation := self._climb(pool))
+            if pool.best.found.is_confirmed:
+                return pool
+        if self.known:
+            pool.add(readings, self._climb(pool))
+        return pool
 
-    def _climb(self, pool: Pool, best: Hypothesis) -> Hypothesis:
-        """Changes one part of the preparation at a time, or else two, while that does better."""
+    def _climb(self, pool: Pool) -> Preparation:
+        """Changes one part of the best preparation at a time, or else two, while that helps."""
 
-        def best_of(others: Sequence[Preparation]) -> Hypothesis:
-            tried = [] if _is_exact(best) else tracked(others, "Trying preparations")
-            return max([best, *(pool.vary(best, each) for each in tried)], key=lambda h: h.score)
+        def tries(others: Sequence[Preparation]) -> None:
+            # A wrong formula for the scores can make up for wrong pixels, so a few compete.
+            ranking = pool.ranking()
+            best_of = {each.reading.score_key: each.reading for each in ranking[::-1]}
+            keys = [*dict.fromkeys(each.reading.score_key for each in ranking)][:FEW]
+            for other in tracked(others, "Trying preparations"):
+                for key in [] if pool.best.is_exact else keys:
+                    pool.vary(best_of[key], other)
 
         for _ in range(ROUNDS):
-            before = best
+            before = pool.best.preparation
             for part in ("fit", "pixels", "size"):
-                best = best_of(self.rivals(pool, best, part))
-            if best is before and pool.has_expected and not is_settled(pool, best):
+                tries(self.rivals(pool, pool.best, part))
+            if (best := pool.best).preparation == before and pool.has_expected:
                 fits = {each.fit: each for each in self.rivals(pool, best, "fit")[::-1]}.values()
-                pixels = [each.part("pixels") for each in self.rivals(pool, best, "pixels")]
-                best = best_of([fit._replace(**each) for fit in fits for each in pixels])
-            if best is before:
+                pixels = [] if pool.settles(best) else self.rivals(pool, best, "pixels")
+                tries([fit._replace(**each.part("pixels")) for fit in fits for each in pixels])
+            if pool.best.preparation == before:
                 break
-        return best
+        return pool.best.preparation
 
     def rivals(self, pool: Pool, best: Hypothesis, part: str) -> list[Preparation]:
         """The preparations that differ from the best in one part, and that this pool can judge."""
-        own, assumed = best.preparation, self.assumption(best.reading)
-        usual = own._replace(**assumed.preparation.part(part))
+        own, assumed = best.preparation, self.assume(best.reading)
+        usual, changes = own._replace(**assumed.preparation.part(part)), list[Part]()
         image = self.experiment.probe.image
         assert image is not None
-        if not pool.has_known_boxes:
+        in_detail = pool.has_expected and not best.is_exact
+        if not self.known:
             # Neither drawings nor photos tell a fit or a size, or replace pixels that work.
-            is_open = assumed.rivals or not own.agrees_with(usual, part)
-            pixels = [*assumed.rivals, own.swapped()] if part == "pixels" and is_open else []
-            others = [own._replace(**each.part(part)) for each in pixels]
+            if part == "pixels" and (assumed.rivals or not own.agrees_with(usual, part)):
+                changes = [each.part(part) for each in (*assumed.rivals, own.swapped())]
         elif part == "pixels":
-            swapped = [own.swapped()] * (not image.grey)
-            unswapped = [each._replace(mean=own.mean, std=own.std) for each in swapped]
-            scalings = [] if image.scaling or _is_exact(best) else _other_scalings(own)
-            others = [*swapped, *unswapped, *scalings]
+            swapped = own.swapped()
+            changes = [] if image.grey else [swapped.part(part), {"channels": swapped.channels}]
+            if not (image.scaling or best.is_exact):
+                changes += [each.part(part) for each in own.rescaled(SCALINGS)]
         elif part == "fit":
             fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
-            fills = [own.fill] if _is_exact(best) or not pool.has_expected else [0, 114, "mean"]
-            others = [own._replace(fit=fit, stride=None) for fit in fits]
-            others += [each._replace(fill=fill) for each in others[1:] for fill in fills]
-        elif (
-            image.fixed_size
-            or _is_exact(best)
-            or not (pool.has_expected or assumed.bases[part].kind == "guess")
-        ):
-            others = []
-        else:
-            shapes = [each.pixels.shape[:2] for each in pool.pictures[:1]]
-            whole = [tuple(side + -side % 32 for side in shape) for shape in shapes]
-            sizes = [*((n, n) for n in _SQUARE_SIDES), *_OBLONGS, *whole]
-            others = [
-                own._replace(size=size) for size in sizes if max(size) <= 2 * max(_SQUARE_SIDES)
-            ]
-        return [each for each in dict.fromkeys([usual, *others]) if each != own]
+            changes = [{"fit": fit, "stride": None} for fit in fits]
+            changes += [{"fill": fill} for fill in _FILLS if in_detail and own.fit != "stretch"]
+            changes += [{"interpolation": each} for each in get_args(Interpolation) if in_detail]
+        elif not image.fixed_size and (in_detail or assumed.bases[part].kind == "guess"):
+            whole = tuple(side + -side % 32 for side in pool.pictures[0].pixels.shape[:2])
+            changes = [{"size": size} for size in (*_SIZES, whole) if max(size) <= _LARGEST_SIDE]
+        others = [usual, *(own._replace(**keys) for keys in changes)]
+        return [each for each in dict.fromkeys(others) if each != own]
+
+    def _final(self, pool: Pool) -> Pool:
+        """The best readings under one preparation, and on all photos if their boxes are known."""
+        best, final = pool.best, Pool(self.experiment, self.photos if self.known else pool.pictures)
+        preparation, least = best.preparation, best.score / 2 if self.known else 0
+        finalists = dict.fromkeys(each.reading for each in pool.ranking() if each.score >= least)
+        if not self.known:
+            own = pool.put(best.reading, self.assume(best.reading).preparation)
+            if own.found.is_confirmed or not best.found.is_confirmed:
+                preparation = own.preparation
+        elif pool.has_expected and best.found.is_confirmed and not pool.settles(best):
+            # Six free numbers fit some noise too, so the other photos must bear them out.
+            tried = partial(pool.put, best.reading)
+            solved = with_solved_scaling(preparation, lambda each: tried(each).found.agreement)
+            judge = Pool(self.experiment, self.photos[self.few :] or self.photos)
+            if judge.beats(judge.put(best.reading, solved), judge.put(best.reading, preparation)):
+                preparation = solved
+        for reading in [*finalists][:FINALISTS]:
+            final.vary(reading, preparation)
+        if not self.known:
+            final.members = [h for h in final.members if not _is_outweighed(h, final)]
+        return final
 
 
-def _other_scalings(own: Preparation) -> list[Preparation]:
-    return [each for each in map(own.scaled_like, SCALINGS) if not each.agrees_with(own, "pixels")]
-
-
-def _outweighs(usual: Hypothesis, odd: Hypothesis) -> bool:
+def _is_outweighed(odd: Hypothesis, pool: Pool) -> bool:
     """Without known boxes, an odd reading does not win by a hair, nor against what is stated."""
-    ours, theirs = usual.measurement, odd.measurement
-    by_a_hair = theirs.is_confirmed > ours.is_confirmed and ours.agreement + NEAR > theirs.agreement
-    return usual.cost < odd.cost and (usual.is_stated or by_a_hair)
-
-
-def _is_exact(hypothesis: Hypothesis) -> bool:
-    """Whether nothing but rounding sets it apart from the expected detections."""
-    return hypothesis.measurement.agreement > 1 - EXACT
-
-
-def is_settled(pool: Pool, best: Hypothesis, has_details: bool = False) -> bool:
-    """Whether no other reading need be tried."""
-    reading, found = best.reading, best.measurement
-    if pool.has_expected:
-        return found.agreement > 1 - STANDARD_ERRORS * EXACT
-    if reading.has_anchors and not (reading.fixed or has_details):
-        return False
-    is_good = found.is_confirmed and found.agreement > GOOD and found.keypoint_error < NEAR
-    is_usual = best.cost <= 1 + has_details and not best.objections
-    return (is_good and is_usual) or (best.is_stated and not pool.has_known_boxes)
-
-
-def _variants(reading: Reading) -> Iterator[Reading]:
-    """With stock anchors, and with boxes from 0 to 1."""
-    if not reading.fixed:
-        yield from with_stock_anchors(reading) if reading.has_anchors else ()
-        if reading.traits.may_be_normalised and not reading.head.coded:
-            yield reading.changed(normalised=True)
-
-
-def _add_details(pool: Pool, hypotheses: Sequence[Hypothesis]) -> None:
-    """Adds fitted sizes to the best of each box coding, and other keypoints to the best of all."""
-    best_of = dict[object, Hypothesis]()
-    for each in sorted(
-        hypotheses, key=lambda h: (-h.score * h.measurement.is_confirmed, -h.measurement.agreement)
-    ):
-        head = each.reading.head
-        if each.reading.has_anchors and not each.reading.fixed and each.measurement.confident:
-            coding = head.box, head.coding, head.prior_by_prior, head.priors and head.priors.step
-            best_of.setdefault((coding, each.reading.family is None), each)
-    fitted = [pool.fit_sizes(each) for each in best_of.values()]
-    for each in sorted([*hypotheses, *fitted], key=lambda h: -h.score)[:ENOUGH]:
-        add_keypoint_codings(pool, each)
-        if pool.has_expected and not (each.reading.fixed or _is_exact(each)):
-            rooted = each.reading.changed(square_root=not each.reading.head.square_root)
-            pool.put(replace(each, reading=rooted))
-
-
-def add_keypoint_codings(pool: Pool, start: Hypothesis) -> None:
-    if start.measurement.keypoint_error > NEAR / 2 and not start.reading.fixed:
-        for coding in parts.KEYPOINT_CODINGS:
-            pool.put(replace(start, reading=start.reading.changed(**coding)))
+    usual = [each for each in pool.members if each.reading.cost < odd.reading.cost]
+    missed = [h.found.agreement for h in usual if h.found.is_confirmed < odd.found.is_confirmed]
+    by_a_hair = any(agreement + NEAR > odd.found.agreement for agreement in missed)
+    return by_a_hair or any(each.reading.is_stated for each in usual)

@@ -2,11 +2,12 @@
 
 # How much is tried.
 FEW_PICTURES = 2  # show most detectors to be what they seem
-FEW_PHOTOS = 3  # with known boxes, on which hypotheses are ranked before all photos judge the best
+FEW = 3  # photos that rank hypotheses before all judge the best, and readings that go on from there
 MOST_PHOTOS = 16
 FINALISTS = 64  # of the readings that are put together from parts, measured in full
-ROWS_FOR_AN_OBJECT = 12  # so many of the best anchors are decoded
-SAMPLED_ROWS = 128  # for the checks of values
+NEIGHBOURS = 12  # anchors that see one object; so many of the best are decoded for each
+MOST_ROWS = 512  # of all pictures, that are compared with each other
+MOST_CHOICES = 24  # among outputs of equal shapes: the orders of four
 ROUNDS = 4  # of anything that is solved step by step
 
 # The score of a hypothesis is its likelihood times DISCOUNT to the power of its prior cost.
@@ -28,6 +29,7 @@ NEAR = 0.12  # of a box's side: the distance between two points that are meant t
 # A detection reproduces an expected one within these, which leave room for another resizing filter.
 TWIN_IOU = 0.85
 TWIN_SCORE = 0.1
+CLOSE = 0.03  # what rounding the size of a resized photo does to a score
 EXACT = 0.01  # what rounding alone does to a score or an IoU
 
 # Values and weights.

@@ -16,8 +16,7 @@ from onnxpost.heads import Head, HeadSource
 from onnxpost.heads.decision import GIVE_EVIDENCE
 from onnxpost.heads.expected import KnownBoxes, read_expected
 from onnxpost.heads.head_files import Wanted, look_up
-from onnxpost.heads.preparation import Preparation
-from onnxpost.heads.preprocessor_config import options_beside
+from onnxpost.heads.preparation import Preparation, options_beside
 from onnxpost.heads.recognition import Evidence
 from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names

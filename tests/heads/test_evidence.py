@@ -13,7 +13,7 @@ from onnxpost import OnnxpostError, reference, testing
 from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads.expected import Expected, KnownBoxes
-from onnxpost.heads.preprocessor_config import options_beside
+from onnxpost.heads.preparation import options_beside
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
 from tests.heads.test_experiment import shapes_after, shapes_with

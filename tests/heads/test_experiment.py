@@ -14,7 +14,6 @@ import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
-from onnxpost.heads.facts import trained_on_0_to_1
 from onnxpost.heads.head_files import head_file, look_up
 from onnxpost.heads.measurement import TopRows, measure
 from onnxpost.heads.parts import YOLO_ANCHORS
@@ -120,12 +119,6 @@ def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
 
     with pytest.raises(UndecidedHead, match=r"holds boxes, but .* its other columns"):
         onnxpost.attach(shapes_with(with_coefficients), images=SCENES)
-
-
-def test_the_first_biases_show_whether_the_inputs_were_centred():
-    centred = shapes_after(("Mul", np.float32(0.3)), ("Add", np.float32(0.66)))
-    for detector, expected in ((onnx.load(SHAPES), True), (centred, False)):
-        assert trained_on_0_to_1(Probe(detector, ["output0"])) == expected
 
 
 def test_a_search_keeps_no_model_alive():

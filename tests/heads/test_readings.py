@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from onnxpost.graphs import Graph, ops
-from onnxpost.heads.enumeration import of_families, with_stock_anchors
-from onnxpost.heads.facts import read_facts
+from onnxpost.heads.enumeration import of_families, with_stock_sizes
+from onnxpost.heads.facts import Facts
 from onnxpost.model.probe import Probe
 from tests.support.networks import fitted, form, network
 
@@ -17,13 +17,13 @@ def test_a_remainder_by_division_gives_the_number_of_classes():
     labels = places - graph.op("Mul", graph.op("Div", places, seven), seven)
     for name, value in {"a": boxes * 2, "b": scores, "c": labels}.items():
         graph.output(name, value)
-    assert read_facts(Probe(graph.to_model(), ["a", "b", "c"]), False).modulus == 7
+    assert Facts(Probe(graph.to_model(), ["a", "b", "c"]), False).modulus == 7
 
 
 def reading_of(head, **arrangement):
     detector = network(head, shuffled=False, **arrangement)
-    facts = read_facts(Probe(detector, [each.name for each in detector.graph.output]), True)
-    return of_families([head], facts, any_axes=False)[0]
+    facts = Facts(Probe(detector, [each.name for each in detector.graph.output]), True)
+    return next(of_families([head], facts, any_axes=False))
 
 
 def test_an_export_without_its_softmax_still_takes_its_familys_pixels():
@@ -33,5 +33,5 @@ def test_an_export_without_its_softmax_still_takes_its_familys_pixels():
 
 
 def test_stock_anchors_suit_a_coding_whether_or_not_the_scores_are_logits():
-    stock = with_stock_anchors(reading_of(fitted(form("yolov5-raw", 2), 3, (16, 32))))
+    stock = with_stock_sizes(reading_of(fitted(form("yolov5-raw", 2), 3, (16, 32))))
     assert {each.head.priors.sizes[0][0] for each in stock} >= {(10, 14), (23, 27), (12, 18)}

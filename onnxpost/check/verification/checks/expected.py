@@ -3,7 +3,7 @@
 from PIL import Image
 
 from onnxpost.heads.expected import Expected, KnownBoxes
-from onnxpost.heads.reproduction import Reproduction, clipped, compare
+from onnxpost.heads.reproduction import Reproduction, compare
 from onnxpost.inference.detector import Detector
 from onnxpost.model.load import ModelSource
 from onnxpost.utils.images import read_image
@@ -17,8 +17,8 @@ def check_expected(model: ModelSource, expected: Expected) -> Reproduction:
         pixels = read_image(photo.image)
         found = detector(Image.fromarray(pixels))  # an array would be taken for a frame
         own = KnownBoxes(photo.image, found.boxes, found.scores, found.labels.tolist())
-        theirs.append(clipped(photo, pixels.shape))
-        ours.append(clipped(own, pixels.shape))
+        theirs.append(photo.clipped(pixels))
+        ours.append(own.clipped(pixels))
     recipe = detector.recipe
     return compare(
         expected._replace(photos=theirs), ours, recipe.head, detector.names, recipe.options.score
