@@ -9,6 +9,8 @@ from onnxpost.spec.options import OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.schema import given
 from onnxpost.utils.text import counted
 
+_OF_THE_INPUT = ("pixels", "yuv", "frame", "pitch", "rotate", "size", "stride", "batch", "tile")
+
 
 def describe_head(name: str, classes: int | None) -> str:
     return f"{name}, {counted(classes, 'class') if classes else 'an unknown number of classes'}"
@@ -20,12 +22,9 @@ def describe_options(options: Options) -> str:
     words.append(f"max-det {options.max_det}")
     words.append("multi-label" if options.multi_label else "best-class")
     words.append("agnostic" if options.agnostic else "per-class")
-    if options.classes:
-        words.append(f"classes {spelled_value(options.classes)}")
-    if options.class_score:
-        words.append(f"class-score {spelled_value(options.class_score)}")
-    if options.min_size:
-        words.append(f"min-size {options.min_size:g}")
+    for name in ("classes", "class_score", "min_size"):
+        if value := getattr(options, name):
+            words.append(f"{flag_of(name)[2:]} {spelled_value(value)}")
     if options.top_k:
         words.append(f"top-k {options.top_k} per {options.top_k_per}")
     switches = [name for name, value in options if value is True and name not in OPPOSITES]
@@ -37,19 +36,12 @@ def option_fields(options: Options) -> list[tuple[str, object]]:
     mean, std, fill = map(spelled_value, (options.mean, options.std, options.fill))
     fit = options.fit if options.fit == "stretch" else f"{options.fit}, fill {fill}"
     fit += "" if options.interpolation == "bilinear" else f", interpolation {options.interpolation}"
+    fit += ", rounding down" * (options.rounding == "down")
     image = f"fit {fit}, channels {options.channels}, mean {mean}, std {std}"
-    frames = {
-        "pixels": options.pixels if options.preprocess else None,
-        "yuv": options.yuv if options.camera.is_yuv else None,
-        "frame": options.frame,
-        "pitch": options.pitch,
-        "rotate": options.rotate or None,
-        "size": options.size,
-        "stride": options.stride,
-        "batch": options.batch,
-        "tile": options.tile,
-        "overlap": options.overlap if options.tile else None,
-    }
+    frames = {name: getattr(options, name) or None for name in _OF_THE_INPUT}
+    frames["pixels"] = options.pixels if options.preprocess else None
+    frames["yuv"] = options.yuv if options.camera.is_yuv else None
+    frames["overlap"] = options.overlap if options.tile else None
     inputs = ", ".join(f"{name} {spelled_value(each)}" for name, each in given(frames).items())
     return [("NMS", describe_options(options)), ("Image", image), ("Input", inputs or [])]
 

@@ -9,7 +9,7 @@ from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading, is_yolo_coding
 from onnxpost.heads.search import HeadSearch
 from onnxpost.heads.solving import fired
-from onnxpost.heads.tuning import CONFIDENT, GOOD, SEVERE, TWIN_SCORE
+from onnxpost.heads.tuning import CONFIDENT, GOOD, MARGIN, SEVERE, TWIN_SCORE
 from onnxpost.heads.verdict import Basis, roles
 from onnxpost.reference.geometry.iou import iou
 from onnxpost.utils.text import counted
@@ -173,6 +173,9 @@ def decide_preparation(
         # What was assumed stays, as far as nothing beats it.
         likely = standing[:1] if basis.kind == "guess" else standing
         best = max(likely, key=lambda each: sum(map(eq, each.preparation, assumed.preparation)))
+        alike = next(h for h in standing if h.preparation.agrees_with(best.preparation, part))
+        if pool.has_expected and alike.found.gains.mean() > MARGIN * best.found.gains.mean():
+            best = alike  # a detail, such as the rounding, may show in one photo alone
         is_usual = best.preparation.agrees_with(assumed.preparation, part) and basis.kind != "guess"
         ties = [h for h in standing if not h.preparation.agrees_with(best.preparation, part)]
         if basis.kind == "given":

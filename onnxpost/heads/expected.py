@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxpost.errors import OnnxpostError
+from onnxpost.heads.tuning import MOST_QUERIES
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry.boxes import convert_boxes
 from onnxpost.utils.files import PathLike, files_among, read_text, visible_files
@@ -83,6 +84,9 @@ def read_expected(
     if not any(len(photo.boxes) for photo in photos):
         named = some(dict.fromkeys(name for name, detection in rows if detection))
         raise OnnxpostError(f"{path} has detections in {named}: give those photos too")
+    if (most := max(len(photo.boxes) for photo in photos)) > MOST_QUERIES:
+        cause = f"{most:,} detections in one photo, over the limit of {MOST_QUERIES:,}"
+        raise OnnxpostError(f"{path} has {cause}: raise your score threshold")
     if all(photo.boxes.max(initial=0) <= 2 for photo in photos):
         raise OnnxpostError(f"the boxes in {path} are fractions: give them in the photo's pixels")
     return Expected(photos, len(by_name) - len(photos), is_coco)

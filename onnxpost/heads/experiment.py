@@ -1,7 +1,7 @@
 """Running a detector on test pictures, and reading its outputs in many ways at little cost."""
 
 from collections.abc import Hashable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from onnxpost.heads.measurement import NOTHING, Measurement, TopRows, measure
 from onnxpost.heads.pictures import Picture, Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
+from onnxpost.heads.reproduction import Candidates
 from onnxpost.heads.tuning import CONFIDENT, FINALISTS, MOST_PHOTOS, MOST_QUERIES, NEIGHBOURS
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.probe import Probe
@@ -25,8 +26,6 @@ from onnxpost.spec.options import Options
 from onnxpost.spec.priors import Priors
 
 Columns = dict[Column, Array]
-# The boxes and the class scores that suppression chooses from, and where the photo lies.
-Candidates = tuple[Array, Array, Placement]
 
 
 class DetectorRun:
@@ -88,20 +87,20 @@ class Experiment:
         boxes = decode_boxes(head, columns, priors, size)
         return boxes, decode_scores(head, columns), run.placement
 
-    def _effective(self, picture: Picture, preparation: Preparation) -> Preparation:
+    def _effective(self, picture: Picture, how: Preparation) -> Preparation:
         """Without what changes nothing for this picture, so that it is run only once."""
-        size = preparation.size if picture.known else self.size
-        if picture.pixels.shape[:2] == size:
-            preparation = preparation._replace(fit="stretch", interpolation="bilinear")
-        if preparation.fit == "stretch":
-            return preparation._replace(fill=0, stride=None, size=size)
-        if preparation.fit == "tight" and not preparation.stride:
-            return preparation._replace(stride=self.probe.stride)
-        return preparation
+        frame, size = picture.pixels.shape[:2], how.size if picture.known else self.size
+        if frame == size:
+            how = how._replace(fit="stretch", interpolation="bilinear")
+        if how.fit == "tight" and not how.stride:
+            how = how._replace(stride=self.probe.stride)
+        place = partial(Placement.of, frame, size or self.size, how.fit, how.stride)
+        how = how._replace(rounding="nearest") if place(how.rounding) == place() else how
+        return how._replace(fill=0, stride=None, size=size) if how.fit == "stretch" else how
 
-    def _run(self, picture: Picture, preparation: Preparation) -> DetectorRun:
-        options, size = Options.parse(preparation._asdict()), preparation.size or self.size
-        placed = Placement.of(picture.pixels.shape[:2], size, options.fit, options.stride)
+    def _run(self, picture: Picture, how: Preparation) -> DetectorRun:
+        options, size = Options.parse(how._asdict()), how.size or self.size
+        placed = Placement.of(picture.pixels.shape[:2], size, how.fit, how.stride, how.rounding)
         feeds = self.probe.feeds(prepare(picture.pixels, size, options), placed.region)
         if self._image and self._image.ignores_padding:
             placed = Placement.of(placed.frame, placed.canvas, "stretch")

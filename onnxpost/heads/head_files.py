@@ -15,7 +15,7 @@ from onnxpost.utils.files import PathLike, files_among
 
 HeadSource: TypeAlias = PathLike | Head | Mapping[str, Any]
 FILE_VERSION = 1
-_NAMES = ", ".join(sorted({*HEADS, *RELATIVES}))
+_ANY_NAME = "one of " + ", ".join(sorted({*HEADS, *RELATIVES}))
 
 
 class Wanted(NamedTuple):
@@ -25,7 +25,8 @@ class Wanted(NamedTuple):
     any_axes: bool  # the order of the axes is left to the model
     built_in: bool  # so are the units, the anchors and the coding of keypoints
     defaults: Mapping[str, Any]  # those that the user wrote
-    stated: bool = False  # it is the model's own decoding, which is not put to any test
+    # For the model's own decoding, which is not put to any test: the options that came with it.
+    stated: Mapping[str, Any] | None = None
 
 
 def look_up(source: HeadSource) -> Wanted:
@@ -43,9 +44,7 @@ def look_up(source: HeadSource) -> Wanted:
     elif Path(origin).suffix.lower() == ".toml" or files_among(origin):
         keys = {"name": Path(origin).stem[:100], **read_toml(Path(origin))}
     else:
-        raise OnnxpostError(
-            f"there is no head {origin!r}: use auto, a .toml file, or one of {_NAMES}"
-        )
+        raise OnnxpostError(f"there is no head {origin!r}: use auto, a .toml file, or {_ANY_NAME}")
     heads = _from_keys(keys, origin)
     own = {key: heads[0].defaults[key] for key in keys.get("defaults", ())}
     return Wanted(heads, "tensors" not in keys, False, own)
@@ -56,7 +55,7 @@ def _from_keys(keys: dict[str, Any], source: str) -> list[Head]:
     if (name := keys.pop("extends", None)) is None:
         return [Head.parse(keys, source)]
     if not isinstance(name, str) or not (bases := family(name)):
-        raise OnnxpostError(f"{source}: extends is {name!r} but should be one of {_NAMES}")
+        raise OnnxpostError(f"{source}: extends is {name!r} but should be {_ANY_NAME}")
     if "priors" in keys:
         bases = [base for base in bases if base.coded] or bases  # plain boxes would ignore them
     heads, errors = [], []

@@ -14,18 +14,7 @@ from onnxpost.heads.pictures import Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.solving import with_fitted_sizes
-from onnxpost.heads.tuning import (
-    CLOSE,
-    DISCOUNT,
-    ENOUGH,
-    EXACT,
-    FLOOR,
-    GOOD,
-    MARGIN,
-    NEAR,
-    STANDARD_ERRORS,
-    WIDE_MARGIN,
-)
+from onnxpost.heads.tuning import CLOSE, DISCOUNT, ENOUGH, EXACT, FLOOR, GOOD, MARGIN, NEAR, SIGMAS
 
 
 class Hypothesis(NamedTuple):
@@ -77,8 +66,8 @@ class Pool:
             return a.score > MARGIN * b.score
         ours, theirs = np.broadcast_arrays(a.found.gains, b.found.gains)
         noise = np.std(ours - theirs) / max(len(ours) - 1, 1) ** 0.5
-        margin = MARGIN if self.has_known_boxes else WIDE_MARGIN
-        ahead = ours.mean() > max(margin * theirs.mean(), theirs.mean() + STANDARD_ERRORS * noise)
+        margin = MARGIN if self.has_known_boxes else 1 / FLOOR
+        ahead = ours.mean() > max(margin * theirs.mean(), theirs.mean() + SIGMAS * noise)
         return bool(ahead and a.found.is_confirmed)
 
     def settles(self, best: Hypothesis) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.facts import Facts, ImageSize
 from onnxpost.heads.families import CAFFE_MEAN, HEADS, IMAGENET_MEAN, IMAGENET_STD, traits_of
+from onnxpost.heads.parts import Part
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.tuning import FILTER_NORM, NEAR
 from onnxpost.heads.verdict import Basis
@@ -22,7 +23,7 @@ from onnxpost.utils.files import files_among, read_text
 # The parts of a preparation that are reported, and their options.
 PARTS = {
     "pixels": ("channels", "mean", "std"),
-    "fit": ("fit", "fill", "stride", "interpolation"),
+    "fit": ("fit", "fill", "stride", "interpolation", "rounding"),
     "size": ("size",),
 }
 _ODD_SIZE = (225, 161)
@@ -43,6 +44,7 @@ class Preparation(NamedTuple):
     fill: Any
     stride: int | None
     interpolation: str
+    rounding: str
     size: ImageSize | None
 
     @classmethod
@@ -58,7 +60,8 @@ class Preparation(NamedTuple):
             height, width = self.size or "??"
             return f"{width}×{height}" if width == height else f"{height} high and {width} wide"
         if part == "fit":
-            return f"{self.fit} with {self.interpolation}".removesuffix(" with bilinear")
+            text = f"{self.fit} with {self.interpolation}".removesuffix(" with bilinear")
+            return text + ", rounded down" * (self.rounding == "down")
         numbers = (each[:1] if len({*each}) == 1 else each for each in (self.mean, self.std))
         mean, std = (",".join(f"{n:g}" for n in each) for each in numbers)
         text = self.channels.upper() if mean == "0" else f"{self.channels.upper()} - {mean}"
@@ -109,12 +112,8 @@ class Assumption(NamedTuple):
     given: dict[str, Any]  # the options that the user chose, and which no evidence changes
 
 
-def assume(
-    reading: Reading, probe: Probe, given: Mapping[str, Any], beside: Mapping[str, Any]
-) -> Assumption:
-    """The user's options rule over what the file and the files `beside` it state, and those rule
-    over the convention of the detector's makers.
-    """
+def assume(reading: Reading, probe: Probe, given: Part, stated: dict[str, Part]) -> Assumption:
+    """The user's options rule over those `stated` by each source, and those over the makers'."""
     facts, image = reading.facts, probe.image
     if image is None or not facts.image_sizes:
         return Assumption(SCALINGS[0], {}, [], {})
@@ -138,8 +137,9 @@ def assume(
     if facts.from_ultralytics and not any(Preparation.of(options).mean):
         keys = {"std": 255, "fit": Preparation.of(options).fit}
         state(Basis("stated", "by Ultralytics' metadata"), keys)
-    elif beside:
-        state(Basis("stated", "by preprocessor_config.json, beside the model"), beside)
+        stated = {}
+    for source, keys in stated.items():
+        state(Basis("stated", f"by {source}"), keys)
     if image.fixed_size or facts.stated_size:
         source = "by its input" if image.fixed_size else "by the metadata key imgsz"
         state(Basis("stated", source), {"size": image.size})

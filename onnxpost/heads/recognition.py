@@ -1,9 +1,9 @@
 """Establishing a detector's head and image preparation, and saying what is known of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,6 @@ from onnxpost.heads.verdict import Basis, Confirmation, Recognition, reasons
 from onnxpost.model.interface import class_names
 from onnxpost.model.probe import Probe
 from onnxpost.reference.arrays import sigmoid
-from onnxpost.spec.flags import as_flags
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import in_pixel_units
 from onnxpost.spec.schema import given as given_only
@@ -41,14 +40,13 @@ _CHECK_THE_FILE = (
 )
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """What the user has besides the model. Of the first three, the first that is given is used."""
 
     expected: Expected | None = None
     labelled: Sequence[KnownBoxes] = ()
     images: ImageSource | Iterable[ImageSource] | None = None
-    beside: dict[str, Any] = field(default_factory=dict)  # options that another file states
+    beside: Mapping[str, Any] = {}  # the options of a preprocessor_config.json
 
 
 def recognise(
@@ -70,19 +68,21 @@ def recognise(
     photos = known_pictures(known, probe.image.size) if probe.image else ()
     if probe.image and facts.is_network and not photos and evidence.images is not None:
         photos = photo_pictures(evidence.images, probe.image.size)
-    search = HeadSearch(probe, facts, photos, given, evidence.beside)
+    old = (wanted and wanted.stated) or {}
+    stated = {"its old post-processing": old, "preprocessor_config.json": evidence.beside}
+    search = HeadSearch(probe, facts, photos, given, stated)
     pool, best = _named(search, wanted) if wanted else _unnamed(search)
     decoding, question = decide_decoding(pool, best)
-    if wanted and wanted.stated and not best.found.is_confirmed:
+    if wanted and wanted.stated is not None and not best.found.is_confirmed:
         decoding = Basis("stated", "it is the decoding that the model came with")
     doubts = [each.text for each in best.reading.objections if not pool.has_expected]
     best, bases, more = decide_preparation(search, pool, best)
-    reading, more = _refined(search, best, more) if not question else (best.reading, more)
+    reading, last = (best.reading, []) if question else _refined(search, best)
     if wanted is None or wanted.built_in:
         reading = _without_untrained_class(search, reading)
 
     final = best.preparation._replace(**search.assume(reading).given)
-    head, shown, reproduction = Head.parse(reading.head.model_dump()), dict[str, Any](), None
+    head, shown, result = Head.parse(reading.head.model_dump()), dict[str, Any](), None
     if evidence.expected:
         # A size or a tight fit is chosen for speed, and is not meant to be the owner's.
         tested = final._replace(size=best.preparation.size)
@@ -90,16 +90,14 @@ def recognise(
         candidates = [search.experiment.candidates(reading, tested, each) for each in photos]
         expected = evidence.expected._replace(photos=[each.known for each in photos if each.known])
         usual = head.defaults | {key: given[key] for key in given if key != "nms"}
-        reproduction, shown = reproduce(expected, candidates, head, class_names(probe.model), usual)
-        if not reproduction:
+        result, shown = reproduce(expected, candidates, head, class_names(probe.model), usual)
+        if not result:
             nearest = ", ".join([head.name, *map(tested.describe, PARTS)])
             decoding = Basis("guess", decoding.text)
             question = (
                 f"nothing reproduces the expected detections. The nearest is {nearest}: "
-                f"{reproduction}. {'; '.join(more) or _CHECK_THE_FILE}"
+                f"{result}. {'; '.join(more) or _CHECK_THE_FILE}"
             )
-        elif overruled := {key: shown[key] for key in shown.keys() & given.keys()}:
-            more.append(f"only {' '.join(as_flags(overruled))} reproduces the expected detections")
 
     # A fit or a size that a flag chose is an option of the model, and no trait of the head.
     plain = Preparation.of({"size": search.experiment.size, **head.defaults})
@@ -109,7 +107,7 @@ def recognise(
         if own.part(part) != plain.part(part):
             head = head.replace(defaults=head.defaults | given_only(own.part(part)))
         bases[part] = Basis(basis.kind, ", ".join(filter(None, [final.describe(part), basis.text])))
-    confirmation = Confirmation(decoding, **bases, doubts=(*doubts, *more), expected=reproduction)
+    confirmation = Confirmation(decoding, **bases, doubts=(*doubts, *more, *last), expected=result)
     guesses = [part for part in confirmation.guesses if part in PARTS and facts.is_network]
     return Recognition(
         head.replace(defaults=head.defaults | shown),
@@ -124,40 +122,38 @@ def recognise(
     )
 
 
-def _refined(search: HeadSearch, best: Hypothesis, doubts: list[str]) -> tuple[Reading, list[str]]:
-    """With what known boxes leave open, which the same photos show when they are moved."""
-    reading, photos, experiment = best.reading, search.photos, search.experiment
+def _refined(search: HeadSearch, best: Hypothesis) -> tuple[Reading, list[str]]:
+    """With what known boxes leave open, and the photos show when they are moved; and doubts."""
+    reading, photos, experiment, doubts = best.reading, search.photos, search.experiment, []
     if search.known and reading.sizes == "fitted":  # few photos leave some priors idle
         shown = photos + zoomed_pictures(photos)
         rows = partial(experiment.top_rows, how=best.preparation, pictures=shown)
         reading = with_fitted_sizes(reading, rows, shown)
         if idle := int((~fired(reading, rows(reading))).sum()):
-            doubts = [*doubts, f"{counted(idle, 'prior')} never fired, and may have wrong sizes"]
+            doubts.append(f"{counted(idle, 'prior')} never fired, and may have wrong sizes")
     if search.known and reading.head.keypoints and reading.head.coded and not reading.fixed:
         sources = [each.pixels for each in photos[: search.few]]
         moved = Pool(experiment, photo_pictures(sources, experiment.size))
         moved.add_details([moved.put(reading, best.preparation)])
         reading, best = moved.best.reading, moved.best
     if best.found.keypoint_error > NEAR:
-        doubts = [*doubts, "its keypoints do not follow the pictures in any known coding"]
+        doubts.append("its keypoints do not follow the pictures in any known coding")
     return reading, doubts
 
 
 def _unnamed(search: HeadSearch) -> tuple[Pool, Hypothesis]:
-    facts = search.facts
-    pool = search.run(of_families(RECOGNISABLE, facts, any_axes=True), recombine=True)
-    best = next(iter(pool.ranking()), None)
+    facts, pool = search.facts, search.run()
     shapes = [each.shapes_seen[0] for each in facts.outputs]
     is_one_row = all(s[:1] == (facts.batch,) and sum(n != 1 for n in s[1:]) == 1 for s in shapes)
-    if is_one_row and not (best and best.found.is_confirmed):
+    if is_one_row and not any(each.found.is_confirmed for each in pool.members):
         cause = "holds no boxes, like a classifier's output"
         raise OnnxpostError(f"{facts.shapes} {cause}. Give a detector")
-    if best is None:
+    if not pool.members:
         raise OnnxpostError(
             f"no known head fits {facts.shapes}. Name the detector's tensors with --outputs, or "
             "describe them in a head file (docs/head-files.md)"
         )
-    return pool, best
+    return pool, pool.best
 
 
 def _named(search: HeadSearch, wanted: Wanted) -> tuple[Pool, Hypothesis]:
@@ -168,18 +164,17 @@ def _named(search: HeadSearch, wanted: Wanted) -> tuple[Pool, Hypothesis]:
         replace(each, named=True, fixed=not free and each.sizes == "own")
         for each in of_families(wanted.heads, facts, wanted.any_axes)
     ]
-    if wanted.stated and readings:
+    if wanted.stated is not None and readings:
         return _trusted(search, min(readings, key=lambda each: each.outputs != facts.outputs))
     objections = (each for r in map(search.checks.checked, readings) for each in r.objections)
     fatal = next((each.text for each in objections if each.cost == FATAL), None)
-    pool = search.run(readings, recombine=False)
+    pool = search.run(readings)
     best = next((h for h in pool.ranking() if not _is_far_fetched(h.reading, usual, fatal)), None)
-    if best and not (facts.is_network or best.reading.is_opposed):
-        return pool, best
-    if best and pool.settles(best) and not best.reading.has_open_sizes:
+    is_settled = best and pool.settles(best) and not best.reading.has_open_sizes
+    if best and (is_settled or not (facts.is_network or best.reading.is_opposed)):
         return pool, best
 
-    others = search.run(of_families(RECOGNISABLE, facts, any_axes=True), recombine=True)
+    others = search.run()
     rival = next((h for h in others.ranking()[:1] if not decide_decoding(others, h)[1]), None)
     advice = "Check the head, or name tensors with --outputs"
     if rival:
@@ -201,7 +196,7 @@ def _trusted(search: HeadSearch, reading: Reading) -> tuple[Pool, Hypothesis]:
     """The model's own decoding, which is shown pictures only to learn its preparation."""
     assumed, pool = search.assume(reading), Pool(search.experiment)
     if search.facts.is_network and (search.photos or assumed.bases["pixels"].kind == "guess"):
-        pool = search.run([reading], recombine=False)
+        pool = search.run([reading])
     return pool, pool.best if pool.members else pool.put(reading, assumed.preparation)
 
 

@@ -22,6 +22,9 @@ from onnxpost.utils.text import counted
 _TWENTIETHS = [step / 20 for step in range(1, 20)]  # the thresholds that people choose
 _SUPPRESSION = {"nms", "iou", "agnostic", "multi_label", "score", "classes", "top_k", "top_k_per"}
 _FOUND = ("boxes", "scores", "labels")
+_Names = Mapping[int, str]
+# The boxes and the class scores that suppression chooses from, and where the photo lies.
+Candidates = tuple[Array, Array, Placement]
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,13 @@ class Reproduction:
     box_error: float  # the largest among the twins, in pixels
     score_error: float
     notes: tuple[str, ...] = ()  # how the rest differ, and how labels were matched
+    typical_score_error: float = 0  # twins that are all a little off come from another pipeline
 
     @property
     def ok(self) -> bool:
         share = self.reproduced / max(self.reproduced + max(self.missing, self.extra), 1)
-        return share >= MOST and 2 * self.reproduced >= self.expected
+        is_close = self.typical_score_error <= CLOSE
+        return share >= MOST and 2 * self.reproduced >= self.expected and is_close
 
     def __bool__(self) -> bool:
         return self.ok
@@ -66,9 +71,9 @@ class _Pair(NamedTuple):
 
 def reproduce(
     expected: Expected,
-    candidates: Sequence[tuple[Array, Array, Placement]],
+    candidates: Sequence[Candidates],
     head: Head,
-    names: Mapping[int, str],
+    names: _Names,
     usual: Mapping[str, Any],
 ) -> tuple[Reproduction, dict[str, Any]]:
     """How well each photo's boxes and class scores give the expected detections, and the options
@@ -113,11 +118,7 @@ def reproduce(
 
 
 def compare(
-    expected: Expected,
-    found: Sequence[KnownBoxes],
-    head: Head,
-    names: Mapping[int, str],
-    threshold: float,
+    expected: Expected, found: Sequence[KnownBoxes], head: Head, names: _Names, threshold: float
 ) -> Reproduction:
     """`found` is what a model with this head, class names and score threshold finds in each photo.
 
@@ -136,15 +137,16 @@ def compare(
     extra = int((ours > edges[1]).sum() - (matched[:, 1] > edges[1]).sum())
     notes = [f"it finds {len(ours) - len(twins):,} more"] * (len(ours) > len(twins))
     notes += [note] * bool(note and twins)
-    if len(twins) < MOST * len(theirs):
+    gaps = np.ptp(matched, axis=1) if twins else np.zeros(1)
+    if len(twins) < MOST * len(theirs) or np.median(gaps) > EXACT:
         notes += _differences(pairs, [p for p in close if label_of.get(p.ours) != p.theirs])
-    elif lowest > threshold + TWIN_SCORE:
+    if twins and lowest > threshold + TWIN_SCORE:
         notes.append(f"they do not show the score threshold, since none is below {lowest:.2f}")
     if expected.left_out:
         notes.append(f"{counted(expected.left_out, 'more photo')} of the file went unused")
     box_error = max((float(np.ptp(pair.boxes, axis=0).max()) for pair in twins), default=0)
-    score_error = float(np.ptp(matched, axis=1).max(initial=0))
-    return Reproduction(len(theirs), len(twins), missing, extra, box_error, score_error, (*notes,))
+    errors = box_error, float(gaps.max()), (*notes,), float(np.median(gaps))
+    return Reproduction(len(theirs), len(twins), missing, extra, *errors)
 
 
 def _scores(photos: Sequence[KnownBoxes]) -> Array:
@@ -167,7 +169,7 @@ def _pairs(theirs: KnownBoxes, ours: KnownBoxes) -> Iterator[_Pair]:
 
 
 def _numberings(
-    expected: Expected, close: Sequence[_Pair], head: Head, names: Mapping[int, str]
+    expected: Expected, close: Sequence[_Pair], head: Head, names: _Names
 ) -> Iterator[tuple[str, Mapping[int, int | str]]]:
     """The ways in which an owner may write our labels, each with a note."""
     classes, known = range(head.width("classes")), {n: name_key(names[n]) for n in names}

@@ -1,13 +1,14 @@
 """Proposing hypotheses: likely and cheap ones first, until no other could matter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from typing import get_args
 
 from onnxpost.heads.checks import Checks
-from onnxpost.heads.enumeration import of_parts
+from onnxpost.heads.enumeration import of_families, of_parts
 from onnxpost.heads.experiment import Experiment
 from onnxpost.heads.facts import Facts
+from onnxpost.heads.families import RECOGNISABLE
 from onnxpost.heads.measurement import measure
 from onnxpost.heads.parts import Part
 from onnxpost.heads.pictures import DRAWN_PICTURES, Pictures, drawn_picture
@@ -30,12 +31,12 @@ _FILLS = (0, 114, 128, "mean")
 class HeadSearch:
     """The experiments on one detector. `photos` have known boxes, or show each photo twice.
 
-    `given` are the user's options, and `beside` those that a file beside the model states.
+    `given` are the user's options, and `stated` those of each other source.
     """
 
-    def __init__(self, probe: Probe, facts: Facts, photos: Pictures, given: Part, beside: Part):
+    def __init__(self, probe: Probe, facts: Facts, photos: Pictures, given: Part, stated: Part):
         self.experiment, self.facts, self.photos = Experiment(probe), facts, photos
-        self.assume = cache(partial(assume, probe=probe, given=given, beside=beside))
+        self.assume = cache(partial(assume, probe=probe, given=given, stated=stated))
         # So many photos rank hypotheses well enough. Labels are noisier than detections.
         self.known = photos[0].known if photos else None
         self.few = self.known and FEW * (2 if self.known.scores is None else 1)
@@ -47,10 +48,11 @@ class HeadSearch:
         # Some detectors see objects all over noise, and no scaling upsets one less than this.
         return Checks(self.experiment.run(self._drawn(1)[0], Preparation.of(image.scaling)))
 
-    def run(self, families: Iterable[Reading], recombine: bool) -> Pool:
-        """Ranks these readings and, with `recombine`, any others that can be made of parts."""
+    def run(self, named: Sequence[Reading] | None = None) -> Pool:
+        """Ranks the `named` readings, or else the families and all that can be made of parts."""
         is_tested, blind = self.facts.is_network or self.known, Pool(self.experiment)
-        readings = [*families]
+        recombine = named is None
+        readings = [*(of_families(RECOGNISABLE, self.facts, True) if named is None else named)]
         plain = [each for each in readings if is_tested and not (each.head.coded or each.fixed)]
         readings += [r.changed(normalised=True) for r in plain if r.traits.may_be_normalised]
         blind.add(readings := self.checks.allowed(readings), SCALINGS[0])
@@ -61,7 +63,7 @@ class HeadSearch:
         likeliest = blind.best.reading
         readings, start = readings or [likeliest], self.assume(likeliest).preparation
         if self.known:
-            return self._final(self._widened(self.photos[: self.few], readings, start, recombine))
+            return self._final(self._widen(self.photos[: self.few], readings, start, recombine))
         if not (self.photos or likeliest.has_open_sizes):
             (pool := Pool(self.experiment, self._drawn(FEW_PICTURES))).add(readings, start)
             if pool.settles(pool.best) and not pool.best.reading.has_open_sizes:
@@ -70,7 +72,7 @@ class HeadSearch:
         if any(each.has_open_sizes and not each.is_opposed for each in readings):
             trials = [self._drawn(DRAWN_PICTURES), self.photos]  # only known boxes tell sizes apart
         for pictures in filter(None, trials):
-            best = (pool := self._widened(pictures, readings, start, recombine)).best
+            best = (pool := self._widen(pictures, readings, start, recombine)).best
             if best.found.is_confirmed or (pictures is self.photos and best.finds_nonsense):
                 break
         return self._final(pool)
@@ -105,16 +107,14 @@ class HeadSearch:
             shortlist += own[:FINALISTS]
         return self.checks.allowed(each.like_its_nearest() for each in shortlist)
 
-    def _widened(
-        self, shown: Pictures, usual: list[Reading], start: Preparation, parts: bool
-    ) -> Pool:
-        """Adds other readings, from `parts`, and other scalings, while the best leaves room."""
-        (pool := Pool(self.experiment, shown)).add(usual, start)
+    def _widen(self, shown: Pictures, usual: list[Reading], how: Preparation, more: bool) -> Pool:
+        """Adds other scalings and, with `more`, other readings, while the best leaves room."""
+        (pool := Pool(self.experiment, shown)).add(usual, how)
         # A detector of other things rightly finds nothing in drawings, however they are scaled.
         plausible = SCALINGS if self.photos else self.assume(pool.best.reading).rivals
-        for preparation in tracked([start, *start.rescaled(plausible)], "Trying readings"):
+        for preparation in tracked([how, *how.rescaled(plausible)], "Trying readings"):
             readings = usual
-            for recombines in (False, True)[: 1 + parts]:
+            for recombines in (False, True)[: 1 + more]:
                 if recombines and not pool.settles(pool.best):
                     readings = usual + self._shortlist(pool, preparation)
                 pool.add(readings, preparation)
@@ -169,7 +169,9 @@ class HeadSearch:
         elif part == "fit":
             fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
             changes = [{"fit": fit, "stride": None} for fit in fits]
-            changes += [{"fill": fill} for fill in _FILLS if in_detail and own.fit != "stretch"]
+            if pool.has_expected and own.fit != "stretch":
+                changes += [{"rounding": "down"}, {"rounding": "nearest"}]
+                changes += [{"fill": fill} for fill in _FILLS if in_detail]
             changes += [{"interpolation": each} for each in get_args(Interpolation) if in_detail]
         elif not image.fixed_size and (in_detail or assumed.bases[part].kind == "guess"):
             whole = tuple(side + -side % 32 for side in pool.pictures[0].pixels.shape[:2])

@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any, NamedTuple, get_args
 
 from onnxpost.heads.facts import Facts, ImageSize, Output
-from onnxpost.heads.tuning import MOST_CHOICES
+from onnxpost.heads.tuning import FINALISTS
 from onnxpost.spec.head import ROOM_FOR_LABELS, SHARING_AXES, Axes, Head, Tensor
 from onnxpost.spec.priors import Priors
 
@@ -149,8 +149,8 @@ def fits(head: Head, levels: Sequence[Level], facts: Facts, any_axes: bool) -> I
         for tensor in head.tensors
     ]
     labels = head.num_classes or facts.modulus or facts.named_classes or ROOM_FOR_LABELS
-    choices = filter(_go_together, islice(product(*options), MOST_CHOICES**3))
-    for first in islice(choices, MOST_CHOICES):
+    choices = filter(_go_together, islice(product(*options), FINALISTS**2))
+    for first in islice(choices, FINALISTS):
         if outputs := _of_all_levels(head, first, tables, facts.ordered):
             pairs = [*zip(head.tensors, first, strict=True)]
             tensors = tuple(each.model_copy(update={"axes": table.axes}) for each, table in pairs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -42,6 +43,7 @@ class Inspection:
     operators: dict[str, int] = field(default_factory=dict)  # the nodes that onnxpost added
     confirmation: Confirmation | None = None  # of a bare detector's head and image preparation
     fitted_head: Head | None = None  # all that is known of the head, as `decode_head` takes it
+    reads: Sequence[str] = ()  # the tensors that the head reads, in its order
 
 
 def inspect(
@@ -70,45 +72,34 @@ def inspect(
     loaded = load_model(model)
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
-    interface = (
-        opset_of(loaded),
-        _signatures([each for each in required_inputs(graph) if each not in tunable] + tunable),
-        _signatures(graph.output),
-        oldest_onnxruntime(loaded),
-        class_names(loaded),
-    )
+    inputs = [each for each in required_inputs(graph) if each not in tunable] + tunable
+    interface = opset_of(loaded), _signatures(inputs), _signatures(graph.output)
+    report = partial(Inspection, *interface, oldest_onnxruntime(loaded), class_names(loaded))
     if recipe is not None:
         if expect is not None or labels is not None:
             raise OnnxpostError("this model is spliced already: use `verify --expect` or `eval`")
         _save(save_head, recipe.head, ["The head in the recipe of a model that onnxpost wrote."])
         own, added = recipe.head, added_operators(loaded)
-        return Inspection(
-            *interface, own.name, own.known_classes, recipe=recipe, operators=added, fitted_head=own
-        )
+        spliced = partial(report, recipe=recipe, operators=added, reads=recipe.outputs)
+        return spliced(own.name, own.known_classes, fitted_head=own)
     restored = restore(loaded, outputs)
     prompts = len(class_names(loaded) if names is None else load_names(names))
-    found = examine(
-        with_prompts(restored.model, prompts or None),
-        head_to_check(restored, head),
-        restored.outputs,
-        evidence=gather_evidence(model, images, expect, labels),
-        complete=False,
-    ).recognition
+    bare, wanted = with_prompts(restored.model, prompts or None), head_to_check(restored, head)
+    evidence = gather_evidence(model, images, expect, labels)
+    found = examine(bare, wanted, restored.outputs, evidence=evidence, complete=False).recognition
     whole = found.head.replace(defaults=found.head.defaults | found.preparation)
     _save(save_head, whole, _notes(found), found.plausible)
     photos = {} if save_head else {"images": images, "expect": expect, "labels": labels}
-    command = attach_command(
-        model, None, {}, head=save_head or head, outputs=outputs, names=names, **photos
-    )
-    return Inspection(
-        *interface,
+    sources = {"head": save_head or head, "outputs": outputs, "names": names, **photos}
+    return report(
         found.head.name,
         found.head.known_classes,
         (*restored.notes, *found.reasons),
-        None if found.question else command,
+        None if found.question else attach_command(model, None, {}, **sources),
         found.question,
         confirmation=found.confirmation,
         fitted_head=None if found.question else found.head,
+        reads=found.outputs,
     )
 
 
@@ -127,9 +118,8 @@ def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool 
     contents = head_file(head, notes, active).encode()
     # Head files are there to be edited, so another one may hold the user's own work.
     if Path(path).is_file() and Path(path).read_bytes() not in (contents, b""):
-        raise OnnxpostError(
-            f"{path} exists and would lose its contents: remove it, or choose another name"
-        )
+        fix = "remove it, or choose another name"
+        raise OnnxpostError(f"{path} exists and would lose its contents: {fix}")
     with replacing(path) as stream:
         stream.write(contents)
 

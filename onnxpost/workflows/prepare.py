@@ -22,6 +22,7 @@ from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.reference.geometry.boxes import convert_boxes
 from onnxpost.rewrite.resizing import resize
 from onnxpost.rewrite.restoring import Restored, restore
 from onnxpost.rewrite.restoring.spliced import dropped_flags
@@ -59,10 +60,7 @@ class Prepared:
     def notes(self, photos: PathLike) -> list[str]:
         """What was removed and what is in doubt, for a command that has these labelled `photos`."""
         known = self.exported.recognition.confirmation
-        notes = [
-            *self.restored.notes,
-            *(f"A doubt about the head: {text}." for text in known.doubts),
-        ]
+        notes = [*self.restored.notes, *(f"A doubt about the head: {x}." for x in known.doubts)]
         if guesses := known.guesses:
             notes.append(
                 f"The detector's {' and its '.join(guesses)} could only be guessed. If the "
@@ -113,6 +111,9 @@ def prepare(
     options = Options.choose(without_class_options(choices), found.head.defaults)
     if options.preprocess and found.guessed:
         raise UndecidedHead(_guesses_refused(found, command))
+    notes = [*restored.notes]
+    if overruled := {key: found.shown[key] for key in found.shown if key in flags}:
+        notes.append(f"Your flags rule, though --expect needs {shlex.join(as_flags(overruled))}")
 
     detector, image = exported, exported.probe.image
     if options.of_a_tile.frame and options.fit == "tight" and image:  # then one size will do
@@ -123,16 +124,13 @@ def prepare(
             raise OnnxpostError(_NOT_STANDALONE)
         if options.fit == "tight":  # frames are scaled to the export's size, which is now gone
             choices = {"size": image.size} | choices
-        own = Wanted([_resized_head(found.head, image, options)], False, False, {}, stated=True)
-        known = {key: getattr(options, key) for key in Preparation._fields} | {
-            "size": choices.get("size")
-        }
+        own = Wanted([_resized_head(found.head, image, options)], False, False, {}, stated={})
+        known = Preparation.of(dict(options))._replace(size=choices.get("size"))._asdict()
         detector = examine(resized, own, found.outputs, choices=known)
     recipe = write_recipe(detector, choices, names)
     if earlier and (dropped := dropped_flags(earlier, recipe, choices)):
-        note = f"These options do not carry over, so give them again to keep them: {dropped}"
-        restored = replace(restored, notes=(*restored.notes, note))
-    return Prepared(detector, recipe, restored, exported)
+        notes.append(f"These options do not carry over, so give them again to keep them: {dropped}")
+    return Prepared(detector, recipe, replace(restored, notes=(*notes,)), exported)
 
 
 def tight_size(detector: BareDetector, options: Options) -> tuple[int, int]:
@@ -141,7 +139,7 @@ def tight_size(detector: BareDetector, options: Options) -> tuple[int, int]:
     canvas = options.size or canvas_input(detector.model, options.replace(fit="letterbox")).size
     stride = options.stride or max([_USUAL_STRIDE, *((priors and priors.strides) or ())])
     frame = options.camera.turned(options.frame or _USUAL_FRAME)
-    return Placement.of(frame, canvas, "tight", stride).canvas
+    return Placement.of(frame, canvas, "tight", stride, options.rounding).canvas
 
 
 def gather_evidence(
@@ -157,9 +155,7 @@ def gather_evidence(
             raise OnnxpostError("--labels finds its photos in one folder: give that with --images")
         for photo in LabelFiles(folder, labels).read().images:
             boxes = np.array([each.box for each in photo.objects if not each.crowd]).reshape(-1, 4)
-            labelled.append(
-                KnownBoxes(photo.path, np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], None)
-            )
+            labelled.append(KnownBoxes(photo.path, convert_boxes(boxes, "xywh", "xyxy"), None))
     return Evidence(expected, labelled, images, options_beside(source))
 
 
@@ -196,10 +192,8 @@ def _resized_head(head: Head, exported: ImageInput, options: Options) -> Head:
         head = head.replace(export_size=exported.size)
     if {exported.batch, options.batch or 1} == {1}:
         return head
-    # An output without a batch axis has got one.
-    return head.replace(
-        tensors=[t.replace(axes="B" + t.axes.removeprefix("B")) for t in head.tensors]
-    )
+    tensors = [each.replace(axes="B" + each.axes.removeprefix("B")) for each in head.tensors]
+    return head.replace(tensors=tensors)  # an output without a batch axis has got one
 
 
 def head_to_check(
@@ -212,15 +206,14 @@ def head_to_check(
     head, named = restored.head, None if wanted == "auto" else look_up(wanted)
     if head is None or (named and (head.name != "restored" or named.heads[0].name == "restored")):
         return wanted
-    own = dict(head.defaults)
-    if earlier:  # a preparation that is not in the model may have been a guess
+    own = dict[str, Any]()
+    if earlier and earlier.options.preprocess:  # or else its preparation may have been a guess
         own = earlier.options.model_dump(include={*Preparation._fields} - {"size"})
-        own = own if earlier.options.preprocess else {}
     if named:
         usual = Preparation.of(named.heads[0].defaults)
         own |= usual.part("pixels") | usual.part("fit") | dict(named.defaults)
         head = head.replace(defaults=head.defaults | dict(named.defaults))
-    return Wanted([head], False, False, own, stated=True)
+    return Wanted([head], False, False, own, stated={} if earlier else head.defaults)
 
 
 def resize_if_asked(model: onnx.ModelProto, options: Options) -> onnx.ModelProto:
