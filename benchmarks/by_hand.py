@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from onnxpost.heads import Head
-from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.reference.decode import prior_levels
 from onnxpost.spec.head import FACTORS
 from onnxpost.spec.options import Options
 

@@ -22,8 +22,7 @@ from onnxpost.graphs import Graph
 from onnxpost.heads import HEADS
 from onnxpost.model.interface import image_input
 from onnxpost.model.runtime import Tensors
-from onnxpost.reference.decode.coders import decode
-from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.reference.decode import decode, prior_levels
 from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.spec.options import SIZE_INPUT, Options
 from onnxpost.spec.recipe import read_recipe

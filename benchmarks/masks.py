@@ -8,7 +8,7 @@ import onnxpost
 from benchmarks.harness import in_turns, photo_feeds, photos, print_table, runner, zoo
 from onnxpost.graphs import Graph
 from onnxpost.graphs.frames.preprocess import Placement
-from onnxpost.graphs.masks.prototypes import prototype_masks
+from onnxpost.graphs.masks import prototype_masks
 from onnxpost.model.runtime import Tensors
 from onnxpost.spec.options import Options
 

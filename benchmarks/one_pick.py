@@ -7,9 +7,8 @@ when no score is left above the threshold.
 from dataclasses import replace
 
 from onnxpost.graphs import Value, ops
-from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, PairwiseIou
 from onnxpost.graphs.suppression.greedy import log_weights
-from onnxpost.graphs.suppression.pairwise import PairwiseIou
 
 
 def one_pick_soft_nms(found: Candidates, params: NmsParams, stop_early: bool) -> Candidates:

@@ -22,7 +22,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 import onnxpost
 from benchmarks.harness import in_turns, print_table, runner
 from onnxpost.graphs import Graph
-from onnxpost.graphs.masks.paste import paste_masks
+from onnxpost.graphs.masks import paste_masks
 from onnxpost.graphs.two_stage.roi import roi_align
 from onnxpost.spec.style import STYLES
 

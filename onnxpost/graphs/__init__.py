@@ -5,13 +5,10 @@ from onnxpost.graphs.core.builder import Graph
 from onnxpost.graphs.core.value import Value
 from onnxpost.graphs.detections import decode_head, matrix_nms, nms, soft_nms
 from onnxpost.graphs.frames.preprocess import letterbox
-from onnxpost.graphs.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
-from onnxpost.graphs.geometry.iou import iou
-from onnxpost.graphs.geometry.rotated import rotated_iou
-from onnxpost.graphs.masks.paste import class_masks, paste_masks
-from onnxpost.graphs.two_stage.anchors import make_anchors, match_anchors
+from onnxpost.graphs.geometry import convert_boxes, decode_boxes, encode_boxes, iou, rotated_iou
+from onnxpost.graphs.masks import class_masks, paste_masks
 from onnxpost.graphs.two_stage.box_head import box_detections
-from onnxpost.graphs.two_stage.proposals import rpn_proposals
+from onnxpost.graphs.two_stage.proposals import make_anchors, match_anchors, rpn_proposals
 from onnxpost.graphs.two_stage.roi import roi_align, roi_levels, roi_pool
 
 __all__ = [

@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
-from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.rows import HeadOutputs, InputSize
 from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.graphs.frames.preprocess import Placement, to_frames
-from onnxpost.graphs.suppression import hard, matrix, soft
+from onnxpost.graphs.ops import for_each_image
+from onnxpost.graphs.suppression import hard, soft
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
 from onnxpost.graphs.suppression.portable import detect_portable
 from onnxpost.graphs.suppression.static import detect_static
@@ -178,8 +178,7 @@ def suppress(found: Candidates, params: NmsParams) -> Candidates:
         return found.if_more_than(0, lambda: hard.hard_nms(found, params)).ranked(most)
     if kind.algorithm == "none":
         return found.capped(most).ranked(most)
-    decay = matrix.matrix_nms if kind.algorithm == "matrix" else soft.soft_nms
-    return decay(found, params).ranked(most)
+    return soft.soft_nms(found, params).ranked(most)
 
 
 def pad(kept: Candidates, rows: int, anchors: Value) -> Detections:

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.geometry.boxes import convert_boxes
+from onnxpost.graphs.geometry import convert_boxes
 from onnxpost.spec.conventions import BoxFormat
 from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, OLD_CONTENTS, LayoutName, OldOutput

@@ -15,7 +15,7 @@ from onnxpost.heads.tuning import CONFIDENT, EXACT, FAR, MANY_ROWS, MOST, MOST_Q
 from onnxpost.model import values
 from onnxpost.model.values import are_fractions, are_probabilities, follow
 from onnxpost.reference.arrays import Array, sigmoid
-from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints
+from onnxpost.reference.decode import decode_boxes, decode_keypoints
 from onnxpost.spec.head import ACTIVATED_COLUMNS, Column, Head, Tensor
 
 _END_TO_END_ROWS = 300

@@ -11,7 +11,7 @@ from onnxpost.heads.search import HeadSearch
 from onnxpost.heads.solving import fired
 from onnxpost.heads.tuning import CONFIDENT, GOOD, MARGIN, SEVERE, TWIN_SCORE
 from onnxpost.heads.verdict import Basis, roles
-from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry import iou
 from onnxpost.utils.text import counted
 
 GIVE_EVIDENCE = "--expect with what your own code detects in a few --images (docs/heads.md)"

@@ -19,7 +19,7 @@ import numpy as np
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.tuning import MOST_QUERIES
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.boxes import convert_boxes
+from onnxpost.reference.geometry import convert_boxes
 from onnxpost.utils.files import PathLike, files_among, read_text, visible_files
 from onnxpost.utils.images import ImageSource, NamedImage, named_images, read_image
 from onnxpost.utils.text import some

@@ -17,9 +17,13 @@ from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RunFailure, Tensors
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import decode_boxes, decode_keypoints, decode_scores
-from onnxpost.reference.decode.priors import prior_levels
-from onnxpost.reference.decode.tables import head_table
+from onnxpost.reference.decode import (
+    decode_boxes,
+    decode_keypoints,
+    decode_scores,
+    head_table,
+    prior_levels,
+)
 from onnxpost.reference.frames.preprocess import Placement, prepare
 from onnxpost.spec.head import Column, Head
 from onnxpost.spec.options import Options

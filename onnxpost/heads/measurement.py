@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.heads.pictures import Pictures
 from onnxpost.heads.tuning import CONFIDENT, ENOUGH, EXACT, FLOOR, LOOSE, MOST_ROWS, NEAR, TWIN_IOU
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry import iou
 
 _SAME_OBJECT = 0.5  # the IoU from which AP counts a box as found
 

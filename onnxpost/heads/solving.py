@@ -15,7 +15,7 @@ from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.tuning import CONFIDENT, EXACT, FLOOR, MOST_ROWS, NEAR, ROUNDS
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry import iou
 
 # For each equation: its factor for each prior [P], and for width and height its result and weight.
 _Equations = tuple[Array, Array, Array]

@@ -2,13 +2,10 @@
 
 from onnxpost.reference.detections import decode_head, matrix_nms, nms, soft_nms
 from onnxpost.reference.frames.preprocess import letterbox
-from onnxpost.reference.geometry.boxes import convert_boxes, decode_boxes, encode_boxes
-from onnxpost.reference.geometry.iou import iou
-from onnxpost.reference.geometry.rotated import rotated_iou
-from onnxpost.reference.masks.paste import class_masks, paste_masks
-from onnxpost.reference.two_stage.anchors import make_anchors, match_anchors
+from onnxpost.reference.geometry import convert_boxes, decode_boxes, encode_boxes, iou, rotated_iou
+from onnxpost.reference.masks import class_masks, paste_masks
 from onnxpost.reference.two_stage.box_head import box_detections
-from onnxpost.reference.two_stage.proposals import rpn_proposals
+from onnxpost.reference.two_stage.proposals import make_anchors, match_anchors, rpn_proposals
 from onnxpost.reference.two_stage.roi import roi_align, roi_levels, roi_pool
 
 __all__ = [

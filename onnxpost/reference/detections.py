@@ -6,10 +6,8 @@ from typing import Unpack, cast
 import numpy as np
 
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import decode, decode_extras
-from onnxpost.reference.suppression import matrix
-from onnxpost.reference.suppression.candidates import Pairs, select
-from onnxpost.reference.suppression.greedy import greedy_nms
+from onnxpost.reference.decode import decode, decode_extras
+from onnxpost.reference.suppression import select, suppress
 from onnxpost.spec.conventions import Decay
 from onnxpost.spec.head import Head, check_decodable
 from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
@@ -46,12 +44,6 @@ def decode_head(
     size = size or head.input_size or (0, 0)
     boxes, scores = decode(head, outputs, size)
     return {"boxes": boxes, "scores": scores} | decode_extras(head, outputs, size)
-
-
-def suppress(boxes: Array, found: Pairs, options: Options) -> Pairs:
-    """The detections of one image, best first."""
-    algorithm = matrix.matrix_nms if options.nms_kind.algorithm == "matrix" else greedy_nms
-    return algorithm(boxes, found, options)
 
 
 def detect(boxes: Array, scores: Array, options: Options) -> Detections:

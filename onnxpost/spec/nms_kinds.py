@@ -15,7 +15,7 @@ class NmsKind:
     algorithm: Literal["greedy", "matrix", "none"]
     # The option that it reads besides `score`. With "iou", lower overlaps must have no effect.
     parameter: Literal["iou", "sigma"] | None = None
-    # Its function in graphs/suppression/greedy.py and reference/suppression/weightings.py.
+    # Its function in graphs/suppression/greedy.py and reference/suppression.py.
     weighting: str = ""
     # The values of `parameter` that `tune` tries.
     search: tuple[float, ...] = ()

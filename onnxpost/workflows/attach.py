@@ -14,9 +14,9 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.probe import Probe
-from onnxpost.reference.decode.coders import decode
+from onnxpost.reference.decode import decode
 from onnxpost.reference.frames import preprocess
-from onnxpost.reference.suppression.candidates import select
+from onnxpost.reference.suppression import select
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.bare_detector import BareDetector

@@ -15,8 +15,7 @@ from onnxpost.graphs.detections import dense_tables
 from onnxpost.heads import HEADS, Head
 from onnxpost.heads.families import RECOGNISABLE
 from onnxpost.model.structure import metadata_of
-from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
-from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.reference.decode import decode, decode_extras, levels_of, prior_levels
 from onnxpost.spec.options import Options
 from tests.support.helpers import assert_same_detections, evaluate, floats, passthrough, session
 from tests.support.networks import fitted, network

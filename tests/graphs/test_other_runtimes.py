@@ -117,6 +117,12 @@ def test_whole_models_on_full_and_empty_frames(name):
             assert (found[output] != right).sum() <= right.sum() / 100 or right.dtype != bool
 
 
+def test_static_masks_are_cropped_without_the_and_that_webgpu_gets_wrong():
+    model = onnxpost.attach(detectors.shapes_model(1, "masks"), static=True, max_det=12)
+    (last,) = (node for node in model.graph.node if node.output[0] == "masks")
+    assert last.op_type == "Greater"
+
+
 def to_float16(model):
     """Every float32 tensor becomes float16, and nothing is spared or clamped."""
 

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from onnxpost import OnnxpostError
-from onnxpost.graphs.two_stage.anchors import make_anchors, match_anchors
 from onnxpost.graphs.two_stage.box_head import box_detections
-from onnxpost.graphs.two_stage.proposals import rpn_proposals
-from onnxpost.reference.two_stage import anchors as reference_anchors
+from onnxpost.graphs.two_stage.proposals import make_anchors, match_anchors, rpn_proposals
 from onnxpost.reference.two_stage import box_head as reference_box_head
 from onnxpost.reference.two_stage import proposals as reference_proposals
 from onnxpost.spec.style import STYLES, AnchorStyle
@@ -57,7 +55,9 @@ def test_anchors_of_a_pyramid_at_dynamic_sizes(name):
         *(np.zeros((*SIZE, 1, 1), np.float32), *maps),
         dynamic=4,
     )
-    np.testing.assert_array_equal(found, reference_anchors.make_anchors(maps, STRIDES, SIZE, style))
+    np.testing.assert_array_equal(
+        found, reference_proposals.make_anchors(maps, STRIDES, SIZE, style)
+    )
 
 
 @pytest.mark.parametrize("opset", SOME_OPSETS)
@@ -66,7 +66,9 @@ def test_matching(opset):
         found = evaluate(
             lambda a, b: match_anchors(a, b, **settings), priors, boxes, opset=opset, dynamic=1
         )
-        assert found.tolist() == reference_anchors.match_anchors(priors, boxes, **settings).tolist()
+        assert (
+            found.tolist() == reference_proposals.match_anchors(priors, boxes, **settings).tolist()
+        )
         return found.tolist()
 
     priors = floats([[0, 0, 10, 10], [0, 0, 10, 5], [0, 0, 10, 2], [50, 50, 60, 60]])

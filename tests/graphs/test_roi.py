@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from onnxpost import OnnxpostError
-from onnxpost.graphs.masks import paste
+from onnxpost.graphs import masks as paste
 from onnxpost.graphs.two_stage import roi
-from onnxpost.reference.masks import paste as reference_paste
+from onnxpost.reference import masks as reference_paste
 from onnxpost.reference.two_stage import roi as reference_roi
 from tests.support.helpers import OPSETS, evaluate, floats
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnxpost
-from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.reference.decode import prior_levels
 from onnxpost.rewrite.splicing.bare_detector import examine
 from onnxpost.spec.recipe import read_recipe
 from tests.support.helpers import floats, passthrough, photo_feed, session

@@ -9,7 +9,7 @@ import onnxpost
 from onnxpost import OnnxpostError
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads import HEADS
-from onnxpost.reference.decode.priors import prior_levels
+from onnxpost.reference.decode import prior_levels
 from onnxpost.rewrite.splicing.append import append
 from onnxpost.rewrite.splicing.bare_detector import examine
 from tests.support.helpers import SHAPES, constant_detector, passthrough, session

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxpost.inference.result import Result
-from onnxpost.reference.geometry.iou import iou
-from onnxpost.reference.geometry.rotated import rotated_iou
+from onnxpost.reference.geometry import iou, rotated_iou
 
 _SAME_OBJECT_IOU = 0.5
 _KEYPOINT_TOLERANCE = 0.15  # of the box's size, as is usual in COCO's OKS

@@ -10,7 +10,7 @@ from onnxpost.check.graphdiff.literals import check_tolerances
 from onnxpost.check.graphdiff.report import MOST_LINES
 from onnxpost.inference.result import Result
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry import iou
 from onnxpost.spec.layouts import EXTRAS
 from onnxpost.utils.text import capped, counted, some
 

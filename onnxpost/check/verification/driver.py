@@ -108,8 +108,8 @@ class Driver:
         if not (options.preprocess or (options.standalone and options.size)):
             return [self._run(each.feeds, each.tensors) for each in self.original.samples]
         (height, width), runs = self._canvas.size, list[Run]()
-        # One is shrunk and one is enlarged, with odd gaps beside them.
-        sizes = [(height * 3 + 1, width * 2 + 3), (height // 4 + 1, width // 2 + 3)]
+        # One is shrunk and one is enlarged, with odd gaps. Masks would make large ones costly.
+        sizes = [(height * 5 // 4 + 1, width + 3), (height // 4 + 1, width // 2 + 3)]
         if options.frame:
             sizes = [options.camera.turned(options.frame)]
         elif options.preprocess:

@@ -11,8 +11,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.coders import InputSize as InputSize
-from onnxpost.graphs.decode.coders import Rows
-from onnxpost.graphs.decode.priors import level_sizes
+from onnxpost.graphs.decode.coders import Rows, level_sizes
 from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.spec.head import Column, Head, Tensor
 

@@ -6,8 +6,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.detections import Detections, pad, suppress
-from onnxpost.graphs.geometry.iou import Sides, extents, overlap, sides
-from onnxpost.graphs.geometry.rotated import with_angles
+from onnxpost.graphs.geometry import Sides, extents, overlap, sides, with_angles
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
 from onnxpost.spec.conventions import FARTHEST
 from onnxpost.spec.options import Options

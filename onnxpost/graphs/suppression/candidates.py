@@ -1,4 +1,4 @@
-"""The (box, class) pairs of one image that compete in suppression."""
+"""The (box, class) pairs of one image that compete in suppression, and their overlaps."""
 
 from __future__ import annotations
 
@@ -11,6 +11,15 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Value, quotient, remainder
+from onnxpost.graphs.geometry import (
+    Gaussians,
+    Sides,
+    extents,
+    gaussians,
+    overlap,
+    rotated_overlap,
+    sides,
+)
 from onnxpost.spec.conventions import THRESHOLD_RANGES
 from onnxpost.spec.options import Options
 
@@ -200,3 +209,41 @@ def large_enough(boxes: Value, params: NmsParams) -> Value:
     reported, options = params.to_output(boxes), params.options
     sides = reported[:, 2:4] - reported[:, :2] + int(options.plus_one)
     return ops.reduce_min(sides, 1) >= boxes.like(options.min_size).tagged("min_size")
+
+
+class PairwiseIou:
+    """Candidates as a table [..., m, F] of what their overlaps are computed from."""
+
+    def __init__(self, boxes: Value, labels: Value, params: NmsParams, num_classes: int) -> None:
+        plus_one = params.options.plus_one
+        self.rotated = boxes.shape[-1] == 5
+        self.per_class = not params.options.agnostic and num_classes > 1
+        columns = gaussians(boxes, plus_one) if self.rotated else sides(extents(boxes, plus_one))
+        self._columns = [*columns, labels.astype(np.float32)[..., None]]
+        self._width, self.table = len(self._columns), ops.concat(self._columns, -1)
+
+    def all_pairs(self) -> Value:
+        """[B, m, m]: the IoU of each candidate with each."""
+        return self._overlaps(self._columns, [*map(ops.swap_last_axes, self._columns)])
+
+    def between(self, rows: Value, columns: Value | list[Value]) -> Value:
+        """[..., p, m], from some of the table [..., p, F] and some of it for `as_columns`."""
+        own = ops.split(rows, [1] * self._width)
+        return self._overlaps(
+            own, self.as_columns(columns) if isinstance(columns, Value) else columns
+        )
+
+    def as_columns(self, transposed: Value) -> list[Value]:
+        """Some of the table, transposed to [..., F, m], as F tensors [..., 1, m]."""
+        return ops.split(transposed, [1] * self._width, -2)
+
+    def _overlaps(self, rows: list[Value], columns: list[Value]) -> Value:
+        """[..., p, m]: the IoU, or 0 where classes keep two candidates apart."""
+        (*a, a_labels), (*b, b_labels) = rows, columns
+        if self.rotated:
+            overlaps = rotated_overlap(Gaussians(*a), Gaussians(*b))
+        else:
+            overlaps = overlap(Sides(*a), Sides(*b))
+        if self.per_class:
+            return overlaps * a_labels.equals(b_labels).astype(np.float32)
+        return overlaps

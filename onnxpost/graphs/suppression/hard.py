@@ -5,7 +5,7 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.geometry.iou import extents
+from onnxpost.graphs.geometry import extents
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, passing, usable_scores
 from onnxpost.spec.conventions import TINY
 

@@ -18,8 +18,8 @@ from onnxpost.graphs.decode.rows import HeadOutputs
 from onnxpost.graphs.decode.tables import DenseTable
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import decayed, exceeds_iou, log_weights, reach, unbeaten
-from onnxpost.graphs.suppression.matrix import matrix_scores
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
+from onnxpost.graphs.suppression.soft import matrix_scores
 from onnxpost.spec.head import FACTORS, Head, Tensor
 from onnxpost.spec.options import COMPLETE_OUTPUT
 

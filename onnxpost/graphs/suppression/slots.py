@@ -14,8 +14,13 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.coders import Rows
-from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, passing, usable_scores
-from onnxpost.graphs.suppression.pairwise import PairwiseIou
+from onnxpost.graphs.suppression.candidates import (
+    Candidates,
+    NmsParams,
+    PairwiseIou,
+    passing,
+    usable_scores,
+)
 
 _LAST_RANK = 60_000  # for empty slots; it fits float16
 

@@ -8,16 +8,15 @@ import numpy as np
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
-from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.coders import Rows
 from onnxpost.graphs.decode.rows import HeadOutputs
+from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import exceeds_iou, log_weights, weights
-from onnxpost.graphs.suppression.matrix import matrix_scores
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
-from onnxpost.graphs.suppression.top_k_prefilter import first_attempt
+from onnxpost.graphs.suppression.soft import first_attempt, matrix_scores
 from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 
 # While no image has more anchors that can pass, only so many of each level are decoded.

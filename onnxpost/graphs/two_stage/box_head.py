@@ -6,11 +6,11 @@ import numpy as np
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
-from onnxpost.graphs.core.batch import for_each_image
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value, remainder
 from onnxpost.graphs.detections import Detections, pad, suppress
-from onnxpost.graphs.geometry.iou import extents
+from onnxpost.graphs.geometry import extents
+from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, large_enough, narrow
 from onnxpost.graphs.suppression.hard import BLANK, native_nms
 from onnxpost.graphs.two_stage.proposals import refine, whole_input

@@ -13,7 +13,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
-from onnxpost.graphs.masks.prototypes import hat_weights
+from onnxpost.graphs.masks import hat_weights
 from onnxpost.spec.conventions import FARTHEST
 from onnxpost.spec.style import MOST_SAMPLES, Kernel
 

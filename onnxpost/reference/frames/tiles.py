@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
+from onnxpost.reference.geometry import iou
 from onnxpost.spec.options import Options
 from onnxpost.spec.tiles import (
     EDGE_MARGIN,

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array, softmax
 from onnxpost.reference.detections import Detections, detect
-from onnxpost.reference.suppression.candidates import thresholds
+from onnxpost.reference.suppression import thresholds
 from onnxpost.reference.two_stage.proposals import has_sides, refine, whole_input
 from onnxpost.spec.keywords import NmsKeywords, nms_choices
 from onnxpost.spec.options import Options

@@ -23,9 +23,9 @@ from onnxpost.model.structure import (
 from onnxpost.model.tensors import Watcher, input_dependent
 from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import decode_scores, read_columns
+from onnxpost.reference.decode import decode_scores, read_columns
 from onnxpost.reference.frames.preprocess import prepare
-from onnxpost.reference.suppression.candidates import Pairs
+from onnxpost.reference.suppression import Pairs
 from onnxpost.rewrite.restoring.selection import Unreadable, is_nms
 from onnxpost.rewrite.restoring.settings import Settings
 from onnxpost.scenes import generate_scene

@@ -15,7 +15,7 @@ from onnxpost.graphs.decode.rows import InputSize
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables, described, detect
 from onnxpost.graphs.frames.preprocess import Placement, place
-from onnxpost.graphs.masks.prototypes import prototype_masks
+from onnxpost.graphs.masks import prototype_masks
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.heads import Head, Tensor
 from onnxpost.model.interface import ImageInput, dtype_of, image_input

@@ -10,7 +10,7 @@ from onnxpost.graphs import Value, ops
 from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.detections import Detections
 from onnxpost.graphs.frames.preprocess import Placement, to_frames
-from onnxpost.graphs.masks.paste import class_masks, paste_masks
+from onnxpost.graphs.masks import class_masks, paste_masks
 from onnxpost.graphs.two_stage.box_head import detect_in_regions
 from onnxpost.graphs.two_stage.proposals import has_sides, rpn_proposals
 from onnxpost.graphs.two_stage.roi import roi_align, roi_levels, roi_pool

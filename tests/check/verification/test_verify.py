@@ -21,7 +21,7 @@ from onnxpost.graphs import detections
 from onnxpost.graphs.suppression import hard
 from onnxpost.model.runtime import Session
 from onnxpost.model.structure import all_nodes, metadata_of, rename
-from onnxpost.reference.suppression.candidates import Pairs
+from onnxpost.reference.suppression import Pairs
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.workflows.attach import attach_and_report

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import onnxpost
-from onnxpost.check.verification.overrides import override_input, tagged_nodes, with_overrides
+from onnxpost.check.verification.checks.fused import override_input, tagged_nodes, with_overrides
 from onnxpost.graphs import ops
 from onnxpost.rewrite.fusing.table import FEW
 from onnxpost.scenes import generate_scene

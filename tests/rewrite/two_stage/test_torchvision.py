@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxpost
-from onnxpost.graphs.two_stage.anchors import match_anchors
+from onnxpost.graphs.two_stage.proposals import match_anchors
 from onnxpost.graphs.two_stage.roi import roi_align, roi_pool
 from onnxpost.model.structure import metadata_of
 from tests.graphs.test_roi import RAMP, pyramid

@@ -13,7 +13,7 @@ from onnxpost.check.verification.tolerances import network_slack
 from onnxpost.model.runtime import Session, Tensors
 from onnxpost.model.tensors import Watcher
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression.candidates import thresholds
+from onnxpost.reference.suppression import thresholds
 from onnxpost.rewrite.two_stage.build import Stage
 from onnxpost.rewrite.two_stage.fit import Parts
 from onnxpost.spec.options import Options

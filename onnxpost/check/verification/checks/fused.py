@@ -5,28 +5,35 @@ them. Instead, its rows are compared with the original's tensors at every anchor
 detections with the reference's at thresholds so low that the detector finds some.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from numpy.typing import DTypeLike
+from onnx import helper, numpy_helper
 
-from onnxpost.check.verification import overrides
 from onnxpost.check.verification.checks.plain import check_whole_model
 from onnxpost.check.verification.compare.outputs import compare_outputs
 from onnxpost.check.verification.driver import Driver, Run
-from onnxpost.check.verification.overrides import override_input, tagged_nodes, with_overrides
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.tolerances import network_slack
 from onnxpost.model.interface import threshold_feeds
+from onnxpost.model.prune import prune
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import downstream, extract, part_after, upstream
+from onnxpost.model.structure import (
+    all_nodes,
+    copy_of,
+    downstream,
+    extract,
+    part_after,
+    set_outputs,
+    upstream,
+)
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import decode
-from onnxpost.reference.decode.tables import as_table
-from onnxpost.reference.suppression.candidates import shorter_sides
+from onnxpost.reference.decode import as_table, decode
+from onnxpost.reference.suppression import shorter_sides
 from onnxpost.rewrite.fusing.table import ANCHORS, FEW, ROWS
 from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe
@@ -100,7 +107,7 @@ def _check_rows(driver: Driver, tail: onnx.ModelProto, runs: Sequence[Run]) -> N
     recipe, head, rows = driver.recipe, driver.recipe.head, row_tensors(driver)
     levels = {ANCHORS.format(i): level for i, level in enumerate(head.by_level(recipe.outputs))}
     model = with_overrides(tail, recipe, dict.fromkeys(levels, np.int64) | {FEW: np.bool_})
-    overrides.expose(model, list(rows.values()))
+    _expose(model, list(rows.values()))
     session, rng = Session(model), np.random.default_rng(0)
     for run, share in product(runs, (1, _SCATTERED_SHARE)):
         feeds, expected = dict(run.feeds), dict[str, tuple[Array, Array]]()
@@ -165,3 +172,41 @@ def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
         least = float(np.median(sides)) * 0.99 if options.min_size else 0
         changed = options.replace(score=score, classes=None, class_score=own, min_size=least)
         yield recipe.replace(options=changed)
+
+
+def tagged_nodes(model: onnx.ModelProto, recipe: Recipe, tag: str) -> list[onnx.NodeProto]:
+    """The nodes, in any subgraph, whose output has this tag."""
+    names = (recipe.tags or {}).get(tag, ())
+    return [node for node in all_nodes(model) if node.output and node.output[0] in names]
+
+
+def with_overrides(
+    model: onnx.ModelProto, recipe: Recipe, types: Mapping[str, DTypeLike]
+) -> onnx.ModelProto:
+    """A copy in which the tensors with these tags are fed, under the names of `override_input`."""
+    model = copy_of(model)
+    for tag, dtype in types.items():
+        name, element = override_input(tag), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        model.graph.input.append(helper.make_tensor_value_info(name, element, None))
+        for node in tagged_nodes(model, recipe, tag):
+            node.CopyFrom(helper.make_node("Identity", [name], node.output, node.name))
+    return model
+
+
+def override_input(tag: str) -> str:
+    """The name of the input that replaces the tensors with this tag."""
+    return f"onnxpost/override/{tag}"
+
+
+def _expose(model: onnx.ModelProto, names: list[str]) -> None:
+    """Make these the only outputs. If they lie in the loop over images, they come stacked."""
+    outputs = names
+    for node in model.graph.node:
+        body = node.attribute[0].g if node.op_type == "Loop" else None
+        if body and any(names[0] in inner.output for inner in body.node):
+            del body.output[1:]  # the first is the condition
+            body.output.extend(map(helper.make_empty_tensor_value_info, names))
+            prune(body)
+            node.output[:] = outputs = [f"{name}/stacked" for name in names]
+    set_outputs(model.graph, outputs)
+    prune(model.graph)

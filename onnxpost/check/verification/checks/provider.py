@@ -22,8 +22,8 @@ from onnxpost.model.runtime import IdleProvider, Provider, Session, Tensors
 from onnxpost.model.structure import all_nodes, extract
 from onnxpost.model.support import is_ours
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.geometry.iou import iou
-from onnxpost.reference.suppression.candidates import thresholds
+from onnxpost.reference.geometry import iou
+from onnxpost.reference.suppression import thresholds
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.options import Options
 from onnxpost.utils.images import readable_images

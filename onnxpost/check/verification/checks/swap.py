@@ -8,10 +8,9 @@ import numpy as np
 
 from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.tolerances import iou_slack
-from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
-from onnxpost.reference.geometry.boxes import convert_boxes
-from onnxpost.reference.suppression.candidates import Pairs, select, shorter_sides
-from onnxpost.reference.suppression.pairwise import overlaps_with
+from onnxpost.reference.decode import decode, decode_extras, levels_of
+from onnxpost.reference.geometry import convert_boxes
+from onnxpost.reference.suppression import Pairs, overlaps_with, select, shorter_sides
 from onnxpost.rewrite.restoring import Restored
 from onnxpost.rewrite.restoring.nms import Swap
 from onnxpost.rewrite.restoring.outputs import COMPETING_ANCHORS, PRECISION, Sighting

@@ -13,11 +13,9 @@ from onnxpost.inference.layouts import to_padded
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import decode, decode_extras, levels_of
-from onnxpost.reference.detections import suppress
-from onnxpost.reference.masks.prototypes import mask_logits
-from onnxpost.reference.suppression.candidates import Pairs, select
-from onnxpost.reference.suppression.pairwise import overlaps_with
+from onnxpost.reference.decode import decode, decode_extras, levels_of
+from onnxpost.reference.masks import mask_logits
+from onnxpost.reference.suppression import Pairs, overlaps_with, select, suppress
 from onnxpost.spec.options import COMPLETE_OUTPUT, MOST_CANDIDATES, Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.tiles import RAW_SCORES

@@ -14,16 +14,16 @@ from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.tolerances import box_slack, boxes_agree, iou_slack, score_slack
 from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression.candidates import (
+from onnxpost.reference.suppression import (
     Pairs,
     cap_groups,
     finite_scores,
+    overlaps_with,
     ranks,
     shorter_sides,
     thresholds,
+    weights,
 )
-from onnxpost.reference.suppression.pairwise import overlaps_with
-from onnxpost.reference.suppression.weightings import weights
 from onnxpost.spec.options import Options
 
 

@@ -17,8 +17,8 @@ from onnxpost.check.verification.tolerances import PROPOSAL_SLACK, SIDE_SLACK, c
 from onnxpost.model.runtime import Tensors
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.frames.preprocess import Placement
-from onnxpost.reference.geometry.iou import iou
-from onnxpost.reference.masks.paste import class_masks, paste_probabilities
+from onnxpost.reference.geometry import iou
+from onnxpost.reference.masks import class_masks, paste_probabilities
 from onnxpost.reference.two_stage.box_head import pairs
 from onnxpost.reference.two_stage.proposals import has_sides, rank, whole_input
 from onnxpost.reference.two_stage.roi import Bins, roi_align, roi_levels, roi_pool

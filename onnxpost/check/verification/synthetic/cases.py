@@ -8,7 +8,7 @@ import numpy as np
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.detections import detect
 from onnxpost.reference.frames.preprocess import Placement
-from onnxpost.reference.suppression.candidates import thresholds
+from onnxpost.reference.suppression import thresholds
 from onnxpost.spec.options import Options
 
 # Ten times what rounding explains, so that a threshold which is off by more is caught.

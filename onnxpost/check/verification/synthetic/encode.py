@@ -7,10 +7,8 @@ import numpy as np
 
 from onnxpost.check.verification.synthetic.cases import Objects
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode.coders import read_columns
-from onnxpost.reference.decode.priors import prior_boxes
-from onnxpost.reference.decode.tables import head_table
-from onnxpost.reference.geometry.boxes import convert_boxes
+from onnxpost.reference.decode import head_table, prior_boxes, read_columns
+from onnxpost.reference.geometry import convert_boxes
 from onnxpost.spec.conventions import BoxFormat
 from onnxpost.spec.head import FACTORS, Column, Head
 

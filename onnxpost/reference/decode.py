@@ -1,16 +1,62 @@
-"""From a head's tensors to boxes and scores, for every anchor."""
+"""From a head's tensors to boxes, scores and keypoints, for every anchor."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
 
 from onnxpost.reference.arrays import Array, sigmoid, softmax
-from onnxpost.reference.decode.priors import prior_boxes, prior_levels
-from onnxpost.reference.decode.tables import head_table
-from onnxpost.reference.geometry.boxes import convert_boxes
+from onnxpost.reference.geometry import convert_boxes
 from onnxpost.spec.conventions import BoxFormat
-from onnxpost.spec.head import FACTORS, Column, Head
+from onnxpost.spec.head import FACTORS, Axes, Column, Head, Tensor
+
+
+def head_table(head: Head, tensor: Tensor, array: Array) -> Array:
+    """One of a head's tensors as [B, N, width], with a row for each anchor."""
+    if head.shared_classes:
+        array = array.take(head.unshared(tensor), tensor.axes.index("C"))
+    return as_table(array, tensor.axes, head.row_width(tensor))
+
+
+def as_table(tensor: Array, axes: Axes, width: int) -> Array:
+    """A tensor as [B, N, width]. Maps may stack several anchors of a cell along the channels."""
+    if "B" not in axes:
+        tensor = tensor[None]
+    if "C" in axes[:-1]:
+        stacked = tensor.reshape(len(tensor), tensor.shape[1] // width, width, *tensor.shape[2:])
+        tensor = np.moveaxis(stacked, 2, -1)
+    return tensor.reshape(len(tensor), math.prod(tensor.shape[1:]) // width, width)
+
+
+def prior_levels(head: Head, size: tuple[int, int]) -> list[Array]:
+    """For each level, float32 [n, 3, 2]: each prior's centre, size and cell step, as (x, y)."""
+    priors, (height, width) = head.priors, head.input_size or size
+    assert priors is not None
+    image, levels = np.array([width, height]), []
+    whole = np.array(head.fraction_size(size)[::-1])
+    for index, (stride, shapes) in enumerate(priors.levels):
+        if priors.sides == "ceil":
+            columns, rows = math.ceil(width / stride), math.ceil(height / stride)
+        else:
+            columns, rows = (math.floor(math.ceil(side / 2) / (stride / 2)) for side in image)
+        spread = image / [columns, rows]
+        step = {"stride": stride, "spread": spread, "spread-floor": np.floor(spread)}[priors.step]
+        cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1).reshape(-1, 2)
+        offsets = np.array(priors.offsets[index] if priors.offsets else priors.offset)
+        level = np.empty((len(cells), len(shapes), 3, 2), np.float32)
+        level[:, :, 0] = (cells[:, None] + offsets) * step
+        level[:, :, 1] = np.array(shapes) * (whole if priors.relative else 1)
+        level[:, :, 2] = step
+        if priors.clamp:
+            level[:, :, :2] = np.minimum(level[:, :, :2], image)
+        levels.append((level.swapaxes(0, 1) if head.prior_by_prior else level).reshape(-1, 3, 2))
+    return levels
+
+
+def prior_boxes(head: Head, size: tuple[int, int]) -> Array:
+    """Centres, sizes and steps of all anchors: [3, N, 2], ready to unpack."""
+    return np.concatenate(prior_levels(head, size)).swapaxes(0, 1)
 
 
 def read_columns(head: Head, tensors: Sequence[Array]) -> dict[Column, Array]:

@@ -1,1 +1,0 @@
-"""From a detector's output tensors to boxes, scores and keypoints."""

@@ -1,1 +1,0 @@
-"""Box formats and overlaps."""

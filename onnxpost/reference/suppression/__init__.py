@@ -1,1 +1,0 @@
-"""Selecting candidates, and each kind of NMS."""
