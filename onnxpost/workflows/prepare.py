@@ -22,7 +22,7 @@ from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
 from onnxpost.reference.frames.preprocess import Placement
-from onnxpost.reference.geometry.boxes import convert_boxes
+from onnxpost.reference.geometry import convert_boxes
 from onnxpost.rewrite.resizing import resize
 from onnxpost.rewrite.restoring import Restored, restore
 from onnxpost.rewrite.restoring.spliced import dropped_flags
