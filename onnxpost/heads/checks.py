@@ -42,7 +42,7 @@ class Checks:
         if reading.score_key not in self._samples:
             self._samples[reading.score_key] = self._sample(reading)
         anchors, columns, found = self._samples[reading.score_key]
-        if not (boxes and len(anchors)) or any(each.cost == FATAL for each in found):
+        if not (boxes and columns):
             return found
         size = reading.head.input_size or self._run.placement.canvas
         return [*found, *_against_boxes(reading, anchors, columns, size)]
@@ -56,7 +56,9 @@ class Checks:
         anchors = anchors[np.isfinite(np.hstack([each[anchors] for each in table.values()])).all(1)]
         columns = self._run.columns(reading, anchors)
         on_scores = _against_scores(reading, columns) if len(anchors) else ()
-        return anchors, columns, [*_against_levels(reading), *on_scores]
+        found = [*_against_levels(reading), *on_scores]
+        is_open = len(anchors) and all(each.cost < FATAL for each in found)
+        return anchors, columns if is_open else {}, found
 
 
 def _against_scores(reading: Reading, columns: Columns) -> Iterator[Objection]:

@@ -38,7 +38,7 @@ def measured(pool: Pool, hypothesis: Hypothesis) -> str:
         return "it is too small to be shown pictures"
     if not found.confident:
         return "it finds nothing in the test pictures"
-    boxes = "its boxes" if pool.has_expected else f"its confident boxes ({found.confident})"
+    boxes = "its best boxes" if pool.has_known_boxes else f"its confident boxes ({found.confident})"
     return f"{boxes} agree with {evidence_of(pool)} at IoU {found.agreement:.2f}"
 
 

@@ -57,6 +57,11 @@ class Expected(NamedTuple):
     left_out: int  # photos that the file names, and that were not given
     has_category_ids: bool  # labels are COCO's ids, and not the model's class numbers
 
+    def on(self, photos: list[KnownBoxes]) -> "Expected":
+        """With only these photos."""
+        unused = sum(len(each.boxes) > 0 for each in self.photos) - len(photos)
+        return self._replace(photos=photos, left_out=self.left_out + unused)
+
 
 def read_expected(
     source: PathLike, images: ImageSource | Iterable[ImageSource] | None = None

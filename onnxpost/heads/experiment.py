@@ -76,8 +76,8 @@ class Experiment:
         self.noise = DetectorRun(probe.samples[0].tensors, whole)
         self._first_with: dict[Hashable, Reading] = {}
         self._runs = lru_cache(MOST_PHOTOS)(self._run)
-        self._rows = lru_cache(FINALISTS * MOST_PHOTOS)(self._best_rows)
-        self._scored = lru_cache(2 * FINALISTS)(self._score)
+        self._rows = lru_cache(512)(self._best_rows)
+        self._scored = lru_cache(MOST_PHOTOS)(self._score)
         self.measure = cache(self._measure)
 
     def run(self, picture: Picture, preparation: Preparation) -> DetectorRun:
@@ -94,12 +94,12 @@ class Experiment:
     def _effective(self, picture: Picture, how: Preparation) -> Preparation:
         """Without what changes nothing for this picture, so that it is run only once."""
         frame, size = picture.pixels.shape[:2], how.size if picture.known else self.size
-        if frame == size:
-            how = how._replace(fit="stretch", interpolation="bilinear")
         if how.fit == "tight" and not how.stride:
             how = how._replace(stride=self.probe.stride)
         place = partial(Placement.of, frame, size or self.size, how.fit, how.stride)
         how = how._replace(rounding="nearest") if place(how.rounding) == place() else how
+        how = how._replace(interpolation="bilinear") if place(how.rounding).size == frame else how
+        how = how._replace(fit="stretch") if frame == size else how
         return how._replace(fill=0, stride=None, size=size) if how.fit == "stretch" else how
 
     def _run(self, picture: Picture, how: Preparation) -> DetectorRun:

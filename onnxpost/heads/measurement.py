@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxpost.heads import tuning
 from onnxpost.heads.pictures import Pictures
-from onnxpost.heads.tuning import CONFIDENT, ENOUGH, EXACT, FLOOR, LOOSE, MOST_ROWS, NEAR, TWIN_IOU
+from onnxpost.heads.tuning import CONFIDENT, ENOUGH, EXACT, FLOOR, LOOSE, NEAR, NEIGHBOURS, TWIN_IOU
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry import iou
 
@@ -23,7 +24,7 @@ class TopRows(NamedTuple):
     keypoints: Array | None = None  # [n, P, 2 or 3], where their coding is to be tested
     priors: Array | None = None  # [n], the number of each one's prior size
 
-    def first(self, count: int) -> "TopRows":
+    def first(self, count: int = tuning.MOST_ROWS) -> "TopRows":
         return TopRows._make(each if each is None else each[:count] for each in self)
 
 
@@ -44,7 +45,7 @@ NOTHING = Measurement(np.zeros(1))
 def measure(found: TopRows, pictures: Pictures) -> Measurement:
     """What speaks for a hypothesis whose best anchors on `pictures` these are."""
     if (known := pictures[0].known) is None:
-        result = _on_views(found.first(MOST_ROWS), pictures) if len(found.scores) else NOTHING
+        result = _on_views(found.first(), pictures) if len(found.scores) else NOTHING
     else:
         limits = np.array([each.pixels.shape[1::-1] * 2 for each in pictures])
         found = found._replace(boxes=found.boxes.clip(0, limits[found.pictures]))
@@ -74,15 +75,17 @@ def _on_expected(found: TopRows, pictures: Pictures) -> Measurement:
 
 def _on_labels(found: TopRows, pictures: Pictures) -> Measurement:
     """For each labelled object, its share of the AP over all classes, times its box's IoU."""
+    gains = np.zeros(sum(len(each.objects) for each in pictures))
+    found = found.first(NEIGHBOURS * len(gains))
     leading = np.zeros(len(found.scores), bool)
     for own in (found.pictures == at for at in range(len(pictures))):
         leading[own] = _leading(iou(found.boxes[own], found.boxes[own]))
     accuracy, objects = (each[leading] for each in _on_objects(found, pictures))
     hit, first = np.unique(objects * (accuracy > _SAME_OBJECT), return_index=True)
-    hit, first = hit[hit > 0], first[hit > 0]
-    gains, scores = np.zeros(sum(len(each.objects) for each in pictures)), found.scores[leading]
+    hit, first, scores = hit[hit > 0], first[hit > 0], found.scores[leading]
     gains[hit - 1] = (first.argsort().argsort() + 1) / (first + 1) * accuracy[first]
-    agreement = _mean((accuracy / LOOSE).clip(0, 1), scores)
+    # A weak detector is often wrong, so only its best boxes say how well they are decoded.
+    agreement = _mean((accuracy / LOOSE).clip(0, 1)[: 2 * ENOUGH], scores[: 2 * ENOUGH])
     is_confirmed = (scores[first] > CONFIDENT).sum() >= ENOUGH and agreement >= FLOOR
     return Measurement(gains, agreement, (scores > CONFIDENT).sum(), is_confirmed, gains.mean())
 

@@ -57,7 +57,7 @@ class Reading:
         """Whether the file settles it, with decoded boxes and the classes that it names."""
         return self.cost < 1 and self.has_named_classes and not self.head.coded
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Of one image, over all levels."""
         head, first = self.head, self.head.tensors[0]

@@ -88,7 +88,7 @@ def recognise(
         tested = final._replace(size=best.preparation.size)
         tested = tested._replace(**best.preparation.part("fit")) if final.fit == "tight" else tested
         candidates = [search.experiment.candidates(reading, tested, each) for each in photos]
-        expected = evidence.expected._replace(photos=[each.known for each in photos if each.known])
+        expected = evidence.expected.on([each.known for each in photos if each.known])
         usual = head.defaults | {key: given[key] for key in given if key != "nms"}
         result, shown = reproduce(expected, candidates, head, class_names(probe.model), usual)
         if not result:

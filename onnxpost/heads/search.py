@@ -25,7 +25,9 @@ from onnxpost.utils.progress import tracked
 _SIZES = [(side, side) for side in (640, 320, 416, 512, 256, 384, 480, 800, 1024, 1280)]
 _SIZES += [(480, 640), (384, 640), (240, 320)]
 _LARGEST_SIDE = 2560  # of a photo that is fed whole
-_FILLS = (0, 114, 128, "mean")
+_FILTERS: list[Part] = [{"interpolation": each} for each in get_args(Interpolation)]
+_PADDINGS: list[Part] = [{"fill": each} for each in (0, 114, 128, "mean")]
+_PADDINGS += [{"rounding": "down"}, {"rounding": "nearest"}]
 
 
 class HeadSearch:
@@ -96,8 +98,9 @@ class HeadSearch:
         """Plain boxes, coded ones and those that still lack their sizes each have their places."""
 
         def recall(reading: Reading) -> float:
-            best = pool.rows(reading, preparation).first(2 * FINALISTS)
-            return float(measure(best, pool.pictures).gains.mean())
+            shown = pool.pictures[: FEW if len(pool.pictures[0].objects) else None]
+            best = self.experiment.top_rows(reading, preparation, shown).first(2 * FINALISTS)
+            return float(measure(best, shown).gains.mean())
 
         shortlist = []
         for kind in range(3):
@@ -156,7 +159,7 @@ class HeadSearch:
         usual, changes = own._replace(**assumed.preparation.part(part)), list[Part]()
         image = self.experiment.probe.image
         assert image is not None
-        in_detail = pool.has_expected and not best.is_exact
+        is_doubtful = pool.has_expected or assumed.bases[part].kind == "guess"
         if not self.known:
             # Neither drawings nor photos tell a fit or a size, or replace pixels that work.
             if part == "pixels" and (assumed.rivals or not own.agrees_with(usual, part)):
@@ -169,11 +172,8 @@ class HeadSearch:
         elif part == "fit":
             fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
             changes = [{"fit": fit, "stride": None} for fit in fits]
-            if pool.has_expected and own.fit != "stretch":
-                changes += [{"rounding": "down"}, {"rounding": "nearest"}]
-                changes += [{"fill": fill} for fill in _FILLS if in_detail]
-            changes += [{"interpolation": each} for each in get_args(Interpolation) if in_detail]
-        elif not image.fixed_size and (in_detail or assumed.bases[part].kind == "guess"):
+            changes += _FILTERS + _PADDINGS * (own.fit != "stretch") if pool.has_expected else []
+        elif is_doubtful and not (image.fixed_size or best.is_exact):
             whole = tuple(side + -side % 32 for side in pool.pictures[0].pixels.shape[:2])
             changes = [{"size": size} for size in (*_SIZES, whole) if max(size) <= _LARGEST_SIDE]
         others = [usual, *(own._replace(**keys) for keys in changes)]

@@ -13,7 +13,7 @@ from onnxpost.heads.measurement import TopRows, on_subjects
 from onnxpost.heads.pictures import Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
-from onnxpost.heads.tuning import CONFIDENT, EXACT, FLOOR, MOST_ROWS, NEAR, ROUNDS
+from onnxpost.heads.tuning import CONFIDENT, EXACT, FLOOR, NEAR, ROUNDS
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry import iou
 
@@ -38,7 +38,7 @@ def with_fitted_sizes(
         assert priors is not None and priors.sizes is not None
         before = np.concatenate(priors.sizes)
         own = np.eye(len(before))[found.priors]
-        among = _between_anchors(found.first(MOST_ROWS), own, pictures)
+        among = _between_anchors(found.first(), own, pictures)
         equations = chain([among], _to_known_boxes(found, own, pictures))
         factors, results, weights = map(np.concatenate, zip(*equations, strict=True))
         changes = [_solve(factors, results[:, side], weights[:, side]) for side in (0, 1)]
