@@ -93,11 +93,10 @@ def _boxes() -> list[Head]:
 @cache
 def _column_orders(bins: int | None) -> list[Head]:
     """A head for each order of columns that a family has, or that is known from elsewhere."""
-    known = [
-        (tuple(" ".join(t.columns) for t in h.tensors), h.shared_classes) for h in RECOGNISABLE
-    ]
-    known += [(columns, False) for columns in parts.OTHER_COLUMNS]
-    distinct = {(tuple(sorted(each)), shared) for each, shared in known if "unused" not in each[0]}
+    usable = (head for head in RECOGNISABLE if not head.has("unused"))
+    known = [([" ".join(t.columns) for t in head.tensors], head.shared_classes) for head in usable]
+    known += [([*columns], False) for columns in parts.OTHER_COLUMNS]
+    distinct = {(tuple(sorted(columns)), shared) for columns, shared in known}
     base = {"name": "custom", "priors": {}}
     keys = (parts.tensors("BNC", *each) | {"shared_classes": s} for each, s in sorted(distinct))
     return [Head.parse(base | each).model_copy(update={"bins": bins}) for each in keys]

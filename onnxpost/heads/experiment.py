@@ -16,20 +16,16 @@ from onnxpost.heads.tuning import CONFIDENT, FINALISTS, MOST_PHOTOS, MOST_QUERIE
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RunFailure, Tensors
+from onnxpost.reference import decode
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.decode import (
-    decode_boxes,
-    decode_keypoints,
-    decode_scores,
-    head_table,
-    prior_levels,
-)
 from onnxpost.reference.frames.preprocess import Placement, prepare
 from onnxpost.spec.head import Column, Head
 from onnxpost.spec.options import Options
 from onnxpost.spec.priors import Priors
 
 Columns = dict[Column, Array]
+# The best rows without boxes, their anchors and columns, and each picture's placement.
+_Scored = tuple[TopRows, Array, Columns, tuple[Placement, ...]]
 
 
 class DetectorRun:
@@ -59,7 +55,8 @@ class DetectorRun:
             outputs = tuple(level[index][1] for level in head.by_level(reading.outputs))
             key = outputs, tensor.axes, head.row_width(tensor), head.shared_classes and tensor
             if key not in self._tables:
-                levels = [head_table(head, tensor, self._tensors[each.name])[0] for each in outputs]
+                arrays = (self._tensors[output.name] for output in outputs)
+                levels = [decode.head_table(head, tensor, array)[0] for array in arrays]
                 self._tables[key] = levels[0] if len(levels) == 1 else np.concatenate(levels)
             rows = self._tables[key][anchors]
             columns |= {name: rows[:, span] for name, span in head.spans(tensor).items()}
@@ -88,8 +85,8 @@ class Experiment:
         head, run = reading.head, self.run(picture, how)
         (anchors, columns), size = run.best_rows(reading, MOST_QUERIES), run.placement.canvas
         priors = priors_of(head, size, anchors)[:3] if head.coded else None
-        boxes = decode_boxes(head, columns, priors, size)
-        return boxes, decode_scores(head, columns), run.placement
+        boxes = decode.decode_boxes(head, columns, priors, size)
+        return boxes, decode.decode_scores(head, columns), run.placement
 
     def _effective(self, picture: Picture, how: Preparation) -> Preparation:
         """Without what changes nothing for this picture, so that it is run only once."""
@@ -129,9 +126,10 @@ class Experiment:
             own = np.array([each.canvas == size for each in placements])[found.pictures]
             rows = columns if own.all() else {name: each[own] for name, each in columns.items()}
             priors = priors_of(head, size, anchors[own]) if head.coded else np.zeros((4, 1, 2))
-            boxes[own], numbers[own] = decode_boxes(head, rows, priors[:3], size), priors[3, :, 0]
+            boxes[own] = decode.decode_boxes(head, rows, priors[:3], size)
+            numbers[own] = priors[3, :, 0]
             if head.keypoints and head.coded and not pictures[0].known:
-                points = decode_keypoints(head, rows, priors[:3], size)
+                points = decode.decode_keypoints(head, rows, priors[:3], size)
         if pictures[0].known:
             corners = np.array([each.corner[::-1] * 2 for each in placements])
             gains = np.array([np.tile(np.divide(p.frame, p.size)[::-1], 2) for p in placements])
@@ -139,10 +137,7 @@ class Experiment:
         boxes = np.nan_to_num(boxes).clip(-1e6, 1e6)
         return found._replace(boxes=boxes, keypoints=points, priors=numbers)
 
-    def _score(
-        self, reading: Reading, how: Preparation, pictures: Pictures
-    ) -> tuple[TopRows, Array, Columns, tuple[Placement, ...]]:
-        """The best rows without boxes, their anchors and columns, and each picture's placement."""
+    def _score(self, reading: Reading, how: Preparation, pictures: Pictures) -> _Scored:
         own = [self._rows(reading, each, self._effective(each, how)) for each in pictures]
         anchors, tables, placements = zip(*own, strict=True)
         places = np.repeat(np.arange(len(pictures)), [*map(len, anchors)])
@@ -167,7 +162,7 @@ def class_scores(head: Head, columns: Columns) -> Array:
     """[n, C], or [n, 1] for rows that hold a label."""
     if head.has("label"):
         head, columns = head.model_copy(update={"num_classes": 1}), columns | {"label": np.zeros(1)}
-    return decode_scores(head, columns)
+    return decode.decode_scores(head, columns)
 
 
 def _largest(values: Array, count: int) -> Array:
@@ -184,7 +179,8 @@ def priors_of(head: Head, size: ImageSize, anchors: Array, other_order: bool = F
 @lru_cache(FINALISTS)
 def _all_priors(priors: Priors, order: str, size: ImageSize, exported: ImageSize | None) -> Array:
     keys = {"priors": priors.model_copy(update={"order": order}), "export_size": exported}
-    levels, numbers, first = prior_levels(HEADS["boxes"].model_copy(update=keys), size), [], 0
+    levels = decode.prior_levels(HEADS["boxes"].model_copy(update=keys), size)
+    numbers, first = [], 0
     for (_, shapes), level in zip(priors.levels, levels, strict=True):
         own, cells = first + np.arange(len(shapes)), len(level) // len(shapes)
         numbers.append(own.repeat(cells) if order == "prior" else np.tile(own, cells))

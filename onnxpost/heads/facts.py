@@ -9,17 +9,11 @@ import onnx
 
 from onnxpost.errors import shape_text
 from onnxpost.heads.tuning import FEWEST_LAYERS, FEWEST_WEIGHTS, MOST
+from onnxpost.model import structure
 from onnxpost.model.interface import class_names, metadata_pair, prompt_inputs
 from onnxpost.model.operators import CONVOLUTIONS, MOVING, QUANTISING, WEIGHTS_AT
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RuntimeRefusal
-from onnxpost.model.structure import (
-    metadata_of,
-    nodes_for,
-    required_inputs,
-    stored_tensors,
-    upstream,
-)
 from onnxpost.model.tensors import Watcher
 from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
@@ -38,9 +32,10 @@ class Output:
         self.name = name
         self.shape = probe.shape(name)  # None where the length follows the input
         self.shapes_seen = tuple(each.shape for each in values)  # in each run
-        sources = upstream(view.graph, [name])
+        sources = structure.upstream(view.graph, [name])
         moved = {view.source(each).op_type for each in sources} <= {*MOVING, "Constant", ""}
-        self.passes_on = moved and any(v.name in sources for v in required_inputs(view.graph))
+        inputs = {value.name for value in structure.required_inputs(view.graph)}
+        self.passes_on = moved and not inputs.isdisjoint(sources)
         self.is_telling = bool(values[0].any()) and not self.passes_on
         self.mean = float(np.nan_to_num(values[0]).mean(dtype=float)) * self.is_telling  # on noise
         self.last_operators = {node.op_type for node in nodes}  # after the layers with weights
@@ -65,26 +60,24 @@ class Facts:
 
         # From the metadata, where it has them.
         named, keypoints = max(class_names(model), default=-1) + 1, _stated_pair(model, "kpt_shape")
-        self.task = metadata_of(model).get("task")
+        self.task = (metadata := structure.metadata_of(model)).get("task")
         self.keypoints = keypoints if keypoints and keypoints[1] in (2, 3) else None
         self.stated_size = _stated_pair(model, "imgsz")
         self.named_classes = named if 0 < named <= _LARGEST else None
-        self.from_ultralytics = bool(named and {"stride", "task"} & metadata_of(model).keys())
+        self.from_ultralytics = bool(named and {"stride", "task"} & metadata.keys())
 
         # From the graph. Convolutions that all read the image itself find no objects in it.
-        nodes = nodes_for(model.graph, probe.names)
+        nodes = structure.nodes_for(model.graph, probe.names)
         layers = [node for node in nodes if node.op_type in WEIGHTS_AT]
         is_deep = len({node.input[0] for node in layers}) >= FEWEST_LAYERS
-        stored = sum(math.prod(tensor.dims) for tensor in stored_tensors(model))
+        stored = sum(math.prod(tensor.dims) for tensor in structure.stored_tensors(model))
         self.is_network = image is not None and is_deep and stored >= FEWEST_WEIGHTS
         values = (view.value(node.input[WEIGHTS_AT[node.op_type]]) for node in layers)
         weights = [each for each in values if each is not None]
         means = [f"{each.size} bins" for each in weights if _counts_up(each.ravel())]
         self.marks = {*(node.op_type for node in nodes), *means}
-        # Over 3×3, as ResNet's and ViT's are.
-        self.has_wide_first_filters = any(
-            w.ndim == 4 and w.shape[1] == 3 < w.shape[2] for w in weights
-        )
+        sides = [each.shape[2] for each in weights if each.ndim == 4 and each.shape[1] == 3]
+        self.has_wide_first_filters = max(sides, default=0) > 3  # as ResNet's and ViT's are
         self.modulus = _modulus(view, probe.names)
         first = next((n for n in layers if self.is_network and n.op_type in CONVOLUTIONS), None)
         self.input_scaling = _input_scaling(probe, view, first) if first else (1, 0)

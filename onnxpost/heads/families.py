@@ -233,8 +233,7 @@ TRAITS = {name: _YOLO for name in HEADS if name.startswith("yolo")} | {
     "nanodet-plus": Traits(levels=(4,), bins=(8,)),
     **dict.fromkeys(["ultraface", "faceboxes", "blazeface", "tensorflow-ssd"], _BY_ANCHORS_ALONE),
     "detr": _TRANSFORMER._replace(unpadded_size=(800, 1333)),
-    "rtdetr": _QUERY_FAMILY,
-    "rtdetr-seg": _QUERY_FAMILY,
+    **dict.fromkeys(["rtdetr", "rtdetr-seg"], _QUERY_FAMILY),
     "owlvit": _TRANSFORMER._replace(reads_text=True),
 }
 

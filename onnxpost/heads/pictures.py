@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from onnxpost.heads.drawings import drawing
 from onnxpost.heads.expected import KnownBoxes
 from onnxpost.heads.facts import ImageSize
-from onnxpost.heads.tuning import MANY_ROWS, MOST_PHOTOS, NEAR
+from onnxpost.heads.tuning import FLOOR, MANY_ROWS, MOST, MOST_PHOTOS, NEAR
 from onnxpost.reference.arrays import Array
 from onnxpost.utils.images import ImageSource, Pixels, named_images, read_image, readable_images
 
@@ -28,7 +28,7 @@ _GRIDS = (
     "figure",
     "face figure plate sign car " * 5,
 )
-DRAWN_PICTURES = len(_GRIDS)
+DRAWN_PICTURES = len(_GRIDS)  # the last two are for the largest priors and the smallest
 
 
 class View(NamedTuple):
@@ -96,9 +96,8 @@ def known_pictures(photos: Sequence[KnownBoxes], size: ImageSize) -> Pictures:
         view = View(f"photo {index}", np.r_[0, 0, pixels.shape[1::-1]], False)
         known = photo.clipped(pixels)
         sought = known.boxes if known.scores is None else known.boxes[:MANY_ROWS]
-        pictures.append(
-            Picture(pixels, (view,), sought, known, max(max(pixels.shape) / max(size), 1))
-        )
+        pixel = max(max(pixels.shape) / max(size), 1)
+        pictures.append(Picture(pixels, (view,), sought, known, pixel))
     return tuple(sorted(pictures, key=lambda p: (len({*p.pixels.shape[:2]}) == 1, -len(p.objects))))
 
 
@@ -123,14 +122,12 @@ def photo_pictures(images: ImageSource | Iterable[ImageSource], size: ImageSize)
     """At most `MOST_PHOTOS`, each twice: as large as fits, then mirrored, smaller and elsewhere."""
     sources, pictures = _evenly([each.source for each in named_images(images)]), []
     for index, (_, photo) in enumerate(readable_images(sources)):
-        rng, room, shape = np.random.default_rng(index), np.array(size[::-1]), photo.shape[1::-1]
+        rng, (room, shape) = np.random.default_rng(index), np.fliplr([size, photo.shape[:2]])
         for mirrored in (False, True):
-            share, place = (rng.uniform(0.6, 0.85), rng.random(2)) if mirrored else (1, 0.5)
+            share, place = (rng.uniform(FLOOR, MOST), rng.random(2)) if mirrored else (1, 0.5)
             scale = (room / shape).min() * share
-            corner = (room - np.multiply(shape, scale)) * place
-            view = View(
-                f"photo {index}", np.r_[corner, corner + np.multiply(shape, scale)], mirrored
-            )
+            corner = (room - shape * scale) * place
+            view = View(f"photo {index}", np.r_[corner, corner + shape * scale], mirrored)
             pixels = _placed(photo[:, ::-1] if mirrored else photo, room, corner, scale)
             pictures.append(Picture(pixels, (view,), np.zeros((0, 4))))
     return tuple(pictures)

@@ -82,14 +82,9 @@ class Reading:
         """Equal for readings whose rows and scores are equal, however they decode boxes."""
         head = self.head
         widths = head.num_classes, head.bins, head.keypoints, head.shared_classes
-        formula = (
-            self.family and head.name,
-            head.activation,
-            head.background,
-            head.square_root,
-            head.powers,
-        )
-        return self.outputs, tuple((t.axes, t.columns) for t in head.tensors), widths, formula
+        formula = head.activation, head.background, head.square_root, head.powers
+        tensors = tuple((tensor.axes, tensor.columns) for tensor in head.tensors)
+        return self.outputs, tensors, widths, formula, self.family and head.name
 
     def changed(self, **keys: Any) -> "Reading":
         return replace(self, head=self.head.model_copy(update=keys))

@@ -15,7 +15,7 @@ from onnxpost.heads.pictures import DRAWN_PICTURES, Pictures, drawn_picture
 from onnxpost.heads.pool import Hypothesis, Pool
 from onnxpost.heads.preparation import SCALINGS, Preparation, assume
 from onnxpost.heads.readings import DOUBT, Reading
-from onnxpost.heads.solving import with_solved_scaling
+from onnxpost.heads.solving import solve_scaling
 from onnxpost.heads.tuning import FEW, FEW_PICTURES, FINALISTS, NEAR, ROUNDS
 from onnxpost.model.probe import Probe
 from onnxpost.spec.options import Interpolation
@@ -70,7 +70,7 @@ class HeadSearch:
             (pool := Pool(self.experiment, self._drawn(FEW_PICTURES))).add(readings, start)
             if pool.settles(pool.best) and not pool.best.reading.has_open_sizes:
                 return self._final(pool)
-        trials = [self.photos, self._drawn(DRAWN_PICTURES - FEW_PICTURES)]
+        trials = [self.photos, self._drawn(DRAWN_PICTURES - 2)]
         if any(each.has_open_sizes and not each.is_opposed for each in readings):
             trials = [self._drawn(DRAWN_PICTURES), self.photos]  # only known boxes tell sizes apart
         for pictures in filter(None, trials):
@@ -145,10 +145,11 @@ class HeadSearch:
             before = pool.best.preparation
             for part in ("fit", "pixels", "size"):
                 tries(self.rivals(pool, pool.best, part))
-            if (best := pool.best).preparation == before and pool.has_expected:
-                fits = {each.fit: each for each in self.rivals(pool, best, "fit")[::-1]}.values()
-                pixels = [] if pool.settles(best) else self.rivals(pool, best, "pixels")
-                tries([fit._replace(**each.part("pixels")) for fit in fits for each in pixels])
+            best = pool.best
+            if best.preparation == before and pool.has_expected and not pool.settles(best):
+                fits = [each for each in self.rivals(pool, best, "fit") if each.fit != before.fit]
+                pixels = [each.part("pixels") for each in self.rivals(pool, best, "pixels")]
+                tries([fit._replace(**each) for fit in fits for each in pixels])
             if pool.best.preparation == before:
                 break
         return pool.best.preparation
@@ -191,7 +192,7 @@ class HeadSearch:
         elif pool.has_expected and best.found.is_confirmed and not pool.settles(best):
             # Six free numbers fit some noise too, so the other photos must bear them out.
             tried = partial(pool.put, best.reading)
-            solved = with_solved_scaling(preparation, lambda each: tried(each).found.agreement)
+            solved = solve_scaling(preparation, lambda each: tried(each).found.agreement)
             judge = Pool(self.experiment, self.photos[self.few :] or self.photos)
             if judge.beats(judge.put(best.reading, solved), judge.put(best.reading, preparation)):
                 preparation = solved

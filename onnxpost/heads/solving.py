@@ -90,9 +90,7 @@ def _to_known_boxes(found: TopRows, own: Array, pictures: Pictures) -> Iterator[
         yield own[rows], np.nan_to_num(gaps, posinf=0, neginf=0), weights
 
 
-def with_solved_scaling(
-    best: Preparation, agreement: Callable[[Preparation], float]
-) -> Preparation:
+def solve_scaling(best: Preparation, agreement: Callable[[Preparation], float]) -> Preparation:
     """A pattern search over brightness and contrast, of all channels alike and of each.
 
     A network's answer to them is too rough for gradients, and flat in some directions. So this

@@ -89,13 +89,11 @@ def reasons(reading: Reading) -> tuple[str, ...]:
         strides = ", ".join(str(stride) for stride, _ in head.priors.levels)
         lines.append(f"the anchors fill grids at strides {strides}")
     if unusual := [part for part in reading.differences if part not in ("levels", "bins")]:
-        lines.append(
-            f"it differs from the usual {reading.nearest.name} in its {', '.join(unusual)}"
-        )
+        listed = ", ".join(unusual)
+        lines.append(f"it differs from the usual {reading.nearest.name} in its {listed}")
     if head.input_size and not facts.image_sizes and head.input_size != facts.stated_size:
-        lines.append(
-            "no image can be fed to the model, so {1}×{0} is assumed".format(*head.input_size)
-        )
+        height, width = head.input_size
+        lines.append(f"no image can be fed to the model, so {width}×{height} is assumed")
     if reading.unread:
         lines.append(f"not read: {some((output.name for output in reading.unread), MOST_LISTED)}")
     return tuple(lines)

@@ -61,6 +61,21 @@ def test_the_owners_script_is_reproduced(script, options, tmp_path):
     assert found.reproduced >= 0.95 * found.expected
 
 
+def test_the_owners_filter_rounding_and_fill_are_found(tmp_path):
+    grain = np.random.default_rng(0).integers(-60, 60, (299, 435, 3))  # which only a filter smooths
+    large = (Image.fromarray(each).resize((435, 299)) for each in scene_photos(4))
+    photos = [(np.asarray(each) + grain).clip(0, 255).astype(np.uint8) for each in large]
+    path = write_csv(tmp_path / "e.csv", [shapes_script(photo, fill=0) for photo in photos])
+    options = read_recipe(model := onnxpost.attach(SHAPES, expect=path, verify=False)).options
+    assert (options.interpolation, options.rounding) == ("pillow-bilinear", "down")
+    assert options.fill_colour[0] == 0 and testing.assert_reproduces(model, path).score_error < 0.02
+
+
+def test_photos_beyond_the_limit_are_said_to_go_unused(tmp_path):
+    found = onnxpost.inspect(SHAPES, expect=expected(tmp_path, 18)).confirmation.expected
+    assert "2 more photos of the file went unused" in str(found)
+
+
 def test_a_mean_and_a_std_that_no_list_has_are_solved_for(zoo, tmp_path):
     path, mean, std = zoo / "models" / "ultraface.onnx", (20, 40, 60), 40
     faces, network, photos = Image.open(zoo / "images" / "faces.jpg"), session(str(path)), []
@@ -80,10 +95,12 @@ def test_a_mean_and_a_std_that_no_list_has_are_solved_for(zoo, tmp_path):
     assert errors[0] < 0.01 < errors[1] and "123.675" not in str(read_recipe(solved).options.mean)
 
 
-def test_flags_rule_over_the_thresholds_that_the_detections_show(tmp_path):
-    path = expected(tmp_path, score=0.6, iou=0.3)
-    options = read_recipe(onnxpost.attach(SHAPES, expect=path, iou=0.5, verify=False)).options
-    assert (options.iou, options.score) == (0.5, pytest.approx(0.6, abs=0.051))
+def test_flags_rule_over_the_thresholds_that_the_detections_show(cli, tmp_path):
+    path, out = expected(tmp_path, score=0.6, iou=0.3, agnostic=True), tmp_path / "out.onnx"
+    written = cli("attach", SHAPES, "-o", out, "--expect", path, "--iou", 0.7, "--no-verify")
+    assert "though --expect needs --iou 0." in written.out
+    options = read_recipe(onnx.load(out)).options
+    assert (options.iou, options.score) == (0.7, pytest.approx(0.6, abs=0.051))
 
 
 def test_what_nothing_reproduces_is_refused_with_the_difference(cli, tmp_path):
@@ -150,8 +167,8 @@ def test_labels_choose_what_detects_best_and_only_beyond_noise(tmp_path):
     ("config", "options"),
     [
         (
-            {"size": {"height": 64, "width": 96}},
-            {"fit": "stretch", "size": (64, 96), "std": (255,) * 3},
+            {"size": {"height": 64, "width": 96}, "resample": 3},
+            {"fit": "stretch", "size": (64, 96), "interpolation": "pillow-bicubic"},
         ),
         (
             {"size": 800, "max_size": 1000, "do_rescale": False},

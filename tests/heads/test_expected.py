@@ -70,6 +70,7 @@ def test_a_csv_file_means_the_same_however_it_is_saved(text, folder, tmp_path):
         (CLEAN.replace(".png", "x.png"), "detections in 007x.png, bx.png: give those photos"),
         (CLEAN.partition("\n")[0] + "\nb.png,0.1,0.2,0.5,0.6,0.9,0", "are fractions"),
         ('[{"image_id": 7, "bbox": [1, 2, 3, 4], "category_id": 1}]', "lacks the key 'score'"),
+        pytest.param(CLEAN + "b.png,1,2,3,4,0.1,0\n" * 1500, "limit of 1,500", id="too many"),
         ("[1, 2", "cannot read"),
     ],
 )
@@ -124,6 +125,7 @@ def written():
         (lambda p: {"boxes": p.boxes + np.array([9, 0, 9, 0])}, False, r"shifted by -9 px in x"),
         (lambda p: {"boxes": p.boxes * 0.5}, False, r"scaled, to 2\.00 times the width"),
         (lambda p: {"scores": p.scores * 0.7}, False, r"scores typically differ by 0\.[12]"),
+        (lambda p: {"scores": p.scores - 0.05}, False, r"scores typically differ by 0\.05"),
         (lambda p: {"labels": [(n + 1) % 3 for n in p.labels]}, False, "other labels"),
         (
             lambda p: {"boxes": p.boxes[::2], "scores": p.scores[::2], "labels": p.labels[::2]},

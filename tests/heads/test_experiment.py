@@ -231,9 +231,20 @@ def with_other_anchors(zoo, factors):
 
 def test_anchors_of_its_own_are_not_taken_for_stock_ones(zoo):
     factors = np.random.default_rng(0).uniform(1, 1.5, (3, 3, 2))
-    found = examine(with_other_anchors(zoo, factors), "yolov5", complete=False).recognition
+    found = examine(with_other_anchors(zoo, factors), complete=False).recognition
     errors = abs(np.array(found.head.priors.sizes) / (factors * YOLO_ANCHORS["yolov5"]) - 1)
     assert "no stock set" in found.question and np.median(errors) < 0.06
+
+
+def test_close_ups_give_the_small_anchors_too(zoo, tmp_path):
+    factors = np.random.default_rng(0).uniform(1, 1.5, (3, 3, 2))
+    photos = [zoo / "coco" / "images" / f"{number:012}.jpg" for number in (153299, 168974, 223747)]
+    reports = onnxpost.run(onnxpost.attach(zoo / "models" / "yolov5n.onnx", verify=False), photos)
+    (tmp_path / "e.json").write_text(json.dumps({"images": [vars(each) for each in reports]}))
+    head = onnxpost.inspect(
+        with_other_anchors(zoo, factors), expect=tmp_path / "e.json"
+    ).fitted_head
+    np.testing.assert_allclose(head.priors.sizes, factors * YOLO_ANCHORS["yolov5"], rtol=0.1)
 
 
 def test_photos_alone_do_not_choose_among_stock_anchors(zoo):

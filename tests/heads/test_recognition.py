@@ -187,6 +187,35 @@ def test_a_detector_without_an_image_has_its_size_assumed_only_under_a_name():
     assert boxes[0, 0].tolist() == [368, 368, 400, 400]
 
 
+def rows_of(*columns):
+    """300 rows whose columns are spread evenly between these pairs of limits."""
+    low, high = np.transpose(columns)
+    return np.random.default_rng(0).uniform(low, high, (1, 300, len(columns)))
+
+
+CORNERS, LOW = [(0, 30), (0, 30), (30, 60), (30, 60)], (0, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys", "rows", "objection"),
+    [
+        ("box score label", {}, rows_of(*CORNERS, LOW, (0, 9)), "labels are not whole"),
+        ("box classes", {"activation": "sigmoid"}, rows_of(*CORNERS, LOW), "probabilities already"),
+        ("box classes", {"background": "first"}, rows_of(*CORNERS, LOW, LOW), "do not sum to 1"),
+        ("box classes", {}, rows_of(*CORNERS, LOW) / [64, 64, 64, 64, 1], "not in pixels"),
+        ("box classes", {}, rows_of(*CORNERS, (0.1, 0.1), (0.9, 0.9)), "may be a background"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_values_that_do_not_suit_a_head_file_are_named(columns, keys, rows, objection):
+    head = {"tensors": [{"axes": "BNC", "columns": columns.split()}]} | keys
+    try:
+        said = " ".join(found(constant_detector([rows]), head).confirmation.doubts)
+    except OnnxpostError as refusal:
+        said = str(refusal)
+    assert objection in said
+
+
 def test_logits_are_not_read_as_another_variant_to_suit_a_name():
     table = np.random.default_rng(0).normal(size=(1, 84, 8400))
     with pytest.raises(OnnxpostError, match="not probabilities"):
@@ -195,6 +224,9 @@ def test_logits_are_not_read_as_another_variant_to_suit_a_name():
 
 def test_metadata_of_plain_detection_contradicts_rotated_boxes():
     detector = network(fitted("yolov8"), joined=True)
+    helper.set_model_props(detector, {"task": "segment"})
+    with pytest.raises(OnnxpostError, match="task segment"):
+        found(detector)
     helper.set_model_props(detector, {"task": "detect"})
     with pytest.raises(OnnxpostError, match=r"task detect\. Use --head yolov8$"):
         found(detector, "yolov8-obb")
@@ -300,6 +332,7 @@ def test_outputs_may_be_listed_kind_by_kind():
     detector = network(fitted("yolov8-cut", 80))
     listed = found(detector, outputs=["t0", "t2", "t4", "t1", "t3", "t5"])
     assert listed.outputs == ("t0", "t1", "t2", "t3", "t4", "t5")
+    assert onnxpost.inspect(detector).reads == listed.outputs
 
 
 @pytest.mark.parametrize(("background", "name"), [(9, "detr"), (-5, "rtdetr")])

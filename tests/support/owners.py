@@ -30,6 +30,7 @@ def shapes_script(
     *,
     fit="letterbox",
     side=160,
+    fill=114,
     bgr=False,
     mean=0,
     std=255,
@@ -41,7 +42,7 @@ def shapes_script(
     size = np.array(photo.shape[1::-1])
     fitted = np.array([side, side]) if fit == "stretch" else size * side // size.max()
     left, top = (side - fitted) // 2 * (fit == "letterbox")
-    canvas = Image.new("RGB", (side, side), (114, 114, 114))
+    canvas = Image.new("RGB", (side, side), (fill,) * 3)
     canvas.paste(Image.fromarray(photo).resize(fitted, Image.Resampling.BILINEAR), (left, top))
     pixels = (np.asarray(canvas, np.float32)[..., :: -1 if bgr else 1] - mean) / std
     rows = _network()(images=pixels.transpose(2, 0, 1)[None].astype(np.float32))["output0"][0].T
