@@ -21,7 +21,6 @@ from tests.support.helpers import SHAPES
 from tests.support.labelled import write_scenes, write_yolo
 from tests.support.mutations import retrained, with_tensor
 
-pytest.importorskip("faster_coco_eval")
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="the page is for a POSIX shell")
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/testing.md").read_text("utf-8").partition("## A weekly build")[2]
