@@ -2,12 +2,11 @@
 
 import colorsys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from onnxpost.inference.result import Floats, Result
@@ -47,7 +46,10 @@ def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = No
     outlines = _outlines(found)
     if found.masks is not None:
         for row, colour in rows:
-            _tint(picture, found.masks[row], colour)
+            stencil = Image.fromarray(found.masks[row].view(np.uint8))
+            if window := stencil.getbbox():
+                opacity = stencil.crop(window).point(lambda on: on and _MASK_OPACITY)
+                picture.paste(colour, window, opacity)
     for row, colour in rows:
         # The usual line would cover a small object in a large frame.
         line = int(np.fmin(width, np.ptp(outlines[row], axis=0).max() / 20 + 1))
@@ -58,11 +60,9 @@ def draw(image: ImageSource, found: Result, names: Mapping[int, str] | None = No
         if found.keypoints is not None:
             _draw_keypoints(pen, found.keypoints[row], colour, width)
     for row, colour in rows:
-        label, outline = int(found.labels[row]), outlines[row]
+        label = int(found.labels[row])
         name = printable_name((names or {}).get(label, "")) or f"#{label}"
-        text, top = f"{name} {found.scores[row]:.2f}", outline[outline[:, 1].argmin()]
-        size = _caption_size(text, 5 * width + 5, float(np.ptp(outline[:, 0])))
-        caption(picture, top.tolist(), text, colour, size)
+        _caption(picture, outlines[row], f"{name} {found.scores[row]:.2f}", colour, 5 * width + 5)
     return picture
 
 
@@ -80,22 +80,18 @@ def class_colour(label: int) -> Colour:
     return round(red * scale), round(green * scale), round(blue * scale)
 
 
-def caption(
-    picture: Image.Image, corner: Sequence[float], text: str, colour: Colour | str, size: int
-) -> None:
-    """White text on a coloured tab above a point, moved as far as it must to be in the picture."""
+def _caption(picture: Image.Image, outline: Floats, text: str, colour: Colour, usual: int) -> None:
+    """White text on a coloured tab above a box, moved as far as it must to be in the picture."""
+    # It is smaller than `usual` on a narrow box, so that captions do not bury a crowd.
+    fitting = usual * float(np.ptp(outline[:, 0])) / font(usual).getlength(text)
+    size = round(min(max(fitting, _SMALLEST_CAPTION), usual))
+    corner = outline[outline[:, 1].argmin()].tolist()
     pen, margin = ImageDraw.Draw(picture), size / 5
     width, height = pen.textlength(text, font(size)) + 2 * margin, size + 2 * margin
     left = max(min(corner[0], picture.width - width), 0)
     top = max(min(corner[1], picture.height) - height, 0)
     pen.rectangle((left, top, left + width, top + height), colour)
     pen.text((left + margin, top + height / 2), text, "white", font(size), "lm")
-
-
-def _caption_size(text: str, usual: int, room: float) -> int:
-    """Smaller on a narrow box, so that captions do not bury a crowd."""
-    fitting = usual * room / font(usual).getlength(text)
-    return round(min(max(fitting, _SMALLEST_CAPTION), usual))
 
 
 def _outlines(found: Result) -> Floats:
@@ -107,12 +103,6 @@ def _outlines(found: Result) -> Floats:
         cos, sin = np.cos(found.angles), np.sin(found.angles)
         arms = arms @ np.stack([cos, sin, -sin, cos], 1).reshape(-1, 2, 2)
     return centres + arms
-
-
-def _tint(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
-    stencil = Image.fromarray(mask.view(np.uint8))
-    if window := stencil.getbbox():
-        picture.paste(colour, window, stencil.crop(window).point(lambda on: on and _MASK_OPACITY))
 
 
 def _draw_keypoints(pen: ImageDraw.ImageDraw, points: Floats, colour: Colour, width: int) -> None:

@@ -11,20 +11,8 @@ from typing import Annotated
 
 import typer
 
-from onnxpost.cli import (
-    attach,
-    chain,
-    demo,
-    diff,
-    dump,
-    evaluate,
-    inspect,
-    run,
-    split,
-    tune,
-    verify,
-)
-from onnxpost.cli.command import GroupedCommand
+from onnxpost.cli import attach, diff, evaluate, inspect, run
+from onnxpost.cli.flags import GroupedCommand
 from onnxpost.cli.output import complain
 from onnxpost.errors import OnnxpostError, VerificationError
 from onnxpost.utils.text import notice_names
@@ -36,34 +24,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
+app.command()(run.demo)
 app.command(cls=GroupedCommand)(inspect.inspect)
 app.command(cls=GroupedCommand, epilog=attach.EXAMPLES)(attach.attach)
-app.command(cls=split.SplitCommand, epilog=split.EXAMPLES)(split.split)
-app.command(cls=GroupedCommand)(chain.chain)
-app.command()(verify.verify)
+app.command(cls=GroupedCommand, epilog=attach.SPLIT_EXAMPLES)(attach.split)
+app.command(cls=GroupedCommand)(attach.chain)
+app.command()(run.verify)
 app.command()(run.run)
 app.command()(diff.diff)
-app.command()(dump.dump)
+app.command()(diff.dump)
 app.command("eval", cls=GroupedCommand)(evaluate.evaluate)
-app.command(cls=GroupedCommand)(tune.tune)
+app.command(cls=GroupedCommand)(evaluate.tune)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"onnxpost {version('onnxpost')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _common(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
-    pass
+    if version:
+        from importlib import metadata
+
+        print(f"onnxpost {metadata.version('onnxpost')}")
+        raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,3 +1,5 @@
+"""The commands that show graphs: `diff` and `dump`."""
+
 import os
 import sys
 from pathlib import Path
@@ -6,17 +8,16 @@ from typing import Annotated, Any
 import typer
 
 import onnxpost
-from onnxpost.cli.flags import AsJson, IgnoreFlag, flag, with_flags
+from onnxpost.cli.flags import NETWORKS, AsJson, flag, switch, with_flags
 from onnxpost.cli.output import say_json
 from onnxpost.errors import OnnxpostError
 from onnxpost.utils.text import plain
 
-NETWORKS = flag(list[Path], "FILE", "The network of each model that is from split, in their order.")
 _COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 _FOR_GRAPHS = {
     "atol": flag(float, "NUMBER", "Floats this close are equal."),
     "rtol": flag(float, "NUMBER", "So are those within this fraction."),
-    "ignore": IgnoreFlag,
+    "ignore": flag(list[str], "FIELD", "Leave out weights, or a field such as metadata.date."),
 }
 
 
@@ -53,3 +54,14 @@ def diff(
             styled = typer.style(line, _COLOURS.get(line[0]), bold=index == 0 or None)
             print(styled if coloured else line)
     raise typer.Exit(0 if found.equal else 1)
+
+
+@with_flags(
+    post_processing=switch("--post-processing", "Leave the detector out."),
+    names=switch("--names", "Add node names as comments."),
+    skip_external=switch("--skip-external", "Read no external data file."),
+    ignore=_FOR_GRAPHS["ignore"],
+)
+def dump(model: Annotated[Path, typer.Argument(help="Any ONNX model.")], **keywords: Any) -> None:
+    """Print a model as canonical text, for review or for git's textconv."""
+    sys.stdout.write(onnxpost.dump(model, **keywords))  # printable ASCII, whatever the model holds

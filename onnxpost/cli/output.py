@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from onnxpost.utils.text import message_lines
-from onnxpost.utils.text import plain as plain
+from onnxpost.utils.text import message_lines, plain
 
 
 def say(text: object) -> None:

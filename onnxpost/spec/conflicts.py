@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from onnxpost.spec.pixels import PLANES, YUV_FORMATS
@@ -13,43 +12,45 @@ if TYPE_CHECKING:
 
 # A portable graph, and static Matrix NMS, hold the IoU of every pair of their candidates.
 MOST_PAIRED_CANDIDATES = 10_000
-_FOLLOW_THE_DATA = {
-    "fuse": "--fuse works on the anchors that pass, whose number {} forbids: drop one",
-    "tile": "--tile runs a number of tiles that follows the frame, unlike {}: drop one",
+_OF_LAYOUTS = {
+    ("ultralytics", "preprocess"): "--layout ultralytics is for Ultralytics' predictor, which "
+    "prepares images itself and cannot feed frames: drop --preprocess, or choose another layout",
+    ("ultralytics", "require_thresholds"): "Ultralytics' predictor feeds no thresholds: drop "
+    "--require-thresholds, or choose another layout",
+    ("original", "preprocess"): "--layout original keeps the old model's inputs and coordinates, "
+    "which --preprocess, --frame and --tile change: drop them, or choose another layout",
 }
 
 
-def first_conflict(options: Options) -> str | None:
-    layout = options.output_layout.conflicts
-    of_layout = (reason for name, reason in layout.items() if getattr(options, name))
-    return next(chain(of_layout, _of_shapes(options), _of_frames(options), _others(options)), None)
+def conflicts(options: Options) -> Iterator[str]:
+    for (layout, switch), reason in _OF_LAYOUTS.items():
+        if options.layout == layout and getattr(options, switch):
+            yield reason
 
-
-def _of_shapes(options: Options) -> Iterator[str]:
     flag = "--portable" if options.portable else "--static"
-    for name, reason in _FOLLOW_THE_DATA.items():
-        if options.fixed_shapes and getattr(options, name):
-            yield reason.format(flag)
-    if not options.portable:
-        if options.static and options.nms_kind.algorithm == "matrix" and options.top_k is None:
-            yield (
-                "--static Matrix NMS compares a fixed number of candidates, and loses any beyond "
-                "it: choose that number, as in --top-k 1000, or use another kind of NMS"
-            )
-        return
-    if options.static:
-        yield "--portable has fixed shapes already, and no Loop: drop --static"
-    if options.batch == "any":
-        yield "--portable fixes every shape: give --batch a number"
-    if options.preprocess and not options.frame:
-        yield "--portable fixes every shape: give the frames' size, as in --frame 1080,1920"
-    if options.fit == "tight" and not options.frame:
-        yield "--portable fixes every shape: give --size or --frame, or choose another --fit"
-    if (options.top_k or 0) > MOST_PAIRED_CANDIDATES:
-        yield f"--portable compares at most {MOST_PAIRED_CANDIDATES:,} candidates: lower --top-k"
+    if options.fixed_shapes and options.layout == "flat":
+        yield f"the flat layout has a row for each detection, so it cannot be {flag}"
+    if options.fixed_shapes and options.fuse:
+        yield f"--fuse works on the anchors that pass, whose number {flag} forbids: drop one"
+    if options.fixed_shapes and options.tile:
+        yield f"--tile runs a number of tiles that follows the frame, unlike {flag}: drop one"
+    if options.portable:
+        if options.static:
+            yield "--portable has fixed shapes already, and no Loop: drop --static"
+        if options.batch == "any":
+            yield "--portable fixes every shape: give --batch a number"
+        if options.preprocess and not options.frame:
+            yield "--portable fixes every shape: give the frames' size, as in --frame 1080,1920"
+        if options.fit == "tight" and not options.frame:
+            yield "--portable fixes every shape: give --size or --frame, or choose another --fit"
+        if (options.top_k or 0) > MOST_PAIRED_CANDIDATES:
+            yield f"--portable takes at most {MOST_PAIRED_CANDIDATES:,} candidates: lower --top-k"
+    elif options.static and options.nms_kind.algorithm == "matrix" and options.top_k is None:
+        yield (
+            "--static Matrix NMS compares a fixed number of candidates, and loses any beyond it: "
+            "choose that number, as in --top-k 1000, or use another kind of NMS"
+        )
 
-
-def _of_frames(options: Options) -> Iterator[str]:
     first, last = PLANES[options.pixels][0], PLANES[options.pixels][-1]
     if options.preprocess and options.standalone:
         yield "--preprocess goes before the detector, which --standalone leaves out: drop one"
@@ -71,8 +72,6 @@ def _of_frames(options: Options) -> Iterator[str]:
     if options.tile and options.tile % last.across:
         yield f"{options.pixels} frames are cut at even pixels: give an even --tile"
 
-
-def _others(options: Options) -> Iterator[str]:
     if options.top_k is None and options.top_k_per != "image" and not options.portable:
         yield f"--top-k-per {options.top_k_per} says what --top-k counts within: add --top-k N"
     if len(dict(options.class_score)) < len(options.class_score):

@@ -1,7 +1,6 @@
 """One record for each output layout: the names and shapes in which a model returns detections."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from onnxpost.spec.schema import Schema
@@ -38,40 +37,14 @@ class Layout:
     batched: bool = True  # False if the first axis counts the detections of all images
     # True if Ultralytics' predictor reads it. Masks then stay coefficients and prototypes.
     for_ultralytics: bool = False
-    # The switches that it cannot be combined with, each with the message that says why.
-    conflicts: Mapping[str, str] = field(default_factory=dict)
 
 
 LAYOUTS: dict[LayoutName, Layout] = {
     "padded": Layout(("boxes", "scores", "labels", "count")),
-    "ultralytics": Layout(
-        ("output0",),
-        ("output1",),
-        for_ultralytics=True,
-        conflicts={
-            "preprocess": "--layout ultralytics is for Ultralytics' predictor, which prepares "
-            "images itself and cannot feed frames: drop --preprocess, or choose another layout",
-            "require_thresholds": "Ultralytics' predictor feeds no thresholds: drop "
-            "--require-thresholds, or choose another layout",
-        },
-    ),
+    "ultralytics": Layout(("output0",), ("output1",), for_ultralytics=True),
     "efficientnms": Layout(("num_dets", "det_boxes", "det_scores", "det_classes")),
-    "flat": Layout(
-        ("output",),
-        batched=False,
-        conflicts={
-            name: f"the flat layout has a row for each detection, so it cannot be --{name}"
-            for name in ("static", "portable")
-        },
-    ),
-    "original": Layout(
-        (),
-        (),
-        conflicts={
-            "preprocess": "--layout original keeps the old model's inputs and coordinates, which "
-            "--preprocess, --frame and --tile change: drop them, or choose another layout"
-        },
-    ),
+    "flat": Layout(("output",), batched=False),
+    "original": Layout((), ()),
 }
 # EfficientNMS's name for each output of the padded layout.
 EFFICIENT_NAMES = {

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -53,7 +53,9 @@ def read_names(file: Path) -> dict[int, str]:
     """From a file with one name a line, or from a JSON or YAML file. Empty if that has none."""
     suffix = file.suffix.lower()
     if suffix == ".json":
-        names = _read_json(file)
+        names = _parsed(file, "JSON", json.loads)
+        if isinstance(names, dict):  # Hugging Face's config.json has them under `id2label`
+            names = names.get("id2label", names.get("names", names))
     elif suffix in YAML_SUFFIXES:
         names = read_yaml(file).get("names", [])
     else:
@@ -81,23 +83,18 @@ def _numbered(lines: list[str]) -> dict[str, str]:
     return names if len(names) == len(lines) and (marked or counts) and not is_unit else {}
 
 
-def _read_json(file: Path) -> Any:
-    """Hugging Face's config.json has the names under `id2label`."""
-    text = read_text(file, _LARGEST_FILE)
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise OnnxpostError(f"correct {file}, which is not valid JSON: {error}") from None
-    return data.get("id2label", data.get("names", data)) if isinstance(data, dict) else data
-
-
 def read_yaml(file: Path) -> dict[str, Any]:
     """Every value is text, so that the classes `no` and `010` keep their names."""
-    try:
-        data = yaml.load(read_text(file, _LARGEST_FILE), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise OnnxpostError(f"correct {file}, which is not valid YAML: {error}") from None
+    data = _parsed(file, "YAML", lambda text: yaml.load(text, yaml.BaseLoader))
     return data if isinstance(data, dict) else {}
+
+
+def _parsed(file: Path, kind: str, parse: Callable[[str], Any]) -> Any:
+    text = read_text(file, _LARGEST_FILE)
+    try:
+        return parse(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise OnnxpostError(f"correct {file}, which is not valid {kind}: {error}") from None
 
 
 def name_key(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.spec.conflicts import first_conflict
+from onnxpost.spec.conflicts import conflicts
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
 from onnxpost.spec.nms_kinds import NMS_KINDS, NmsKind, NmsName
 from onnxpost.spec.pixels import Camera, PixelFormat, YuvStandard
@@ -44,11 +44,11 @@ Role = Literal[
 ]
 
 
-def _option(role: Role, default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"role": role}, **limits)
+def _option(role: Role, default: Any, **limits: Any) -> Any:
+    return Field(default, json_schema_extra={"role": role}, **limits)
 
 
-class Options(Schema):
+class Options(Schema, use_attribute_docstrings=True):
     """Every option of `attach`, with its default, its range and its meaning.
 
     A head's family may have other defaults. `inspect` shows those that a model was built with.
@@ -59,135 +59,106 @@ class Options(Schema):
 
     # A new field needs a default that changes nothing, and `exclude_if` that keeps this default
     # out of recipes, which users' snapshots show.
-    score: Fraction = _option("threshold", 0.25, "A detection scores above this fraction, as 0.25.")
-    iou: float = _option(
-        "threshold", 0.7, "Overlap above this fraction, as 0.45, suppresses.", ge=0, le=1
-    )
-    sigma: float = _option(
-        "threshold", 0.5, "The Gaussian weight is exp(-IoU²/sigma).", ge=1e-6, le=1e6
-    )
-    max_det: int = _option(
-        "threshold", 300, "The most detections in an image.", ge=1, le=MOST_DETECTIONS
-    )
+    score: Fraction = _option("threshold", 0.25)
+    """A detection scores above this fraction, as 0.25."""
+    iou: float = _option("threshold", 0.7, ge=0, le=1)
+    """Overlap above this fraction, as 0.45, suppresses."""
+    sigma: float = _option("threshold", 0.5, ge=1e-6, le=1e6)
+    """The Gaussian weight is exp(-IoU²/sigma)."""
+    max_det: int = _option("threshold", 300, ge=1, le=MOST_DETECTIONS)
+    """The most detections in an image."""
 
-    nms: NmsName = _option("nms", "hard", "The kind of suppression.")
-    multi_label: bool = _option(
-        "nms", False, "Every class above the threshold, or each anchor's best."
-    )
-    agnostic: bool = _option(
-        "nms", False, "Boxes suppress those of any class, or only of their own."
-    )
-    top_k: int | None = _option(
-        "nms", None, "The most candidates to suppress among.", ge=1, le=MOST_CANDIDATES
-    )
-    top_k_per: Literal["image", "level", "class"] = _option(
-        "nms", "image", "What the cap on candidates counts within."
-    )
-    plus_one: bool = _option("nms", False, "Inclusive pixels: width = x2 - x1 + 1.")
+    nms: NmsName = _option("nms", "hard")
+    """The kind of suppression."""
+    multi_label: bool = _option("nms", False)
+    """Every class above the threshold, or each anchor's best."""
+    agnostic: bool = _option("nms", False)
+    """Boxes suppress those of any class, or only of their own."""
+    top_k: int | None = _option("nms", None, ge=1, le=MOST_CANDIDATES)
+    """The most candidates to suppress among."""
+    top_k_per: Literal["image", "level", "class"] = _option("nms", "image")
+    """What the cap on candidates counts within."""
+    plus_one: bool = _option("nms", False)
+    """Inclusive pixels: width = x2 - x1 + 1."""
 
-    classes: tuple[NonNegativeInt, ...] | None = _option(
-        "classes", None, "The classes to report, as 0,2 or person,car.", min_length=1
-    )
-    class_score: tuple[tuple[NonNegativeInt, Fraction], ...] = _option(
-        "classes", (), "Score thresholds of single classes, as person=0.5,car=0.3."
-    )
-    min_size: float = _option(
-        "classes", 0, "Drop boxes with a side shorter than so many pixels.", ge=0, le=1e6
-    )
+    classes: tuple[NonNegativeInt, ...] | None = _option("classes", None, min_length=1)
+    """The classes to report, as 0,2 or person,car."""
+    class_score: tuple[tuple[NonNegativeInt, Fraction], ...] = _option("classes", ())
+    """Score thresholds of single classes, as person=0.5,car=0.3."""
+    min_size: float = _option("classes", 0, ge=0, le=1e6)
+    """Drop boxes with a side shorter than so many pixels."""
 
-    layout: LayoutName = _option("ports", "padded", "The form of the outputs.")
-    tunable: bool = _option("ports", False, "Make the thresholds optional inputs.")
-    require_thresholds: bool = _option(
-        "ports", False, "Make the thresholds inputs that must be fed. Implies --tunable."
-    )
-    standalone: bool = _option(
-        "ports", False, "Write only the post-processing, without the detector."
-    )
+    layout: LayoutName = _option("ports", "padded")
+    """The form of the outputs."""
+    tunable: bool = _option("ports", False)
+    """Make the thresholds optional inputs."""
+    require_thresholds: bool = _option("ports", False)
+    """Make the thresholds inputs that must be fed. Implies --tunable."""
+    standalone: bool = _option("ports", False)
+    """Write only the post-processing, without the detector."""
 
-    portable: bool = _option(
-        "device", False, "Fixed shapes and no control flow, for NPUs and converters. Needs --top-k."
-    )
-    static: bool = _option("device", False, "No shape depends on the data, for OpenCV.")
+    portable: bool = _option("device", False)
+    """Fixed shapes and no control flow, for NPUs and converters. Needs --top-k."""
+    static: bool = _option("device", False)
+    """No shape depends on the data, for OpenCV."""
     batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = _option(
-        "device", None, "Rewrite the detector for this batch size, or for any."
+        "device", None
     )
-    fuse: bool = _option(
-        "speed", False, "Compute the detector's last layers only where a score passes."
-    )
-    int8: bool = _option(
-        "speed", False, "Quantise the detector, calibrated and checked on the photos of --images."
-    )
+    """Rewrite the detector for this batch size, or for any."""
+    fuse: bool = _option("speed", False)
+    """Compute the detector's last layers only where a score passes."""
+    int8: bool = _option("speed", False)
+    """Quantise the detector, calibrated and checked on the photos of --images."""
 
-    preprocess: bool = _option(
-        "frames", False, "Take uint8 frames of any size, and answer in their pixels."
-    )
-    frame: tuple[Side, Side] | None = _option(
-        "frames", None, "Take frames of this one height and width. Implies --preprocess."
-    )
-    pixels: PixelFormat = _option("frames", "rgb", "The format of the frames.")
-    yuv: YuvStandard = _option(
-        "frames", "bt601", "The colours of YUV frames. Default: jfif for nv21, else bt601."
-    )
-    pitch: int | None = _option(
-        "frames", None, "With --frame: the bytes in a padded row.", ge=1, le=8 * LONGEST_SIDE
-    )
-    rotate: Annotated[int, Field(ge=0, le=270, multiple_of=90)] = _option(
-        "frames", 0, "Turn each frame clockwise by so many degrees, and answer upright."
-    )
-    tile: Annotated[int, Field(ge=32, le=LONGEST_SIDE)] | None = _option(
-        "frames", None, "Also detect in tiles of this side. Implies --preprocess."
-    )
-    overlap: float = _option(
-        "frames", 0.2, "The fraction by which neighbouring tiles overlap.", ge=0, le=0.9
-    )
+    preprocess: bool = _option("frames", False)
+    """Take uint8 frames of any size, and answer in their pixels."""
+    frame: tuple[Side, Side] | None = _option("frames", None)
+    """Take frames of this one height and width. Implies --preprocess."""
+    pixels: PixelFormat = _option("frames", "rgb")
+    """The format of the frames."""
+    yuv: YuvStandard = _option("frames", "bt601")
+    """The colours of YUV frames. Default: jfif for nv21, else bt601."""
+    pitch: int | None = _option("frames", None, ge=1, le=8 * LONGEST_SIDE)
+    """With --frame: the bytes in a padded row."""
+    rotate: Annotated[int, Field(ge=0, le=270, multiple_of=90)] = _option("frames", 0)
+    """Turn each frame clockwise by so many degrees, and answer upright."""
+    tile: Annotated[int, Field(ge=32, le=LONGEST_SIDE)] | None = _option("frames", None)
+    """Also detect in tiles of this side. Implies --preprocess."""
+    overlap: float = _option("frames", 0.2, ge=0, le=0.9)
+    """The fraction by which neighbouring tiles overlap."""
 
-    size: tuple[Side, Side] | None = _option(
-        "fit", None, "The detector's height and width. A fixed export is rewritten for it."
-    )
-    fit: Fit = _option(
-        "fit",
-        "letterbox",
-        "Pad a frame on both sides, or right and below; stretch it; or pad it only to a multiple "
-        "of the stride, for which the detector must take any size.",
-    )
-    stride: Annotated[int, Field(ge=1, le=1024)] | None = _option(
-        "fit", None, "--fit tight pads to multiples of this. Default: measured."
-    )
-    fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option(
-        "fit", 114, "The padding: a grey, three values like --mean, or mean."
-    )
+    size: tuple[Side, Side] | None = _option("fit", None)
+    """The detector's height and width. A fixed export is rewritten for it."""
+    fit: Fit = _option("fit", "letterbox")
+    """Pad a frame on both sides, or right and below; stretch it; or pad it only to a multiple of
+    the stride, for which the detector must take any size."""
+    stride: Annotated[int, Field(ge=1, le=1024)] | None = _option("fit", None)
+    """--fit tight pads to multiples of this. Default: measured."""
+    fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option("fit", 114)
+    """The padding: a grey, three values like --mean, or mean."""
     rounding: Literal["nearest", "down"] = _option(
-        "fit",
-        "nearest",
-        "How the sides of a scaled frame become whole pixels: as by round() or by int().",
-        exclude_if=lambda name: name == "nearest",
+        "fit", "nearest", exclude_if=lambda name: name == "nearest"
     )
+    """How the sides of a scaled frame become whole pixels: as by round() or by int()."""
     interpolation: Interpolation = _option(
-        "fit",
-        "bilinear",
-        "How a frame is resized: as by OpenCV's filter of that name, or by Pillow's.",
-        exclude_if=lambda name: name == "bilinear",
+        "fit", "bilinear", exclude_if=lambda name: name == "bilinear"
     )
+    """How a frame is resized: as by OpenCV's filter of that name, or by Pillow's."""
 
-    channels: Literal["rgb", "bgr"] = _option(
-        "scaling", "rgb", "The channel order that the detector takes."
-    )
-    mean: tuple[float, float, float] = _option(
-        "scaling",
-        (0.0, 0.0, 0.0),
-        "Subtracted from pixels, in the detector's order: as 123.675 or as 0.485.",
-    )
+    channels: Literal["rgb", "bgr"] = _option("scaling", "rgb")
+    """The channel order that the detector takes."""
+    mean: tuple[float, float, float] = _option("scaling", (0.0, 0.0, 0.0))
+    """Subtracted from pixels, in the detector's order: as 123.675 or as 0.485."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = _option(
-        "scaling", (255.0, 255.0, 255.0), "What those values are then divided by."
+        "scaling", (255.0, 255.0, 255.0)
     )
+    """What those values are then divided by."""
 
     @classmethod
     def with_role(cls, *roles: Role) -> tuple[str, ...]:
         """The names of the options that have one of these roles."""
-        extras = [{"role": role} for role in roles]
-        return tuple(
-            n for n, field in cls.model_fields.items() if field.json_schema_extra in extras
-        )
+        extras, fields = [{"role": role} for role in roles], cls.model_fields
+        return tuple(name for name in fields if fields[name].json_schema_extra in extras)
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -222,7 +193,7 @@ class Options(Schema):
         # Even a detector that needs no NMS finds an object again in the next tile.
         if options.tile and options.nms == "none" and "nms" not in choices:
             options = options.replace(nms="hard")
-        if conflict := first_conflict(options):
+        if conflict := next(conflicts(options), None):
             raise OnnxpostError(conflict)
         return options
 
@@ -286,9 +257,8 @@ class Options(Schema):
 
 def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
     """The choices, with a `mean`, `std` or `fill` for pixels from 0 to 1 restated for 0 to 255."""
-    given = Options.parse(
-        {name: choices[name] for name in ("mean", "std", "fill") if name in choices}
-    )
+    stated = {name: choices[name] for name in ("mean", "std", "fill") if name in choices}
+    given = Options.parse(stated)
     largest_mean, largest_std = max(map(abs, given.mean)), max(given.std)
     if largest_std < _LEAST_STD:
         divisors = ",".join(f"{1 / factor:.4g}" for factor in given.std)

@@ -71,10 +71,8 @@ class Camera(NamedTuple):
         self, height: Any, width: Any, divide: Callable[[Any, int], Any] = operator.floordiv
     ) -> tuple[Any, ...]:
         """That of a frame's array. Sides may be ints, or graph Values with their `divide`."""
-        rows, step = (
-            height + divide(height, 2) if self.is_stacked else height,
-            len(self.planes[0].sample),
-        )
+        rows = height + divide(height, 2) if self.is_stacked else height
+        step = len(self.planes[0].sample)
         if self.pitch:
             return rows, self.pitch
         return (rows, width, step) if step > 1 else (rows, width)
@@ -82,13 +80,10 @@ class Camera(NamedTuple):
     @property
     def declared_shape(self) -> list[int | str]:
         """That of a frame in a model's input, with names for the sides that may change."""
-        shape: list[int | str] = [*self.shape(*self.size or (2, 2))]
-        if self.size is None:
-            shape[:2] = (
-                "frame_height_times_1.5" if self.is_stacked else "frame_height",
-                "frame_width",
-            )
-        return shape
+        if self.size:
+            return [*self.shape(*self.size)]
+        rows = "frame_height_times_1.5" if self.is_stacked else "frame_height"
+        return [rows, "frame_width", *self.shape(2, 2)[2:]]
 
     def turned(self, size: tuple[T, T]) -> tuple[T, T]:
         """A frame's height and width once it is upright, or the other way."""

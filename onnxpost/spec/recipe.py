@@ -13,7 +13,7 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import OldOutput
 from onnxpost.spec.options import Options
-from onnxpost.spec.schema import Schema
+from onnxpost.spec.schema import Schema, check_version
 from onnxpost.spec.split import Split
 from onnxpost.spec.style import Chain
 
@@ -79,15 +79,10 @@ def find_recipe(model: onnx.ModelProto) -> Recipe | None:
         return None
     source = f"the recipe in the metadata key {RECIPE_KEY}"
     try:
-        data = json.loads(text)
-        newer = data["version"] > RECIPE_VERSION
+        version = (data := json.loads(text))["version"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise OnnxpostError(f"{source} is damaged: attach to the original model again") from None
-    if newer:
-        raise OnnxpostError(
-            f"{source} has version {data['version']}, and this onnxpost reads up to "
-            f"{RECIPE_VERSION}: upgrade onnxpost"
-        )
+    check_version(version, RECIPE_VERSION, source)
     recipe = Recipe.parse(data, f"{source} is damaged or from a newer onnxpost")
     return recipe if "replaced_metadata" in data else _migrated_from_0_1(recipe, model)
 

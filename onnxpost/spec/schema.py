@@ -23,7 +23,10 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = "; ".join(dict.fromkeys(map(cls._explain, _causes(error))))
+            # A list whose items are wrong is not also too short.
+            moot = {("too_short", problem["loc"][:-1]) for problem in error.errors()}
+            causes = [each for each in error.errors() if (each["type"], each["loc"]) not in moot]
+            problems = "; ".join(dict.fromkeys(map(cls._explain, causes)))
             raise OnnxpostError(f"{source}: {problems}" if source else problems) from None
 
     def replace(self, **changes: Any) -> Self:
@@ -59,13 +62,8 @@ class Schema(BaseModel):
     @classmethod
     def _meaning(cls, key: str) -> str:
         field = cls.model_fields.get(key.partition(".")[0])
-        return f". {field.description.rstrip('.')}" if field and field.description else ""
-
-
-def _causes(error: ValidationError) -> list[Mapping[str, Any]]:
-    """A list whose items are wrong is not also too short."""
-    parents = {problem["loc"][:-1] for problem in error.errors()}
-    return [p for p in error.errors() if not (p["type"] == "too_short" and p["loc"] in parents)]
+        words = (field.description or "").rstrip(".").split() if field else []
+        return f". {' '.join(words)}" if words else ""
 
 
 def given(choices: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,10 +71,8 @@ def given(choices: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in choices.items() if value is not None}
 
 
-def split_list(text: str | None) -> list[str] | None:
+def split_list(text: str) -> list[str]:
     """`a, b` or `[a, b]` as its items."""
-    if text is None:
-        return None
     return [item.strip() for item in text.strip("[]() ").split(",") if item.strip()]
 
 
@@ -88,9 +84,9 @@ def read_toml(path: Path, fix: str = "Check the path") -> dict[str, Any]:
         raise OnnxpostError(f"{path} is not TOML: {error}") from None
 
 
-def check_version(version: object, readable: int, source: object) -> None:
-    if version != readable:
+def check_version(version: object, newest: int, source: object) -> None:
+    if version not in range(1, newest + 1):
         raise OnnxpostError(
-            f"{source}: version is {version!r}, and this onnxpost reads version {readable}. "
+            f"{source}: version is {version!r}, and this onnxpost reads up to version {newest}. "
             "Correct it, or upgrade onnxpost"
         )

@@ -37,12 +37,11 @@ def large_side(options: Options) -> float:
 
 def refuse_too_many_tiles(size: tuple[int, int], options: Options) -> None:
     """Raise if a frame of this height and width would keep the detector busy for very long."""
-    if options.tile:
-        count = math.prod(
-            math.ceil(max(n - options.tile, 0) / tile_step(options)) + 1 for n in size
+    if not (tile := options.tile):
+        return
+    count = math.prod(math.ceil(max(side - tile, 0) / tile_step(options)) + 1 for side in size)
+    if count > _MOST_TILES:
+        raise OnnxpostError(
+            f"a frame of {size[1]}x{size[0]} has {count:,} tiles, over the limit of "
+            f"{_MOST_TILES:,}: attach with a larger --tile or a smaller --overlap"
         )
-        if count > _MOST_TILES:
-            raise OnnxpostError(
-                f"a frame of {size[1]}x{size[0]} has {count:,} tiles, over the limit of "
-                f"{_MOST_TILES:,}: attach with a larger --tile or a smaller --overlap"
-            )

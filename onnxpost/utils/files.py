@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -44,29 +45,40 @@ def natural_order(path: Path) -> tuple[list[str], Path]:
 
 
 def files_among(*sources: object) -> list[Path]:
-    """Of arguments that may each be a name, an object or a path, those that are files."""
-    paths = (each for each in sources if isinstance(each, str | os.PathLike))
+    """Of arguments that may each be a name, an object, a path or a list of those, the files."""
+    items = (x for each in sources for x in (each if isinstance(each, list | tuple) else [each]))
+    paths = (each for each in items if isinstance(each, str | os.PathLike))
     return [Path(path) for path in filter(os.path.isfile, paths)]
 
 
-def check_destinations(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
-    """`check_destination` for each path that is given. No two may be one file."""
-    wanted = [path for path in paths if path is not None]
+def check_destinations(paths: Iterable[PathLike | None], *inputs: object) -> None:
+    """Refuse, before any work is done, a path that cannot be written, or would replace an input.
+
+    Those that are None are passed over. `inputs` are as for `files_among`.
+    """
+    wanted = [Path(path) for path in paths if path is not None]
     for path in wanted:
-        check_destination(path, inputs)
-    if len({Path(path).resolve() for path in wanted}) < len(wanted):
+        with _writing(path):
+            if path.exists() and not path.is_file():
+                raise OnnxpostError(f"cannot write {path}: it is not a file. Give a file name")
+            if not (folder := path.parent).is_dir():
+                raise OnnxpostError(f"cannot write {path}: there is no folder {folder}. Make it")
+    refuse_inputs(wanted, *inputs)
+    if len({path.resolve() for path in wanted}) < len(wanted):
         raise OnnxpostError(f"{wanted[0]} is named for two files: give each its own name")
 
 
-def check_destination(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse, before any work is done, a path that cannot be written or that is an input."""
-    with _writing(path := Path(path)):
-        if path.exists() and not path.is_file():
-            raise OnnxpostError(f"cannot write {path}: it is not a file. Give a file name")
-        if not path.parent.is_dir():
-            raise OnnxpostError(f"cannot write {path}: there is no folder {path.parent}. Make it")
-        if path.exists() and any(Path(each).exists() and path.samefile(each) for each in inputs):
-            raise OnnxpostError(f"{path} is an input and would be overwritten: choose another name")
+def check_destination(path: PathLike, inputs: Sequence[PathLike] = ()) -> None:
+    check_destinations([path], inputs)
+
+
+def refuse_inputs(paths: Iterable[Path], *inputs: object) -> None:
+    """Raise if one of `paths` is among the `inputs`, under whatever name."""
+    identity = attrgetter("st_dev", "st_ino")
+    existing = {identity(path.stat()): path for path in files_among(*paths)}
+    for each in files_among(*inputs) if existing else ():
+        if path := existing.get(identity(each.stat())):
+            raise OnnxpostError(f"{path} is an input and would be overwritten: write elsewhere")
 
 
 @contextmanager
@@ -95,7 +107,7 @@ def make_folder(folder: Path) -> None:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` once they are whole and on disk."""
-    check_destination(path)
+    check_destinations([path])
     target = Path(path).resolve()
     draft = target.with_name(f".onnxpost-{secrets.token_hex(4)}.tmp")
     with _writing(path), ExitStack() as cleanup:

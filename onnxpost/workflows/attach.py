@@ -1,6 +1,6 @@
-"""Splice decoding and suppression onto a detector."""
+"""Splice decoding and suppression onto a detector, by steps that `split` and `chain` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
@@ -10,10 +10,11 @@ from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
 from onnxpost.check.verification.timing import Timing, time_models
-from onnxpost.errors import OnnxpostError
+from onnxpost.errors import OnnxpostError, VerificationError
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
 from onnxpost.model.probe import Probe
+from onnxpost.model.save import save_model
 from onnxpost.reference.decode import decode
 from onnxpost.reference.frames import preprocess
 from onnxpost.reference.suppression import select
@@ -29,27 +30,32 @@ from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
-from onnxpost.utils.files import PathLike, check_destinations, files_among
+from onnxpost.utils.files import PathLike, check_destinations
 from onnxpost.utils.images import ImageSource, readable_images
 from onnxpost.workflows.option_files import OptionsSource, with_stored_options
-from onnxpost.workflows.prepare import Images, Prepared, prepare, tight_size
+from onnxpost.workflows.prepare import Images, Prepared, prepare
 from onnxpost.workflows.quantise import Quantisation, quantise, refuse_unquantisable
-from onnxpost.workflows.save import save_if_verified
 
+_SOURCES = ("head", "outputs", "names", "images", "expect", "labels")
 _NEEDS_TOP_K = "--portable suppresses among a fixed number of candidates, which --top-k gives"
 
 
-class BuildKeywords(OptionKeywords, total=False):
-    """The options, and the other keywords that `attach` describes."""
+class ChainKeywords(OptionKeywords, total=False):
+    """The options, and the other keywords of every function that builds a model."""
 
-    head: HeadSource
     outputs: Sequence[str] | None
     names: Names | None
     images: Images
     expect: PathLike | None
-    labels: PathLike | None
     verify: bool
     options: OptionsSource | None
+
+
+class BuildKeywords(ChainKeywords, total=False):
+    """Those, and what tells the head of a one-stage detector."""
+
+    head: HeadSource
+    labels: PathLike | None
 
 
 @dataclass(frozen=True)
@@ -61,31 +67,12 @@ class Attachment:
     verification: Verification | None
     fusion: Fusion | None
     prepared: Prepared = field(repr=False)
-    quantisation: Quantisation | None = None
+    quantisation: Quantisation | None
 
     def time(self) -> Timing:
         """How long the export took alone, and how long the spliced model takes."""
         exported, detector = self.prepared.exported, self.prepared.detector
         return time_models(exported.probe, detector.probe, self.model, self.recipe)
-
-    @property
-    def tight_size(self) -> tuple[int, int] | None:
-        """A `size` with less padding for the frames, or for frames of 16:9, if there is one."""
-        options, image = self.recipe.options, self.prepared.detector.probe.image
-        padded = options.preprocess and options.fit in ("letterbox", "corner")
-        if not padded or options.tile or options.size or image is None:
-            return None
-        size = tight_size(self.prepared.detector, options)
-        return None if size == image.size else size
-
-    @property
-    def is_crosswise(self) -> bool:
-        """Whether `size` is wide where the upright frames are tall, or the other way."""
-        options = self.recipe.options
-        if not (options.size and options.frame) or options.tile or options.fit == "stretch":
-            return False
-        (height, width), (rows, columns) = options.size, options.camera.turned(options.frame)
-        return (height - width) * (rows - columns) < 0
 
 
 def attach(
@@ -120,7 +107,7 @@ def attach_and_report(
     model: ModelSource, output: PathLike | None = None, **keywords: Unpack[BuildKeywords]
 ) -> Attachment:
     """`attach`, with the recipe and the verification beside the model."""
-    merged = with_stored_options(**dict[str, Any]({"head": None, **keywords}))
+    merged = with_stored_options(keywords)
     prepared = prepare_to_build(model, [output], merged, keywords.get("options"))
     images, labels = keywords.get("images"), keywords.get("labels")
     detector, recipe = prepared.detector, prepared.recipe
@@ -138,7 +125,7 @@ def attach_and_report(
     if recipe.options.int8:
         detector, quantisation = quantise(detector, recipe, images, labels, lambda d: finish(d)[0])
     spliced, fusion = finish(detector)
-    verification = verify_model(detector.probe, spliced) if keywords.get("verify", True) else None
+    verification = verify_model(detector.probe, spliced) if merged.get("verify", True) else None
     if verification is not None:
         check_swap(prepared.restored, verification)
     save_if_verified(spliced, verification, output)
@@ -146,32 +133,38 @@ def attach_and_report(
 
 
 def prepare_to_build(
-    model: ModelSource,
-    written: Sequence[PathLike | None],
-    keywords: Mapping[str, Any],
-    options: OptionsSource | None,
+    model: ModelSource, written: list[PathLike | None], keywords: dict[str, Any], options: object
 ) -> Prepared:
     """`prepare`, with the checks of a command that builds the files `written`, the model last."""
-    merged = {name: each for name, each in keywords.items() if name != "verify"}
-    head, outputs, names = (merged.pop(name, None) for name in ("head", "outputs", "names"))
-    images, expect, labels = (merged.pop(name, None) for name in ("images", "expect", "labels"))
-    choices = checked_choices(merged)
-    photos = files_among(*images) if isinstance(images, list | tuple) else files_among(images)
+    sources = {name: keywords[name] for name in _SOURCES if name in keywords}
+    choices = checked_choices(keywords | dict.fromkeys([*sources, "verify"]))
     if any(path is not None for path in written):
-        inputs = files_among(head, names, options, expect, labels)
-        check_destinations(written, files_of(model) + inputs + photos)
+        check_destinations(written, files_of(model), options, *sources.values())
+    images = sources.get("images")
     if choices.get("portable") and "top_k" not in choices and images is None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}: try --top-k 512, or give --images to have it counted")
     if choices.get("int8"):
-        refuse_unquantisable(load_model(model), images, labels)
-    prepared = prepare(
-        model, choices, head or "auto", outputs, names, images, expect, labels, written[-1]
-    )
+        refuse_unquantisable(load_model(model), images, sources.get("labels"))
+    prepared = prepare(model, choices, output=written[-1], **sources)
     detector = prepared.detector
     recipe = with_interface(prepared.recipe, prepared.restored, detector.model)
     if recipe.options.portable and "top_k" not in choices and images is not None:
         raise OnnxpostError(f"{_NEEDS_TOP_K}. {_top_k_advice(detector.probe, recipe, images)}")
     return replace(prepared, recipe=recipe)
+
+
+def save_if_verified(
+    model: onnx.ModelProto, verification: Verification | None, output: PathLike | None
+) -> None:
+    """Write the model if there is an `output`, but never one that failed its verification."""
+    if verification is not None and not verification.ok:
+        raise VerificationError(
+            f"{verification}\nNothing was written. Unless a line above says what to do, this is a "
+            "fault of onnxpost or onnxruntime: try other options, and report it with this message. "
+            "--no-verify writes the model all the same, for you to test"
+        )
+    if output is not None:
+        save_model(model, output)
 
 
 def _top_k_advice(probe: Probe, recipe: Recipe, images: Sequence[ImageSource] | ImageSource) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx
 
@@ -18,26 +18,11 @@ from onnxpost.rewrite.splicing.classes import without_class_options
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.rewrite.two_stage.build import build
 from onnxpost.rewrite.two_stage.fit import fit
-from onnxpost.spec.keywords import OptionKeywords
-from onnxpost.spec.names import Names
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import Style, load_style
-from onnxpost.utils.files import PathLike, check_destination, files_among
-from onnxpost.utils.images import ImageSource
-from onnxpost.workflows.option_files import OptionsSource, with_stored_options
-from onnxpost.workflows.save import save_if_verified
-
-
-class ChainKeywords(OptionKeywords, total=False):
-    """The options, and the other keywords that `chain` describes."""
-
-    output: PathLike | None
-    outputs: Sequence[str] | None
-    names: Names | None
-    images: Sequence[ImageSource] | ImageSource | None
-    expect: PathLike | None
-    verify: bool
-    options: OptionsSource | None
+from onnxpost.utils.files import PathLike, check_destinations
+from onnxpost.workflows.attach import ChainKeywords, save_if_verified
+from onnxpost.workflows.option_files import with_stored_options
 
 
 @dataclass(frozen=True)
@@ -54,6 +39,7 @@ def chain(
     mask_head: ModelSource | None = None,
     *,
     style: Style | PathLike,
+    output: PathLike | None = None,
     **keywords: Unpack[ChainKeywords],
 ) -> onnx.ModelProto:
     """Join the networks of a Fast, Faster or Mask R-CNN into one model, and return it.
@@ -65,12 +51,9 @@ def chain(
         style: The detector's conventions: "torchvision", "detectron2" or a TOML file.
         output: Where to write the result, if anywhere.
         outputs: The backbone's tensors, level by level: feature map, objectness, deltas.
-        names: Class names to store: a list, a text or YAML file, or "coco91".
         images: The photos, or their folders, that `expect` is about.
         expect: A file of what your own code detects in them. The result must detect the same.
-        verify: False skips the comparison of the result with the NumPy reference.
-        options: A TOML file of options, or a model that onnxpost wrote. Keywords override it.
-        keywords: See `Options`. One that is left out, or None, gets the style's value.
+        keywords: The rest are those of `attach`. An option that is left out gets the style's value.
 
     Raises OnnxpostError for bad input, and VerificationError if the result differs from the
     reference. Nothing is written then.
@@ -80,29 +63,26 @@ def chain(
     >>> [each.name for each in model.graph.output]
     ['boxes', 'scores', 'labels', 'count']
     """
-    return chain_and_report([backbone, box_head, mask_head], style, **keywords).model
+    return chain_and_report([backbone, box_head, mask_head], style, output, **keywords).model
 
 
 def chain_and_report(
-    parts: Sequence[ModelSource | None], style: Style | PathLike, **keywords: Unpack[ChainKeywords]
+    parts: Sequence[Any], style: Style | PathLike, output: PathLike | None, **keywords: Any
 ) -> Chained:
     """`chain`, with the recipe and the verification beside the model."""
     sources, conventions = [part for part in parts if part is not None], load_style(style)
-    merged = with_stored_options(**keywords)
-    output, outputs, names = (merged.pop(name, None) for name in ("output", "outputs", "names"))
+    merged, stored = with_stored_options(keywords), keywords.get("options")
+    if "head" in merged:
+        raise OnnxpostError(f"{stored or 'this call'} names a head, which is not for `chain`")
+    outputs, names = merged.pop("outputs", ()), merged.pop("names", None)
     images, expect = merged.pop("images", None), merged.pop("expect", None)
-    verify = merged.pop("verify", True)
-    chosen = checked_choices(merged)
+    verify, chosen = merged.pop("verify", True), checked_choices(merged)
     conventions.options(without_class_options(chosen))  # conflicts need no model to be refused
-    if output is not None:
-        models = [path for source in sources for path in files_of(source)]
-        check_destination(
-            output, models + files_among(style, names, keywords.get("options"), expect)
-        )
+    check_destinations([output], *map(files_of, sources), style, names, stored, images, expect)
     if images is not None and expect is None:
         raise OnnxpostError("--images are the photos of --expect: add it, or give them to `verify`")
     expected = None if expect is None else read_expected(expect, images)
-    named = [outputs] if isinstance(outputs, str) else outputs or ()
+    named = [outputs] if isinstance(outputs, str) else outputs
     networks = [*map(load_model, sources)]
     for network in networks:
         refuse_nan_weights(network)

@@ -14,7 +14,7 @@ from onnxpost.reference import iou
 from onnxpost.reference.arrays import Array
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.nms_kinds import NmsName
-from onnxpost.utils.files import PathLike, check_destination, replacing
+from onnxpost.utils.files import PathLike, check_destinations, replacing
 from onnxpost.workflows.attach import attach_and_report
 
 _SCENE = 1848
@@ -32,8 +32,8 @@ _INK, _RESCUED = "#14213d", "#e4003a"
 class Demo:
     picture: Path
     objects: int  # in the scene
-    detections: dict[str, int]  # by kind of NMS
-    verifications: dict[str, Verification | None]
+    detections: dict[NmsName, int]
+    verifications: dict[NmsName, Verification | None]
 
 
 def bundled_detector() -> Path:
@@ -51,20 +51,15 @@ def demo(output: PathLike = "demo.png") -> Demo:
     >>> onnxpost.demo("demo.png").detections["soft-gaussian"]
     5
     """
-    check_destination(output)
+    check_destinations([output])
     scene = generate_scene(_SCENE)
     attached = {kind: attach_and_report(bundled_detector(), nms=kind, iou=_IOU) for kind in _TITLES}
-    found: dict[NmsName, Result] = {
-        kind: Detector(each.model)(scene.image) for kind, each in attached.items()
-    }
+    found = {kind: Detector(each.model)(scene.image) for kind, each in attached.items()}
     with replacing(output) as stream:
         _draw(scene.image, found).save(stream, "PNG")
-    return Demo(
-        Path(output),
-        len(scene.boxes),
-        {kind: len(each) for kind, each in found.items()},
-        {kind: each.verification for kind, each in attached.items()},
-    )
+    counts = {kind: len(each) for kind, each in found.items()}
+    verifications = {kind: each.verification for kind, each in attached.items()}
+    return Demo(Path(output), len(scene.boxes), counts, verifications)
 
 
 def _draw(pixels: Array, found: dict[NmsName, Result]) -> Image.Image:

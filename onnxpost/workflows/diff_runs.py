@@ -1,6 +1,6 @@
 """What differs between the detections of two models."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 
 import onnx
@@ -49,12 +49,18 @@ def diff_runs(
     """
     found = DetectionDifference(pixels, score)
     sources = [each.source for each in named_images(images)]
-    old, new = _spliced(load_with_networks([a, b], network), sources)
+    models = load_with_networks([a, b], network)
+    shared = nms_of(models)
+    for index, model in enumerate(models):
+        if not find_recipe(model):  # it gets its usual NMS, or the other's if that has one
+            step = partial(attach, model, verify=False, **shared)
+            models[index], _ = with_photos_if_needed(step, sources or None)
+    old, new = models
     was, now = class_names(old), class_names(new)
     changed = (label for label in was if was[label] != now.get(label))
     found.renamed = [f"{label} from {was[label]!r} to {now.get(label)!r}" for label in changed]
     if sources:
-        _add_images(found, old, new, readable_images(sources, "Comparing" * progress))
+        _add_images(found, models, readable_images(sources, "Comparing" * progress))
     else:
         _add_generated(found, old, new)
     if not (found.kept or found.changes):
@@ -65,20 +71,10 @@ def diff_runs(
     return found
 
 
-def _spliced(models: list[onnx.ModelProto], images: list[ImageSource]) -> Iterator[onnx.ModelProto]:
-    """A bare detector gets its usual post-processing, with the other's NMS if that has one."""
-    for model in models:
-        step = partial(attach, model, verify=False, **nms_of(models))
-        yield model if find_recipe(model) else with_photos_if_needed(step, images or None)[0]
-
-
 def _add_images(
-    found: DetectionDifference,
-    old: onnx.ModelProto,
-    new: onnx.ModelProto,
-    images: Iterable[tuple[str, Pixels]],
+    found: DetectionDifference, models: list[onnx.ModelProto], images: Iterable[tuple[str, Pixels]]
 ) -> None:
-    before, after = Detector(old), Detector(new)
+    before, after = map(Detector, models)
     for name, rgb in images:
         image = Image.fromarray(rgb)  # RGB to both, whatever their `pixels`
         found.add(name, before(image), after(image))
@@ -88,7 +84,7 @@ def _add_generated(found: DetectionDifference, old: onnx.ModelProto, new: onnx.M
     if _takes_images(old) and _takes_images(new):
         height, width = _SCENE_SIZE
         scenes = (generate_scene(seed, width).image[:height] for seed in range(_SCENES))
-        _add_images(found, old, new, ((f"scene {i}", scene) for i, scene in enumerate(scenes)))
+        _add_images(found, [old, new], ((f"scene {i}", scene) for i, scene in enumerate(scenes)))
     scenes_run, graphs = found.images, diff(old, new)
     tried_detectors = bool(found.kept or found.changes)
     if graphs.detector_unchanged is not False:

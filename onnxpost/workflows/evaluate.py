@@ -33,7 +33,7 @@ from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
 from onnxpost.spec.options import TUNABLE_INPUTS, Options
 from onnxpost.spec.recipe import find_recipe, read_recipe
-from onnxpost.utils.files import PathLike, check_destinations, files_among, replacing
+from onnxpost.utils.files import PathLike, check_destinations, replacing
 from onnxpost.utils.progress import tracked
 from onnxpost.utils.text import counted
 from onnxpost.workflows.attach import attach_and_report
@@ -115,8 +115,8 @@ def evaluate(
     if min_ap is not None and not 0 <= min_ap <= 1:
         raise OnnxpostError(f"--min-ap is {min_ap:g} but should be a fraction, as 0.35")
     sources = [model] if baseline is None else [model, baseline]
-    inputs = [path for source in sources + _listed(network) for path in files_of(source)]
-    check_destinations([save, plot], inputs + files_among(head, names) + files.inputs)
+    model_files = map(files_of, sources + _listed(network))
+    check_destinations([save, plot], *model_files, head, names, files.inputs)
     models = load_with_networks(sources, network)
     choices |= {"head": head, "outputs": outputs, "names": names}
     subjects = [_Subject(m, _shared_nms(m, models) | choices, files, providers) for m in models]
@@ -166,7 +166,10 @@ def evaluate(
     )
     if save is not None:
         with replacing(save) as stream:
-            stream.writelines(text.encode() for text in _coco_results(task, found))
+            stream.write(b"[")
+            for index, entry in enumerate(_coco_results(task, found)):
+                stream.write(f"{',' if index else ''}\n{json.dumps(entry)}".encode())
+            stream.write(b"\n]\n")
     if plot is not None:
         measured = {kind: fields[kind] for kind in truths if kind in fields}
         plot_precision_recall(plot, {"boxes": result, **measured})
@@ -286,10 +289,8 @@ def _unfairness(task: Task, options: Options, found: list[Result]) -> Iterator[s
         )
 
 
-def _coco_results(task: Task, detections: Sequence[Result]) -> Iterator[str]:
-    """The text of COCO's results file, with a line for each detection of a measured class."""
-    yield "["
-    separator = ""
+def _coco_results(task: Task, detections: Sequence[Result]) -> Iterator[dict[str, Any]]:
+    """An entry of COCO's results file for each detection of a measured class."""
     for image, found in zip(task.dataset.images, detections, strict=True):
         indices = task.classes.indices[found.labels]
         for row in np.flatnonzero(indices >= 0):
@@ -302,6 +303,4 @@ def _coco_results(task: Task, detections: Sequence[Result]) -> Iterator[str]:
                 entry["keypoints"] = [value for point in points for value in point]
             if found.masks is not None:
                 entry["segmentation"] = found.masks[row]
-            yield f"{separator}\n{json.dumps(entry)}"
-            separator = ","
-    yield "\n]\n"
+            yield entry

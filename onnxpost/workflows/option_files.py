@@ -34,33 +34,23 @@ class _OtherKeys(Schema):
     class_score: dict[str, float] | None = None
 
 
-def with_stored_options(options: OptionsSource | None = None, **keywords: Any) -> dict[str, Any]:
-    """A command's `keywords`, with those that were left out taken from the file `options`.
-
-    The command passes `head` if it has one.
-    """
-    if (source := options) is None:
-        return keywords
-    if isinstance(source, onnx.ModelProto) or Path(source).suffix.lower() == ".onnx":
-        model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
-        if (recipe := find_recipe(model)) is None:
-            raise OnnxpostError(
-                "onnxpost did not write the model of --options: give one that it did"
-            )
-        stored = _by_name(dict(recipe.options), class_names(model))
-        if recipe.split and "cut" in keywords:
-            stored |= recipe.split.model_dump(exclude={"tensors"})
-        if recipe.names:
-            labels = range(recipe.head.known_classes or max(recipe.names) + 1)
-            stored["names"] = [recipe.names.get(label, UNUSED) for label in labels]
-    else:
-        stored = _read(Path(source))
-    if "head" in stored and "head" not in keywords:
-        raise OnnxpostError(f"{source} names a head, which this command does not take: remove it")
-    chosen = given(keywords)
-    if chosen.get("head") == "auto":
-        del chosen["head"]
-    return keywords | stored | chosen
+def with_stored_options(keywords: Mapping[str, Any], for_split: bool = False) -> dict[str, Any]:
+    """The `keywords` that were given, over those in the file or the model that `options` names."""
+    chosen = {k: v for k, v in given(keywords).items() if (k, v) != ("head", "auto")}
+    if (source := chosen.pop("options", None)) is None:
+        return chosen
+    if not isinstance(source, onnx.ModelProto) and Path(source).suffix.lower() != ".onnx":
+        return _read(Path(source)) | chosen
+    model = source if isinstance(source, onnx.ModelProto) else parse_model(Path(source))
+    if (recipe := find_recipe(model)) is None:
+        raise OnnxpostError("onnxpost did not write the model of --options: give one that it did")
+    stored = _by_name(dict(recipe.options), class_names(model))
+    if recipe.split and for_split:
+        stored |= recipe.split.model_dump(exclude={"tensors"})
+    if recipe.names:
+        labels = range(recipe.head.known_classes or max(recipe.names) + 1)
+        stored["names"] = [recipe.names.get(label, UNUSED) for label in labels]
+    return stored | chosen
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -82,13 +72,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 def write_options(path: PathLike, keywords: Mapping[str, Any], names: Mapping[int, str]) -> None:
     """A file with these keywords of `attach`, for a model whose classes have these `names`."""
-    keys: dict[str, Any] = {"version": _VERSION} | given(
-        _by_name(with_class_numbers(keywords, names), names)
-    )
-    keys.pop("images", None)
-    typed = keys.keys() & Options.model_fields.keys() - _OtherKeys.model_fields.keys()
-    parsed = Options.parse({key: keys[key] for key in typed})  # a flag's value is still text
-    keys |= {key: getattr(parsed, key) for key in typed}
+    keys = given({"version": _VERSION, **_by_name(with_class_numbers(keywords, names), names)})
     if "names" in keys:
         listed = load_names(keys["names"])
         keys["names"] = [listed.get(number, UNUSED) for number in range(max(listed) + 1)]
@@ -108,10 +92,8 @@ def _by_name(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, 
 
     classes = [name(int(label)) for label in choices.get("classes") or ()]
     scores = {name(int(label)): float(score) for label, score in choices.get("class_score") or ()}
-    return without_class_options(choices) | {
-        "classes": classes or None,
-        "class_score": scores or None,
-    }
+    named = {"classes": classes or None, "class_score": scores or None}
+    return without_class_options(choices) | named
 
 
 def _toml(value: Any) -> str:

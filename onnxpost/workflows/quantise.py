@@ -13,10 +13,10 @@ from PIL import Image
 
 from onnxpost.check.evaluation.agreement import Agreement, thinned
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.outcomes import Outcomes
-from onnxpost.check.evaluation.search import Estimate, bootstrap
+from onnxpost.check.evaluation.metrics import Baseline, measure
+from onnxpost.check.evaluation.search import Estimate
 from onnxpost.check.evaluation.task import FAIR_SCORE, Task
-from onnxpost.check.evaluation.truth import COCO_DETECTIONS
+from onnxpost.check.evaluation.truth import COCO_DETECTIONS, Truth
 from onnxpost.check.verification.timing import Timing, in_turns
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
@@ -132,11 +132,7 @@ class _Trials:
     """Runs forms of one detector on the photos, of which it holds one at a time."""
 
     def __init__(
-        self,
-        detector: BareDetector,
-        recipe: Recipe,
-        images: Images,
-        labels: PathLike | None,
+        self, detector: BareDetector, recipe: Recipe, images: Images, labels: PathLike | None
     ) -> None:
         self.detector, self.ready = detector, ready_to_quantise(detector.model, recipe)
         self.layers = list(layers_of(GraphView(self.ready.graph)))
@@ -148,12 +144,12 @@ class _Trials:
         plain |= {"portable": False, "static": False, "fuse": False, "class_score": ()}
         self.recipe = recipe.replace(options=recipe.options.replace(**plain))
         self.threshold = usual.score
-        self.float, self.task = Detector(self._spliced(detector.model)), None
+        self.float, task = Detector(self._spliced(detector.model)), None
         if labels is not None:
             folder = images[0] if isinstance(images, list | tuple) else images
             assert isinstance(folder, str | os.PathLike | None)  # `prepare` has seen to that
-            self.task = Task(recipe, self.float.names, LabelFiles(folder, labels), None)
-            images = [each.path for each in self.task.dataset.images]
+            task = Task(recipe, self.float.names, LabelFiles(folder, labels), None)
+            images = [each.path for each in task.dataset.images]
         self.photos = _distinct(() if images is None else images)
         self.calibrating, self.held_out = (range(len(self.photos))[at::2] for at in (0, 1))
         everyone = tracked(range(len(self.photos)), "Detecting in float")
@@ -167,12 +163,17 @@ class _Trials:
         if 2 * sum(counts[1::2]) < _FEWEST_DETECTIONS:  # too few to check on
             self.calibrating, self.held_out = self.held_out, self.calibrating
         self.fullest = sorted(self.calibrating, key=lambda at: -counts[at])[:_PHOTOS_FOR_A_BLOCK]
-        self.float_ap = self._ap(detector.model)
-        if self.task and (ap := self.float_ap[0]) < _LEAST_AP:
-            raise OnnxpostError(
-                f"the detector's AP on these labels is only {ap:.3f} in float, too low to show a "
-                "loss: check the labels and the names of the classes, or drop --labels"
-            )
+        self.truth = None
+        if task:
+            held_out = {self.photos[at] for at in self.held_out}
+            self.labelled = [each for each in task.dataset.images if each.path in held_out]
+            self.truth = Truth(self.labelled, task.classes)
+            self.in_float = self._for_ap(detector.model)
+            if (ap := measure(self.truth, self.in_float)["AP"] or 0) < _LEAST_AP:
+                raise OnnxpostError(
+                    f"the detector's AP on these labels is only {ap:.3f} in float, too low to show "
+                    "a loss: check the labels and the names of the classes, or drop --labels"
+                )
 
     def calibrations(self) -> Iterator[Calibration]:
         """First with every layer in int8, and then with more and more of the worst in float."""
@@ -194,8 +195,9 @@ class _Trials:
 
     def report(self, model: onnx.ModelProto, calibration: Calibration) -> Quantisation:
         agreement = self._agreement(model, tracked(self.held_out, "Checking"))
-        change = Estimate.of(self._ap(model) - self.float_ap, least=-1) if self.task else None
-        photos = len(self.calibrating), len(self.held_out)
+        photos, change = (len(self.calibrating), len(self.held_out)), None
+        if truth := self.truth:
+            change = Baseline.of((truth, self._for_ap(model)), (truth, self.in_float)).difference
         return Quantisation(len(self.layers), calibration.float_layers, photos, agreement, change)
 
     def time(self, *models: onnx.ModelProto) -> Timing:
@@ -209,22 +211,12 @@ class _Trials:
         pairs = ((self.expected[at], thinned(detector(self._photo(at)))) for at in photos)
         return Agreement.of(pairs, self.threshold)
 
-    def _ap(self, model: onnx.ModelProto) -> np.ndarray:
-        """On the photos that are held out, and then on samples of them."""
-        if (task := self.task) is None:
-            return np.zeros(0)
+    def _for_ap(self, model: onnx.ModelProto) -> list[Result]:
+        """The boxes in the labelled photos that are held out, at settings that are fair for AP."""
         fair = self.recipe.options.replace(score=FAIR_SCORE, max_det=COCO_DETECTIONS)
         spliced = build(replace(self.detector, model=model), self.recipe.replace(options=fair))
-        detector, images = Detector(with_tiles(spliced)), task.dataset.images
-        held_out = {self.photos[at] for at in self.held_out}
-        nothing = Result(np.zeros((0, 4), "f"), np.zeros(0, "f"), np.zeros(0, np.int32))
-        records = [
-            task.truth.overlaps(at, detector(each.path) if each.path in held_out else nothing)
-            for at, each in enumerate(tracked(images, "Measuring AP"))
-        ]
-        chosen = np.flatnonzero([each.path in held_out for each in images])
-        draws = bootstrap(chosen, len(images), np.random.default_rng(0))
-        return Outcomes(records, task.truth).average_precision(draws)
+        detector, photos = Detector(with_tiles(spliced)), tracked(self.labelled, "Measuring AP")
+        return [replace(detector(each.path), masks=None) for each in photos]
 
     def _spliced(self, model: onnx.ModelProto) -> onnx.ModelProto:
         options = self.recipe.options.of_a_tile.replace(score=self.threshold / 2, tile=None)

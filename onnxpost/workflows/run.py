@@ -1,6 +1,5 @@
 """Detect in many images, and draw what was found."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from onnxpost.inference.detector import Detector
 from onnxpost.inference.frames import checked_frame, to_rgb
 from onnxpost.model.load import ModelSource
 from onnxpost.model.runtime import Provider
-from onnxpost.utils.files import PathLike, make_folder, replacing
+from onnxpost.utils.files import PathLike, make_folder, refuse_inputs, replacing
 from onnxpost.utils.images import ImageSource, NamedImage, named_images, read_image
 from onnxpost.utils.progress import tracked
 
@@ -62,15 +61,8 @@ def run(
     >>> report.image, report.error
     ('photo.jpg', None)
     """
-    detector = Detector(
-        model,
-        network=network,
-        score=score,
-        iou=iou,
-        sigma=sigma,
-        threads=threads,
-        providers=providers,
-    )
+    thresholds: dict[str, Any] = {"score": score, "iou": iou, "sigma": sigma}
+    detector = Detector(model, network=network, threads=threads, providers=providers, **thresholds)
     folder = None if draw is None else Path(draw)
     jobs = list(named_images(images, skip=folder))
     targets = [None] * len(jobs) if folder is None else _targets(jobs, folder)
@@ -89,16 +81,17 @@ def _report(detector: Detector, job: NamedImage, target: Path | None) -> ImageRe
         return ImageReport(job.title, error=str(error))
     found = detector(source)
     if target is not None:
-        _save(drawing.draw(rgb, found, detector.names), target)
-    height, width = rgb.shape[:2]
-    return ImageReport(
-        job.title, width, height, found.to_dicts(detector.names), target, found.complete
-    )
+        picture = drawing.draw(rgb, found, detector.names)
+        make_folder(target.parent)
+        with replacing(target) as stream:
+            kind = "PNG" if target.suffix == ".png" else "JPEG"
+            picture.save(stream, kind, quality=92, subsampling=0, compress_level=1)
+    (height, width), detections = rgb.shape[:2], found.to_dicts(detector.names)
+    return ImageReport(job.title, width, height, detections, target, found.complete)
 
 
 def _targets(jobs: Sequence[NamedImage], folder: Path) -> Sequence[Path | None]:
     """A file of its own for each drawing, none of which is an input."""
-    inputs = {_identity(job.source) for job in jobs if isinstance(job.source, str | os.PathLike)}
     targets, uses = [], Counter[str]()
     for job in jobs:
         suffix = job.name.suffix if job.name.suffix.lower() in _JPEG_SUFFIXES else ".png"
@@ -107,22 +100,6 @@ def _targets(jobs: Sequence[NamedImage], folder: Path) -> Sequence[Path | None]:
             uses[str(first).casefold()] += 1
             target = first.with_stem(f"{first.stem}-{uses[str(first).casefold()]}")
         uses[str(target).casefold()] += 1
-        if (identity := _identity(target)) and identity in inputs:
-            raise OnnxpostError(f"{target} is an input and would be drawn over: draw elsewhere")
         targets.append(target)
+    refuse_inputs(targets, [job.source for job in jobs])
     return targets
-
-
-def _identity(path: PathLike) -> tuple[int, int] | None:
-    try:
-        status = Path(path).stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _save(picture: Image.Image, target: Path) -> None:
-    make_folder(target.parent)
-    with replacing(target) as stream:
-        kind = "PNG" if target.suffix == ".png" else "JPEG"
-        picture.save(stream, kind, quality=92, subsampling=0, compress_level=1)

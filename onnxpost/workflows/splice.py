@@ -15,7 +15,7 @@ from onnxpost.model.structure import declared_shape, opset_of
 from onnxpost.rewrite.splicing.append import append, make_room
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.options import TUNABLE_INPUTS
-from onnxpost.utils.files import PathLike, check_destination
+from onnxpost.utils.files import PathLike, check_destinations
 
 
 def splice(
@@ -35,8 +35,7 @@ def splice(
     >>> [each.name for each in onnxpost.splice("detector.onnx", best).graph.output]
     ['best']
     """
-    if output is not None:
-        check_destination(output, files_of(model))
+    check_destinations([output], files_of(model))
     base = upgrade(load_model(model))
     probe = Probe(base, [value.name for value in base.graph.output])
     base, graph = probe.model, Graph(opset_of(base))
@@ -49,7 +48,9 @@ def splice(
         if value.name not in weights
     }
     results = build(dict(given))
-    if not _are_named_values(results, graph):
+    pairs = results.items() if isinstance(results, Mapping) else ()
+    ours = (isinstance(value, Value) and value.graph is graph for _, value in pairs)
+    if not (pairs and all(ours) and all(isinstance(name, str) and name for name in results)):
         raise OnnxpostError(
             "build must return a dict of names and Values, which it has computed from its argument"
         )
@@ -62,7 +63,12 @@ def splice(
     for name, value in given.items():
         value.edge.name = renamed.get(name, name)
     spliced = append(base, graph, renamed)
-    _check(spliced)
+    Session(spliced)  # which raises if onnxruntime does not load it
+    if fits_one_file(spliced):  # the checker takes a larger model only from a file
+        try:
+            onnx.checker.check_model(spliced)
+        except onnx.checker.ValidationError as error:
+            raise OnnxpostError(f"ONNX's checker refuses the spliced model: {error}") from None
     if output is not None:
         save_model(spliced, output)
     return spliced
@@ -73,24 +79,5 @@ def _true_shape(value: onnx.ValueInfoProto, probe: Probe) -> list[int | str | No
     seen, declared = probe.shape(value.name), declared_shape(value)
     if len(seen) != len(declared):
         return [None] * len(seen)
-    return [
-        stated if isinstance(stated, str) or stated == real else None
-        for stated, real in zip(declared, seen, strict=True)
-    ]
-
-
-def _are_named_values(results: object, graph: Graph) -> bool:
-    pairs = results.items() if isinstance(results, Mapping) else ()
-    return bool(pairs) and all(
-        isinstance(name, str) and name and isinstance(value, Value) and value.graph is graph
-        for name, value in pairs
-    )
-
-
-def _check(model: onnx.ModelProto) -> None:
-    Session(model)
-    if fits_one_file(model):  # the checker takes a larger model only from a file
-        try:
-            onnx.checker.check_model(model)
-        except onnx.checker.ValidationError as error:
-            raise OnnxpostError(f"ONNX's checker refuses the spliced model: {error}") from None
+    pairs = zip(declared, seen, strict=True)
+    return [stated if isinstance(stated, str) or stated == real else None for stated, real in pairs]

@@ -1,7 +1,7 @@
 """Split a detector into a network for an NPU and a post-processing for the CPU."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import onnx
 
@@ -22,14 +22,12 @@ from onnxpost.rewrite.splicing.recipe import refuse_unmappable
 from onnxpost.spec.flags import as_flags
 from onnxpost.spec.options import Options, flag_of
 from onnxpost.spec.recipe import Recipe
-from onnxpost.spec.schema import given
 from onnxpost.spec.split import NOT_FOR_SPLIT, Cut, InputType, Split
 from onnxpost.utils.files import PathLike
-from onnxpost.workflows.attach import BuildKeywords, prepare_to_build
+from onnxpost.workflows.attach import BuildKeywords, prepare_to_build, save_if_verified
 from onnxpost.workflows.option_files import with_stored_options
 from onnxpost.workflows.prepare import Prepared
 from onnxpost.workflows.quantise import Quantisation, quantise
-from onnxpost.workflows.save import save_if_verified
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,8 @@ def split(
     True
     """
     own = {"cut": cut, "inputs": inputs, "channels_last": channels_last}
-    merged = with_stored_options(**dict[str, Any]({"head": None, **own, **keywords}))
-    form = Split.parse(given({name: merged.pop(name) for name in own}))
+    merged = with_stored_options({**own, **keywords}, for_split=True)
+    form = Split.parse({name: merged.pop(name) for name in own if name in merged})
     for name, reason in NOT_FOR_SPLIT.items():  # those in `options` are passed over
         if keywords.get(name):
             raise OnnxpostError(f"{flag_of(name)} is not for `split`, as {reason}: leave it out")
@@ -94,14 +92,13 @@ def split(
         detector, recipe = before_top_k(detector, recipe)
     quantisation = None
     if recipe.options.int8:
-        detector, quantisation = quantise(
-            detector, recipe, merged.get("images"), merged.get("labels")
-        )
+        images, labels = keywords.get("images"), keywords.get("labels")
+        detector, quantisation = quantise(detector, recipe, images, labels)
     recipe, front = with_cut(detector.model, recipe, form)
     _refuse_shared_scale(recipe, recipe.split or form)
     post = for_candidates(detector, recipe, decoding_of(detector.probe, front, recipe))
     verification = None
-    if keywords.get("verify", True):
+    if merged.get("verify", True):
         verification = verify_model(*to_verify(detector.probe, post, front))
         check_swap(prepared.restored, verification)
     save_if_verified(front, verification, network)

@@ -19,11 +19,13 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.heads import HeadSource
 from onnxpost.model.interface import class_names
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.rewrite.splicing.classes import without_class_options
 from onnxpost.rewrite.splicing.recipe import checked_choices
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names
+from onnxpost.spec.options import Options
 from onnxpost.spec.schema import given
-from onnxpost.utils.files import PathLike, check_destinations, files_among
+from onnxpost.utils.files import PathLike, check_destinations
 from onnxpost.utils.progress import tracked
 from onnxpost.utils.text import some
 from onnxpost.workflows.attach import attach
@@ -77,25 +79,26 @@ def tune(
 
     Args:
         output: Where to write the chosen model, after verifying it.
-        goal: "ap", the default, or "f1", which also chooses the score thresholds.
+        goal: "f1", the default, which also chooses the score thresholds; or "ap", for a benchmark.
         precision: Instead of `goal`: find the best recall at this precision or more.
         recall: Instead of `goal`: find the best precision at this recall or more.
         save_options: Where to write the chosen options, as a file for `attach(options=...)`.
         seed: Decides which images are held out.
         options: Those of `attach`. One that is given is not searched.
 
-    >>> tuning = onnxpost.tune("yolov8n.onnx", "photos", goal="f1", nms="hard")
+    >>> tuning = onnxpost.tune("yolov8n.onnx", "photos", nms="hard")
     >>> model = onnxpost.attach("yolov8n.onnx", **tuning.options)
     """
     aim, fixed = search.Goal.parse(goal, precision, recall), checked_choices(options)
     if seed < 0:
         raise OnnxpostError(f"the seed is {seed} but should be 0 or more")
-    if fixed.get("tile"):
+    typed = Options.parse(plain := without_class_options(fixed))  # a flag's value is still text
+    fixed |= {name: getattr(typed, name) for name in plain}
+    if typed.tile:
         raise OnnxpostError(_NO_TILES)
     check_plot(plot)
     files = LabelFiles(images, labels, split, skip_missing)
-    inputs = files_of(model) + files_among(head, names) + files.inputs
-    check_destinations([output, plot, save_options], inputs)
+    check_destinations([output, plot, save_options], files_of(model), head, names, files.inputs)
     loaded = load_model(model)
     fair = FAIR_OPTIONS if aim.figure == "AP" else {"score": FAIR_SCORE}  # AP is that of eval
     step = partial(prepare, loaded, fair | fixed, head, outputs, names)
@@ -126,8 +129,8 @@ def tune(
     best, judges = trials[choice.chosen].options, int(draws[0].sum())
     keywords: dict[str, Any] = {"nms": best.nms, **best.thresholds, "multi_label": best.multi_label}
     photos = files.root if recipe.options.int8 else photos  # to calibrate on
-    keywords |= given({"class_score": dict(best.class_score) or None, "names": names})
-    keywords |= given({"images": photos})
+    by_class = dict(best.class_score) or None
+    keywords |= given({"class_score": by_class, "names": names, "images": photos})
     keywords |= {name: value for name, value in (fair | fixed).items() if name not in _SEARCHED}
     notes = prepared.notes(shlex.quote(str(files.root))) + task.notes
     result = Tuning(
@@ -141,8 +144,8 @@ def tune(
     if output is not None:
         attach(loaded, output, head=head, outputs=outputs, **keywords)
     if save_options is not None:
-        known = recipe.names or class_names(loaded)
-        write_options(save_options, keywords | {"head": head, "outputs": outputs}, known)
+        saved = keywords | {"head": head, "outputs": outputs, "images": None}
+        write_options(save_options, saved, recipe.names or class_names(loaded))
     if plot is not None:
         plot_search(plot, result, aim)
     return result
@@ -165,4 +168,4 @@ def _cautions(task: Task, choice: search.Choice, goal: search.Goal, judges: int)
         )
     if goal.figure == "AP":
         score = choice.trials[choice.chosen].options.score
-        yield f"The choice keeps score {score:g}, to suit a benchmark. For an app, use --goal f1."
+        yield f"The choice keeps score {score:g}, to suit a benchmark. For an app, drop --goal."

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import onnx
-
 from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.check.verification.checks.swap import check_swap
@@ -52,7 +50,13 @@ def verify(
     if find_recipe(given) is not None and find_recipe(model) is None:
         raise OnnxpostError("the first model is a spliced one: give the original first")
     recipe = read_recipe(model)
-    _refuse_optimised(model)
+    # We write our constants as nodes, and every optimiser turns those into initializers.
+    if not any(node.op_type == "Constant" and is_ours(node.name) for node in all_nodes(model)):
+        raise OnnxpostError(
+            "this model has been rewritten since onnxpost wrote it, probably by onnxruntime's "
+            "optimiser or a simplifier, so the tensors that verification reads may be gone. Verify "
+            "the model as it was written, and compare the two with `onnxpost diff A B --run PHOTOS`"
+        )
     restored = restore_for(given, model)
     detector = with_prompts(restored.model, recipe.head.num_classes)
     if missing := set(recipe.outputs) - tensor_names(detector.graph):
@@ -74,13 +78,3 @@ def verify(
     check_swap(restored, report, sources)
     report.expected = None if expected is None else check_expected(model, expected)
     return report
-
-
-def _refuse_optimised(model: onnx.ModelProto) -> None:
-    """We write our constants as nodes, and every optimiser turns those into initializers."""
-    if not any(node.op_type == "Constant" and is_ours(node.name) for node in all_nodes(model)):
-        raise OnnxpostError(
-            "this model has been rewritten since onnxpost wrote it, probably by onnxruntime's "
-            "optimiser or a simplifier, so the tensors that verification reads may be gone. Verify "
-            "the model as it was written, and compare the two with `onnxpost diff A B --run PHOTOS`"
-        )

@@ -60,6 +60,9 @@ def test_chain(tmp_path):
     old = chained(options=file)
     assert read_recipe(old).options.score == 0.4
     assert chained(options=old).SerializeToString() == old.SerializeToString()
+    (photo := tmp_path / "photo.jpg").write_text("a photo")
+    with pytest.raises(OnnxpostError, match="would be overwritten"):
+        chained(output=photo, images=[photo], expect=file)
     file.write_text('head = "yolov8"')
     with pytest.raises(OnnxpostError, match="names a head"):
         chained(options=file)

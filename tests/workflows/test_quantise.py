@@ -1,5 +1,6 @@
 """`attach --int8` on the bundled detector. It is too small to gain, so the times are made up."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -150,3 +151,13 @@ def test_refusals(options, message, monkeypatch, tmp_path):
     with pytest.raises(OnnxpostError, match=message):
         onnxpost.attach(SHAPES, tmp_path / "out.onnx", **KNOWN, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_labels_without_an_object_in_the_held_out_photos(tmp_path):
+    for index, photo in enumerate(
+        sorted(PHOTOS, key=lambda p: hashlib.sha256(p.tobytes()).digest())
+    ):
+        Image.fromarray(photo).save(tmp_path / f"{index}.png")
+    (tmp_path / "0.txt").write_text("0 0.5 0.5 0.2 0.2")  # the first in this order calibrates
+    with pytest.raises(OnnxpostError, match="too low to show a loss"):
+        onnxpost.attach(SHAPES, labels=tmp_path, **KNOWN)

@@ -77,8 +77,8 @@ def test_thresholds_reach_a_tunable_model(cli):
         ("model.onnx empty", "no images"),
         ("model.onnx photos --score 25", "as 0.25"),
         ("model.onnx photos --sigma 0.3", "has no sigma"),
-        ("model.onnx photos --draw photos", "drawn over"),
-        ("model.onnx photos/a.png --draw photos/more/..", "drawn over"),
+        ("model.onnx photos --draw photos", "is an input and would be overwritten"),
+        ("model.onnx photos/a.png --draw photos/more/..", "is an input and would be overwritten"),
         ("model.onnx photos --draw model.onnx", "cannot make the folder"),
     ],
 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -82,8 +82,8 @@ def settings_to_try(default: Options, fixed: Mapping[str, Any], classes: int) ->
 class Goal:
     """The figure to make highest, perhaps while another stays at least `required`."""
 
-    figure: Literal["AP", "F1", "precision", "recall"]
-    constraint: Literal["precision", "recall"] | None = None
+    figure: str  # AP, F1, precision or recall
+    constraint: str | None = None  # one of the last two
     required: float = 0.0
 
     def __str__(self) -> str:
@@ -94,16 +94,15 @@ class Goal:
     def parse(cls, goal: str | None, precision: float | None, recall: float | None) -> "Goal":
         if sum(each is not None for each in (goal, precision, recall)) > 1:
             raise OnnxpostError("give only one of --goal, --precision and --recall")
-        for name, required in (("precision", precision), ("recall", recall)):
-            if required is not None and not 0 < required <= 1:
-                raise OnnxpostError(f"{name} is {required:g} but should be a fraction, as 0.9")
-        if precision is not None:
-            return cls("recall", "precision", precision)
-        if recall is not None:
-            return cls("precision", "recall", recall)
-        if (figure := ("ap" if goal is None else goal).upper()) not in ("AP", "F1"):
-            raise OnnxpostError(f"there is no goal {goal!r}: use ap or f1, --precision or --recall")
-        return cls("AP" if figure == "AP" else "F1")
+        limits = ("recall", "precision", precision), ("precision", "recall", recall)
+        for figure, name, required in limits:
+            if required is not None:
+                if not 0 < required <= 1:
+                    raise OnnxpostError(f"{name} is {required:g} but should be a fraction, as 0.9")
+                return cls(figure, name, required)
+        if (figure := ("f1" if goal is None else goal).upper()) not in ("AP", "F1"):
+            raise OnnxpostError(f"there is no goal {goal!r}: use f1 or ap, --precision or --recall")
+        return cls(figure)
 
 
 @dataclass(frozen=True)

@@ -86,10 +86,10 @@ class Truth:
         touch = (ours[:2, :, None] < theirs[2:, None]) & (ours[2:, :, None] > theirs[:2, None])
         rows, columns = np.nonzero(touch[0] & touch[1])
         a, b = ours[:, rows], theirs[:, columns]
-        shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).prod(0)
+        shared = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod(0)
         union = own_areas[rows] + (their_areas[columns] - shared) * ~self.crowd[objects[columns]]
         table = np.zeros((len(found), len(objects)))
-        table[rows, columns] = shared / union
+        table[rows, columns] = shared / np.where(shared, union, 1)
         return table, own_areas
 
 

@@ -3,7 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -65,13 +65,15 @@ class CanonicalModel:
         self.fields = dict(_fields(model, fixed))  # opsets, metadata, the recipe and the like
         known = [*self.fields, *dict(_fields(rival or model, fixed)), *_POSSIBLE]
         for pattern in patterns:
-            if not (pattern.startswith(_ANY_NAME) or any(_matches(key, pattern) for key in known)):
+            forms = pattern, f"metadata.{pattern}"
+            ignored = {key for key in known for form in forms if fnmatchcase(key, form)}
+            if not (ignored or pattern.startswith(_ANY_NAME)):
                 raise OnnxpostError(
                     f"there is no field {pattern!r} to ignore: give weights, or a field as the "
                     "report names it, such as metadata.date, 'producer_*' or 'recipe.*', but no "
                     "attribute"
                 )
-            self.fields = {k: text for k, text in self.fields.items() if not _matches(k, pattern)}
+            self.fields = {key: text for key, text in self.fields.items() if key not in ignored}
         reader = Reader(model, fixed, as_written=version == 1)
         self.version, self.spliced = version, RECIPE_KEY in metadata_of(model)
         self.nodes, self.constants = arrange(reader.nodes), reader.constants
@@ -114,10 +116,6 @@ class CanonicalModel:
         self.fields = {key: text for key, text in self.fields.items() if key in shown}
 
 
-def _matches(key: str, pattern: str) -> bool:
-    return fnmatchcase(key, pattern) or fnmatchcase(key, f"metadata.{pattern}")
-
-
 def _port(role: str, name: str, *reads: Wire) -> Node:
     return Node(role, role, name, {"key": Literal(name)}, operands=[*reads])
 
@@ -140,20 +138,15 @@ def _fields(model: onnx.ModelProto, fixed: set[str]) -> Iterator[tuple[str, str]
         if value := getattr(model, name):
             yield name, str(value) if isinstance(value, int) else quote(value)
     for key, text in sorted(metadata_of(model).items(), key=lambda entry: word(entry[0])):
-        if key == RECIPE_KEY and (recipe := _as_table(text)):
+        # The recipe as it is stored, so that no later release fills in or refuses anything.
+        recipe = None
+        with suppress(ValueError, RecursionError):
+            recipe = key == RECIPE_KEY and json.loads(text)
+        if recipe and isinstance(recipe, dict):
             kept = {k: v for k, v in recipe.items() if k not in _TENSOR_NAMES_IN_RECIPE}
             yield from _flatten("recipe", kept)
         else:
             yield f"metadata.{word(key)}", quote(text)
-
-
-def _as_table(text: str) -> dict[str, Any]:
-    """The recipe as it is stored, so that no later release fills in or refuses anything."""
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return data if isinstance(data, dict) else {}
 
 
 def _flatten(key: str, data: Any) -> Iterator[tuple[str, str]]:

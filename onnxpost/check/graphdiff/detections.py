@@ -1,6 +1,5 @@
 """What differs between two sets of detections, whatever their order."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -72,16 +71,16 @@ class DetectionDifference:
 
     @property
     def counts(self) -> dict[str, int]:
-        kinds = Counter(kind for change in self.changes for kind in change.kinds)
-        return {kind: kinds[kind] for kind in _KINDS}
+        return {kind: sum(kind in change.kinds for change in self.changes) for kind in _KINDS}
 
     def add(self, image: str, old: Result, new: Result) -> None:
         """Compare the detections of one more image."""
         self.images += 1
         pairs = _pair(old, new, self.pixels, self.score)
-        shared = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
+        alike = [name for name in EXTRAS if _form(old, name) == _form(new, name)]
+        shared = [name for name in alike if getattr(old, name) is not None]
         if pairs:
-            self.unlike = [e for e in EXTRAS if e in self.unlike or e not in shared]
+            self.unlike = [name for name in EXTRAS if name in self.unlike or name not in alike]
         for a, label in enumerate(old.labels.tolist()):
             if (b := pairs.get(a)) is None:
                 self.changes.append(DetectionChange(["lost"], image, label, _found(old, a), None))
@@ -104,8 +103,6 @@ class DetectionDifference:
         if _gap(old.scores[a], new.scores[b]) > self.score:
             yield "rescored", ""
         for name in shared:
-            if getattr(old, name) is None:
-                continue
             before, after = getattr(old, name)[a], getattr(new, name)[b]
             if name == "masks":
                 both, either = (before & after).sum(), (before | after).sum()

@@ -35,10 +35,13 @@ def synthetic_results(
     recipe = read_recipe(leader)
     head, options = recipe.head, recipe.options
     first, second = (read_recipe(model).head.replace(defaults={}) for model in (old, new))
-    if first != second or not (_can_cut(old) and _can_cut(new)):
+    if first != second or (options.standalone and head.needs_size):
         return
-    if options.standalone and head.needs_size:
-        return
+    for model in (old, new):  # nothing but the head's outputs may reach the post-processing
+        own = read_recipe(model)
+        whole = set(map(own.spliced_name, own.outputs)) <= tensor_names(model.graph)
+        if not whole or own.options.fuse or own.options.tile or own.chain:
+            return
     detector = without_our_nodes(leader, recipe) if options.preprocess else leader
     image = None if options.standalone else image_input(detector, options.size)
     size = image.size if image else head.input_size or USUAL_SIZE
@@ -53,13 +56,6 @@ def synthetic_results(
                 tried.append(objects)
                 tensors = encode_objects(head, like, [objects] * batch, size)
                 yield name, before(tensors, batch), after(tensors, batch)
-
-
-def _can_cut(model: onnx.ModelProto) -> bool:
-    """Whether the head's outputs are all that passes from the detector to the post-processing."""
-    recipe = read_recipe(model)
-    whole = set(map(recipe.spliced_name, recipe.outputs)) <= tensor_names(model.graph)
-    return whole and not (recipe.options.fuse or recipe.options.tile or recipe.chain)
 
 
 def _post_processing(

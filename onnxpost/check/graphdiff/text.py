@@ -17,6 +17,7 @@ from onnxpost.check.graphdiff.canonical import FORMAT_VERSION, CanonicalModel
 from onnxpost.check.graphdiff.literals import GRAPH, Literal, digest, quote
 from onnxpost.check.graphdiff.nodes import FUNCTION, INPUT, OUTPUT, PARAMETER, RESULT, Node, spelled
 from onnxpost.errors import OnnxpostError
+from onnxpost.spec.schema import check_version
 from onnxpost.utils.files import reading
 
 _FIRST_WORDS = "onnxpost graph, format"
@@ -106,11 +107,7 @@ def read_snapshot(path: Path) -> tuple[list[str], int]:
             f'{path} does not begin with "{_FIRST_WORDS}", so it is no snapshot, or not UTF-8. '
             "Remove it, or choose another name"
         )
-    if int(first[1]) > FORMAT_VERSION:
-        raise OnnxpostError(
-            f"{path} has format {first[1]}, and this onnxpost reads up to {FORMAT_VERSION}: "
-            "upgrade onnxpost"
-        )
+    check_version(int(first[1]), FORMAT_VERSION, path)
     return lines, int(first[1])
 
 

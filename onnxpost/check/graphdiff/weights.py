@@ -59,9 +59,8 @@ def refuse_nan_weights(model: onnx.ModelProto) -> None:
     """Raise if the training diverged. A NaN in another constant, such as a fill, is no fault."""
     floats = (each for each in stored_tensors(model) if each.data_type in _FLOATS)
     if any(np.isnan(values_of(tensor)).any() for tensor in floats):
-        uses = _weights(
-            arrange(Reader(model, {each.name for each in model.graph.initializer}).nodes)
-        )
+        nodes = Reader(model, {each.name for each in model.graph.initializer}).nodes
+        uses = _weights(arrange(nodes))
         if ruined := {node.name for node, _, each, _ in uses if np.isnan(_floats(each)).any()}:
             raise OnnxpostError(
                 f"the weights of {some(sorted(ruined))} hold NaN, so the training or a conversion "

@@ -292,3 +292,16 @@ def test_files_of_names_as_tools_call_them(images, yolo, name, text):
     (yolo / "classes.txt").unlink()
     (yolo / name).write_text(text)
     assert contents(images, yolo) == contents(images, yolo.parent) == EXPECTED
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "WEBP"])
+def test_other_formats_are_turned_once(images, yolo, kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (100, 200)).save(images / "a.jpg", kind, exif=exif)
+    assert contents(images, yolo) == EXPECTED
+
+
+def test_a_photo_that_is_cut_short_can_be_skipped(images, yolo):
+    (images / "b.jpg").write_bytes((images / "b.jpg").read_bytes()[:-100])
+    assert contents(images, yolo, skip_missing=True) == {"a.jpg": EXPECTED["a.jpg"]}

@@ -101,3 +101,12 @@ def test_ap_on_resampled_images(tmp_path, seed):
         drawn = [scenes[n] for n in np.repeat(np.arange(6), draw)]
         assert actual == pytest.approx(expected(tmp_path, drawn, "boxes")["AP"], abs=1e-9)
         assert actual > 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_or_inverted_box_overlaps_nothing():
+    crowd = LabelledObject(0, (0, 0, 50, 50), crowd=True)
+    truth = Truth([LabelledImage(0, Path(), (SIDE, SIDE), [crowd])], CLASSES)
+    boxes = floats([[10, 10, 10, 20], [20, 20, 10, 10], [10, 10, 20, 20]])
+    found = Result(boxes, floats([1, 1, 1]), np.zeros(3, int))
+    assert truth.compare(found, np.arange(1))[0].tolist() == [[0], [0], [1]]

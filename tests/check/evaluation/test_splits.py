@@ -7,7 +7,7 @@ from PIL import Image
 
 from onnxpost import OnnxpostError
 from onnxpost.check.evaluation.labels import LabelFiles
-from onnxpost.check.evaluation.labels.data_yaml import label_files
+from onnxpost.check.evaluation.labels.splits import label_files
 from tests.check.evaluation.test_labels import COCO
 from tests.support.labelled import write_coco
 

@@ -127,7 +127,7 @@ def data(tmp_path_factory):
 
 
 def test_the_written_model_has_the_reported_ap(data, tmp_path):
-    result = onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx")
+    result = onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx", goal="ap")
     assert {trial.options.nms for trial in result.trials} >= {"hard", "soft-linear", "matrix"}
     assert len(result.trials) == 50 and all(trial.milliseconds > 0 for trial in result.trials)
     chosen = result.trials[result.chosen]
@@ -205,7 +205,7 @@ def test_only_kinds_that_can_be_built_are_tried():
 def test_a_head_whose_own_layout_is_not_padded(data):
     head = {"extends": "yolov8", "defaults": {"layout": "flat", "preprocess": True}}
     result = onnxpost.tune(SHAPES, *data, head=head, nms="hard", iou=0.5, multi_label=False)
-    assert result.held_out["AP"].value > 0.5
+    assert result.held_out["F1"].value > 0.5
 
 
 def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
@@ -229,6 +229,7 @@ def test_the_printed_line_builds_the_written_model(data, cli, tmp_path):
     assert onnxpost.attach(SHAPES, options=saved, verify=False).SerializeToString() == written
     report = json.loads(cli(*line, "--json").out)
     assert f"--score {report['options']['score']} " in command
+    assert report["options"]["max_det"] == 99
 
 
 @pytest.mark.parametrize(
@@ -251,8 +252,14 @@ def test_a_bad_goal_writes_nothing(data, tmp_path, settings, words):
 def test_a_portable_model_is_tuned_and_its_lack_of_room_is_noted(data):
     options = {"portable": True, "top_k": 16, "nms": "hard", "iou": 0.5, "multi_label": False}
     result, measured = (
-        onnxpost.tune(SHAPES, *data, **options),
+        onnxpost.tune(SHAPES, *data, goal="ap", **options),
         onnxpost.evaluate(SHAPES, *data, **options),
     )
     assert result.on_all_images["chosen"] == pytest.approx(measured.AP)
     assert any("too little room" in note for note in measured.notes)
+
+
+def test_the_default_goal_writes_a_model_that_can_be_shipped(data, tmp_path):
+    onnxpost.tune(SHAPES, *data, tmp_path / "tuned.onnx", nms="hard", iou=0.5)
+    measured = onnxpost.evaluate(tmp_path / "tuned.onnx", *data)
+    assert measured.score > 0.1 and min(measured.precision, measured.recall) > 0.7

@@ -6,9 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from onnxpost.check.evaluation.labels.coco import read_coco
-from onnxpost.check.evaluation.labels.data_yaml import label_files, split_images
 from onnxpost.check.evaluation.labels.dataset import Collector, Dataset
-from onnxpost.check.evaluation.labels.splits import take_split
+from onnxpost.check.evaluation.labels.splits import label_files, split_images, take_split
 from onnxpost.check.evaluation.labels.voc import read_voc
 from onnxpost.check.evaluation.labels.yolo import holds_labels, read_yolo
 from onnxpost.errors import OnnxpostError

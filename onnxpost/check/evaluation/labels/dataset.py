@@ -121,10 +121,12 @@ class Collector:
     def _upright_size(self, path: Path) -> tuple[int, int] | None:
         """Height and width after EXIF rotation."""
         with suppress(Exception), Image.open(path) as image:
-            # Pillow decodes a whole PNG to look for its EXIF, which few have.
-            has_exif = image.format != "PNG" or any(map(path.read_bytes().count, _EXIF_IN_PNG))
-            turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return image.size if turned else (image.height, image.width)
+            # The header is enough for most photos, but does not show that a file is cut short.
+            if image.format in ("JPEG", "MPO", "PNG") and not self._skip_missing:
+                # Pillow decodes a whole PNG to look for its EXIF, which few have.
+                has_exif = image.format != "PNG" or any(map(path.read_bytes().count, _EXIF_IN_PNG))
+                turn = has_exif and image.getexif().get(ExifTags.Base.Orientation)
+                return image.size if turn in _QUARTER_TURNS else (image.height, image.width)
         try:
             return read_image(path).shape[:2]  # which has the message for each kind of damage
         except OnnxpostError as error:
