@@ -16,8 +16,8 @@ from .workflows.attach import attach as attach
 from .workflows.chain import chain as chain
 from .workflows.demo import demo as demo
 from .workflows.diff import diff as diff
+from .workflows.diff import dump as dump
 from .workflows.diff_runs import diff_runs as diff_runs
-from .workflows.dump import dump as dump
 from .workflows.evaluate import Evaluation as Evaluation
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.inspect import Inspection as Inspection

@@ -12,7 +12,7 @@ from onnxpost.cli.describe import describe_head, describe_options, option_fields
 from onnxpost.cli.flags import AsJson, flag, option_flag, output_flag, switch, with_flags
 from onnxpost.cli.output import say, say_fields, say_json
 from onnxpost.errors import shape_text
-from onnxpost.spec.flags import spelled_value
+from onnxpost.spec.options import spelled_value
 from onnxpost.spec.split import NOT_FOR_SPLIT, quantisation_inputs
 
 if TYPE_CHECKING:

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnxpost.spec.flags import as_flags as as_flags
-from onnxpost.spec.flags import spelled_value
-from onnxpost.spec.options import OPPOSITES, TUNABLE_INPUTS, Options, flag_of
+from onnxpost.spec.options import OPPOSITES, TUNABLE_INPUTS, Options, flag_of, spelled_value
 from onnxpost.spec.schema import given
 from onnxpost.utils.text import counted
 

@@ -13,7 +13,7 @@ from onnxpost.cli.describe import option_fields
 from onnxpost.cli.flags import AsJson, flag, output_flag, switch, with_flags
 from onnxpost.cli.output import say, say_fields, say_json, say_table
 from onnxpost.errors import OnnxpostError
-from onnxpost.spec.flags import as_flags
+from onnxpost.spec.options import as_flags
 from onnxpost.spec.schema import split_list
 
 _RATES = ("precision", "recall", "F1")

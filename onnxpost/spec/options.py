@@ -10,7 +10,7 @@ from onnxpost.spec.conflicts import conflicts
 from onnxpost.spec.layouts import LAYOUTS, Layout, LayoutName
 from onnxpost.spec.nms_kinds import NMS_KINDS, NmsKind, NmsName
 from onnxpost.spec.pixels import Camera, PixelFormat, YuvStandard
-from onnxpost.spec.schema import Schema, split_list
+from onnxpost.spec.schema import Schema, given, split_list
 
 MOST_DETECTIONS = 100_000
 MOST_CANDIDATES = 10_000_000
@@ -258,18 +258,18 @@ class Options(Schema, use_attribute_docstrings=True):
 def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
     """The choices, with a `mean`, `std` or `fill` for pixels from 0 to 1 restated for 0 to 255."""
     stated = {name: choices[name] for name in ("mean", "std", "fill") if name in choices}
-    given = Options.parse(stated)
-    largest_mean, largest_std = max(map(abs, given.mean)), max(given.std)
+    typed = Options.parse(stated)
+    largest_mean, largest_std = max(map(abs, typed.mean)), max(typed.std)
     if largest_std < _LEAST_STD:
-        divisors = ",".join(f"{1 / factor:.4g}" for factor in given.std)
+        divisors = ",".join(f"{1 / factor:.4g}" for factor in typed.std)
         raise OnnxpostError(f"--std divides, and yours looks like a factor: give --std {divisors}")
-    if min(given.std) < _LEAST_STD or max(largest_mean, largest_std) > _LARGEST_LEVEL:
+    if min(typed.std) < _LEAST_STD or max(largest_mean, largest_std) > _LARGEST_LEVEL:
         raise OnnxpostError(
             f"--mean and --std are pixel values: give at most {_LARGEST_LEVEL:,}, and a --std of "
             f"at least {_LEAST_STD}"
         )
     if largest_std < 1 < largest_mean:
-        divisors = ",".join(f"{255 * value:.5g}" for value in given.std)
+        divisors = ",".join(f"{255 * value:.5g}" for value in typed.std)
         raise OnnxpostError(
             f"--mean is for pixels from 0 to 255, and --std for 0 to 1: give --std {divisors}"
         )
@@ -277,10 +277,10 @@ def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
     fractions = {
         "mean": small_mean,
         "std": largest_std < 1 or (small_mean and largest_std == 1),
-        "fill": isinstance(given.fill, tuple) and 0 < max(given.fill) < 1,
+        "fill": isinstance(typed.fill, tuple) and 0 < max(typed.fill) < 1,
     }
     return dict(choices) | {
-        name: [round(255 * value, 6) for value in getattr(given, name)]
+        name: [round(255 * value, 6) for value in getattr(typed, name)]
         for name, is_fraction in fractions.items()
         if is_fraction
     }
@@ -289,6 +289,28 @@ def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
 def flag_of(name: str) -> str:
     """An option as the command line spells it."""
     return f"--{name.replace('_', '-')}"
+
+
+def as_flags(choices: Mapping[str, Any]) -> list[str]:
+    """The words that make these choices on the command line."""
+    words = []
+    for name, value in given(choices).items():
+        if value is True:
+            words.append(flag_of(name))
+        elif value is not False:
+            words += [flag_of(name), spelled_value(value)]
+        elif name in OPPOSITES:
+            words.append(OPPOSITES[name])
+    return words
+
+
+def spelled_value(value: Any, separator: str = ",") -> str:
+    """A number, a list such as `1,2`, or pairs such as `0=0.5,2=0.3`."""
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return separator.join(spelled_value(each, "=") for each in value)
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 # The flags that turn a switch off.

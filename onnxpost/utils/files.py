@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from pathlib import Path
@@ -66,10 +66,6 @@ def check_destinations(paths: Iterable[PathLike | None], *inputs: object) -> Non
     refuse_inputs(wanted, *inputs)
     if len({path.resolve() for path in wanted}) < len(wanted):
         raise OnnxpostError(f"{wanted[0]} is named for two files: give each its own name")
-
-
-def check_destination(path: PathLike, inputs: Sequence[PathLike] = ()) -> None:
-    check_destinations([path], inputs)
 
 
 def refuse_inputs(paths: Iterable[Path], *inputs: object) -> None:

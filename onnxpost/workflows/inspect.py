@@ -21,7 +21,7 @@ from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe, find_recipe
-from onnxpost.utils.files import PathLike, check_destination, files_among, replacing
+from onnxpost.utils.files import PathLike, check_destinations, replacing
 from onnxpost.workflows.prepare import Images, attach_command, gather_evidence, head_to_check
 
 
@@ -67,8 +67,7 @@ def inspect(
     >>> onnxpost.inspect("detector.onnx").recipe.options.nms
     'hard'
     """
-    if save_head is not None:
-        check_destination(save_head, files_of(model) + files_among(head, names, expect, labels))
+    check_destinations([save_head], files_of(model), head, names, images, expect, labels)
     loaded = load_model(model)
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]

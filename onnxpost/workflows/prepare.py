@@ -35,9 +35,8 @@ from onnxpost.rewrite.splicing.classes import (
 from onnxpost.rewrite.splicing.frames import canvas_input
 from onnxpost.rewrite.splicing.recipe import write_recipe
 from onnxpost.rewrite.splicing.upgrade import upgrade
-from onnxpost.spec.flags import as_flags
 from onnxpost.spec.names import Names, load_names
-from onnxpost.spec.options import Options, in_pixel_units
+from onnxpost.spec.options import Options, as_flags, in_pixel_units
 from onnxpost.spec.recipe import Recipe, find_recipe
 from onnxpost.utils.files import PathLike
 from onnxpost.utils.images import ImageSource

@@ -19,8 +19,7 @@ from onnxpost.rewrite.splicing.cut import decoding_of, with_cut
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.rewrite.splicing.recipe import refuse_unmappable
-from onnxpost.spec.flags import as_flags
-from onnxpost.spec.options import Options, flag_of
+from onnxpost.spec.options import Options, as_flags, flag_of
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.split import NOT_FOR_SPLIT, Cut, InputType, Split
 from onnxpost.utils.files import PathLike
