@@ -62,7 +62,7 @@ def usual(out: Path) -> Iterator[tuple[str, list[object]]]:
     yield "`run` on 1 photo", ["run", out, photos()[0]]
     yield "`run` on 206 photos", ["run", out, coco / "images"]
     yield "`eval` on 206 photos", ["eval", v8, *labelled]
-    yield "`tune` on 206 photos", ["tune", v8, *labelled]
+    yield "`tune` on 206 photos", ["tune", v8, "--goal", "ap", *labelled]
 
 
 def shapes(out: Path) -> Iterator[tuple[str, list[object]]]:

@@ -25,7 +25,7 @@ def time() -> None:
     searches = []
     contenders = {
         "eval": lambda job: onnxpost.evaluate(*job),
-        "tune": lambda job: searches.append(onnxpost.tune(*job)),
+        "tune": lambda job: searches.append(onnxpost.tune(*job, goal="ap")),
     }
     evaluate, tune = (float(each[0]) / 1000 for each in in_turns(contenders, [job], 1).values())
     row = [evaluate, len(searches[0].trials), tune, tune / evaluate]
@@ -50,7 +50,7 @@ def repeated(source: Path, coco: dict, folder: Path, count: int) -> tuple[Path, 
 def cost(function: str, model: Path, data: tuple[Path, Path], options: dict) -> list[float]:
     """The seconds and the peak megabytes of one call."""
     call, start = getattr(onnxpost, function), perf_counter()
-    call(model, *data, **options)
+    call(model, *data, **options, **{"goal": "ap"} if function == "tune" else {})
     unit = 1 if sys.platform == "darwin" else 1024
     return [perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6]
 
