@@ -208,15 +208,13 @@ def _against_facts(reading: Reading) -> Iterator[Objection]:
         yield Objection(f"it has no {min(traits.marks)} node", DOUBT)
     if head.has("label") and not (last & {"TopK", "ArgMax"} or reading.rows == _END_TO_END_ROWS):
         yield Objection("nothing shows that it picks a label for each row", DOUBT)
-    stated, rotates = _TASKS.get(facts.task or ""), {"Cos", "Sin"} <= last
+    stated = _TASKS.get(facts.task or "")
     has_more = facts.task == "detect" and (head.has("angle") or head.has("coefficients"))
     if has_more or (stated and not head.has(stated)):
         cost = FATAL if stated == "angle" and head.coded else SEVERE
         yield Objection(f"the metadata has the task {facts.task}", cost)
-    elif not stated and head.has("angle") and not rotates:
+    elif not stated and head.has("angle") and not {"Cos", "Sin"} <= last:
         yield Objection("its boxes are not rotated", DOUBT)
-    elif not facts.task and rotates and head.priors and not (head.has("angle") or head.coded):
-        yield Objection("its boxes are rotated")
     first_level = next(head.by_level(reading.outputs))
     for output in reading.unread if head.coded else ():
         if any(_unlike(output, *read) <= {"C"} for read in first_level):

@@ -1,7 +1,5 @@
 """Deciding each part: by a margin over its best rival, by what else is known, or not at all."""
 
-from operator import eq
-
 import numpy as np
 
 from onnxpost.heads.pool import Hypothesis, Pool
@@ -9,15 +7,13 @@ from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading, is_yolo_coding
 from onnxpost.heads.search import HeadSearch
 from onnxpost.heads.solving import fired
-from onnxpost.heads.tuning import CONFIDENT, GOOD, MARGIN, SEVERE, TWIN_SCORE
+from onnxpost.heads.tuning import CONFIDENT, GOOD, SEVERE, TWIN_SCORE
 from onnxpost.heads.verdict import Basis, roles
 from onnxpost.reference.geometry import iou
 from onnxpost.utils.text import counted
 
 GIVE_EVIDENCE = "--expect with what your own code detects in a few --images (docs/heads.md)"
-_SAVE_HEAD = (
-    "`onnxpost inspect MODEL --save-head head.toml` writes the best reading, for you to correct"
-)
+_SAVE_HEAD = "`onnxpost inspect MODEL --save-head head.toml` writes the best reading to correct"
 
 
 def evidence_of(pool: Pool) -> str:
@@ -26,9 +22,8 @@ def evidence_of(pool: Pool) -> str:
     if pool.has_known_boxes:
         kind = "detections expected" if pool.has_expected else "labels"
         return f"the {kind} in {counted(count, 'photo')}"
-    if len(first.objects):
-        return "drawn objects"
-    return f"{counted(count // 2, 'photo')}, moved, scaled and mirrored"
+    photos = f"{counted(count // 2, 'photo')}, moved, scaled and mirrored"
+    return "drawn objects" if len(first.objects) else photos
 
 
 def measured(pool: Pool, hypothesis: Hypothesis) -> str:
@@ -140,9 +135,9 @@ def _missing_sizes(pool: Pool, best: Hypothesis) -> str | None:
     if not reading.family:
         return f"{text} Or {_SAVE_HEAD}"
     template = [f'extends = "{head.extends or reading.nearest.name}"']
-    # The maps of both codings look alike, and anchors mean nothing without their coding.
-    if head.box.startswith("yolo"):
+    if head.box.startswith("yolo") and len(head.priors.levels) == 3:
         text += " For the stock ones, use --head yolov5-stock (also YOLOv7-tiny's) or yolov7-stock."
+    if head.box.startswith("yolo"):  # their maps look alike, and anchors need the right one
         codings = "yolov5 for YOLOv5 and v7; yolov3 for Darknet (YOLOv3, v4)"
         template.append(f'box = "{head.box}"  # {codings}')
     levels = [f"  [{', '.join(['[W, H]'] * len(sizes))}]," for _, sizes in head.priors.levels]
@@ -164,18 +159,16 @@ def decide_preparation(
         return best._replace(preparation=nearest), bases, doubts
     few, where = Pool(pool.experiment, pool.pictures[: search.few]), evidence_of(pool)
     for part, basis in assumed.bases.items():
-        # Only a rival that a few photos do not rule out is run on all.
+        # A rival is run on all photos if it is more usual, or if a few do not rule it out.
         leader, others = few.vary(best.reading, best.preparation), search.rivals(pool, best, part)
-        close = [each for each in others if not few.beats(leader, few.vary(best.reading, each))]
-        field = [best, *(pool.vary(best.reading, each) for each in close)]
+        odder = [p for p in others if assumed.shares(p) <= assumed.shares(best.preparation)]
+        beaten = [each for each in odder if few.beats(leader, few.vary(best.reading, each))]
+        field = [best, *(pool.vary(best.reading, each) for each in others if each not in beaten)]
         field.sort(key=lambda each: -each.found.gains.mean())
         standing = [each for each in field if not pool.beats(field[0], each)]
         # What was assumed stays, as far as nothing beats it.
         likely = standing[:1] if basis.kind == "guess" else standing
-        best = max(likely, key=lambda each: sum(map(eq, each.preparation, assumed.preparation)))
-        alike = next(h for h in standing if h.preparation.agrees_with(best.preparation, part))
-        if pool.has_expected and alike.found.gains.mean() > MARGIN * best.found.gains.mean():
-            best = alike  # a detail, such as the rounding, may show in one photo alone
+        best = max(likely, key=lambda each: assumed.shares(each.preparation))
         is_usual = best.preparation.agrees_with(assumed.preparation, part) and basis.kind != "guess"
         ties = [h for h in standing if not h.preparation.agrees_with(best.preparation, part)]
         if basis.kind == "given":

@@ -109,7 +109,7 @@ class Experiment:
 
     def _measure(self, reading: Reading, how: Preparation, pictures: Pictures) -> Measurement:
         try:
-            return measure(self.top_rows(reading, how, pictures), pictures)
+            return measure(self.top_rows(reading, how, pictures), pictures) if pictures else NOTHING
         except RunFailure:
             if how.size == self.size and how.fit != "tight":
                 raise

@@ -46,7 +46,7 @@ _YOLOV5_FACE = with_priors(_YOLOV5_RAW, sizes=parts.YOLO_ANCHORS["face"]) | _LOG
 _YOLOV5_FACE |= keypoint_coding("cell", "prior")
 _DARKNET = _defaults(0.25, 0.45, _image("stretch", 0, 255))
 _YOLOV2 = with_priors(parts.YOLOV3, sizes=parts.YOLO_ANCHORS["yolov2-voc"])
-_YOLOV2 |= {"activation": "softmax"} | _defaults(0.3, 0.45, _image("stretch", 0, 255))
+_YOLOV2 |= _SOFTMAX | _defaults(0.3, 0.45, _image("stretch", 0, 255))
 _FASTESTV2 = with_priors(parts.YOLOV5, sizes=parts.YOLO_ANCHORS["fastestv2"])
 _FASTESTV2 |= {"shared_classes": True} | _defaults(0.3, 0.4, _BGR_0_TO_1)
 _FASTESTDET = parts.FASTESTDET | {"powers": (0.6, 0.4)}

@@ -36,6 +36,7 @@ class Measurement:
     is_confirmed: bool = False  # the agreement is high, and rests on enough boxes
     likelihood: float = EXACT**2  # what it adds to a score; the same for all that show nothing
     keypoint_error: float = 0  # between views, as a fraction of the box
+    is_exact: bool = False  # nothing but rounding sets it apart from the expected detections
 
 
 NOTHING = Measurement(np.zeros(1))
@@ -62,7 +63,7 @@ def _on_expected(found: TopRows, pictures: Pictures) -> Measurement:
     for at, picture in enumerate(pictures):
         assert picture.known is not None and picture.known.scores is not None
         own, expected = found.pictures == at, picture.known.scores[: len(picture.objects)]
-        table = iou_to_a_pixel(picture.objects, found.boxes[own], picture.pixel)
+        table = iou_to_a_pixel(picture.objects, found.boxes[own])
         gaps = abs(found.class_scores[own] - expected[:, None, None]).min(2)
         # An anchor with the same box and a higher score would have been reported in its place.
         highest = ((iou(picture.objects, picture.objects) > _SAME_OBJECT) * expected).max(1)
@@ -70,7 +71,8 @@ def _on_expected(found: TopRows, pictures: Pictures) -> Measurement:
         closeness.append((table * (1 - np.maximum(gaps, excess[:, None]))).max(1, initial=0))
     errors = 1 - np.concatenate(closeness)
     gains, agreement = EXACT / (EXACT + errors), 1 - errors.mean()
-    return Measurement(gains, agreement, len(errors), agreement >= FLOOR, gains.mean())
+    is_confirmed, is_exact = agreement >= FLOOR, agreement > 1 - EXACT
+    return Measurement(gains, agreement, len(errors), is_confirmed, gains.mean(), 0, is_exact)
 
 
 def _on_labels(found: TopRows, pictures: Pictures) -> Measurement:
@@ -160,6 +162,6 @@ def _keypoint_error(boxes: Array, points: Array, partners: Array) -> float:
     return float(np.median(np.where(near & apart, np.median(distances, 1) / sides, 1)))
 
 
-def iou_to_a_pixel(a: Array, b: Array, pixel: float = 1) -> Array:
+def iou_to_a_pixel(a: Array, b: Array) -> Array:
     """IoU [n, m], but 1 within a pixel: owners often cut boxes to whole pixels, small ones too."""
-    return np.where(abs(a[:, None] - b).max(2, initial=0) <= pixel, 1, iou(a, b))
+    return np.where(abs(a[:, None] - b).max(2, initial=0) <= 1, 1, iou(a, b))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise, product
 from typing import Any
 
+from onnxpost.spec.head import Head
+
 Part = dict[str, Any]
 Sizes = list[list[tuple[float, float]]]
 _EITHER = (False, True)
@@ -224,3 +226,13 @@ KEYPOINT_CODINGS = [
     keypoint_coding("cell", "step", 2, -0.5),  # YOLOv7
     keypoint_coding("box", "box"),  # CenterFace
 ]
+
+
+def variations(head: Head) -> list[Part]:
+    """Other formulas for the score, and GFL's first cell centres, which count pixels from 0."""
+    found: list[Part] = [{"square_root": root, "powers": (1, 1)} for root in (False, True)]
+    if head.box == "distances" and (priors := head.priors) and not priors.sizes:
+        strides, sizes = zip(*priors.levels, strict=True)
+        offsets = [[(0.5 - 0.5 / stride,) * 2] * priors.per_cell for stride in strides]
+        found.append({"priors": priors.replace(sizes=sizes, offsets=offsets)})
+    return found

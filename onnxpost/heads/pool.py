@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxpost.heads import parts
 from onnxpost.heads.enumeration import with_stock_sizes
 from onnxpost.heads.experiment import Experiment
-from onnxpost.heads.measurement import NOTHING, Measurement, TopRows
-from onnxpost.heads.parts import KEYPOINT_CODINGS
+from onnxpost.heads.measurement import Measurement, TopRows
 from onnxpost.heads.pictures import Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.solving import with_fitted_sizes
-from onnxpost.heads.tuning import CLOSE, DISCOUNT, ENOUGH, EXACT, FLOOR, GOOD, MARGIN, NEAR, SIGMAS
+from onnxpost.heads.tuning import CLOSE, DISCOUNT, ENOUGH, FLOOR, GOOD, MARGIN, NEAR, SIGMAS
 
 
 class Hypothesis(NamedTuple):
@@ -25,11 +25,6 @@ class Hypothesis(NamedTuple):
     @property
     def score(self) -> float:
         return float(self.found.likelihood * DISCOUNT**self.reading.cost)
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether nothing but rounding sets it apart from the known boxes."""
-        return self.found.agreement > 1 - EXACT
 
     @property
     def finds_nonsense(self) -> bool:
@@ -61,11 +56,11 @@ class Pool:
         return sorted(dict.fromkeys(self.members), key=lambda each: -each.score)
 
     def beats(self, a: Hypothesis, b: Hypothesis) -> bool:
-        """By a margin. Between two preparations, that must also be more than the noise."""
+        """By a margin and, between two preparations, beyond noise. An exact match has none."""
         if a.preparation == b.preparation:
             return a.score > MARGIN * b.score
         ours, theirs = np.broadcast_arrays(a.found.gains, b.found.gains)
-        noise = np.std(ours - theirs) / max(len(ours) - 1, 1) ** 0.5
+        noise = 0 if a.found.is_exact else np.std(ours - theirs) / max(len(ours) - 1, 1) ** 0.5
         margin = MARGIN if self.has_known_boxes else 1 / FLOOR
         ahead = ours.mean() > max(margin * theirs.mean(), theirs.mean() + SIGMAS * noise)
         return bool(ahead and a.found.is_confirmed)
@@ -83,10 +78,12 @@ class Pool:
         return self.experiment.top_rows(reading, preparation, self.pictures)
 
     def put(self, reading: Reading, preparation: Preparation) -> Hypothesis:
-        measure, pictures = self.experiment.measure, self.pictures
-        found = measure(reading, preparation, pictures) if pictures else NOTHING
+        found = self.experiment.measure(reading, preparation, self.pictures)
         self.members.append(Hypothesis(reading, preparation, found))
         return self.members[-1]
+
+    def agreement(self, reading: Reading, preparation: Preparation) -> float:
+        return self.put(reading, preparation).found.agreement
 
     def vary(self, reading: Reading, preparation: Preparation) -> Hypothesis:
         """`put`, for a reading whose sizes may have been fitted under another preparation."""
@@ -115,11 +112,11 @@ class Pool:
         self.add_details(added)
 
     def add_details(self, hypotheses: Iterable[Hypothesis]) -> None:
-        """Other codings of the keypoints, or other formulas for the score, for the best few."""
+        """Other codings of the keypoints, or what owners vary in a decoding, for the best few."""
         for each in sorted(hypotheses, key=lambda h: -h.score)[:ENOUGH]:
-            details = KEYPOINT_CODINGS if each.found.keypoint_error > NEAR / 2 else []
-            if self.has_expected and not each.is_exact:
-                details = [{"square_root": root, "powers": (1, 1)} for root in (False, True)]
+            details = parts.KEYPOINT_CODINGS if each.found.keypoint_error > NEAR / 2 else []
+            if self.has_expected and not each.found.is_exact:
+                details = parts.variations(each.reading.head)
             for keys in [] if each.reading.fixed else details:
                 self.put(each.reading.changed(**keys), each.preparation)
 

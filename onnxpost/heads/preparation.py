@@ -95,8 +95,9 @@ class Preparation(NamedTuple):
 
 
 _RGB = [(0, 255), (IMAGENET_MEAN, IMAGENET_STD), (127.5, 127.5)]
-SCALINGS = [Preparation.of({"mean": mean, "std": std}) for mean, std in _RGB]
-SCALINGS += [Preparation.of({"channels": "bgr", "mean": m, "std": 1}) for m in (0, CAFFE_MEAN)]
+_USUAL = [Preparation.of({"mean": mean, "std": std}) for mean, std in _RGB]
+_USUAL += [Preparation.of({"channels": "bgr", "mean": m, "std": 1}) for m in (0, CAFFE_MEAN)]
+SCALINGS = [*_USUAL, Preparation.of({"mean": 128})]  # only photos can show the last
 
 
 def _alike(a: Array, b: Array) -> bool:
@@ -110,6 +111,10 @@ class Assumption(NamedTuple):
     bases: dict[str, Basis]
     rivals: list[Preparation]  # the other pixels that it may as well take
     given: dict[str, Any]  # the options that the user chose, and which no evidence changes
+
+    def shares(self, other: Preparation) -> int:
+        """The number of options in which the other is as was assumed."""
+        return sum(a == b for a, b in zip(self.preparation, other, strict=True))
 
 
 def assume(reading: Reading, probe: Probe, given: Part, stated: dict[str, Part]) -> Assumption:
@@ -167,8 +172,8 @@ def assume(reading: Reading, probe: Probe, given: Part, stated: dict[str, Part])
 
 def _allowed_scalings(own: Preparation, facts: Facts) -> tuple[list[Preparation], str]:
     """Those that the first nodes and the first weights allow, and what states them, if any does."""
-    scalings, (gain, bias) = [own, *own.rescaled(SCALINGS)], facts.input_scaling
-    usual = [each.range for each in SCALINGS]
+    scalings, (gain, bias) = [own, *own.rescaled(_USUAL)], facts.input_scaling
+    usual = [each.range for each in _USUAL]
     completed = [p for p in scalings if any(_alike(p.range * gain + bias, each) for each in usual)]
     if completed and max(abs(gain - 1), abs(bias)) > NEAR:
         return completed, "since the graph scales its input itself"
@@ -197,8 +202,7 @@ def options_beside(model: object) -> dict[str, Any]:
 
 def _hugging_face_options(config: dict[str, Any]) -> dict[str, Any]:
     unit = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-    keys = ("image_mean", "image_std")
-    scaling = [config[key] for key in keys] if config.get("do_normalize") else (0, 1)
+    scaling = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
     mean, std = (np.round(np.multiply(each, unit), 3).tolist() for each in scaling)
     options, size = {"channels": "rgb", "mean": mean, "std": std}, config.get("size") or {}
     if interpolation := _PILLOW_FILTERS.get(config.get("resample", 0)):

@@ -35,8 +35,9 @@ from onnxpost.utils.images import ImageSource
 from onnxpost.utils.text import counted
 
 _CHECK_THE_FILE = (
-    "Check that the file has corners in the pixels of these photos. For a decoding of your own, "
-    "give a head file (docs/head-files.md)"
+    "Check that the file has corners in the pixels of these photos, that your code scales them to "
+    "one size, and that its NMS does not average boxes. For a decoding of your own, give a head "
+    "file (docs/head-files.md)"
 )
 
 
@@ -65,7 +66,7 @@ def recognise(
     facts, evidence = Facts(probe, ordered), evidence or Evidence()
     given = {**in_pixel_units(wanted.defaults if wanted else {}), **(choices or {})}
     known = evidence.expected.photos if evidence.expected else evidence.labelled
-    photos = known_pictures(known, probe.image.size) if probe.image else ()
+    photos = known_pictures(known)
     if probe.image and facts.is_network and not photos and evidence.images is not None:
         photos = photo_pictures(evidence.images, probe.image.size)
     old = (wanted and wanted.stated) or {}

@@ -20,7 +20,7 @@ from onnxpost.spec.vocabularies import COCO_80, COCO_91
 from onnxpost.utils.text import counted
 
 _TWENTIETHS = [step / 20 for step in range(1, 20)]  # the thresholds that people choose
-_SUPPRESSION = {"nms", "iou", "agnostic", "multi_label", "score", "classes", "top_k", "top_k_per"}
+_SUPPRESSION = {"nms", "iou", "agnostic", "multi_label", "score", "top_k", "top_k_per", "max_det"}
 _FOUND = ("boxes", "scores", "labels")
 _Names = Mapping[int, str]
 # The boxes and the class scores that suppression chooses from, and where the photo lies.
@@ -79,7 +79,7 @@ def reproduce(
     """How well each photo's boxes and class scores give the expected detections, and the options
     that they need for that. An option keeps its `usual` value unless the detections show another.
     """
-    start = Options.parse({key: usual[key] for key in {*_SUPPRESSION, "max_det"} & usual.keys()})
+    start = Options.parse({key: usual[key] for key in _SUPPRESSION & usual.keys()})
 
     def found(changes: Mapping[str, Any]) -> Iterator[KnownBoxes]:
         for photo, (*tables, placement) in zip(expected.photos, candidates, strict=True):
@@ -104,7 +104,9 @@ def reproduce(
     # The suppression is judged at the lowest score, and the score threshold under that suppression.
     lowest = float(_scores(expected.photos).min())
     ious = [{"nms": "hard", "iou": iou} for iou in _TWENTIETHS[1:-1]]
-    changes = improved({"score": max(lowest - EXACT**2, 0)}, ious)
+    # The user's classes may be the owner's, or a narrower choice.
+    changes = improved({"score": max(lowest - EXACT**2, 0)}, [{"classes": usual.get("classes")}])
+    changes = improved(changes, ious)
     for switch in ("agnostic", "multi_label"):
         if (other := improved(changes, [{switch: not getattr(start, switch)}])) is not changes:
             changes = improved(other, ious)
@@ -113,8 +115,8 @@ def reproduce(
     changes = improved(changes, [{"score": round(each, 4)} for each in cuts])
     most = max(len(each.boxes) for each in expected.photos)
     changes |= {"max_det": most} if most > start.max_det else {}
-    ours = [*found(changes)]
-    return compare(expected, ours, head, names, changes.get("score", start.score)), changes
+    result = compare(expected, [*found(changes)], head, names, changes.get("score", start.score))
+    return result, {key: changes[key] for key in changes if key != "classes"}
 
 
 def compare(
@@ -139,7 +141,8 @@ def compare(
     notes += [note] * bool(note and twins)
     gaps = np.ptp(matched, axis=1) if twins else np.zeros(1)
     if len(twins) < MOST * len(theirs) or np.median(gaps) > EXACT:
-        notes += _differences(pairs, [p for p in close if label_of.get(p.ours) != p.theirs])
+        mislabelled = [pair for pair in close if label_of.get(pair.ours) != pair.theirs]
+        notes += _differences(pairs, mislabelled) if pairs else ["it finds nothing near them"]
     if twins and lowest > threshold + TWIN_SCORE:
         notes.append(f"they do not show the score threshold, since none is below {lowest:.2f}")
     if expected.left_out:
@@ -189,9 +192,6 @@ def _numberings(
 
 def _differences(pairs: Sequence[_Pair], mislabelled: Sequence[_Pair]) -> Iterator[str]:
     """How the model's detections typically differ from the expected ones."""
-    if not pairs:
-        yield "it finds nothing near them"
-        return
     boxes = np.array([pair.boxes for pair in pairs])
     sides = (boxes[..., 2:] - boxes[..., :2]).clip(1)
     scale = np.median(sides[:, 1] / sides[:, 0], 0)

@@ -16,7 +16,7 @@ from onnxpost.heads.pool import Hypothesis, Pool
 from onnxpost.heads.preparation import SCALINGS, Preparation, assume
 from onnxpost.heads.readings import DOUBT, Reading
 from onnxpost.heads.solving import solve_scaling
-from onnxpost.heads.tuning import FEW, FEW_PICTURES, FINALISTS, NEAR, ROUNDS
+from onnxpost.heads.tuning import EXACT, FEW, FEW_PICTURES, FINALISTS, FLOOR, NEAR, ROUNDS
 from onnxpost.model.probe import Probe
 from onnxpost.spec.options import Interpolation
 from onnxpost.utils.progress import tracked
@@ -138,7 +138,7 @@ class HeadSearch:
             best_of = {each.reading.score_key: each.reading for each in ranking[::-1]}
             keys = [*dict.fromkeys(each.reading.score_key for each in ranking)][:FEW]
             for other in tracked(others, "Trying preparations"):
-                for key in [] if pool.best.is_exact else keys:
+                for key in [] if pool.best.found.is_exact else keys:
                     pool.vary(best_of[key], other)
 
         for _ in range(ROUNDS):
@@ -166,17 +166,19 @@ class HeadSearch:
             if part == "pixels" and (assumed.rivals or not own.agrees_with(usual, part)):
                 changes = [each.part(part) for each in (*assumed.rivals, own.swapped())]
         elif part == "pixels":
-            swapped = own.swapped()
-            changes = [] if image.grey else [swapped.part(part), {"channels": swapped.channels}]
-            if not (image.scaling or best.is_exact):
+            swapped = own.swapped()  # owners often reverse the channels or their means alone
+            orders = [swapped, own._replace(channels=swapped.channels)]
+            changes = [p.part(part) for p in (*orders, orders[1].swapped()) if not image.grey]
+            if not (image.scaling or best.found.is_exact):
                 changes += [each.part(part) for each in own.rescaled(SCALINGS)]
         elif part == "fit":
             fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
             changes = [{"fit": fit, "stride": None} for fit in fits]
             changes += _FILTERS + _PADDINGS * (own.fit != "stretch") if pool.has_expected else []
-        elif is_doubtful and not (image.fixed_size or best.is_exact):
-            whole = tuple(side + -side % 32 for side in pool.pictures[0].pixels.shape[:2])
-            changes = [{"size": size} for size in (*_SIZES, whole) if max(size) <= _LARGEST_SIDE]
+        elif is_doubtful and not (image.fixed_size or best.found.is_exact):
+            shapes = {each.pixels.shape[:2] for each in self.photos}  # one may be fed as it is
+            whole = [tuple(n + -n % 32 for n in shape) for shape in shapes if len(shapes) == 1]
+            changes = [{"size": size} for size in (*_SIZES, *whole) if max(size) <= _LARGEST_SIDE]
         others = [usual, *(own._replace(**keys) for keys in changes)]
         return [each for each in dict.fromkeys(others) if each != own]
 
@@ -189,13 +191,12 @@ class HeadSearch:
             own = pool.put(best.reading, self.assume(best.reading).preparation)
             if own.found.is_confirmed or not best.found.is_confirmed:
                 preparation = own.preparation
-        elif pool.has_expected and best.found.is_confirmed and not pool.settles(best):
+        elif pool.has_expected and best.found.agreement > 1 - FLOOR and not pool.settles(best):
             # Six free numbers fit some noise too, so the other photos must bear them out.
-            tried = partial(pool.put, best.reading)
-            solved = solve_scaling(preparation, lambda each: tried(each).found.agreement)
             judge = Pool(self.experiment, self.photos[self.few :] or self.photos)
-            if judge.beats(judge.put(best.reading, solved), judge.put(best.reading, preparation)):
-                preparation = solved
+            solved = solve_scaling(preparation, partial(pool.agreement, best.reading))
+            before, after = (judge.agreement(best.reading, each) for each in (preparation, solved))
+            preparation = solved if after > before + EXACT / 2 else preparation
         for reading in [*finalists][:FINALISTS]:
             final.vary(reading, preparation)
         if not self.known:

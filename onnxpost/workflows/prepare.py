@@ -95,14 +95,14 @@ def prepare(
         raise OnnxpostError(_NOT_STANDALONE)
     names = restored.names if names is None else names
     known_names = class_names(restored.model) if names is None else load_names(names)
-    Options.parse(in_pixel_units(with_class_numbers(choices, known_names)))
+    numbered = Options.parse(in_pixel_units(with_class_numbers(choices, known_names)))
 
     restored = replace(restored, model=with_prompts(restored.model, len(known_names) or None))
     # The user's flags rule, then a head file, the expected detections and the old post-processing.
     stated = {key: value for key, value in head_defaults.items() if key in restored.defaults}
     restored, flags = replace(restored, defaults=restored.options(stated)), stated | choices
     given, earlier = choices, find_recipe(model)
-    general = without_class_options(restored.options(choices))
+    general = without_class_options(restored.options(choices)) | {"classes": numbered.classes}
     wanted = head_to_check(restored, head, earlier)
     exported = examine(restored.model, wanted, restored.outputs, evidence=evidence, choices=general)
     found = exported.recognition

@@ -47,6 +47,7 @@ def of_no_family():
     [
         ({}, {"fit": "letterbox", "channels": "rgb", "score": 0.25, "iou": 0.7, "size": None}),
         ({"fit": "corner", "bgr": True}, {"fit": "corner", "channels": "bgr"}),
+        ({"mean": 128}, {"mean": (128,) * 3, "std": (255,) * 3}),
         ({"side": 256, "fit": "stretch"}, {"size": (256, 256), "fit": "stretch"}),
         ({"score": 0.5, "iou": 0.3, "agnostic": True}, {"iou": 0.3, "agnostic": True}),
     ],
@@ -69,6 +70,27 @@ def test_the_owners_filter_rounding_and_fill_are_found(tmp_path):
     options = read_recipe(model := onnxpost.attach(SHAPES, expect=path, verify=False)).options
     assert (options.interpolation, options.rounding) == ("pillow-bilinear", "down")
     assert options.fill_colour[0] == 0 and testing.assert_reproduces(model, path).score_error < 0.02
+
+
+def test_cell_centres_that_count_pixels_from_0_are_found(zoo, tmp_path):
+    path, photos = (
+        zoo / "models" / "nanodet_m.onnx",
+        sorted((zoo / "coco" / "images").iterdir())[:3],
+    )
+    sizes, offsets = ([[[f(s)] * 2] for s in (8, 16, 32)] for f in (int, lambda s: (s - 1) / 2 / s))
+    head = {"extends": "nanodet", "priors": {"sizes": sizes, "offsets": offsets}}
+    reports = onnxpost.run(onnxpost.attach(path, head=head, verify=False), photos)
+    (tmp_path / "e.json").write_text(json.dumps({"images": [vars(each) for each in reports]}))
+    found = onnxpost.inspect(path, expect=tmp_path / "e.json")
+    assert found.fitted_head.priors.offsets[0] == ((3.5 / 8, 3.5 / 8),)
+
+
+@pytest.mark.parametrize("owners", [{0}, {0, 1, 2}], ids=["the owner's", "narrower"])
+def test_chosen_classes_do_not_spoil_the_comparison(owners, tmp_path):
+    header, *rows = (path := expected(tmp_path)).read_text().splitlines()
+    path.write_text("\n".join([header, *(row for row in rows if int(row[-1]) in owners)]))
+    model = onnxpost.attach(SHAPES, expect=path, classes="circle", verify=False)
+    assert read_recipe(model).options.classes == (0,)
 
 
 def test_photos_beyond_the_limit_are_said_to_go_unused(tmp_path):
