@@ -55,14 +55,16 @@ def attach(
 
     An option that you leave out gets the value that suits the detector. The values are printed.
     """
+    from onnxpost.check.verification.timing import time_models
     from onnxpost.model.interface import unknown_inputs
     from onnxpost.workflows.attach import attach_and_report
 
     result = attach_and_report(model, output, **keywords)
     recipe, fusion, int8 = result.recipe, result.fusion, result.quantisation
-    confirmation = result.prepared.exported.recognition.confirmation
-    rewritten = fusion or int8 or result.prepared.detector is not result.prepared.exported
-    timing = result.time() if rewritten and result.verification is not None else None
+    exported, detector, timing = result.prepared.exported, result.prepared.detector, None
+    confirmation = exported.recognition.confirmation
+    if result.verification is not None and (fusion or int8 or detector is not exported):
+        timing = time_models(exported.probe, detector.probe, result.model, recipe)
     fields = [
         ("Model", result.prepared.restored.notes),
         ("Head", describe_head(recipe.head.name, recipe.head.known_classes)),
@@ -70,7 +72,7 @@ def attach(
         *confirmation.fields(),
         *option_fields(recipe.options),
         unused_field(keywords, recipe.options),
-        ("You feed", unknown_inputs(result.prepared.detector.model)),
+        ("You feed", unknown_inputs(detector.model)),
         ("Renamed", [f"{old} to {new}" for old, new in recipe.renamed.items()]),
         ("Int8", list(int8.lines()) if int8 else []),
         ("Fused", [fusion] if fusion else []),

@@ -9,7 +9,6 @@ import onnx
 from onnxpost.check.verification import verify_model
 from onnxpost.check.verification.checks.swap import check_swap
 from onnxpost.check.verification.report import Verification
-from onnxpost.check.verification.timing import Timing, time_models
 from onnxpost.errors import OnnxpostError, VerificationError
 from onnxpost.heads import HeadSource
 from onnxpost.model.load import ModelSource, files_of, load_model
@@ -68,11 +67,6 @@ class Attachment:
     fusion: Fusion | None
     prepared: Prepared = field(repr=False)
     quantisation: Quantisation | None
-
-    def time(self) -> Timing:
-        """How long the export took alone, and how long the spliced model takes."""
-        exported, detector = self.prepared.exported, self.prepared.detector
-        return time_models(exported.probe, detector.probe, self.model, self.recipe)
 
 
 def attach(

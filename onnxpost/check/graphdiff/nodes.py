@@ -47,7 +47,7 @@ class Node:
     # `arrange` fills in the rest. A wire and a reader each come with the number of the operand.
     wires: Sequence[tuple[int, Wire]] = ()
     readers: list[tuple[Node, int]] = field(default_factory=list)
-    members: Sequence[Node] = ()  # the nodes of its own bodies
+    members: list[Node] = field(default_factory=list)  # the nodes of its own bodies
 
     def literals(self) -> Iterator[Literal]:
         yield from self.attributes.values()

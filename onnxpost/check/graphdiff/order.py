@@ -27,16 +27,13 @@ def arrange(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _link(nodes: Sequence[Node]) -> None:
-    members: dict[Node, list[Node]] = {}
     for node in nodes:
-        node.readers.clear()
+        node.readers, node.members = [], []
     for node in nodes:
         for port, wire in node.wires:
             wire.source.readers.append((node, port))
         if node.owner:
-            members.setdefault(node.owner, []).append(node)
-    for owner, own in members.items():
-        owner.members = own
+            node.owner.members.append(node)
 
 
 def _needs(node: Node) -> list[Node]:
