@@ -53,7 +53,8 @@ def chain(
         outputs: The backbone's tensors, level by level: feature map, objectness, deltas.
         images: The photos, or their folders, that `expect` is about.
         expect: A file of what your own code detects in them. The result must detect the same.
-        keywords: The rest are those of `attach`. An option that is left out gets the style's value.
+        keywords: `names`, `verify`, `options` and the fields of `Options`, as for `attach`. An
+            option that is left out, or None, gets the style's value.
 
     Raises OnnxpostError for bad input, and VerificationError if the result differs from the
     reference. Nothing is written then.
