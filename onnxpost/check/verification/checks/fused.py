@@ -28,6 +28,7 @@ from onnxpost.model.structure import (
     downstream,
     extract,
     part_after,
+    reads,
     set_outputs,
     upstream,
 )
@@ -35,7 +36,7 @@ from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode import as_table, decode
 from onnxpost.reference.suppression import shorter_sides
 from onnxpost.rewrite.fusing.table import ANCHORS, FEW, ROWS
-from onnxpost.spec.options import LONGEST_SIDE, TUNABLE_INPUTS
+from onnxpost.spec.options import FRAME_INPUT, LONGEST_SIDE, TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe
 
 _CANDIDATES = (20, 150)  # how many anchors the lowered thresholds let pass
@@ -91,9 +92,12 @@ def _after_backbone(driver: Driver) -> tuple[onnx.ModelProto, list[Run]]:
     """
     graph, runs = driver.model.graph, list[Run]()
     tagged = [name for names in (driver.recipe.tags or {}).values() for name in names]
-    fixed = downstream(graph, driver.renamed(driver.original.samples[0].feeds))
+    fixed = downstream(graph, fed := driver.renamed(driver.original.samples[0].feeds))
+    # A borrowed run has another frame, so what also follows from that is not fixed either.
+    framing = downstream(graph, [FRAME_INPUT]) - fixed
+    mixed = {name for node in graph.node if framing & {*reads(node)} for name in node.output}
+    fixed -= downstream(graph, [*tagged, *TUNABLE_INPUTS.values(), *(mixed & fixed) - fed.keys()])
     fixed -= {value.name for value in graph.input}
-    fixed -= downstream(graph, [*tagged, *TUNABLE_INPUTS.values()])
     cuts = sorted(fixed & upstream(graph, [value.name for value in graph.output], fixed))
     backbone, seen = Session(extract(driver.model, cuts)), Tensors()
     for run in driver.generated:
