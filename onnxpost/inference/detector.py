@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 
 from onnxpost.errors import INCOMPLETE, IncompleteWarning, OnnxpostError
-from onnxpost.inference.framing import Framing
 from onnxpost.inference.layouts import to_padded
-from onnxpost.inference.preparer import Preparer
+from onnxpost.inference.preparer import Framing, Preparer
 from onnxpost.inference.result import Result
 from onnxpost.model.interface import USUAL_SIZE, class_names, image_input, threshold_feeds
 from onnxpost.model.load import ModelSource
@@ -104,9 +103,7 @@ class Detector:
     def infer(self, feeds: Tensors, batch: int = 1) -> Tensors:
         """The model's outputs for the feeds of so many images, in the padded layout."""
         outputs = self._session(feeds | self._thresholds)
-        others = {
-            name: outputs[name] for name in (COMPLETE_OUTPUT, *self._added) if name in outputs
-        }
+        others = {name: outputs[name] for name in outputs.keys() & {COMPLETE_OUTPUT, *self._added}}
         size = self._image.size_in(feeds) if self._image else USUAL_SIZE
         return others | to_padded(outputs, self.recipe, self.prepare.fixed_batch or batch, size)
 
@@ -120,9 +117,7 @@ class Detector:
         added = {name: padded.pop(name) for name in self._added}
         images = padded["count"].shape
         added = {name: x[0] if x.shape[:1] == images else x for name, x in added.items()}
-        return {
-            index: batch[index][1].result(padded, row, added) for row, index in enumerate(batch)
-        }
+        return {at: batch[at][1].result(padded, row, added) for row, at in enumerate(batch)}
 
 
 def _runnable_recipe(model: onnx.ModelProto) -> Recipe:

@@ -1,6 +1,5 @@
 """Reading a model's outputs, whatever their layout, as the padded layout."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -8,8 +7,8 @@ from numpy.typing import NDArray
 
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.runtime import Tensors
-from onnxpost.spec.head import Column
-from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, OLD_CONTENTS, Content, LayoutName
+from onnxpost.spec.head import Column, Head
+from onnxpost.spec.layouts import EFFICIENT_NAMES, EXTRAS, OLD_CONTENTS, Content
 from onnxpost.spec.recipe import Recipe
 
 
@@ -20,19 +19,24 @@ def to_padded(
 
     The ultralytics and original layouts give `coefficients` and `prototypes` in place of masks.
     """
-    if recipe.options.layout == "original":
-        return _from_original(outputs, recipe, batch, size)
-    return _READERS[recipe.options.layout](outputs, recipe, batch)
+    extras = {name: outputs[name] for name in EXTRAS if name in outputs}
+    match recipe.options.layout:
+        case "padded":
+            return outputs
+        case "efficientnms":
+            renamed = {ours: outputs[theirs] for ours, theirs in EFFICIENT_NAMES.items()}
+            return renamed | {"count": renamed["count"].squeeze(1)} | extras
+        case "ultralytics":
+            return _from_ultralytics(outputs, recipe.head)
+        case "flat":
+            return _from_flat(outputs["output"], extras, batch, recipe.options.max_det)
+        case "original":
+            return _from_original(outputs, recipe, batch, size)
 
 
-def _from_efficientnms(outputs: Tensors, recipe: Recipe, batch: int) -> Tensors:
-    renamed = {ours: outputs[theirs] for ours, theirs in EFFICIENT_NAMES.items()}
-    return renamed | {"count": renamed["count"].squeeze(1)} | _extras(outputs)
-
-
-def _from_ultralytics(outputs: Tensors, recipe: Recipe, batch: int) -> Tensors:
+def _from_ultralytics(outputs: Tensors, head: Head) -> Tensors:
     rows = outputs["output0"]
-    head, scores, rest = recipe.head, rows[..., 4], rows[..., 6:]
+    scores, rest = rows[..., 4], rows[..., 6:]
     found = {
         "boxes": rows[..., :4],
         "scores": scores,
@@ -51,18 +55,13 @@ def _from_ultralytics(outputs: Tensors, recipe: Recipe, batch: int) -> Tensors:
     return found
 
 
-def _from_flat(outputs: Tensors, recipe: Recipe, batch: int) -> Tensors:
-    table, most = outputs["output"], recipe.options.max_det
-    images = table[:, 0].astype(int)
+def _from_flat(table: NDArray[Any], extras: Tensors, batch: int, most: int) -> Tensors:
+    images, labels = table[:, 0].astype(int), table[:, 5].astype(np.int32)
     counts = np.bincount(images, minlength=batch)
     rows = np.arange(len(table)) - np.searchsorted(images, images)
-    columns = {
-        "boxes": table[:, 1:5],
-        "scores": table[:, 6],
-        "labels": table[:, 5].astype(np.int32),
-    }
+    columns = {"boxes": table[:, 1:5], "scores": table[:, 6], "labels": labels}
     found = {"count": counts.astype(np.int32)}
-    for name, values in (columns | _extras(outputs)).items():
+    for name, values in (columns | extras).items():
         shape = (batch, counts.max() if name == "masks" else most, *values.shape[1:])
         found[name] = np.full(shape, -1 if name == "labels" else 0, values.dtype)
         found[name][images, rows] = values
@@ -117,15 +116,3 @@ def _old_columns(outputs: Tensors, recipe: Recipe, batch: int) -> dict[Content, 
     for content, (images, values) in lists.items():
         columns[content][images, np.arange(len(images)) - np.searchsorted(images, images)] = values
     return columns
-
-
-def _extras(outputs: Tensors) -> Tensors:
-    return {name: outputs[name] for name in EXTRAS if name in outputs}
-
-
-_READERS: dict[LayoutName, Callable[[Tensors, Recipe, int], Tensors]] = {
-    "padded": lambda outputs, *_: outputs,
-    "ultralytics": _from_ultralytics,
-    "efficientnms": _from_efficientnms,
-    "flat": _from_flat,
-}

@@ -52,17 +52,12 @@ class Result:
         Each has `label`, `name` (from `names`, or None), `score` and `box`. Where the model gives
         them, it also has `keypoints`, `angle`, and `mask` as COCO's uncompressed RLE.
         """
-        numbers = {
-            "score": self.scores,
-            "box": self.boxes,
-            "keypoints": self.keypoints,
-            "angle": self.angles,
-        }
         labels = self.labels.tolist()
         columns = {"label": labels, "name": [(names or {}).get(label) for label in labels]}
-        columns |= {
-            k: v.astype(float).round(6).tolist() for k, v in numbers.items() if v is not None
-        }
+        numbers = self.scores, self.boxes, self.keypoints, self.angles
+        for key, values in zip(("score", "box", "keypoints", "angle"), numbers, strict=True):
+            if values is not None:
+                columns[key] = values.astype(float).round(6).tolist()
         if self.masks is not None:
             columns["mask"] = [run_lengths(mask) for mask in self.masks]
         return [{key: column[row] for key, column in columns.items()} for row in range(len(self))]

@@ -160,10 +160,9 @@ def image_input(model: onnx.ModelProto, size: tuple[int, int] | None = None) -> 
             continue
         channels_last = shape[-3] not in (1, 3)
         sides = shape[-3:-1] if channels_last else shape[-2:]
-        height, width = (
-            side if isinstance(side, int) else usual
-            for side, usual in zip(sides, size or _usual_size(model), strict=True)
-        )
+        stated = [min(side, LONGEST_SIDE) for side in metadata_pair(model, "imgsz") or USUAL_SIZE]
+        pairs = zip(sides, size or stated, strict=True)
+        height, width = (side if isinstance(side, int) else usual for side, usual in pairs)
         masks = {extra.name for extra in extras.values() if extra.role == "mask"}
         sums = [node.input[0] for node in model.graph.node if masks and node.op_type == "CumSum"]
         counts_mask = bool(sums and masks & upstream(model.graph, sums))
@@ -219,16 +218,12 @@ def _extra_input(graph: onnx.GraphProto, value: onnx.ValueInfoProto) -> ExtraInp
     role = next((role for role, names in _ROLES.items() if re.fullmatch(names, name.lower())), None)
     if role is None or len(shape) not in ((3, 4) if role == "mask" else (1, 2)):
         return None
-    if role == "width_height" and _is_taken_apart(graph, name):
-        role = "height_width"
-    return ExtraInput(name, dtype_of(value), shape, role)
-
-
-def _is_taken_apart(graph: onnx.GraphProto, name: str) -> bool:
-    """RT-DETR multiplies its boxes by (width, height) as it is. DETR splits (height, width)."""
+    # RT-DETR multiplies its boxes by (width, height) as it is. DETR splits (height, width).
     names = {name} | {n.output[0] for n in graph.node if n.op_type == "Cast" and name in n.input}
     splitters = (node for node in graph.node if node.op_type in ("Split", "Gather", "Slice"))
-    return any(node.input[0] in names for node in splitters)
+    if role == "width_height" and any(node.input[0] in names for node in splitters):
+        role = "height_width"
+    return ExtraInput(name, dtype_of(value), shape, role)
 
 
 def class_names(model: onnx.ModelProto) -> dict[int, str]:
@@ -261,8 +256,3 @@ def threshold_feeds(options: Options) -> dict[str, NDArray[Any]]:
     """What sets a tunable model's thresholds to those of `options`."""
     thresholds = options.thresholds.items()
     return {TUNABLE_INPUTS[name]: np.array(value, np.float32) for name, value in thresholds}
-
-
-def _usual_size(model: onnx.ModelProto) -> tuple[int, int]:
-    height, width = metadata_pair(model, "imgsz") or USUAL_SIZE
-    return min(height, LONGEST_SIDE), min(width, LONGEST_SIDE)

@@ -49,13 +49,8 @@ def files_of(source: ModelSource) -> list[Path]:
     if isinstance(source, onnx.ModelProto):
         return []
     path = Path(source)
-    locations = {
-        entry.value
-        for tensor in stored_tensors(parse_model(path))
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    return [path, *(path.parent / location for location in locations)]
+    entries = (entry for each in stored_tensors(parse_model(path)) for entry in each.external_data)
+    return [path, *{path.parent / entry.value for entry in entries if entry.key == "location"}]
 
 
 def parse_model(path: Path) -> onnx.ModelProto:

@@ -1,33 +1,33 @@
 """Running a model on made-up inputs, to see the tensors that it really gives."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx import numpy_helper
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.declarations import (
-    contradicts_outputs,
-    likely_sizes,
-    with_image_shape,
-    without_inner_shapes,
-    without_stale_shapes,
-)
 from onnxpost.model.feeds import made_up_feeds
-from onnxpost.model.interface import ImageInput, image_input
-from onnxpost.model.prune import freeze
+from onnxpost.model.interface import USUAL_SIZE, ImageInput, image_input
+from onnxpost.model.prune import freeze, without_inner_shapes, without_stale_shapes
 from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Tensors
-from onnxpost.model.structure import opset_of
+from onnxpost.model.structure import agree, declared_shape, opset_of, stored_tensors
 from onnxpost.model.tensors import Watcher
 
 _STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
 _PLACEHOLDER_SIDE = 64  # nothing is detected in less, so a model that runs at more was meant to
 _OLDEST_KEPT_OPSET = 11
+_USUAL_SIDES = (320, 416, 512, 256, 128, 192, 224, 300, 352, 384, 448, 480, 560, 608, 800, 1024)
+_LEVEL_STRIDES = (8, 16, 32)
+_LONGEST_LIKELY_SIDE = 2048
+_MOST_GUESSES = 12
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Probe:
                     break
         if image := self.image:
             self._fix_false_axes(image)
-        if contradicts_outputs(self.model, self.samples[0].tensors):
+        declared = {value.name: declared_shape(value) for value in self.model.graph.output}
+        if not all(agree(declared.get(n, ()), t.shape) for n, t in self.samples[0].tensors.items()):
             self.model = without_inner_shapes(self.model)
 
     def _fix_false_axes(self, image: ImageInput) -> None:
@@ -94,7 +95,7 @@ class Probe:
             raise OnnxpostError(f"{failure}\nExport it with the input shape it needs") from None
         self.model = with_image_shape(model, None, ("height", "width"))
         self._run = Watcher(self.model, self.names)
-        size = next(filter(self.runs_at, [self._size or image.size, *likely_sizes(model)]), None)
+        size = next(filter(self.runs_at, [self._size or image.size, *_likely_sizes(model)]), None)
         height, width = image.size
         if size is None:
             raise OnnxpostError(
@@ -146,3 +147,45 @@ class Probe:
         """None for each axis that changed with the input."""
         axes = zip(*(sample.tensors[name].shape for sample in self.samples), strict=False)
         return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in axes)
+
+
+def with_image_shape(
+    model: onnx.ModelProto, batch: int | str | None, size: tuple[int | str, int | str] | None
+) -> onnx.ModelProto:
+    """A copy whose image input has these lengths, or dynamic axes with these names.
+
+    None leaves the batch or the size as it is.
+    """
+    model, image = without_inner_shapes(model), image_input(model)
+    assert image is not None
+    lengths = dict(zip("BHW", (batch, *(size or ())), strict=False))
+    (value,) = (value for value in model.graph.input if value.name == image.name)
+    for dim, axis in image.axes.items():
+        if length := lengths.get(dim):
+            field = "dim_value" if isinstance(length, int) else "dim_param"
+            setattr(value.type.tensor_type.shape.dim[axis], field, length)
+    return model
+
+
+def _likely_sizes(model: onnx.ModelProto) -> list[tuple[int, int]]:
+    """The sizes that a model may have been exported for, the likeliest first.
+
+    Exports keep the sides of their feature maps in the targets of Reshape and Resize and in the
+    shapes of their grids. The right size explains such a map at several strides.
+    """
+    shapes = [declared_shape(value) for value in (*model.graph.value_info, *model.graph.output)]
+    for tensor in stored_tensors(model):
+        if tensor.data_type == tensor.INT64 and list(tensor.dims) in ([2], [4], [5]):
+            shapes.append(tuple(numpy_helper.to_array(tensor).tolist()))
+        elif 1 in tensor.dims[:1]:
+            shapes.append(tuple(tensor.dims))
+    maps = {
+        (height, width)
+        for shape in shapes
+        for height, width in pairwise(shape)
+        if isinstance(height, int) and isinstance(width, int) and min(height, width) > 3
+    }
+    votes = Counter((h * stride, w * stride) for h, w in sorted(maps) for stride in _LEVEL_STRIDES)
+    guesses = [size for size, _ in votes.most_common() if max(size) <= _LONGEST_LIKELY_SIDE]
+    squares = [(side, side) for side in _USUAL_SIDES]
+    return list(dict.fromkeys([USUAL_SIZE, *guesses[:_MOST_GUESSES], *squares]))

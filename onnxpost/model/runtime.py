@@ -128,10 +128,8 @@ def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
             f"give a provider's options as in qnn:soc_model=57, not as {text!r:.60}"
         )
     options = {key: value for key, _, value in pairs} | dict(options)
-    short, known = (
-        name.lower().removesuffix("executionprovider"),
-        onnxruntime.get_available_providers(),
-    )
+    short = name.lower().removesuffix("executionprovider")
+    known = onnxruntime.get_available_providers()
     full = {each.lower(): each for each in known}.get(f"{short}executionprovider") or _plugin(short)
     if full is None:
         raise OnnxpostError(
@@ -163,10 +161,8 @@ def _as_arguments(chosen: dict[str, dict[str, Any]], options: SessionOptions) ->
         # It runs on the NPU unless told otherwise. Without one, it emulates a Snapdragon 8 Gen 3.
         npus = [each for each in devices if each.device.type.name == "NPU"]
         backend = {} if "backend_path" in settings else {"backend_type": "htp"}
-        devices, settings = (
-            npus or devices,
-            backend | ({} if npus else {"soc_model": 57}) | settings,
-        )
+        settings = backend | ({} if npus else {"soc_model": 57}) | settings
+        devices = npus or devices
     options.add_provider_for_devices(devices[:1], {key: str(v) for key, v in settings.items()})
     return None
 

@@ -11,8 +11,6 @@ from onnx import helper, inliner
 
 from onnxpost.errors import OnnxpostError
 
-Body = onnx.GraphProto | onnx.FunctionProto
-
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Before it, every weight is listed as an input, and none can be fed.
 FIRST_IR_WITH_OPTIONAL_INPUTS = 4
@@ -78,7 +76,7 @@ def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Those of the main graph, of local functions, and of the subgraphs of both."""
-    bodies: list[Body] = [model.graph, *model.functions]
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     for node in (node for body in bodies for node in body.node):
         yield node
         for graph in subgraphs(node):
@@ -105,6 +103,12 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str | None, ...]:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in dims
     )
+
+
+def agree(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether two shapes have equal lengths wherever both state one."""
+    pairs = zip(first, second, strict=False)
+    return all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
 
 
 def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -178,10 +182,11 @@ def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
             names[:] = [new_names.get(name, name) for name in names]
 
 
-def set_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> None:
-    """Make these tensors the only outputs. Their types are left for the runtime to find."""
+def set_outputs(graph: onnx.GraphProto, outputs: Iterable[str | onnx.ValueInfoProto]) -> None:
+    """Make these the only outputs. The type of a bare name is left for the runtime to find."""
+    values = [helper.make_empty_tensor_value_info(v) if isinstance(v, str) else v for v in outputs]
     del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    graph.output.extend(values)
 
 
 def extract(

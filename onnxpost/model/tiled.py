@@ -4,7 +4,7 @@ import onnx
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.prune import keep
-from onnxpost.model.structure import copy_of, rename
+from onnxpost.model.structure import FIRST_IR_WITH_OPTIONAL_INPUTS, copy_of, rename
 from onnxpost.spec.options import FRAME_INPUT, TUNABLE_INPUTS
 from onnxpost.spec.recipe import find_recipe
 from onnxpost.spec.tiles import RAW_SCORES
@@ -26,12 +26,15 @@ def tile_loop(model: onnx.ModelProto) -> onnx.NodeProto:
     raise OnnxpostError("this model has lost its loop over tiles: give it as onnxpost wrote it")
 
 
-def move_into_loop(per_tile: onnx.ModelProto, model: onnx.ModelProto) -> None:
-    """Put `per_tile` in the Loop of `model`, in place of the nodes that stand for its outputs.
+def in_loop(per_tile: onnx.ModelProto, outer: onnx.GraphProto) -> onnx.ModelProto:
+    """`per_tile` in the Loop of `outer`, in place of the nodes that stand for its outputs.
 
     The weights go with it: onnxruntime optimises only those that belong to the Loop's own body.
     """
-    source, loop = copy_of(per_tile).graph, tile_loop(model)
+    model, source = copy_of(per_tile), copy_of(per_tile).graph
+    model.graph.CopyFrom(outer)
+    model.graph.name, loop = source.name, tile_loop(model)
+    model.ir_version = max(model.ir_version, FIRST_IR_WITH_OPTIONAL_INPUTS)
     body, thresholds = loop.attribute[0].g, set(TUNABLE_INPUTS.values())
     outputs = [value.name for value in source.output]
     rename(source, {name: inner_name(name) for name in (FRAME_INPUT, *outputs)})
@@ -42,6 +45,7 @@ def move_into_loop(per_tile: onnx.ModelProto, model: onnx.ModelProto) -> None:
         getattr(body, field).extend(getattr(source, field))
     known = {each.name for each in (*source.initializer, *model.graph.input)}
     model.graph.input.extend(value for value in source.input[1:] if value.name not in known)
+    return model
 
 
 def per_tile_model(model: onnx.ModelProto) -> onnx.ModelProto:

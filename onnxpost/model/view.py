@@ -103,6 +103,16 @@ class GraphView:
     def constant(self, values: NDArray[Any]) -> str:
         return self.add("Constant", value=numpy_helper.from_array(values))
 
+    def store(self, values: NDArray[Any]) -> str:
+        """Add an initializer. onnxruntime's quantiser takes no other constants."""
+        name = self.new_name("weights")
+        self._stored[name] = numpy_helper.from_array(values, name)
+        self.graph.initializer.append(self._stored[name])
+        return name
+
+    def weights(self, name: str) -> NDArray[Any]:
+        return numpy_helper.to_array(self._stored[name])
+
     def append(self, node: onnx.NodeProto) -> list[str]:
         """Add a copy of a node, and return the new names of its outputs."""
         twin = onnx.NodeProto()

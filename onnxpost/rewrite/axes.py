@@ -8,14 +8,14 @@ a width. For example, the 8,400 anchors of YOLOv8 are one factor that concatenat
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import overload
+from typing import Any
 
-from onnxpost.graphs import ops
-from onnxpost.graphs.core.value import Size, quotient
+from onnxpost.graphs import Value, ops
+from onnxpost.graphs.core.value import S, Size, quotient
 
 # The lengths that Sides follow, such as "B", "H" and "W": ints, or Values for a dynamic model.
 Dims = Mapping[str, Size]
@@ -50,6 +50,7 @@ class AtMost:
 
 Factor = int | Side | Concatenated | AtMost
 Axis = tuple[Factor, ...]
+Part = tuple[Any, list[Axis]]  # of an array or a Value, with its axes
 BATCH = Side("B")
 
 
@@ -62,30 +63,69 @@ def multiple(axis: Axis) -> int:
     return math.prod(factor for factor in axis if isinstance(factor, int))
 
 
-@overload
-def length(axis: Axis, dims: Mapping[str, int]) -> int: ...
-@overload
-def length(axis: Axis, dims: Dims) -> Size: ...
-def length(axis: Axis, dims: Dims) -> Size:
+def length(axis: Axis, dims: Mapping[str, S]) -> S:
     """The length of an axis for an input with these `dims`."""
-    product: Size = 1
+    product: Any = 1
     for factor in axis:
         match factor:
             case Side(dim, stride, offset):
-                product = product * _divided(dims[dim] + offset, stride)
+                product = product * quotient(dims[dim] + offset, stride)
             case Concatenated(axes):
                 product = product * sum(length(each, dims) for each in axes)
             case AtMost(k, source):
                 product = product * ops.least(length(source, dims), k)
             case int():
                 product = product * factor
-    return _divided(product, math.prod(f.parts for f in axis if isinstance(f, Side)))
+    return quotient(product, math.prod(f.parts for f in axis if isinstance(f, Side)))
 
 
 def spans(axes: Sequence[Axis], dims: Dims) -> list[slice]:
     """Where each of these axes lies once they are concatenated."""
     bounds = accumulate((length(axis, dims) for axis in axes), initial=0)
     return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def levels_along(at: int, tensor: Any, axes: Sequence[Axis], dims: Dims) -> Iterator[Part]:
+    """If this axis concatenates levels, the part that each one has in an array or a Value."""
+    match axes[at]:
+        case (Concatenated(levels),):
+            for level, span in zip(levels, spans(levels, dims), strict=True):
+                yield tensor[(*[slice(None)] * at, span)], [*axes[:at], level, *axes[at + 1 :]]
+
+
+def unfolded(tensor: Any, axes: Sequence[Axis], dims: Dims) -> list[tuple[Any, Axis]]:
+    """Each level's part of an array or a Value, with an axis for each factor; and those factors."""
+    apart = [(factor,) for axis in axes for factor in axis]
+    tensor = tensor.reshape([length(axis, dims) for axis in apart])
+    for at, (factor,) in enumerate(apart):
+        if isinstance(factor, Concatenated):
+            levels = levels_along(at, tensor, apart, dims)
+            return [each for level in levels for each in unfolded(*level, dims)]
+    return [(tensor, sum(apart, ()))]
+
+
+def with_batch_axis(value: Value, axes: Sequence[Axis], dims: Dims) -> tuple[Value, list[Axis]]:
+    """`value` with the images, which lie somewhere in its `axes`, on a new first axis.
+
+    Exports for one image often drop the batch axis, so a batch would be mixed into another axis.
+    """
+    result: list[Axis] = [(BATCH,), *map(_without_batch, axes)]
+    for at, axis in enumerate(axes):
+        match axis:
+            case (Concatenated(levels),) if all(BATCH in level for level in levels):
+                each = levels_along(at, value, axes, dims)
+                parts = [with_batch_axis(*level, dims)[0] for level in each]
+                result[at + 1] = (Concatenated(tuple(map(_without_batch, levels))),)
+                return ops.concat(parts, at + 1), result
+    if (factors := sum(axes, ())).count(BATCH) != 1:
+        raise CannotRewrite("it mixes the images of a batch")
+    before = length(factors[: factors.index(BATCH)], dims)
+    images_first = value.reshape(before, dims["B"], -1).transpose(1, 0, 2)
+    return images_first.reshape(*(length(axis, dims) for axis in result)), result
+
+
+def _without_batch(axis: Axis) -> Axis:
+    return tuple(factor for factor in axis if factor != BATCH)
 
 
 def rescaled(axis: Axis, scale: Fraction, result: int, exported: Mapping[str, int]) -> Axis:
@@ -162,7 +202,3 @@ def _exact(factors: Sequence[Factor], exported: Mapping[str, int]) -> Fraction:
     """`length` without rounding: a part of a side need not be whole until it is multiplied."""
     parts = math.prod(factor.parts for factor in factors if isinstance(factor, Side))
     return Fraction(length((*factors, parts), exported), parts)
-
-
-def _divided(size: Size, divisor: int) -> Size:
-    return size if divisor == 1 else quotient(size, divisor)

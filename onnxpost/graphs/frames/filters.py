@@ -68,9 +68,8 @@ def _band(graph: Graph, kind: _Filter, frame: Size, length: Size) -> tuple[Value
     outputs = ops.arange(graph, quotient(length + _BLOCK - 1, _BLOCK) * _BLOCK).reshape(-1, _BLOCK)
     centres = (2 * ops.minimum(outputs, length - 1) + 1) * frame
     span = quotient((_BLOCK - 1) * frame + kind.radius * unit, length) + 2
-    pixels = (centres[:, :1] - kind.radius * unit + length) // (2 * length) + ops.arange(
-        graph, span
-    )
+    firsts = (centres[:, :1] - kind.radius * unit + length) // (2 * length)
+    pixels = firsts + ops.arange(graph, span)
     offsets = abs(((2 * pixels + 1) * length)[:, None] - centres[..., None])
     sides = graph.pack([frame, length, unit]).astype(np.float32)
     weights = kind.weight(offsets.astype(np.float32) / sides[2], sides[0] / sides[1])

@@ -28,8 +28,7 @@ class Samples:
     first_row: Size
     size: tuple[Size, Size]  # in samples
     order: list[int]
-    has_other_rows: bool
-    has_padding: bool
+    camera: Camera
 
     @property
     def step(self) -> int:
@@ -39,9 +38,9 @@ class Samples:
     def rows(self, ys: Indices | None = None) -> Value:
         """[B, n, bytes in a row]: the rows of samples `ys`, or all of them."""
         rows = self.data if ys is None else self.data[:, ys + self.first_row]
-        if ys is None and self.has_other_rows:
+        if ys is None and self.camera.is_stacked:
             rows = rows[:, self.first_row : self.first_row + self.size[0]]
-        return rows[..., : self.size[1] * self.step] if self.has_padding else rows
+        return rows[..., : self.size[1] * self.step] if self.camera.pitch else rows
 
     def whole(self) -> Value:
         """[B, C, *size]."""
@@ -73,9 +72,8 @@ class Frames:
         height = quotient(rows, 3) * 2 if camera.is_stacked else rows
         if camera.is_yuv and camera.size is None:
             # A graph cannot raise an error of its own, but a runtime names the node that failed.
-            data = data.reshape(
-                data.size(0), *camera.shape(height, quotient(width, 2) * 2, quotient)
-            )
+            batch, even = data.size(0), quotient(width, 2) * 2
+            data = data.reshape(batch, *camera.shape(height, even, quotient))
             data.named(f"{camera.pixels}_needs_an_even_{'height_and_' * (last.down > 1)}width")
         height, width = camera.size or (height, width)
         self.size: tuple[Size, Size] = height, width  # as they come, before they are turned
@@ -84,17 +82,12 @@ class Frames:
 
         def samples(plane: Plane) -> Samples:
             shorter = len(first.sample) * plane.across // len(plane.sample)  # than the first's rows
-            return Samples(
-                plane,
-                data.reshape(0, -1, quotient(pitch, shorter))
-                if shorter > 1
-                else data.reshape(0, 0, -1),
-                quotient(height * (plane.start * shorter), 4) if plane.start else 0,
-                (quotient(height, plane.down), quotient(width, plane.across)),
-                [plane.sample.index(letter) for letter in wanted if letter in plane.sample],
-                camera.is_stacked,
-                camera.pitch is not None,
-            )
+            lines = (0, -1, quotient(pitch, shorter)) if shorter > 1 else (0, 0, -1)
+            rows = data.reshape(*lines)
+            start = quotient(height * (plane.start * shorter), 4) if plane.start else 0
+            size = quotient(height, plane.down), quotient(width, plane.across)
+            order = [plane.sample.index(letter) for letter in wanted if letter in plane.sample]
+            return Samples(plane, rows, start, size, order, camera)
 
         self.planes = [*map(samples, camera.planes)]
 
@@ -121,9 +114,8 @@ class Frames:
         if planes.dtype == np.uint8 and graph.opset >= 13:  # fewer passes, and the result in bytes
             levels = graph.constant([1, 1, 1]), graph.constant(black, np.uint8)
             mixed = matrix @ graph.op("DequantizeLinear", flat, *levels, axis=1)
-            colours = graph.op(
-                "QuantizeLinear", mixed, graph.constant(1), graph.constant(0, np.uint8)
-            )
+            unscaled = graph.constant(1), graph.constant(0, np.uint8)
+            colours = graph.op("QuantizeLinear", mixed, *unscaled)
         else:
             colours = ops.clip(matrix @ flat.astype(np.float32) - (matrix @ black)[:, None], 0, 255)
         return colours.reshape(0, 3, planes.size(2), planes.size(3))
@@ -136,15 +128,10 @@ class Frames:
             height, width = width, height
         parts = []
         for each in self.planes if self.camera.is_stacked else self.planes[:1]:
-            corners = [
-                self.graph.pack(
-                    [
-                        quotient(y, each.plane.down) + each.first_row,
-                        quotient(x, each.plane.across) * each.step,
-                    ]
-                )
-                for y, x in ((top, left), (bottom, right))
-            ]
+            corners, (_, down, across, _) = [], each.plane
+            for y, x in ((top, left), (bottom, right)):
+                place = quotient(y, down) + each.first_row, quotient(x, across) * each.step
+                corners.append(self.graph.pack(place))
             # One Slice, where indexing would copy whole rows first.
             inputs = each.data, *corners, self.graph.pack([1, 2])
             window = self.graph.op("Slice", *inputs, shape=(each.data.shape[0], None, None))

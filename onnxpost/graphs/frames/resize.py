@@ -180,9 +180,8 @@ def _blend_blocks(samples: Samples, size: tuple[Size, Size]) -> Value:
     weights = (across[..., None] * channels).reshape(-1, period * planes).astype(np.int8)
     blocks = samples.rows(rows.pixels.reshape(-1)).reshape(0, -1, span * samples.step)
     pairs = graph.op("MatMulInteger", blocks, graph.constant(weights, np.int8)).astype(np.float32)
-    blended = (rows.weights / (columns.shares[0, 0, 0] + columns.shares[0, 0, 1])) @ pairs.reshape(
-        0, -1, 2, length * planes
-    )
+    down = rows.weights / (columns.shares[0, 0, 0] + columns.shares[0, 0, 1])
+    blended = down @ pairs.reshape(0, -1, 2, length * planes)
     return blended.reshape(0, 0, length, planes).transpose(0, 3, 1, 2)
 
 

@@ -8,16 +8,9 @@ from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.detections import Detections, pad, suppress
 from onnxpost.graphs.geometry import Sides, extents, overlap, sides, with_angles
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
+from onnxpost.spec import tiles as tiling
 from onnxpost.spec.conventions import FARTHEST
 from onnxpost.spec.options import Options
-from onnxpost.spec.tiles import (
-    EDGE_MARGIN,
-    PART_COVER,
-    PART_SCORE,
-    SAME_OBJECT_IOU,
-    large_side,
-    tile_step,
-)
 
 # Times these, every coordinate of a box grows outwards, so that Min intersects and Max unites.
 _OUTWARDS = [-1, -1, 1, 1]
@@ -29,12 +22,11 @@ def tile_windows(graph: Graph, size: tuple[Size, Size], options: Options) -> Val
     The last tile of a row or a column is moved back to end at the frame's edge.
     """
     assert options.tile is not None
-    step, starts = tile_step(options), []
+    step, starts = tiling.tile_step(options), []
     for length in size:
         last = ops.maximum(graph.pack([length]) - options.tile, 0)
-        starts.append(
-            ops.minimum(ops.arange(graph, quotient(last + step - 1, step) + 1) * step, last)
-        )
+        regular = ops.arange(graph, quotient(last + step - 1, step) + 1) * step
+        starts.append(ops.minimum(regular, last))
     ys, xs = starts
     corners = (ys[:, None, None] * [0, 1, 0, 1] + xs[:, None] * [1, 0, 1, 0]).reshape(-1, 4)
     whole = graph.pack([0, 0, size[1], size[0]])[None]
@@ -59,9 +51,8 @@ def merge_tiles(windows: Value, found: Detections, params: NmsParams, classes: i
     boxes = with_angles(rows.pop("boxes") + ops.concat([origins] * 2, 1), rows)
     boxes, scores = _join_fragments(boxes, rows.pop("scores"), labels, tiles, windows, params)
     numbers = ops.arange(graph, scores.size())
-    kept = suppress(
-        Candidates(boxes, numbers * classes + labels, scores, classes).where(scores > 0), params
-    )
+    candidates = Candidates(boxes, numbers * classes + labels, scores, classes)
+    kept = suppress(candidates.where(scores > 0), params)
     if (keypoints := rows.get("keypoints")) is not None:
         shift = ops.pad(origins, [0, 0], [0, keypoints.size(2) - 2])
         rows["keypoints"] = (keypoints + shift[:, None]).shaped(*keypoints.shape)
@@ -77,29 +68,31 @@ def _join_fragments(
 
     Of the fragments of one object, the best may stay, and grows to cover the others.
     """
-    graph, margin = boxes.graph, EDGE_MARGIN * (params.options.tile or 0)
+    graph, margin = boxes.graph, tiling.EDGE_MARGIN * (params.options.tile or 0)
     hulls, limits = _upright_hulls(boxes) * _OUTWARDS, windows * _OUTWARDS
-    is_cut = _any((hulls > limits[tiles] - margin) & (limits < limits[:1])[tiles])
+    is_cut = ops.any((hulls > limits[tiles] - margin) & (limits < limits[:1])[tiles], -1)
     hulls = ops.minimum(hulls, limits[tiles])
-    longest = ops.reduce_max(windows[:1], 1) * large_side(params.options)
-    is_large = _any(hulls[:, 2:] + hulls[:, :2] > longest)
+    longest = ops.reduce_max(windows[:1], 1) * tiling.large_side(params.options)
+    is_large = ops.any(hulls[:, 2:] + hulls[:, :2] > longest, -1)
     # Larger for a better box, and equal for no two, so that Max also finds the best fragment.
     best_first = ops.stable_top_k(scores, scores.size())[1]
     ranks = ops.put_along(scores, best_first, -ops.arange(graph, scores.size()).astype(np.float32))
 
     def one_tile(tile: Value, own: Value, groups: Value, remaining: Value) -> list[Value]:
         # Only the boxes that reach into this tile are compared, so the cost is linear in tiles.
-        near = ops.nonzero(~_any(hulls + limits[tile][[2, 3, 0, 1]] < 0) | tiles.equals(tile))
+        near = ops.nonzero(
+            ~ops.any(hulls + limits[tile][[2, 3, 0, 1]] < 0, -1) | tiles.equals(tile)
+        )
         mine, theirs, cut = hulls[own][:, None], hulls[near], is_cut[near]
         # A whole box must explain all of a fragment. Two fragments agree where both tiles see.
         seen = ops.minimum(mine, ops.where(cut[:, None], limits[tiles[near]], FARTHEST))
         pair = _sides(seen), _sides(ops.minimum(theirs, limits[tile]))
-        same = (overlap(*pair).squeeze(2) > SAME_OBJECT_IOU) & ~tiles[near].equals(tile)
+        same = (overlap(*pair).squeeze(2) > tiling.SAME_OBJECT_IOU) & ~tiles[near].equals(tile)
         same = same & labels[own][:, None].equals(labels[near]) & is_cut[own][:, None]
-        covered = _area(ops.minimum(mine, theirs)) > _area(mine) * PART_COVER
-        covered = covered & (scores[near] > scores[own][:, None] * PART_SCORE)
-        is_part = _any((same & ~cut) | (covered & (is_large & tiles.equals(0))[near]))
-        is_part = is_part | (is_cut[own] & is_large[own] & ~_any(same))
+        covered = _area(ops.minimum(mine, theirs)) > _area(mine) * tiling.PART_COVER
+        covered = covered & (scores[near] > scores[own][:, None] * tiling.PART_SCORE)
+        is_part = ops.any((same & ~cut) | (covered & (is_large & tiles.equals(0))[near]), -1)
+        is_part = is_part | (is_cut[own] & is_large[own] & ~ops.any(same, -1))
         linked = ops.where((same & cut)[..., None], groups[near], groups[own][:, None])
         united = ops.maximum(ops.reduce_max(linked, 1), groups[own])
         return [
@@ -114,7 +107,7 @@ def _join_fragments(
     def all_tiles(_: Value, groups: Value, remaining: Value) -> list[Value]:
         """Each pass takes a group's hull and best rank at least one tile further."""
         grown, remaining = graph.loop(if_any_is_in_doubt, [groups, remaining], windows.size())
-        return [_any((grown > groups).reshape(1, -1)), grown, remaining]
+        return [ops.any((grown > groups).reshape(1, -1), -1), grown, remaining]
 
     first = [ops.concat([hulls, ranks[:, None]], 1), scores]
     groups, remaining = graph.loop(all_tiles, first, scores.size(), graph.constant(True, np.bool_))
@@ -141,8 +134,3 @@ def _upright_hulls(boxes: Value) -> Value:
     cos, sin = (abs(boxes.graph.op(name, angle)) for name in ("Cos", "Sin"))
     reach = halves * cos + halves[:, [1, 0]] * sin
     return ops.concat([centres - reach, centres + reach], 1)
-
-
-def _any(conditions: Value) -> Value:
-    """Along the last axis."""
-    return ops.reduce_sum(conditions.astype(np.float32), -1) > 0

@@ -116,14 +116,11 @@ def letterbox(
     >>> boxed["offset"].tolist(), boxed["scale"].tolist()
     ([0.0, 2.0], [4.0, 4.0])
     """
-    chosen = letterbox_options(options)
-    placed = Placement.of(
-        (frames.shape[1], frames.shape[2]), size, chosen.fit, chosen.stride, chosen.rounding
-    )
+    chosen, sides = letterbox_options(options), (frames.shape[1], frames.shape[2])
+    placed = Placement.of(sides, size, chosen.fit, chosen.stride, chosen.rounding)
+    pixels = np.stack([prepare(frame, size, chosen) for frame in frames])
     return {
-        "pixels": np.stack([prepare(frame, size, chosen) for frame in frames]).transpose(
-            0, 3, 1, 2
-        ),
+        "pixels": pixels.transpose(0, 3, 1, 2),
         "offset": np.array(placed.corner[::-1], np.float32),
         "scale": np.divide(placed.frame, placed.size)[::-1].astype(np.float32),
     }

@@ -4,23 +4,15 @@ import numpy as np
 
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.geometry import iou
+from onnxpost.spec import tiles as tiling
 from onnxpost.spec.options import Options
-from onnxpost.spec.tiles import (
-    EDGE_MARGIN,
-    PART_COVER,
-    PART_SCORE,
-    SAME_OBJECT_IOU,
-    large_side,
-    tile_step,
-)
 
 
 def tile_windows(size: tuple[int, int], options: Options) -> Array:
     """Corners [T, 4]: the whole frame, and then its tiles row by row if it has several."""
     (height, width), side = size, options.tile or 0
-    ys, xs = (
-        [*range(0, length - side, tile_step(options)), max(length - side, 0)] for length in size
-    )
+    step = tiling.tile_step(options)
+    ys, xs = ([*range(0, length - side, step), max(length - side, 0)] for length in size)
     tiles = [(x, y, min(x + side, width), min(y + side, height)) for y in ys for x in xs]
     return np.array([(0, 0, width, height), *(tiles if len(tiles) > 1 else [])])
 
@@ -35,12 +27,12 @@ def join_fragments(
     it grows to cover them all. A box that is only a part of an object gets the score 0 too.
     """
     hulls, cut, matches = _fragments(boxes, labels, tiles, windows, options)
-    longest = np.float32(large_side(options)) * np.float32(windows[0].max())
+    longest = np.float32(tiling.large_side(options)) * np.float32(windows[0].max())
     large = (hulls[:, 2:] - hulls[:, :2]).max(1) > longest
     joined, remaining, groups = boxes.copy(), scores.copy(), np.arange(len(boxes))
     for row in np.flatnonzero((cut | large) & (tiles > 0)).tolist():
-        wholes = hulls[(tiles == 0) & large & (scores > PART_SCORE * scores[row])]
-        if (_area(_within(wholes, hulls[row])) > PART_COVER * _area(hulls[row])).any():
+        wholes = hulls[(tiles == 0) & large & (scores > tiling.PART_SCORE * scores[row])]
+        if (_area(_within(wholes, hulls[row])) > tiling.PART_COVER * _area(hulls[row])).any():
             remaining[row] = 0
     for row, same in matches.items():
         if not cut[same].all() or (large[row] and not len(same)):
@@ -73,7 +65,7 @@ def _fragments(
     boxes: Array, labels: Array, tiles: Array, windows: Array, options: Options
 ) -> tuple[Array, Array, dict[int, Array]]:
     """Upright boxes within their tiles, which are fragments, and the rows of each one's object."""
-    own, margin = windows[tiles].astype(np.float32), EDGE_MARGIN * (options.tile or 0)
+    own, margin = windows[tiles].astype(np.float32), tiling.EDGE_MARGIN * (options.tile or 0)
     hulls = _within(_upright_hulls(boxes), own)
     at_edge = np.c_[hulls[:, :2] < own[:, :2] + margin, hulls[:, 2:] > own[:, 2:] - margin]
     cut, matches = (at_edge & (own != windows[0])).any(1), {}
@@ -81,7 +73,7 @@ def _fragments(
         others = np.flatnonzero((labels == labels[row]) & (tiles != tiles[row]))
         mine = np.where(cut[others, None], _within(hulls[row], own[others]), hulls[row])
         theirs = _within(hulls[others], own[row])
-        matches[row] = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > SAME_OBJECT_IOU]
+        matches[row] = others[iou(mine[:, None], theirs[:, None])[:, 0, 0] > tiling.SAME_OBJECT_IOU]
     return hulls, cut, matches
 
 

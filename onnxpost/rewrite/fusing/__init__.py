@@ -24,21 +24,19 @@ import onnx
 from onnxpost.graphs import Value
 from onnxpost.graphs.decode.tables import Table
 from onnxpost.graphs.detections import dense_tables
-from onnxpost.heads import Head
 from onnxpost.model.operators import CONVOLUTIONS
 from onnxpost.model.prune import freeze, prune
 from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import declared_shape, inlined, tensor_names
 from onnxpost.model.tensors import Watcher
 from onnxpost.rewrite.axes import CannotRewrite
-from onnxpost.rewrite.fusing.costs import fusing_pays
+from onnxpost.rewrite.fusing.costs import fusing_pays, running_nodes
 from onnxpost.rewrite.fusing.index_map import Segment
 from onnxpost.rewrite.fusing.plan import Plan, plan
 from onnxpost.rewrite.fusing.table import SCOPE, FusedTable, OutputGroup
 from onnxpost.rewrite.fusing.targets import Maps
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
-from onnxpost.rewrite.splicing.build import build
-from onnxpost.rewrite.splicing.received import Received
+from onnxpost.rewrite.splicing.build import Received, build
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.spec.recipe import Recipe
 
@@ -78,7 +76,8 @@ def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusio
     kept = tensor_names(fused.graph)
     removed = {name for name in chosen.info.from_pixels if recipe.spliced_name(name) not in kept}
     gone = [node for node in model.graph.node if node.output[0] in removed]
-    if not gone or not fusing_pays(chosen.info, gone, chosen.exprs, fused, unfused):
+    added = running_nodes(fused.graph) - running_nodes(unfused.graph)
+    if not gone or not fusing_pays(chosen.info, gone, chosen.exprs, added):
         cheap = [f"the last {len(gone)} nodes, which cost too little to skip"] if gone else []
         return unfused, Fusion(0, 0, chosen.left + cheap)
     convolutions = sum(node.op_type in CONVOLUTIONS for node in gone)
@@ -102,20 +101,16 @@ def for_candidates(
 
 
 def _tables(
-    chosen: Plan,
-    recipe: Recipe,
-    head: Head,
-    tensors: Sequence[Value],
-    received: Mapping[str, Received],
+    chosen: Plan, recipe: Recipe, tensors: Sequence[Value], received: Mapping[str, Received]
 ) -> list[Table]:
-    graph, tables = tensors[0].graph, dense_tables(head, tensors)
+    graph, tables = tensors[0].graph, dense_tables(recipe.head, tensors)
     groups = defaultdict[tuple[int, Hashable], dict[int, list[Segment]]](dict)
     for output, name in enumerate(recipe.outputs):
         if segments := chosen.tables.get(name):
             anchors = tuple((each.grid, len(each.columns), each.adjacent) for each in segments)
-            groups[output // len(head.tensors), anchors][output] = segments
+            groups[output // len(recipe.head.tensors), anchors][output] = segments
     with graph.scope(SCOPE):
-        maps = Maps(graph, chosen.info, chosen.exprs, recipe.spliced_name, received)
+        maps = Maps(graph, chosen, recipe, received)
         for (level, _), outputs in groups.items():
             group = OutputGroup(maps, outputs, level)
             for output in outputs:

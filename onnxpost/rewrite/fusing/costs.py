@@ -7,13 +7,8 @@ import numpy as np
 import onnx
 
 from onnxpost.model.operators import ALIASING, CONVOLUTIONS, WEIGHTS_AT
-from onnxpost.rewrite.fusing.expressions import (
-    Convolution,
-    DenseTensor,
-    Expression,
-    expressions_in,
-    expressions_under,
-)
+from onnxpost.rewrite.fusing import expressions
+from onnxpost.rewrite.fusing.expressions import Convolution, DenseTensor, Expression
 from onnxpost.rewrite.fusing.tensor_info import TensorInfo
 
 NODE = 1200.0  # whatever it computes
@@ -25,7 +20,7 @@ _NODES_FOR_A_LEVEL, _NODES_FOR_A_KERNEL = 20, 20
 
 def patches_pay(windows: Sequence[Expression], cells: int) -> bool:
     """Whether these convolutions of a level cost clearly more than it costs to skip them."""
-    exprs = expressions_under(windows)
+    exprs = expressions.under(windows)
     saved = sum(_dense_cost(expr) for expr in exprs if isinstance(expr, Convolution))
     # A map is converted from onnxruntime's NCHWc format, and back for the dense fallback.
     moving = 3 * PASS * sum(expr.width for expr in exprs if isinstance(expr, DenseTensor))
@@ -43,18 +38,14 @@ def break_even_share(exprs: Sequence[Expression]) -> float:
             expr, radius = entry
             # Candidates cluster, so their surroundings grow as a window's side, not as its area.
             sparse += _sparse_cost(expr) * (1 - (1 - shares) ** (2 * radius + 1))
-            pending += [(each, radius + expr.radius) for each in expressions_in(*expr.inputs)]
-    return float(shares[sparse <= sum(map(_dense_cost, expressions_under(exprs)))].max())
+            pending += [(each, radius + expr.radius) for each in expressions.of(*expr.inputs)]
+    return float(shares[sparse <= sum(map(_dense_cost, expressions.under(exprs)))].max())
 
 
 def fusing_pays(
-    info: TensorInfo,
-    gone: Iterable[onnx.NodeProto],
-    exprs: Iterable[Expression],
-    fused: onnx.ModelProto,
-    unfused: onnx.ModelProto,
+    info: TensorInfo, gone: Iterable[onnx.NodeProto], exprs: Iterable[Expression], added: int
 ) -> bool:
-    """Whether, with few candidates, the nodes that are `gone` cost more than the new ones."""
+    """Whether, with few candidates, the nodes that are `gone` cost more than the `added` ones."""
 
     def size(name: str) -> int:
         return int(info.shapes[name][:, 0].prod()) if name in info.shapes else 0
@@ -65,14 +56,14 @@ def fusing_pays(
         products = info.shapes[node.input[weights]][1:, 0].prod() if weights else 0
         saved += sum(map(size, node.output)) * (PASS + products * _PRODUCT)
     moved = sum(map(size, {expr.name for expr in exprs if isinstance(expr, DenseTensor)}))
-    return saved > moved * PASS + (_running(fused.graph) - _running(unfused.graph)) * NODE
+    return saved > moved * PASS + added * NODE
 
 
-def _running(graph: onnx.GraphProto) -> int:
+def running_nodes(graph: onnx.GraphProto) -> int:
     """How many nodes run if each If takes its first branch, as it does for few candidates."""
     nodes = [node for node in graph.node if node.op_type != "Constant"]
     bodies = [a.g for node in nodes for a in node.attribute if a.name in ("then_branch", "body")]
-    return len(nodes) + sum(map(_running, bodies))
+    return len(nodes) + sum(map(running_nodes, bodies))
 
 
 def _product_cost(expr: Convolution) -> float:

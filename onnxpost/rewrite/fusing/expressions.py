@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxpost.graphs import Value
+from onnxpost.graphs import Value, ops
 from onnxpost.rewrite.axes import Axis
 from onnxpost.rewrite.fusing.tensor_info import CellGrid
 
 Columns = NDArray[Any]  # of `Column`: which of a cell's values stands at each position
-EIGHT_BITS = (np.int8, np.uint8)
 _RISING = {"Sigmoid", "Relu", "Exp", "Sqrt", "Tanh", "Softplus", "Clip", "Add", "Sub"}
 _SCALING = {"Mul", "Div"}
 
@@ -53,9 +52,8 @@ class Quantisation:
         stored = np.rint(weights / scales[:, None, None, None]) + zero
         kernels = graph.constant(stored, zero.dtype).named("weights")
         sums = graph.constant(np.rint(bias / steps), np.int32).named("bias")
-        source, result = (
-            [graph.constant(n, n.dtype) for n in q] for q in (self.source, self.result)
-        )
+        source = [graph.constant(each, each.dtype) for each in self.source]
+        result = [graph.constant(each, each.dtype) for each in self.result]
         x = graph.op("QuantizeLinear", x, *source)
         if np.ptp(scales) and graph.opset >= 13:
             # OpenVINO takes the scales of QLinearConv along the wrong axis. onnxruntime turns this
@@ -136,13 +134,10 @@ class Pointwise(Expression):
 
     def applied_to(self, *inputs: Value) -> Value:
         graph, given = inputs[0].graph, iter(inputs)
-
-        def value(operand: NDArray[Any]) -> Value:
-            return (
-                next(given) if operand.dtype == object else graph.constant(operand, operand.dtype)
-            )
-
-        operands = [None if each is None else value(each) for each in self.operands]
+        operands = [
+            x if x is None else next(given) if x.dtype == object else graph.constant(x, x.dtype)
+            for x in self.operands
+        ]
         return graph.op(self.op_type, *operands, **self.attributes)
 
 
@@ -151,6 +146,11 @@ class Grouped(Expression):
     """Each row of its operand times a matrix or, where there is none, through a softmax."""
 
     matrix: NDArray[np.float32] | None
+
+    def applied_to(self, rows: Value) -> Value:
+        groups = rows.reshape(-1, self.inputs[0].shape[1])
+        result = ops.softmax(groups) if self.matrix is None else groups @ self.matrix
+        return result.reshape(-1, *map(rows.size, range(1, rows.rank - 1)), self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,9 +176,6 @@ class Convolution(Expression):
         """Whether it is depthwise and in float, so that its patches need no matrix."""
         return self.groups == len(self.inputs[0]) == self.width and not self.quantisation
 
-    def rounds_to(self, quantiser: Quantiser) -> bool:
-        return self.quantisation is not None and self.quantisation.result == quantiser
-
     def only(self, which: list[int]) -> Convolution:
         """The same with these output channels alone."""
         whole, weights, bias = self.quantisation, self.weights[which], self.bias[which]
@@ -186,11 +183,12 @@ class Convolution(Expression):
         return replace(self, width=len(which), weights=weights, bias=bias, quantisation=part)
 
 
-def expressions_in(*arrays: Columns) -> list[Expression]:
+def of(*arrays: Columns) -> list[Expression]:
+    """The expressions to which these columns belong."""
     return list(dict.fromkeys(column.expr for columns in arrays for column in columns.flat))
 
 
-def expressions_under(
+def under(
     exprs: Iterable[Expression], stop: Callable[[Expression], object] = lambda _: False
 ) -> list[Expression]:
     """These expressions and all that they read, looking no further than where `stop` holds."""
@@ -198,7 +196,7 @@ def expressions_under(
     while pending:
         if (expr := pending.pop()) not in found:
             found[expr] = None
-            pending += [] if stop(expr) else expressions_in(*expr.inputs)
+            pending += [] if stop(expr) else of(*expr.inputs)
     return list(found)
 
 
@@ -213,7 +211,7 @@ def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
 
     The largest score is that of the largest logit, so the prefilter can skip the activation.
     """
-    match expressions_in(columns):
+    match of(columns):
         case [Pointwise(rises=True) as step]:
             indices = np.vectorize(lambda column: column.index)(columns)
             source, earlier = split_increasing(step.inputs[0][indices])
@@ -225,7 +223,7 @@ def partly_read(columns: Columns) -> dict[Convolution, list[int]]:
     """The convolutions of which `columns` hold only some channels, and those channels."""
     channels = {
         expr: [column.index for column in columns[expr.among(columns)]]
-        for expr in expressions_in(columns)
+        for expr in of(columns)
         if isinstance(expr, Convolution) and expr.groups == 1
     }
     return {expr: own for expr, own in channels.items() if len(own) < expr.width}

@@ -8,23 +8,12 @@ to them whatever the detector does within cells.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from onnxpost.rewrite.axes import (
-    Axis,
-    CannotRewrite,
-    Concatenated,
-    Dims,
-    length,
-    merged,
-    reshaped,
-    spans,
-    varies,
-)
+from onnxpost.rewrite.axes import Axis, CannotRewrite, length, merged, reshaped, unfolded, varies
 from onnxpost.rewrite.fusing.expressions import Columns, DenseTensor, grid_of
 from onnxpost.rewrite.fusing.tensor_info import CellGrid, Lengths, TensorInfo
 
@@ -100,16 +89,3 @@ class Segment:
     columns: Columns  # [anchors of a cell, C]
     grid: CellGrid
     adjacent: int  # how many anchors of one cell follow each other
-
-
-def unfolded(tensor: Any, axes: Sequence[Axis], dims: Dims) -> Iterator[tuple[Any, Axis]]:
-    """Each level's part of an array or a Value, with an axis for each factor; and those factors."""
-    apart = [(factor,) for axis in axes for factor in axis]
-    tensor = tensor.reshape([length(axis, dims) for axis in apart])
-    for at, (factor,) in enumerate(apart):
-        if isinstance(factor, Concatenated):
-            for level, span in zip(factor.axes, spans(factor.axes, dims), strict=True):
-                part = tensor[(*[slice(None)] * at, span)]
-                yield from unfolded(part, [*apart[:at], level, *apart[at + 1 :]], dims)
-            return
-    yield tensor, sum(apart, ())

@@ -12,23 +12,13 @@ from onnxpost.model.operators import CONVOLUTIONS, QUANTISING, WEIGHTS_AT
 from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import attributes_of, copy_of, opset_of, producers, upstream
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.axes import CannotRewrite, length, merged, multiple, varies
+from onnxpost.rewrite.axes import CannotRewrite, length, merged, multiple, unfolded, varies
+from onnxpost.rewrite.fusing import expressions
 from onnxpost.rewrite.fusing.costs import patches_pay
-from onnxpost.rewrite.fusing.expressions import (
-    EIGHT_BITS,
-    Convolution,
-    DenseTensor,
-    Expression,
-    expressions_in,
-    expressions_under,
-    grid_of,
-    partly_read,
-    split_increasing,
-)
-from onnxpost.rewrite.fusing.index_map import ONE_CELL, IndexMap, Segment, unfolded
-from onnxpost.rewrite.fusing.node_view import NodeView
-from onnxpost.rewrite.fusing.rules import apply_rule, has_rule
-from onnxpost.rewrite.fusing.tensor_info import CellGrid, Lengths, TensorInfo
+from onnxpost.rewrite.fusing.expressions import Convolution, DenseTensor, Expression
+from onnxpost.rewrite.fusing.index_map import ONE_CELL, IndexMap, Segment
+from onnxpost.rewrite.fusing.rules import NodeView, apply_rule, has_rule
+from onnxpost.rewrite.fusing.tensor_info import EIGHT_BITS, CellGrid, Lengths, TensorInfo
 
 Tables = dict[str, list[Segment]]  # for each of the head's tensors that could be followed
 _MOST_NODES_IN_A_ROW = 80  # expressions are evaluated by recursion
@@ -84,7 +74,7 @@ def plan(
     while True:
         tables, obstacles = follow(dense)
         segments = [segment for table in tables.values() for segment in table]
-        exprs = expressions_under(expressions_in(*(segment.columns for segment in segments)))
+        exprs = expressions.under(expressions.of(*(segment.columns for segment in segments)))
         roots = [expr.name for expr in exprs if isinstance(expr, DenseTensor)]
         left += [obstacles[name] for name in roots if name in obstacles and name not in needed]
         for grid, windows in _windows(segments).items():
@@ -107,9 +97,8 @@ def _traceable(
     made_by = producers(graph)
     stop = {name for name, node in made_by.items() if not has_rule(node)}.union(dense)
     names = upstream(graph, outputs, stop)
-    return names.union(
-        *(filter(None, made_by[name].output) for name in names - stop if name in made_by)
-    )
+    nodes = (made_by[name] for name in names - stop if name in made_by)
+    return names | {name for node in nodes for name in node.output if name}
 
 
 def _trace(
@@ -172,8 +161,8 @@ def _as_rows(
     """One of the head's tensors as [B, N, C]."""
     if head.shared_classes:
         raise CannotRewrite("the anchors of a cell share their class scores")
-    width = np.full_like(shape[0], head.row_width(tensor))
-    batch = shape[0] if "B" in tensor.axes else np.ones_like(width)
+    shape = shape if "B" in tensor.axes else np.vstack([np.ones_like(shape[0]), shape])
+    batch, width = shape[0], np.full_like(shape[0], head.row_width(tensor))
     if not tensor.axes.endswith("C"):  # maps may stack several anchors of a cell along the channels
         stacks = np.array([batch, shape[1] // width, width, shape[2:].prod(0)])
         index_map = index_map.reshaped(stacks, info).transposed([0, 1, 3, 2])
@@ -183,16 +172,20 @@ def _as_rows(
 def _segments(rows: IndexMap) -> Iterator[Segment]:
     """The levels of a table [B, N, C], which must follow each other with their cells row by row."""
     batch, anchors, row = rows.axes
-    levels = [*unfolded(rows.columns[0], [anchors, (rows.columns.shape[2],)], ONE_CELL)]
+    levels = unfolded(rows.columns[0], [anchors, (rows.columns.shape[2],)], ONE_CELL)
     if [column for part, _ in levels for column in part.flat] != [*rows.columns.flat]:
         raise CannotRewrite("its parts are not levels")
     for part, factors in levels:
-        columns, grid, own = part.reshape(-1, part.shape[-1]), grid_of(part), merged(factors[:-1])
+        columns, grid, own = (
+            part.reshape(-1, part.shape[-1]),
+            expressions.grid_of(part),
+            merged(factors[:-1]),
+        )
         adjacent = multiple(own[-1:]) if grid.plane else 1
         usual = merged([len(columns) // adjacent, *grid.plane, adjacent])
         if batch != grid.batch or own != usual or varies(row):
             raise CannotRewrite("its anchors are not the cells of a map, row by row")
-        sources = expressions_under(expressions_in(columns))
+        sources = expressions.under(expressions.of(columns))
         if not any(isinstance(expr, DenseTensor) and expr.is_map for expr in sources):
             raise CannotRewrite("it comes from no feature map")
         yield Segment(columns, grid, adjacent)
@@ -207,9 +200,11 @@ def _prefilter_inputs(
         if name not in tables:
             yield name
         for segment in tables.get(name, ()):
-            logits, _ = split_increasing(segment.columns[:, head.spans(tensors[name])[column]])
-            partial, exprs = partly_read(logits), expressions_in(logits)
-            for expr in expressions_under(exprs, lambda each: isinstance(each, Convolution)):
+            logits, _ = expressions.split_increasing(
+                segment.columns[:, head.spans(tensors[name])[column]]
+            )
+            partial, exprs = expressions.partly_read(logits), expressions.of(logits)
+            for expr in expressions.under(exprs, lambda each: isinstance(each, Convolution)):
                 if expr in partial:  # it computes these channels itself
                     yield made_by[expr.name].input[0]
                 elif isinstance(expr, Convolution | DenseTensor):
@@ -220,6 +215,6 @@ def _windows(segments: Iterable[Segment]) -> dict[CellGrid, list[Expression]]:
     """For each level, the last convolutions with a kernel above 1×1."""
     found = defaultdict[CellGrid, list[Expression]](list)
     for segment in segments:
-        exprs = expressions_under(expressions_in(segment.columns), lambda expr: expr.radius)
+        exprs = expressions.under(expressions.of(segment.columns), lambda expr: expr.radius)
         found[segment.grid] += [expr for expr in exprs if expr.radius]
     return found

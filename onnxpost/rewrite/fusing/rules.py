@@ -4,8 +4,8 @@ A rule takes a node whose inputs have index maps, and returns that of its output
 raises CannotRewrite, and the node stays as it is.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,88 @@ import onnx
 from numpy.typing import NDArray
 
 from onnxpost.model.operators import ALIASING, MOVING, QUANTISED_OPERANDS, RESULT_SCALE_AT
-from onnxpost.model.structure import STANDARD_DOMAINS
-from onnxpost.rewrite.axes import CannotRewrite, Concatenated, varies
-from onnxpost.rewrite.fusing.expressions import (
-    EIGHT_BITS,
-    Columns,
-    Convolution,
-    DenseTensor,
-    Grouped,
-    Pointwise,
-    Quantisation,
-    Quantiser,
-    expressions_in,
-    expressions_under,
-    grid_of,
-)
+from onnxpost.model.structure import STANDARD_DOMAINS, attributes_of
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.axes import CannotRewrite, Concatenated, length, varies
+from onnxpost.rewrite.fusing import expressions
+from onnxpost.rewrite.fusing.expressions import Columns, Convolution, Quantisation, Quantiser
 from onnxpost.rewrite.fusing.index_map import IndexMap
-from onnxpost.rewrite.fusing.node_view import NodeView
+from onnxpost.rewrite.fusing.tensor_info import EIGHT_BITS, Lengths, TensorInfo
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """A node with all that a rule needs to know about its inputs and outputs."""
+
+    node: onnx.NodeProto
+    graph: GraphView
+    opset: int
+    info: TensorInfo
+    index_maps: Mapping[str, IndexMap]
+
+    @property
+    def name(self) -> str:
+        return self.node.output[0]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return attributes_of(self.node)
+
+    @property
+    def source(self) -> IndexMap:
+        """The first input."""
+        return self.followed(self.node.input[:1])[0]
+
+    def followed(self, names: Sequence[str]) -> list[IndexMap]:
+        """The index maps of those of these inputs that have one. At least one must."""
+        if not (found := [self.index_maps[name] for name in names if name in self.index_maps]):
+            raise CannotRewrite("it reads no float32 feature map")
+        return found
+
+    def shape(self, output: int = 0) -> Lengths:
+        return self.info.shapes[self.node.output[output]]
+
+    def has(self, index: int) -> bool:
+        return any(self.node.input[index : index + 1])
+
+    def weights(self, index: int) -> NDArray[Any]:
+        if (values := self.info.constant(self.node.input[index])) is None:
+            raise CannotRewrite("its weights are not constant")
+        return values
+
+    def quantiser(self, index: int) -> Quantiser:
+        """The scale at input `index`, and the zero point after it."""
+        scale, zero = self.weights(index), self.weights(index + 1) if self.has(index + 1) else None
+        if zero is None or zero.dtype not in EIGHT_BITS or scale.size > 1:
+            raise CannotRewrite("its activations do not have one scale and an 8-bit zero point")
+        unsigned = zero.item() + 128 * (zero.dtype == np.int8)
+        return Quantiser(np.array(scale.item(), np.float32), np.array(unsigned, np.uint8))
+
+    def setting(self, index: int, default: Any = None) -> Any:
+        """An input such as axes or bounds, as plain numbers."""
+        if not self.has(index):
+            return default
+        if (values := self.info.setting(self.node.input[index])) is None:
+            raise CannotRewrite("its settings change with the input")
+        return values.tolist()
+
+    def aligned(self) -> tuple[IndexMap, list[NDArray[Any]]]:
+        """The input that has the output's cells, and the columns of each input at those cells."""
+        fullest = max(self.followed(self.node.input), key=self._count_cells)
+        for at, lengths in enumerate(self.shape(), -len(self.shape())):
+            axis = fullest.cells.get(at, (int(lengths[0]),))
+            if (lengths != length(axis, self.info.dims)).any():
+                raise CannotRewrite("it repeats cells")
+        return fullest, [
+            own.columns
+            if (own := self.index_maps.get(name)) and own.cells == fullest.cells
+            else fullest.of_dense(name, self.info.shapes[name])
+            for name in self.node.input
+        ]
+
+    def _count_cells(self, index_map: IndexMap) -> float:
+        size = length(sum(index_map.axes, ()), self.info.dims)
+        return float(np.max(size)) / index_map.columns.size
 
 
 def has_rule(node: onnx.NodeProto) -> bool:
@@ -116,7 +181,7 @@ def pointwise(view: NodeView) -> IndexMap:
             at < -values.ndim or values.shape[at] == 1 for at in fullest.cells
         ):
             operands[index] = values
-    return fullest.with_columns(_elementwise(view, view.node.op_type, operands, view.attributes))
+    return fullest.with_columns(_elementwise(view, view.node.op_type, operands, **view.attributes))
 
 
 def clip(view: NodeView) -> IndexMap:
@@ -139,21 +204,20 @@ def batch_normalisation(view: NodeView) -> IndexMap:
 
 
 def _elementwise(
-    view: NodeView,
-    op_type: str,
-    operands: Sequence[NDArray[Any] | None],
-    attributes: dict[str, Any] | None = None,
+    view: NodeView, op_type: str, operands: Sequence[NDArray[Any] | None], **attributes: Any
 ) -> Columns:
     """One expression for each that the first operand reads, which saves concatenating them."""
     shape = np.broadcast_shapes(*(each.shape for each in operands if each is not None))
     first = next(each for each in operands if each is not None and each.dtype == object)
     first = np.broadcast_to(first, shape).ravel()
     results = np.empty(len(first), object)
-    for source in expressions_in(first):
+    for source in expressions.of(first):
         places = [at for at, column in enumerate(first) if column.expr is source]
         places.sort(key=lambda at: first[at].index)
         own = [None if each is None else _part(each, shape, places) for each in operands]
-        results[places] = Pointwise(view.name, len(places), own, op_type, attributes or {}).columns
+        results[places] = expressions.Pointwise(
+            view.name, len(places), own, op_type, attributes
+        ).columns
     return results.reshape(shape)
 
 
@@ -188,10 +252,10 @@ def _along(view: NodeView, axes: Sequence[int], matrix: NDArray[np.float32] | No
     moved = np.moveaxis(view.source.columns, view.source.within_cells(axes[0]), -1)
     groups = moved.reshape(-1, moved.shape[-1])
     results = np.empty((len(groups), (groups if matrix is None else matrix).shape[1]), object)
-    grids = [*map(grid_of, groups)]
+    grids = [*map(expressions.grid_of, groups)]
     for level in dict.fromkeys(grids):
         own = [grid == level for grid in grids]
-        expr = Grouped(view.name, results[own].size, [groups[own]], matrix)
+        expr = expressions.Grouped(view.name, results[own].size, [groups[own]], matrix)
         results[own] = expr.columns.reshape(sum(own), -1)
     columns = np.moveaxis(results.reshape(*moved.shape[:-1], -1), -1, axes[0])
     return view.source.with_columns(columns).reshaped(view.shape(), view.info)
@@ -203,8 +267,8 @@ def dequantise(view: NodeView, index: int = 0) -> IndexMap:
     parameters = [view.weights(at).reshape(()) for at in (index + 1, index + 2)]
     (source,) = view.followed([view.node.input[index]])
     columns = source.columns.copy()
-    for expr in expressions_in(columns):
-        if isinstance(expr, DenseTensor) and view.info.dtypes[expr.name] in EIGHT_BITS:
+    for expr in expressions.of(columns):
+        if isinstance(expr, expressions.DenseTensor) and view.info.dtypes[expr.name] in EIGHT_BITS:
             own = expr.among(columns)
             columns[own] = _elementwise(view, "DequantizeLinear", [columns[own], *parameters])
     return source.with_columns(columns)
@@ -213,10 +277,11 @@ def dequantise(view: NodeView, index: int = 0) -> IndexMap:
 def quantise(view: NodeView, index: int = 1, source: IndexMap | None = None) -> IndexMap:
     """The first input, or `source`, rounded to what the quantiser at input `index` can store."""
     source, quantiser = source or view.source, view.quantiser(index)
-    exprs = expressions_in(source.columns)
-    if all(isinstance(expr, Convolution) and expr.rounds_to(quantiser) for expr in exprs):
+    exprs = expressions.of(source.columns)
+    done = (expr.quantisation if isinstance(expr, Convolution) else None for expr in exprs)
+    if all(each and each.result == quantiser for each in done):
         return source
-    if any(isinstance(e, Convolution) and not e.quantisation for e in expressions_under(exprs)):
+    if any(isinstance(e, Convolution) and not e.quantisation for e in expressions.under(exprs)):
         raise CannotRewrite("it rounds the sums of a float convolution, whose order matters")
     stored = _elementwise(view, "QuantizeLinear", [source.columns, *quantiser])
     return source.with_columns(_elementwise(view, "DequantizeLinear", [stored, *quantiser]))
@@ -229,8 +294,10 @@ def q_linear(view: NodeView) -> IndexMap:
     node = onnx.helper.make_node(op_type, names[operands], view.node.output, **view.attributes)
     rule = concat if op_type == "Concat" else pointwise
     computed = rule(replace(view, node=node, index_maps=sources))
-    exprs = expressions_under(expressions_in(computed.columns))
-    if any(isinstance(e, DenseTensor) and not e.is_map and e.name in sources for e in exprs):
+    exprs = expressions.under(expressions.of(computed.columns))
+    if any(
+        isinstance(e, expressions.DenseTensor) and not e.is_map and e.name in sources for e in exprs
+    ):
         raise CannotRewrite("its inputs are not laid out alike")
     return quantise(view, RESULT_SCALE_AT[view.node.op_type], computed)
 
@@ -270,12 +337,10 @@ def _convolve(
     }.get(attributes.get("auto_pad", b""), np.array(attributes.get("pads", [0, 0] * len(spans))))
     if max(attributes.get("strides", [1])) > 1 or (pads.reshape(2, -1).sum(0) != spans).any():
         raise CannotRewrite("it changes the size of the map")
-    if source.axes == IndexMap.of_map(channels, grid := grid_of(channels)).axes:
+    if source.axes == IndexMap.of_map(channels, grid := expressions.grid_of(channels)).axes:
         bias = np.zeros(len(weights), np.float32) if bias is None else bias
-        window = pads.tolist(), dilations.tolist()
-        expr = Convolution(
-            view.name, len(weights), [channels], weights, bias, *window, quantisation
-        )
+        kernel = weights, bias, pads.tolist(), dilations.tolist()
+        expr = Convolution(view.name, len(weights), [channels], *kernel, quantisation)
         return IndexMap.of_map(expr.columns, grid)
     if spans.any() or quantisation or bias is not None or attributes.get("group", 1) > 1:
         raise CannotRewrite("its input is no plain feature map")

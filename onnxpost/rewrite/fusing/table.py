@@ -1,7 +1,6 @@
 """A head's tensors in a fused model: only the prefilter's bound and the candidates' rows exist."""
 
 import math
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,14 +8,9 @@ import numpy as np
 from onnxpost.graphs import Value, ops
 from onnxpost.graphs.core.value import Size, quotient, remainder
 from onnxpost.graphs.decode.tables import DenseTable
+from onnxpost.rewrite.fusing import expressions
 from onnxpost.rewrite.fusing.costs import break_even_share
-from onnxpost.rewrite.fusing.expressions import (
-    Convolution,
-    expressions_in,
-    expressions_under,
-    partly_read,
-    split_increasing,
-)
+from onnxpost.rewrite.fusing.expressions import Convolution
 from onnxpost.rewrite.fusing.index_map import Segment
 from onnxpost.rewrite.fusing.targets import AllCells, Maps, SelectedCells, indicator, inverse_index
 
@@ -78,14 +72,16 @@ class FusedTable:
         return self._group.rows(image, anchors)[self._output]
 
     def _largest(self, segment: Segment, columns: slice) -> Value:
-        maps, (logits, steps) = self._group.maps, split_increasing(segment.columns[:, columns])
+        maps, (logits, steps) = (
+            self._group.maps,
+            expressions.split_increasing(segment.columns[:, columns]),
+        )
         expr, count, starts = logits[0, 0].expr, logits.shape[1], [row[0].index for row in logits]
-        if expr in maps.inputs and logits.tolist() == [
-            [*expr.columns[s : s + count]] for s in starts
-        ]:
+        in_order = ([*expr.columns[start : start + count]] for start in starts)
+        if expr in maps.inputs and logits.tolist() == [*in_order]:
             table = maps.inputs[expr]
         else:
-            for conv, channels in partly_read(logits).items():
+            for conv, channels in expressions.partly_read(logits).items():
                 logits[conv.among(logits)] = conv.only(channels).columns
             table = DenseTable(AllCells(maps, segment.grid).read(logits), "BHWC", logits.size)
             starts = [*range(0, logits.size, count)]
@@ -99,17 +95,15 @@ class FusedTable:
         return best
 
 
-def _level_rows(
-    maps: Maps, segments: Sequence[Segment], image: Size, anchors: Value
-) -> list[Value]:
+def _level_rows(maps: Maps, segments: list[Segment], image: Size, anchors: Value) -> list[Value]:
     """The rows [n, C] at `anchors` of each segment. The segments share their anchors.
 
     They come from patches if they are few, and else from dense convolutions.
     """
     graph, grid, adjacent = maps.graph, segments[0].grid, segments[0].adjacent
     size, stacked = maps.size(grid.plane), len(segments[0].columns)
-    exprs = expressions_in(*(segment.columns for segment in segments))
-    convolutions = [expr for expr in expressions_under(exprs) if isinstance(expr, Convolution)]
+    exprs = expressions.of(*(segment.columns for segment in segments))
+    convolutions = [expr for expr in expressions.under(exprs) if isinstance(expr, Convolution)]
     # Each anchor's cell, and its place among the anchors of that cell.
     cells = remainder(quotient(anchors, adjacent), size)
     slots = quotient(anchors, size * adjacent) * adjacent + remainder(anchors, adjacent)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,13 @@ from numpy.typing import NDArray
 from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.value import Size, quotient
 from onnxpost.graphs.decode.tables import DenseTable
-from onnxpost.rewrite.axes import Axis, length
-from onnxpost.rewrite.fusing.expressions import (
-    Columns,
-    Convolution,
-    DenseTensor,
-    Expression,
-    Grouped,
-    Pointwise,
-    expressions_in,
-)
-from onnxpost.rewrite.fusing.index_map import unfolded
-from onnxpost.rewrite.fusing.tensor_info import CellGrid, TensorInfo
-from onnxpost.rewrite.splicing.received import Received
+from onnxpost.rewrite.axes import Axis, length, unfolded
+from onnxpost.rewrite.fusing import expressions
+from onnxpost.rewrite.fusing.expressions import Columns, Convolution, DenseTensor, Expression
+from onnxpost.rewrite.fusing.plan import Plan
+from onnxpost.rewrite.fusing.tensor_info import CellGrid
+from onnxpost.rewrite.splicing.build import Received
+from onnxpost.spec.recipe import Recipe
 
 _MOST_SLICES = 16
 
@@ -33,24 +27,23 @@ class Maps:
     """The dense tensors as tables with a row a cell. Make it outside the loop over images."""
 
     def __init__(
-        self,
-        graph: Graph,
-        info: TensorInfo,
-        exprs: Iterable[Expression],
-        rename: Callable[[str], str],
-        received: Mapping[str, Received],
+        self, graph: Graph, plan: Plan, recipe: Recipe, received: Mapping[str, Received]
     ) -> None:
         self.graph, self._dims = graph, dict[str, Size]()
         self.tables: dict[Expression, Value] = {}  # [cells, width]
         # The inputs of a post-processing are read where they lie, and not through `tables`.
         self.inputs: dict[Expression, DenseTable] = {}
-        stored = (expr for expr in exprs if isinstance(expr, DenseTensor))
+        stored = (expr for expr in plan.exprs if isinstance(expr, DenseTensor))
         for expr in sorted(stored, key=lambda expr: not expr.is_map):
-            shape = [None if np.ptp(each) else int(each[0]) for each in info.shapes[expr.name]]
-            tensor = graph.existing(rename(expr.name), shape, info.dtypes[expr.name])
-            by_cell = (
-                self._from_map(tensor, expr) if expr.is_map else self._rearranged(tensor, expr)
-            )
+            lengths, dtype = plan.info.shapes[expr.name], plan.info.dtypes[expr.name]
+            shape = [None if np.ptp(each) else int(each[0]) for each in lengths]
+            tensor = graph.existing(recipe.spliced_name(expr.name), shape, dtype)
+            if expr.is_map:  # onnxruntime folds this into the step that leaves its NCHWc format
+                by_cell = tensor.transpose(0, 2, 3, 1)
+                sides = {side.dim: at for at, axis in enumerate(expr.grid) for side in axis}
+                self._dims = {dim: by_cell.size(at) for dim, at in sides.items()} | self._dims
+            else:
+                by_cell = self._rearranged(tensor, expr)
             # onnxruntime crashes on moving a DequantizeLinear into a subgraph. Flatten stops that.
             self.tables[expr] = graph.op("Flatten", by_cell.reshape(-1, expr.width)).named("cells")
             if expr.is_map and expr.name in received and tensor.dtype.kind == "f":
@@ -59,17 +52,9 @@ class Maps:
     def size(self, axis: Axis) -> Size:
         return length(axis, self._dims)
 
-    def _from_map(self, tensor: Value, expr: DenseTensor) -> Value:
-        # onnxruntime folds this into the step that leaves its NCHWc format.
-        table = tensor.transpose(0, 2, 3, 1)
-        for at, axis in enumerate(expr.grid):
-            for side in axis:
-                self._dims.setdefault(side.dim, table.size(at))
-        return table
-
     def _rearranged(self, tensor: Value, expr: DenseTensor) -> Value:
         whole = ops.broadcast_to(tensor, *map(self.size, expr.axes))
-        part, factors = [*unfolded(whole, expr.axes, self._dims)][expr.level]
+        part, factors = unfolded(whole, expr.axes, self._dims)[expr.level]
         cells = [factors.index(side) for axis in expr.grid for side in axis]
         return part.transpose(*cells, *(at for at in range(part.rank) if at not in cells))
 
@@ -77,8 +62,8 @@ class Maps:
 class Target(ABC):
     """The cells of one grid at which expressions are evaluated, each of them once."""
 
-    def __init__(self, maps: Maps, grid: CellGrid) -> None:
-        self.maps, self.graph, self.grid = maps, maps.graph, grid
+    def __init__(self, maps: Maps, grid: CellGrid, image: Size | None = None) -> None:
+        self.maps, self.graph, self.grid, self._image = maps, maps.graph, grid, image
         self._values: dict[Expression, Value] = {}
 
     @abstractmethod
@@ -96,7 +81,7 @@ class Target(ABC):
             runs[-1][1].append(column.index)
         if len(runs) <= _MOST_SLICES:
             return ops.concat([self._value(t)[..., run[0] : run[-1] + 1] for t, run in runs], -1)
-        exprs = expressions_in(columns)
+        exprs = expressions.of(columns)
         starts = dict(zip(exprs, np.cumsum([0, *(expr.width for expr in exprs)]), strict=False))
         joined = ops.concat([self._value(expr) for expr in exprs], -1)
         order = [starts[column.expr] + column.index for column in columns.flat]
@@ -106,26 +91,17 @@ class Target(ABC):
 
     def _value(self, expr: Expression) -> Value:
         if expr not in self._values:
-            self._values[expr] = self._evaluate(expr)
+            if isinstance(expr, expressions.Pointwise | expressions.Grouped):
+                self._values[expr] = expr.applied_to(*map(self.read, expr.inputs))
+            elif isinstance(expr, Convolution):
+                self._values[expr] = self.convolve(expr)
+            else:
+                self._values[expr] = self.look_up(expr)
         return self._values[expr]
-
-    def _evaluate(self, expr: Expression) -> Value:
-        if isinstance(expr, Pointwise):
-            return expr.applied_to(*map(self.read, expr.inputs))
-        if isinstance(expr, Grouped):
-            rows = self.read(expr.inputs[0])
-            groups = rows.reshape(-1, expr.inputs[0].shape[1])
-            result = ops.softmax(groups) if expr.matrix is None else groups @ expr.matrix
-            return result.reshape(-1, *map(rows.size, range(1, rows.rank - 1)), expr.width)
-        return self.convolve(expr) if isinstance(expr, Convolution) else self.look_up(expr)
 
 
 class AllCells(Target):
     """Evaluates to maps [B, H, W, K]: of one image or, if `image` is None, of the batch."""
-
-    def __init__(self, maps: Maps, grid: CellGrid, image: Size | None = None) -> None:
-        super().__init__(maps, grid)
-        self._image = image
 
     def look_up(self, expr: Expression) -> Value:
         table = self.maps.tables[expr].reshape(*map(self.maps.size, self.grid), expr.width)
@@ -172,7 +148,8 @@ class SelectedCells(Target):
 
     def __init__(self, maps: Maps, grid: CellGrid, image: Size, cells: Value) -> None:
         super().__init__(maps, grid)
-        self._image, self._cells = image, cells
+        self._image: Size = image
+        self._cells = cells
         self._height, self._width = maps.size(grid.height), maps.size(grid.width)
         self._dilations: dict[int, SelectedCells] = {}
 

@@ -18,6 +18,7 @@ from onnxpost.rewrite.axes import Axis, CannotRewrite, Side
 # Two lengths are the same if they are equal in every run. A shape is [rank, runs].
 Lengths = NDArray[np.int64]
 
+EIGHT_BITS = (np.int8, np.uint8)
 _THIRD_BATCH, _THIRD_SIZE = 3, (384, 128)
 
 

@@ -86,7 +86,7 @@ def _exact(*bounds: float) -> tuple[np.ndarray, ...]:
 
 def _correct_bias(view: GraphView, conv: onnx.NodeProto, calibration: Calibration) -> None:
     """Take from the bias what the rounding of the weights will add to each output on average."""
-    weights, groups = layers.weights_of(view, conv.input[1]), attributes_of(conv).get("group", 1)
+    weights, groups = view.weights(conv.input[1]), attributes_of(conv).get("group", 1)
     means = np.array(calibration.means.get(conv.input[0], ()))
     if len(means) != weights.shape[1] * groups:
         raise OnnxpostError("the model was calibrated on another detector: give its own original")
@@ -94,9 +94,9 @@ def _correct_bias(view: GraphView, conv: onnx.NodeProto, calibration: Calibratio
     steps = abs(taps).max((1, 2), keepdims=True, initial=_DEAD) / _LARGEST_WEIGHT
     errors = (np.round(taps / steps) * steps - taps).sum(2)
     added = (errors * means.reshape(groups, -1).repeat(len(taps) // groups, 0)).sum(1)
-    bias = sum(layers.weights_of(view, name) for name in conv.input[2:] if name) - added
+    bias = sum(view.weights(name) for name in conv.input[2:] if name) - added
     changed = taps.reshape(weights.shape), bias.astype(np.float32)
-    conv.input[1:] = [layers.store(view, each) for each in changed]
+    conv.input[1:] = [view.store(each) for each in changed]
 
 
 def _keep_in_float(view: GraphView, in_8_bits: list[str]) -> None:

@@ -7,7 +7,6 @@ import onnx
 
 from onnxpost.model.structure import attributes_of, declared_shape
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.quantising.layers import store, weights_of
 
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]  # in which onnxruntime convolves
 # A gate that rises straight from -2.65 to 2.65 fits a SiLU best. Later layers lose AP by it.
@@ -33,9 +32,9 @@ def straighten_silus(view: GraphView, in_8_bits: Collection[str], on_bytes: bool
         is_silu = all(n.op_type == "Mul" and x in n.input for n in view.readers(gate.output[0]))
         if is_silu and _HARD_ERROR <= step <= 1 and (reach := round(_HARD_REACH / step)) <= zero:
             view.become(sigmoid, "HardSigmoid", x, alpha=0.5 / reach / step, beta=0.5)
-            quantiser.input[1] = gate.input[1] = store(view, np.array(0.5 / reach, np.float32))
+            quantiser.input[1] = gate.input[1] = view.store(np.array(0.5 / reach, np.float32))
             if on_bytes:
-                low, high = (store(view, np.array(zero + n, np.uint8)) for n in (-reach, reach))
+                low, high = (view.store(np.array(zero + n, np.uint8)) for n in (-reach, reach))
                 view.become(quantiser, "Clip", source.input[0], low, high)
                 gate.input[2] = low
 
@@ -63,7 +62,7 @@ def _convolve_pixel_pairs(view: GraphView, conv: onnx.NodeProto, height: int, wi
     is_plain = max(found.get("group", 1), *found.get("dilations", [1])) == 1
     if not (is_plain and found.get("strides") == [2, 2] and 0 < left <= 4 and width % 4 == 0):
         return
-    weights = weights_of(view, stored[0].input[0])
+    weights = view.weights(stored[0].input[0])
     count, _, rows, columns = weights.shape
     taps = -(-(6 - left + columns) // 4)
     paired = np.zeros((2, count, 3, rows, 4 * taps), np.int8)
@@ -71,8 +70,8 @@ def _convolve_pixel_pairs(view: GraphView, conv: onnx.NodeProto, height: int, wi
         paired[pixel, ..., start : start + columns] = weights
     paired = paired.reshape(-1, 3, rows, taps, 4).transpose(0, 1, 4, 2, 3)
     for node in stored:  # the weights and the bias, with their scales and zero points
-        node.input[:] = [store(view, np.concatenate([weights_of(view, n)] * 2)) for n in node.input]
-    stored[0].input[0] = store(view, paired.reshape(-1, 12, rows, taps))
+        node.input[:] = [view.store(np.concatenate([view.weights(n)] * 2)) for n in node.input]
+    stored[0].input[0] = view.store(paired.reshape(-1, 12, rows, taps))
     (quantiser,) = view.readers(conv.output[0])
     with view.before(quantiser):
         cells = view.add("Reshape", pixels.input[0], np.array([0, 3, -1, 4]))

@@ -1,11 +1,8 @@
 """Making a float detector ready for the quantiser, and finding what can run in 8 bits."""
 
-from typing import Any
-
 import numpy as np
 import onnx
-from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from onnxpost.model.prune import freeze
 from onnxpost.model.runtime import folded
@@ -57,16 +54,6 @@ def layers_of(view: GraphView) -> Layers:
     return layers
 
 
-def store(view: GraphView, values: NDArray[Any]) -> str:
-    """The quantiser takes only initializers for constants."""
-    view.graph.initializer.append(numpy_helper.from_array(values, name := view.new_name("weights")))
-    return name
-
-
-def weights_of(view: GraphView, name: str) -> NDArray[Any]:
-    return next(numpy_helper.to_array(t) for t in view.graph.initializer if t.name == name)
-
-
 def _fold_hard_swish(view: GraphView, conv: onnx.NodeProto) -> None:
     """x · clip(x + 3, 0, 6) / 6 is u · clip(u + √6 / 2, 0, √6) for u = x / √6, with no Div."""
     chain = view.readers(conv.output[0])
@@ -79,7 +66,7 @@ def _fold_hard_swish(view: GraphView, conv: onnx.NodeProto) -> None:
     clip, division = after
     numbers = [view.scalar(n.input, at) for n in (add, clip, division) for at in (1, 2)]
     if view.readers(clip.output[0]) == [product] and numbers == [3, None, 0, 6, 6, None]:
-        conv.input[1:] = [store(view, weights_of(view, name) / _ROOT_6) for name in conv.input[1:]]
-        add.input[1], clip.input[2] = store(view, _ROOT_6 / 2), store(view, _ROOT_6)
+        conv.input[1:] = [view.store(view.weights(name) / _ROOT_6) for name in conv.input[1:]]
+        add.input[1], clip.input[2] = view.store(_ROOT_6 / 2), view.store(_ROOT_6)
         product.output[0] = division.output[0]
         view.graph.node.remove(division)

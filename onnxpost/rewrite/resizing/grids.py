@@ -3,57 +3,55 @@
 Within one level, each of them is linear in the cell's row and column, so it can be continued.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
-from onnxpost.graphs import Graph, Value, ops
-from onnxpost.rewrite.axes import Axis, CannotRewrite, Concatenated, Dims, Side, length, spans
+from onnxpost.graphs import Value, ops
+from onnxpost.rewrite.axes import Axis, CannotRewrite, Side, length, levels_along, varies
+from onnxpost.rewrite.resizing.tracer import Tracer
 
 # Of the largest value. Grids in int8 and float16 models are rounded by less.
 _TOLERANCE = 0.01
 
 
-def continued(
-    graph: Graph,
-    values: NDArray[Any],
-    axes: Sequence[Axis],
-    exported: Mapping[str, int],
-    dims: Dims,
-) -> Value:
-    """`values`, whose axes had their `exported` lengths, for an input with these `dims`."""
-    slack = _TOLERANCE * np.abs(values.astype(float)).max()
-
-    def build(part: NDArray[Any], own: Sequence[Axis]) -> Value:
-        apart: list[Axis] = [(factor,) for axis in own for factor in axis]
-        part = part.reshape([length(axis, exported) for axis in apart])
-        for at, (factor,) in enumerate(apart):
-            if isinstance(factor, Concatenated):
-                levels = [
-                    build(part[(*[slice(None)] * at, span)], [*apart[:at], axis, *apart[at + 1 :]])
-                    for axis, span in zip(factor.axes, spans(factor.axes, exported), strict=True)
-                ]
-                return ops.concat(levels, at).reshape(*(length(axis, dims) for axis in own))
-        grid = _one_level(graph, part, sum(own, ()), slack, exported, dims)
-        return grid.reshape(*(length(axis, dims) for axis in own))
-
+def continue_grid(tracer: Tracer, node: onnx.NodeProto, index: int, result: Sequence[Axis]) -> None:
+    """Replace an input that is constant, and has a value for each cell of the `result`."""
+    values = tracer.tensors[node.input[index]]
+    axes = [
+        axis if varies(axis) and side == length(axis, tracer.exported) else (side,)
+        for side, axis in zip(values.shape[::-1], result[::-1], strict=False)
+    ][::-1]
+    if node.input[index] in tracer.traced or not any(map(varies, axes)):
+        return
     if values.dtype.kind in "iu" and values.dtype.itemsize == 1 and np.ptp(values):
         raise CannotRewrite("its grid is stored in 8 bits, which a larger one would not fit")
-    return build(values.astype(float), axes).astype(values.dtype)
+    real = values.astype(float)
+    grid = _continued(tracer, real, axes, _TOLERANCE * abs(real).max())
+    node.input[index] = name = tracer.name_of(grid.astype(values.dtype))
+    tracer.tensors[name] = values
+    tracer.grids += [name] if np.ptp(real) else []
 
 
-def _one_level(
-    graph: Graph,
-    values: NDArray[Any],
-    factors: Axis,
-    slack: float,
-    exported: Mapping[str, int],
-    dims: Dims,
-) -> Value:
+def _continued(tracer: Tracer, values: NDArray[Any], axes: Sequence[Axis], slack: float) -> Value:
+    """`values`, whose axes had their exported lengths, for any input."""
+    apart: list[Axis] = [(factor,) for axis in axes for factor in axis]
+    values = values.reshape([length(axis, tracer.exported) for axis in apart])
+    for at in range(len(apart)):
+        if levels := [*levels_along(at, values, apart, tracer.exported)]:
+            grid = ops.concat([_continued(tracer, *level, slack) for level in levels], at)
+            break
+    else:
+        grid = _one_level(tracer, values, sum(axes, ()), slack)
+    return grid.reshape(*(length(axis, tracer.dims) for axis in axes))
+
+
+def _one_level(tracer: Tracer, values: NDArray[Any], factors: Axis, slack: float) -> Value:
     """The value at the first cell, plus what each side adds along its own axis."""
-    rank = values.ndim
+    graph, dims, rank = tracer.builder, tracer.dims, values.ndim
     sides = {at: factor for at, factor in enumerate(factors) if not isinstance(factor, int)}
 
     def edge(axis: int | None) -> NDArray[Any]:
@@ -76,7 +74,7 @@ def _one_level(
         # The stored values are kept as far as they go, with whatever rounding they have.
         new = ops.arange(graph, length((side,), dims))
         stored = ops.minimum(new, count - 1)
-        beyond = (new - stored).astype(np.float32) + _drift(new, side, slope, exported, dims)
+        beyond = (new - stored).astype(np.float32) + _drift(tracer, new, side, slope)
         grid = grid + (graph.constant(steps).take(stored, at) + beyond.reshape(*shape) * slope)
     if not np.abs(fitted - values).max() <= slack:
         raise CannotRewrite(
@@ -85,19 +83,15 @@ def _one_level(
     return ops.broadcast_to(grid, *(length((factor,), dims) for factor in factors))
 
 
-def _drift(
-    cells: Value, side: Side, slope: NDArray[Any], exported: Mapping[str, int], dims: Dims
-) -> Value | float:
+def _drift(tracer: Tracer, cells: Value, side: Side, slope: NDArray[Any]) -> Value | float:
     """How far, in cells, the centres move if the grid spreads them evenly over the image.
 
     SSD does so. It differs from steps of one stride only where the stride does not divide the side.
     """
-    pixels, count = exported[side.dim], length((side,), exported)
+    pixels, count = tracer.exported[side.dim], length((side,), tracer.exported)
     extent = np.abs(slope).max() * count
     if pixels % side.stride == 0 or not np.isclose(extent, [1, pixels], 1e-3).any():
         return 0
-    new_pixels, new_count = (
-        cells.graph.pack([size]).astype(np.float32)
-        for size in (dims[side.dim] * count, length((side,), dims) * pixels)
-    )
+    sizes = tracer.dims[side.dim] * count, length((side,), tracer.dims) * pixels
+    new_pixels, new_count = (cells.graph.pack([size]).astype(np.float32) for size in sizes)
     return (cells.astype(np.float32) + 0.5) * (new_pixels / new_count - 1)

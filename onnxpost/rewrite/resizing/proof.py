@@ -1,12 +1,14 @@
-"""Checking a rewritten model against its original."""
+"""Checking that a rewritten model suits the wanted shape, and agrees with its original."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import onnx
 
+from onnxpost.errors import OnnxpostError
 from onnxpost.model.runtime import RuntimeRefusal, Session, Tensors, same_but_for_rounding
-from onnxpost.rewrite.axes import BATCH, CannotRewrite, length
+from onnxpost.rewrite.axes import BATCH, CannotRewrite, Side, length
 from onnxpost.rewrite.resizing.tracer import Tracer
 
 _OTHER_SIZE = {"H": 256, "W": 384}  # multiples of every usual stride
@@ -41,7 +43,11 @@ def prove(
             if not image.fixed_size:
                 _compare(found, expected(feeds_for(other)), "at another size")
         if tracer.traced[image.name][0] == (BATCH,):
-            _refuse_mixed_batch(dynamic)
+            for node in (n for n in dynamic.graph.node if n.op_type == "DynamicQuantizeLinear"):
+                raise CannotRewrite(
+                    f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "
+                    "image would change the detections of the others"
+                )
             singles = [feeds_for(other | {"B": 1}, seed) for seed in range(exported["B"] + 1)]
             together = feeds_for(other | {"B": len(singles)})
             together[image.name] = np.concatenate([each[image.name] for each in singles])
@@ -53,17 +59,40 @@ def prove(
         raise CannotRewrite(f"Once rewritten, {refusal}") from None
 
 
+def refuse_clipping(tracer: Tracer) -> None:
+    """A node that keeps coordinates inside the exported size would cut those of a larger one."""
+    edges = [1, *(tracer.exported[dim] - inclusive for dim in "HW" for inclusive in (0, 1))]
+    coordinates, constants = set(tracer.grids), tracer.tensors.keys() - tracer.traced.keys()
+    for node in (node for node in tracer.graph.node if coordinates.intersection(node.input)):
+        coordinates.update(node.output)
+        bounds = {"Clip": node.input[2:], "Min": node.input}.get(node.op_type, ())
+        if any(np.isin(tracer.tensors[name], edges).all() for name in constants & {*bounds}):
+            raise CannotRewrite(
+                f"{node.op_type} {node.name}: it cuts boxes off at the exported size"
+            )
+
+
+def refuse_indivisible(tracer: Tracer, before: dict[str, int], after: dict[str, int]) -> None:
+    """Each stride that divides the export's side must divide the new one."""
+    sides = {f for axes in tracer.traced.values() for a in axes for f in a if isinstance(f, Side)}
+    steps = {
+        dim: math.lcm(*(s.stride for s in sides if s.dim == dim and before[dim] % s.stride == 0))
+        for dim in "HW"
+        if dim in before and dim in after
+    }
+    if any(after[dim] % step for dim, step in steps.items()):
+        nearest = {
+            ",".join(str(max(rounded(after[d] / s), 1) * s) for d, s in steps.items()): None
+            for rounded in (math.floor, math.ceil)
+        }
+        raise OnnxpostError(
+            f"this detector's strides need sides that are multiples of {max(steps.values())}: "
+            f"use --size {' or --size '.join(nearest)}"
+        )
+
+
 def _compare(found: Tensors, expected: Tensors, where: str) -> None:
     for name, values in expected.items():
         gained_batch_axis = found[name].shape == (1, *values.shape)
         if not same_but_for_rounding(found[name][0] if gained_batch_axis else found[name], values):
             raise CannotRewrite(f"Once rewritten, its output {name} is wrong {where}")
-
-
-def _refuse_mixed_batch(model: onnx.ModelProto) -> None:
-    for node in model.graph.node:
-        if node.op_type == "DynamicQuantizeLinear":
-            raise CannotRewrite(
-                f"{node.op_type} {node.name}: it takes one scale for the whole batch, so each "
-                "image would change the detections of the others"
-            )

@@ -30,6 +30,7 @@ from onnxpost.rewrite.axes import (
     spans,
     varies,
 )
+from onnxpost.rewrite.resizing.grids import continue_grid
 from onnxpost.rewrite.resizing.tracer import Tracer
 
 Outputs = list[list[Axis]]
@@ -74,7 +75,7 @@ def broadcasting(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     # A constant of length 1 broadcasts to any length.
     wide = [axis if length(axis, tracer.exported) != 1 else (1,) for axis in axes]
     for index in (index for index, name in enumerate(node.input) if name):
-        tracer.continue_grid(node, index, wide)
+        continue_grid(tracer, node, index, wide)
     return [axes]
 
 
@@ -84,7 +85,7 @@ def concat(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     parts = [tracer.axes(node.input[index])[at] for index in operands]
     axes[at] = (tracer.shape(node.output[0])[at],)
     for index in operands:
-        tracer.continue_grid(node, index, axes)
+        continue_grid(tracer, node, index, axes)
     if any(map(varies, parts)):
         axes[at] = (Concatenated(tuple(parts)),)
     return [axes]
@@ -134,7 +135,7 @@ def reshape(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
 
 
 def slice_(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    source, axes = node.input[0], tracer.axes(node.input[0])
+    (source, bounds, *_), axes = node.input, tracer.axes(node.input[0])
     given = {at: tracer.tensors[name].tolist() for at, name in enumerate(node.input) if at and name}
     starts, ends, count = given[1], given[2], len(given[1])
     sliced, steps = given.get(3, range(count)), given.get(4, [1] * count)
@@ -142,7 +143,9 @@ def slice_(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         if varies(axes[at]):
             taken = range(tracer.shape(source)[at])[starts[index] : ends[index] : step]
             starts[index], ends[index], axes[at] = _cut(tracer, axes[at], taken)
-            node.input[1:3] = map(tracer.name_of, (starts, ends))
+            dtype = tracer.tensors[bounds].dtype  # TensorFlow's are int32, like its axes
+            packed = (tracer.builder.pack(each).astype(dtype) for each in (starts, ends))
+            node.input[1:3] = map(tracer.name_of, packed)
         else:
             axes[at] = (tracer.shape(node.output[0])[at],)
     return [axes]
@@ -219,7 +222,7 @@ def _look_up(tracer: Tracer, node: onnx.NodeProto, at: int) -> Outputs:
     axes = tracer.axes(node.input[1 if node.op_type == "GatherElements" else 0])
     rows = tracer.shape(node.input[0])[at]
     axes[at] = by_length.get(rows, (rows,))
-    tracer.continue_grid(node, 0, axes)
+    continue_grid(tracer, node, 0, axes)
     if node.op_type == "GatherElements":
         return [tracer.axes(node.input[1])]
     return inferred(tracer, node)
@@ -246,7 +249,7 @@ def scatter(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
         steps = steps.reshape(-1, *[1] * (len(counts) - at))
         rebuilt = rebuilt + steps * np.eye(indices.shape[-1], dtype=np.int64)[at]
     node.input[1] = tracer.name_of(rebuilt)
-    tracer.continue_grid(node, 0, axes)
+    continue_grid(tracer, node, 0, axes)
     return [_aligned(tracer, node, node.output[0])]
 
 

@@ -1,9 +1,7 @@
 """The state of a rewrite: each tensor's axes so far, and the graph that computes new constants."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import onnx
 
 from onnxpost.graphs import Graph, Value
@@ -14,8 +12,7 @@ from onnxpost.model.runtime import Tensors
 from onnxpost.model.structure import copy_of, opset_of
 from onnxpost.model.tensors import input_dependent, tensor_reader
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.axes import Axis, length, varies
-from onnxpost.rewrite.resizing.grids import continued
+from onnxpost.rewrite.axes import Axis, length
 
 
 class Tracer(GraphView):
@@ -63,15 +60,3 @@ class Tracer(GraphView):
     def lengths(self, axes: Sequence[Axis]) -> str:
         """The name of a vector with the lengths of these axes, for any input."""
         return self.name_of([length(axis, self.dims) for axis in axes])
-
-    def continue_grid(self, node: onnx.NodeProto, index: int, result: Sequence[Axis]) -> None:
-        """Replace an input that is constant, and has a value for each cell of the `result`."""
-        values: Any = self.tensors[node.input[index]]
-        axes = [
-            axis if varies(axis) and side == length(axis, self.exported) else (side,)
-            for side, axis in zip(values.shape[::-1], result[::-1], strict=False)
-        ][::-1]
-        if node.input[index] not in self.traced and any(map(varies, axes)):
-            name = self.name_of(continued(self.builder, values, axes, self.exported, self.dims))
-            node.input[index], self.tensors[name] = name, values
-            self.grids += [name] if np.ptp(values.astype(float)) else []

@@ -10,24 +10,21 @@ from onnxpost.errors import OnnxpostError
 from onnxpost.model.prune import cut_at
 from onnxpost.model.runtime import RuntimeRefusal
 from onnxpost.model.structure import all_nodes, copy_of, downstream, inlined, tensor_names
-from onnxpost.rewrite.restoring.nms import Swap, final_nms, remove_nms
+from onnxpost.rewrite.restoring.nms import final_nms, remove_nms
+from onnxpost.rewrite.restoring.outputs import Swap
 from onnxpost.rewrite.restoring.quantised import with_float_decoding
 from onnxpost.rewrite.restoring.selection import Unreadable, is_nms
-from onnxpost.rewrite.restoring.spliced import (
-    chosen_options,
-    given_names,
-    has_own_graph,
-    without_our_nodes,
-)
+from onnxpost.rewrite.restoring.spliced import chosen_options, has_own_graph, without_our_nodes
 from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import OldOutput
 from onnxpost.spec.recipe import find_recipe, read_recipe
+from onnxpost.spec.vocabularies import UNUSED
 
 # The old cap on candidates suits the old thresholds only, so it goes when one of these is given.
 _LIFT_THE_CAP = {"score", "max_det", "top_k", "top_k_per", "static"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Restored:
     """A detector that is ready for new post-processing, and what the old one said about it."""
 
@@ -66,15 +63,17 @@ def restore(model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Res
                 "a graph was spliced onto this model after onnxpost wrote it, and would be lost: "
                 "attach to the original detector, and then splice that graph on again"
             )
-        note = "Removed the post-processing that onnxpost had attached"
-        detector, head = without_our_nodes(model, recipe), None if named else recipe.head
-        found = Restored(detector, named or recipe.outputs, head, chosen_options(recipe), (note,))
-        found = replace(
-            found, names=None if named else given_names(recipe), interface=recipe.interface
-        )
+        found.model, found.interface = without_our_nodes(model, recipe), recipe.interface
+        found.defaults = chosen_options(recipe)
+        found.notes = ("Removed the post-processing that onnxpost had attached",)
+        if not named:
+            found.outputs, found.head = recipe.outputs, recipe.head
+        if not named and recipe.names:
+            count = recipe.head.known_classes or max(recipe.names) + 1
+            found.names = [recipe.names.get(label, UNUSED) for label in range(count)]
     if (decoded := with_float_decoding(found.model)) is not found.model:
         note = "Removed the quantisation after the last layers, so that boxes are decoded in float"
-        found = replace(found, model=decoded, notes=(*found.notes, note))
+        found.model, found.notes = decoded, (*found.notes, note)
     return _without_nms(found)
 
 
@@ -109,8 +108,7 @@ def _without_nms(found: Restored) -> Restored:
     notes = (*found.notes, *(_notes(swap) if swap else ["Removed the model's own NMS"]))
     defaults = (swap.settings.defaults if swap else {}) | found.defaults
     if swap and named in ((), swap.outputs):
-        swap = replace(swap, unrelated=[]) if named else swap  # naming tensors drops the others
-        head, interface = found.head or swap.head, tuple(swap.interface)
+        head, interface = found.head or swap.head, swap.interface
         return Restored(swap.model, swap.outputs, head, defaults, notes, swap, interface=interface)
     if {*named} <= tensor_names(model.graph):  # otherwise the next step says which is misspelt
         cut_at(model := copy_of(model), named)

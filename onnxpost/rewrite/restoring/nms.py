@@ -1,41 +1,26 @@
 """Removing the NMS that an export ends in, and everything that only served it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 
-from onnxpost.model.declarations import with_image_shape
 from onnxpost.model.interface import image_input
 from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING
+from onnxpost.model.probe import with_image_shape
 from onnxpost.model.prune import cut_at
-from onnxpost.model.structure import STANDARD_DOMAINS, copy_of, downstream, upstream
-from onnxpost.model.tensors import input_dependent
+from onnxpost.model.structure import STANDARD_DOMAINS, copy_of, downstream, opset_of, upstream
 from onnxpost.model.view import GraphView
-from onnxpost.rewrite.restoring.outputs import SideBySide, read_interface
+from onnxpost.rewrite.restoring.outputs import Swap
 from onnxpost.rewrite.restoring.plugins import expand_plugin
-from onnxpost.rewrite.restoring.selection import Selection, Unreadable, holds_nms, is_nms, unroll
+from onnxpost.rewrite.restoring.selection import Selection, Unreadable, holds_nms, is_nms
 from onnxpost.rewrite.restoring.settings import Settings, complete, graph_settings
 from onnxpost.rewrite.restoring.tables import Tables
 from onnxpost.spec.head import Head
 from onnxpost.spec.layouts import OldOutput
 
 _NOT_ARITHMETIC = MOVING | GATHERS | {"Pad", "ScatterND", "TopK"}
-
-
-@dataclass(frozen=True)
-class Swap:
-    """A detector whose NMS was removed, and what is needed to compare it with the original."""
-
-    model: onnx.ModelProto
-    outputs: tuple[str, ...]  # those that the head reads
-    head: Head
-    settings: Settings
-    run: SideBySide
-    results: list[OldOutput]  # what holds the original's picks
-    interface: list[OldOutput]  # the original's outputs
-    unrelated: list[str]  # those of them that have nothing to do with its detections
 
 
 def final_nms(graph: onnx.GraphProto, named: Sequence[str] = ()) -> list[onnx.NodeProto]:
@@ -62,21 +47,20 @@ def remove_nms(original: onnx.ModelProto, named: Sequence[str] = ()) -> Swap:
     settings.one_image = image_input(plain) != image_input(original)
 
     names = tuple(value.name for value in outputs)
-    # An output is no loss if the NMS only chose from it, or if it is the same for every image.
     read = {name for node in old.last_nodes([*names, *nms.input]) for name in node.output}
-    telling = input_dependent(original.graph, through_shapes=False).difference(names)
-    unrelated = [n for n in others if n in telling and old.origin(n, RESHAPING) not in read]
+    unread = [n for n in others if n not in names and old.origin(n, RESHAPING) not in read]
     outputs += [v for v in plain.graph.output if v.name in others and v.name not in names]
-    del old.graph.output[:]
-    old.graph.output.extend(outputs)
-    cut_at(old.model, [value.name for value in outputs])
+    cut_at(old.model, outputs)
 
     # The mean boxes of weighted NMS are no candidate's, so its picks are compared instead.
     watched = nms.output[:1] if settings.weighted else [n for n in ends if n not in others]
-    run = SideBySide(original, watched, old.model, names, head, settings)
-    results = {each.name: each for each in read_interface(run)}
-    interface = [results.get(n, OldOutput(name=n)) for n in ends if n in results or n in others]
-    return Swap(old.model, names, head, settings, run, [*results.values()], interface, unrelated)
+    swap = Swap(original, watched, old.model, names, head, settings)
+    found = {name: OldOutput(name=name) for name in others} | {r.name: r for r in swap.results}
+    swap.interface = tuple(found[name] for name in ends if name in found)
+    # An output is no loss if the NMS only chose from it, if it is the same for every image, or if
+    # the user has named other tensors.
+    swap.unrelated = [name for name in unread if name in swap.telling and not named]
+    return swap
 
 
 def _read(
@@ -118,8 +102,21 @@ def _without_loops(model: onnx.ModelProto, named: Sequence[str]) -> onnx.ModelPr
     model = copy_of(model) if image.batch == 1 else with_image_shape(model, 1, None)
     for node in final_nms(model.graph, named):
         if node.op_type == "Loop":
-            unroll(model, node)
+            _unroll(model, node)
     return model
+
+
+def _unroll(model: onnx.ModelProto, loop: onnx.NodeProto) -> None:
+    """Replace a Loop by its first trip, which is all that a Loop over the images has for one."""
+    view, stacked = GraphView(model.graph, "loop"), loop.output[len(loop.input) - 2 :]
+    with view.before(loop):
+        *first, axes = (view.constant(np.array(value)) for value in (0, True, [0]))
+    view.inline(loop, loop.attribute[0].g, [*first, *loop.input[2:]])
+    for node in map(view.source, stacked):
+        if opset_of(model) >= 13:
+            view.become(node, "Unsqueeze", node.input[0], axes)
+        else:
+            view.become(node, "Unsqueeze", node.input[0], axes=[0])
 
 
 def _refuse_further_layers(old: Selection, layers: list[onnx.NodeProto]) -> None:

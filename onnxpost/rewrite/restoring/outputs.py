@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,8 @@ from onnx import helper, numpy_helper
 
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.interface import dtype_of, image_input
-from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import (
-    all_graphs,
-    copy_of,
-    declared_shape,
-    set_outputs,
-    stored_tensors,
-)
+from onnxpost.model.runtime import Tensors
+from onnxpost.model.structure import all_graphs, copy_of, declared_shape, stored_tensors
 from onnxpost.model.tensors import Watcher, input_dependent
 from onnxpost.model.view import GraphView
 from onnxpost.reference.arrays import Array
@@ -84,35 +77,38 @@ class Sighting:
         return self.candidates.at(np.array(picks, int))
 
 
-class SideBySide:
-    """Runs an old model and the detector that is left of it.
+class Swap:
+    """A detector whose NMS was removed, which runs beside the `original` to be compared with it.
 
-    `results` are the old model's tensors that hold its picks, and `names` those of the head.
+    `watched` are the original's tensors that hold its picks, and `outputs` those of the head.
     """
 
     def __init__(
         self,
         original: onnx.ModelProto,
-        results: Sequence[str],
-        detector: onnx.ModelProto,
-        names: Sequence[str],
+        watched: Sequence[str],
+        model: onnx.ModelProto,
+        outputs: tuple[str, ...],
         head: Head,
         settings: Settings,
     ) -> None:
-        self.head, self.settings, self.declared = head, settings, original.graph.output
-        original = _comparable(original, settings)
-        self._feeds, self._image = made_up_feeds(original), image_input(original)
-        self._detector = Watcher(_comparable(detector, settings), names)
-        self.telling = input_dependent(original.graph, through_shapes=False)
-        self._open_thresholds(original.graph)
-        set_outputs(original.graph, results)
-        self._old = Session(original)
+        self.model, self.outputs, self.head, self.settings = model, outputs, head, settings
+        old = _comparable(original, settings)
+        self._feeds, self._image = made_up_feeds(old), image_input(old)
+        self._detector = Watcher(_comparable(model, settings), outputs)
+        self.telling = input_dependent(old.graph, through_shapes=False)
+        self._open_thresholds(old.graph)
+        self._old = Watcher(old, [], watched)
+        self._on_scene = self._detect(generate_scene(0, 320).image)
+        self.results = _read_results(self, original)  # what the watched tensors hold
+        self.interface: tuple[OldOutput, ...] = ()  # all of the original's outputs
+        self.unrelated: list[str] = []  # those that have nothing to do with its detections
 
     @property
     def options(self) -> Options:
         return Options.choose(self.settings.options, {"max_det": MOST_DETECTIONS})
 
-    def __call__(self, picture: Pixels | None = None, anchors: int | None = None) -> Sighting:
+    def run(self, picture: Pixels | None = None, anchors: int | None = None) -> Sighting:
         """On a picture, or else a generated scene. The score threshold lets `anchors` pass."""
         feeds, tensors = self._on_scene if picture is None else self._detect(picture)
         options, size = self.options, self._image.size if self._image else (1, 1)
@@ -127,15 +123,10 @@ class SideBySide:
         fed = {name: np.array(n, "f") for name, n in zip(_LIMITS.values(), limits, strict=True)}
         return Sighting(self._old(feeds | fed), tensors, size, options, candidates, columns)
 
-    @cached_property
-    def _on_scene(self) -> tuple[Tensors, list[Array]]:
-        return self._detect(generate_scene(0, 320).image)
-
     def _detect(self, picture: Pixels) -> tuple[Tensors, list[Array]]:
-        image = self._image
-        feeds = self._feeds | (
-            image.feed(prepare(picture, image.size, self.options)) if image else {}
-        )
+        feeds = dict(self._feeds)
+        if image := self._image:
+            feeds |= image.feed(prepare(picture, image.size, self.options))
         return feeds, [*self._detector(feeds).values()]
 
     def _open_thresholds(self, graph: onnx.GraphProto) -> None:
@@ -156,22 +147,21 @@ class SideBySide:
                         node.input[at] = view.add(op_type, node.input[at], limit)
 
 
-def read_interface(run: SideBySide) -> list[OldOutput]:
+def _read_results(swap: Swap, original: onnx.ModelProto) -> list[OldOutput]:
     """What each of the old model's results holds. Raises Unreadable for one that we cannot give."""
-    many, few = run(anchors=COMPETING_ANCHORS), run(anchors=1)
+    many, few = swap.run(anchors=COMPETING_ANCHORS), swap.run(anchors=1)
     batch, axes = len(many.tensors[0]), _row_axes(many, few)
     tables = {name: many.rows(name, axis) for name, axis in axes.items()}
-    contents = iter(_contents(run.head, many, np.hstack([*tables.values()])))
+    one_class = swap.head.foreground.stop - swap.head.foreground.start == 1
+    contents = iter(_contents(swap.head, many, np.hstack([*tables.values()]), one_class))
     columns = {name: [next(contents) for _ in table.T] for name, table in tables.items()}
     for name, table in tables.items():
         for at, column in enumerate(table.T):
             # It is a number that no pixel affects, or that stands for the only class.
-            is_free = name not in run.telling or (
-                _has_one_class(run.head) and not columns[name][at]
-            )
+            is_free = name not in swap.telling or (one_class and not columns[name][at])
             if is_free and len(column) > 1 and (column == column[0].round()).all():
                 columns[name][at] = "constant", int(column[0])
-    declared = {value.name: value for value in run.declared}
+    declared = {value.name: value for value in original.graph.output}
     interface = []
     for name, values in many.outputs.items():
         own = columns.get(name, [("count", 0) if values.size == batch else None])
@@ -211,7 +201,7 @@ def _row_axes(many: Sighting, few: Sighting) -> dict[str, int]:
     return axes
 
 
-def _contents(head: Head, seen: Sighting, table: Array) -> list[Content | None]:
+def _contents(head: Head, seen: Sighting, table: Array, one_class: bool) -> list[Content | None]:
     """For each column of the old rows, the value of their candidates that it holds, if any."""
     table = np.unique(table, axis=0)
     table = table[:: len(table) // _SAMPLED_ROWS + 1]
@@ -238,13 +228,9 @@ def _contents(head: Head, seen: Sighting, table: Array) -> list[Content | None]:
     found = [known[each.argmax()] if each.max() > 0.5 else None for each in shares]
     # A column of zeros may be the image's or, if the picture shows only class 0, the label's.
     labels = sum(each is not None and each[0] == "label" for each in found)
-    if shares[0, -1] == 1 and (labels > 1 or _has_one_class(head)):
+    if shares[0, -1] == 1 and (labels > 1 or one_class):
         found[0] = "image", 0
     return found
-
-
-def _has_one_class(head: Head) -> bool:
-    return head.foreground.stop - head.foreground.start == 1
 
 
 def _errors(expected: Array, found: Any) -> Array:

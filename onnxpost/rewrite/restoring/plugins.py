@@ -67,10 +67,8 @@ def _inputs(
     view: GraphView, plugin: onnx.NodeProto, stated: dict[str, Any], *samples: Any
 ) -> tuple[str, str]:
     """Boxes [B, N, 4 or 5], which are corners unless they are rotated, and scores [B, C, N]."""
-    add, (some_boxes, some_scores) = view.add, samples
-    boxes, scores, *anchors = (
-        add("Cast", name, to=onnx.TensorProto.FLOAT) for name in plugin.input
-    )
+    add, (some_boxes, some_scores), float32 = view.add, samples, onnx.TensorProto.FLOAT
+    boxes, scores, *anchors = (add("Cast", name, to=float32) for name in plugin.input)
     if plugin.op_type in _CLASSES_FIRST:
         return boxes, scores
     width, classes = some_boxes.shape[-1], some_scores.shape[2]

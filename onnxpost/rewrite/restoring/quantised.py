@@ -10,22 +10,10 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from onnxpost.model.operators import (
-    GATHERS,
-    MOVING,
-    QUANTISED_OPERANDS,
-    QUANTISING,
-    RESULT_SCALE_AT,
-)
+from onnxpost.model.operators import GATHERS, MOVING, QUANTISED_OPERANDS, RESULT_SCALE_AT
 from onnxpost.model.prune import prune
-from onnxpost.model.structure import (
-    attributes_of,
-    copy_of,
-    downstream,
-    producers,
-    rename,
-    required_inputs,
-)
+from onnxpost.model.structure import attributes_of, copy_of, producers, rename
+from onnxpost.model.tensors import input_dependent
 from onnxpost.model.view import GraphView
 
 _PASSING_ON = {*MOVING, *GATHERS, "ReduceMax", "TopK"} - {"Concat"}
@@ -37,9 +25,8 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
     Takes QDQ and QOperator files. Returns the model itself if its decoding is in float already.
     """
     quantised = {node.output[0] for node in model.graph.node if node.op_type in RESULT_SCALE_AT}
-    inputs = (value.name for value in required_inputs(model.graph))
-    if not quantised or quantised.isdisjoint(downstream(model.graph, inputs)):  # or weights alone
-        return model
+    if not quantised or quantised.isdisjoint(input_dependent(model.graph, through_shapes=True)):
+        return model  # at most its weights are quantised
     result = copy_of(model)
     graph, edit = result.graph, GraphView(result.graph, "restored")
     network = edit.network(value.name for value in graph.output)
@@ -71,7 +58,8 @@ def with_float_decoding(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _in_float(edit: GraphView, node: onnx.NodeProto, floats: dict[str, str]) -> list[str]:
     """The outputs of a node's float equivalent; none if it is to stay as it is."""
-    if node.op_type == "QuantizeLinear" or (node.op_type in QUANTISING and node.input[0] in floats):
+    is_undone = node.op_type == "DequantizeLinear" and node.input[0] in floats
+    if node.op_type == "QuantizeLinear" or is_undone:
         return [edit.add("Identity", floats.get(node.input[0], node.input[0]))]
     if node.op_type in QUANTISED_OPERANDS:
         operands = [

@@ -14,18 +14,12 @@ from onnx import helper
 from onnxpost.model.feeds import made_up_feeds
 from onnxpost.model.operators import COMPARISONS, GATHERS, MOVING, RESHAPING, SHAPE_ONLY
 from onnxpost.model.runtime import Tensors
-from onnxpost.model.structure import (
-    attributes_of,
-    copy_of,
-    downstream,
-    opset_of,
-    subgraphs,
-    upstream,
-)
+from onnxpost.model.structure import attributes_of, copy_of, downstream, subgraphs, upstream
 from onnxpost.model.tensors import Watcher
 from onnxpost.model.view import GraphView
 
 _INDEXING = {"NonMaxSuppression", "NonZero", "TopK"}
+_FILLING = {"", "Constant", "ConstantOfShape"}  # the first stands for an initializer
 
 
 class Unreadable(Exception):
@@ -54,19 +48,18 @@ class Selection(GraphView):
         computed = downstream(graph, (name for name in network if self.is_layer(self.source(name))))
         for node in [n for n in graph.node if n.op_type == "If" and network.isdisjoint(n.output)]:
             # It guards against empty input, and one branch does the work.
-            for branch in [*filter(_selects, attributes_of(node).values())][:1]:
-                self.inline(node, branch, [])
-        self.nodes = [
-            n for n in graph.node if network.isdisjoint(n.output) and n.op_type != "Constant"
-        ]
+            for branch in attributes_of(node).values():
+                if any(inner.op_type in {*_INDEXING, "ReduceSum"} for inner in branch.node):
+                    self.inline(node, branch, [])
+                    break
+        after = (node for node in graph.node if network.isdisjoint(node.output))
+        self.nodes = nodes = [node for node in after if node.op_type != "Constant"]
         self._filters = {
             node.output[0]
             for node in self.nodes
             if node.op_type == "TopK" or (self.threshold(node) and node.input[0] in computed)
         }
-        starts = [
-            n for n in self.nodes if n.op_type in _INDEXING or self._unpadded(n) != n.input[:]
-        ]
+        starts = [n for n in nodes if n.op_type in _INDEXING or self._unpadded(n) != n.input[:]]
         self.selected = downstream(graph, {*self._filters, *(o for n in starts for o in n.output)})
         self.picks = downstream(graph, [*nms, *(n.output[0] for n in self.nodes if is_nms(n))])
         self._joins = {node.output[0] for node in self.nodes if self._joins_levels(node)}
@@ -90,7 +83,8 @@ class Selection(GraphView):
         if node.op_type in {*MOVING, *GATHERS, "TopK", "Pad"} - {"Concat"}:
             return node.input[:1]
         if masks := self.masks(node):
-            return [name for name in node.input if name not in masks and not self._is_fill(name)]
+            others = (name for name in node.input if name not in masks)
+            return [name for name in others if self.source(name, MOVING).op_type not in _FILLING]
         return [name for name in self._unpadded(node) if name]
 
     def masks(self, node: onnx.NodeProto) -> list[str]:
@@ -195,23 +189,3 @@ class Selection(GraphView):
         if node.op_type != "Concat" or self.source(node.input[0]).op_type == "ConstantOfShape":
             return list(node.input)
         return [name for name in node.input if self.source(name).op_type != "ConstantOfShape"]
-
-    def _is_fill(self, name: str) -> bool:
-        return self.source(name, MOVING).op_type in ("", "Constant", "ConstantOfShape")
-
-
-def _selects(branch: onnx.GraphProto) -> bool:
-    return any(node.op_type in {*_INDEXING, "ReduceSum"} for node in branch.node)
-
-
-def unroll(model: onnx.ModelProto, loop: onnx.NodeProto) -> None:
-    """Replace a Loop by its first trip, which is all that a Loop over the images has for one."""
-    view, stacked = GraphView(model.graph, "loop"), loop.output[len(loop.input) - 2 :]
-    with view.before(loop):
-        *first, axes = (view.constant(np.array(value)) for value in (0, True, [0]))
-    view.inline(loop, loop.attribute[0].g, [*first, *loop.input[2:]])
-    for node in map(view.source, stacked):
-        if opset_of(model) >= 13:
-            view.become(node, "Unsqueeze", node.input[0], axes)
-        else:
-            view.become(node, "Unsqueeze", node.input[0], axes=[0])

@@ -53,7 +53,14 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
     `reported` are the tensors from which the outputs take the rows that survive.
     """
     if nms.op_type == "NonMaxSuppression":
-        found = _operator_settings(old, nms)
+        inputs = [*nms.input, "", "", ""]
+        cap, iou, score = (old.scalar(inputs, at) if inputs[at] else 0 for at in (2, 3, 4))
+        if cap == 0:
+            raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
+        # A threshold that the app feeds is left out.
+        options = given({"iou": _short(iou), "score": score and _short(max(score, 0.0))})
+        found = Settings(nms.op_type, options, cap if cap and cap <= MOST_DETECTIONS else None)
+        found.centred = bool(attributes_of(nms).get("center_point_box"))
     else:
         iou = _short(old.threshold(nms))
         found = Settings("rotated NMS", {"iou": iou}, centred=True, rotated=True)
@@ -69,25 +76,10 @@ def graph_settings(old: Selection, nms: onnx.NodeProto, reported: list[str]) -> 
     return found
 
 
-def _operator_settings(old: Selection, nms: onnx.NodeProto) -> Settings:
-    """A threshold that the app feeds is left out."""
-    cap, iou, score = (old.scalar(nms.input, at) if _has(nms, at) else 0 for at in (2, 3, 4))
-    if cap == 0:
-        raise Unreadable("it never keeps a box, since its cap for each class is 0 or missing")
-    options = given({"iou": _short(iou), "score": score and _short(max(score, 0.0))})
-    per_class = cap if cap and cap <= MOST_DETECTIONS else None
-    centred = bool(attributes_of(nms).get("center_point_box"))
-    return Settings(nms.op_type, options, per_class, centred)
-
-
-def _has(node: onnx.NodeProto, position: int) -> bool:
-    return any(node.input[position : position + 1])
-
-
 def _read_comparisons(old: Selection, found: Settings) -> None:
     """The least side of a box, the highest score threshold, and the nodes that read a threshold."""
     for node in old.nodes:
-        if node.op_type == "NonMaxSuppression" and _has(node, 4):
+        if node.op_type == "NonMaxSuppression" and any(node.input[4:]):
             found.score_readers.append((node.output[0], 4))
         limit = old.threshold(node)
         if not limit or (found.rotated and node.output[0] in old.picks):

@@ -13,7 +13,6 @@ from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.options import FRAME_INPUT, OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
 from onnxpost.spec.schema import given
-from onnxpost.spec.vocabularies import UNUSED
 
 _PREFIX = "onnxpost/"
 # What carries over to the next `attach`: the thresholds, and what the detector expects of images.
@@ -86,11 +85,3 @@ def has_own_graph(model: onnx.ModelProto) -> bool:
     fed = {n for node in model.graph.node if not node.name.startswith(_PREFIX) for n in reads(node)}
     plain = {name for name in ours - fed if not name.startswith(_PREFIX)}
     return plain != {value.name for value in model.graph.output}
-
-
-def given_names(recipe: Recipe) -> list[str] | None:
-    """The class names of a recipe, as `--names` takes them."""
-    if not recipe.names:
-        return None
-    count = recipe.head.known_classes or max(recipe.names) + 1
-    return [recipe.names.get(label, UNUSED) for label in range(count)]

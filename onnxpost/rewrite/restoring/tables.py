@@ -249,8 +249,7 @@ def _keypoint_shape(model: onnx.ModelProto, rows: Array, boxes: Array) -> tuple[
         if rows.shape[1] % each == 0:
             points = rows.reshape(len(rows), -1, each)
             # From anchor to anchor, a keypoint moves with its box.
-            if values.follow(points[:, -1, :2], boxes[:, :2]) and values.are_probabilities(
-                points[..., 2:]
-            ):
+            moves = values.follow(points[:, -1, :2], boxes[:, :2])
+            if moves and values.are_probabilities(points[..., 2:]):
                 return points.shape[1], each
     return None

@@ -1,33 +1,20 @@
 """Appending a built graph to a detector, which keeps its nodes, weights, opset and metadata."""
 
-import json
 from collections.abc import Iterable
 
 import onnx
 from onnx import helper
 
 from onnxpost.graphs import Graph
-from onnxpost.model.interface import class_names
-from onnxpost.model.structure import (
-    FIRST_IR_WITH_OPTIONAL_INPUTS,
-    all_graphs,
-    all_names,
-    copy_of,
-    metadata_of,
-    producers,
-    reads,
-    rename,
-    tensor_names,
-    upstream,
-)
-from onnxpost.rewrite.splicing.outputs import layout_metadata
-from onnxpost.spec.recipe import NAMES_KEY, RECIPE_KEY, Recipe
+from onnxpost.model import structure
 
 
 def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
     """New names for the detector's tensors that have the name of one of our inputs or outputs."""
-    taken, renamed = all_names(detector), {}
-    tensors = {name for graph in all_graphs(detector) for name in tensor_names(graph)}
+    taken, renamed = structure.all_names(detector), {}
+    tensors = {
+        name for graph in structure.all_graphs(detector) for name in structure.tensor_names(graph)
+    }
     for name in sorted(tensors.intersection(wanted)):
         renamed[name] = f"raw_{name}"
         while renamed[name] in taken:
@@ -37,16 +24,16 @@ def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str
 
 def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) -> onnx.ModelProto:
     """A copy of the detector, with its tensors `renamed` and the addition's outputs as its own."""
-    model = copy_of(detector)
+    model = structure.copy_of(detector)
     graph = model.graph
-    rename(graph, renamed)
-    added = addition.to_graph(taken=all_names(graph))
+    structure.rename(graph, renamed)
+    added = addition.to_graph(taken=structure.all_names(graph))
     _shield(graph, added)
     described = {value.name for value in (*graph.input, *graph.value_info)}
     graph.value_info.extend(value for value in graph.output if value.name not in described)
     # An output of ours that has the name of an input of the detector feeds it.
     fed = {value.name for value in added.output} & {value.name for value in graph.input}
-    before = upstream(added, fed)
+    before = structure.upstream(added, fed)
     # The inputs that we replace stay described, last, so that `restoring` can bring them back.
     graph.value_info.extend(value for value in graph.input if value.name in fed)
     ours = fed | {value.name for value in added.input}
@@ -61,7 +48,7 @@ def append(detector: onnx.ModelProto, addition: Graph, renamed: dict[str, str]) 
     graph.initializer.extend(added.initializer)
     graph.output.extend(value for value in added.output if value.name not in fed)
     if added.initializer:
-        model.ir_version = max(model.ir_version, FIRST_IR_WITH_OPTIONAL_INPUTS)
+        model.ir_version = max(model.ir_version, structure.FIRST_IR_WITH_OPTIONAL_INPUTS)
     return model
 
 
@@ -72,25 +59,14 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
     Others crash on moving a DequantizeLinear through that Reshape, so int8 models get an Expand.
     """
     op_type = "Expand" if any(n.op_type == "DequantizeLinear" for n in detector.node) else "Reshape"
-    inner = {name for node in added.node for name in reads(node) if name not in node.input}
-    taken = all_names(detector) | all_names(added)
-    for name in sorted(inner.intersection(producers(detector))):
+    inner = {
+        name for node in added.node for name in structure.reads(node) if name not in node.input
+    }
+    taken = structure.all_names(detector) | structure.all_names(added)
+    for name in sorted(inner.intersection(structure.producers(detector))):
         same = f"onnxpost/read/{name}"
         while {same, f"{same}/shape"} & taken:
             same += "_"
-        rename(added, {name: same})
+        structure.rename(added, {name: same})
         added.node.insert(0, helper.make_node("Shape", [name], [f"{same}/shape"], f"{same}/shape"))
         added.node.insert(1, helper.make_node(op_type, [name, f"{same}/shape"], [same], same))
-
-
-def stamp(model: onnx.ModelProto, detector: onnx.ModelProto, recipe: Recipe) -> None:
-    """Give a model the detector's metadata and the recipe."""
-    theirs = metadata_of(detector)
-    ours = {"names": str(recipe.names)} if recipe.names else {}
-    if names := recipe.names or class_names(detector):
-        listed = [names.get(label, str(label)) for label in range(recipe.head.width("classes"))]
-        ours[NAMES_KEY] = json.dumps(listed, ensure_ascii=False)
-    ours |= layout_metadata(detector, recipe)
-    replaced = {key: theirs.get(key) for key, value in ours.items() if theirs.get(key) != value}
-    stored = recipe.replace(replaced_metadata=replaced).model_dump_json()
-    helper.set_model_props(model, theirs | ours | {RECIPE_KEY: stored})

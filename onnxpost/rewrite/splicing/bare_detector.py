@@ -54,17 +54,13 @@ def examine(
     wanted = head if isinstance(head, Wanted) else None if head == "auto" else look_up(head)
     size = Options.parse({**(wanted.heads[0].defaults if wanted else {}), **choices}).size
     probe = Probe(model, names, size)
-    if probe.image is None and (
-        evidence.images is not None or evidence.expected or evidence.labelled
-    ):
+    has_photos = evidence.images is not None or evidence.expected or evidence.labelled
+    if has_photos and probe.image is None:
         raise OnnxpostError(f"{why_no_image(model)}, so it cannot be tested on photos: drop them")
     found = recognise(probe, wanted, ordered=bool(outputs), choices=choices, evidence=evidence)
     if complete and found.question:
         raise UndecidedHead(found.question)
-    if probe.image and Options.parse(found.head.defaults).size not in (
-        None,
-        size,
-        probe.image.size,
-    ):
-        probe = Probe(probe.model, names, Options.parse(found.head.defaults).size)
+    usual = Options.parse(found.head.defaults).size
+    if probe.image and usual not in (None, size, probe.image.size):
+        probe = Probe(probe.model, names, usual)
     return BareDetector(probe.model, probe, found)

@@ -1,7 +1,7 @@
 """Building what a recipe describes, on a detector or standing alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,27 +12,50 @@ from onnxpost.graphs import Graph, Value, ops
 from onnxpost.graphs.core.builder import OLDEST_OPSET
 from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.decode.rows import InputSize
-from onnxpost.graphs.decode.tables import Table
+from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.graphs.detections import dense_tables, described, detect
+from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.preprocess import Placement, place
+from onnxpost.graphs.frames.tiles import merge_tiles, tile_windows
 from onnxpost.graphs.masks import prototype_masks
 from onnxpost.graphs.suppression.candidates import NmsParams
-from onnxpost.heads import Head, Tensor
+from onnxpost.heads import Tensor
 from onnxpost.model.interface import ImageInput, dtype_of, image_input
-from onnxpost.model.structure import declared_shape, opset_of, required_inputs
-from onnxpost.rewrite.splicing.append import append, stamp
+from onnxpost.model.structure import all_names, declared_shape, opset_of, required_inputs
+from onnxpost.model.tiled import LOOP_SCOPE, in_loop, inner_name
+from onnxpost.rewrite.splicing.append import append
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
 from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
-from onnxpost.rewrite.splicing.original import publish_original
-from onnxpost.rewrite.splicing.outputs import publish
-from onnxpost.rewrite.splicing.received import Received, receive
+from onnxpost.rewrite.splicing.outputs import publish, publish_original, stamp
 from onnxpost.rewrite.splicing.upgrade import upgrade
-from onnxpost.spec.options import SIZE_INPUT, TUNABLE_INPUTS, Options
-from onnxpost.spec.recipe import Recipe
-from onnxpost.spec.split import FRAME_SIZE_INPUT
+from onnxpost.spec.options import FRAME_INPUT, SIZE_INPUT, TUNABLE_INPUTS, Options
+from onnxpost.spec.recipe import Recipe, read_recipe
+from onnxpost.spec.split import FRAME_SIZE_INPUT, Split, quantisation_inputs
 from onnxpost.spec.tiles import RAW_SCORES
 
-TableReader = Callable[[Head, Sequence[Value], Mapping[str, Received]], list[Table]]
+
+@dataclass(frozen=True)
+class Received:
+    stored: Value
+    quantisation: tuple[Value, ...]  # the scale and the zero point, if it holds integers
+    channels_last: bool
+    dtype: np.dtype[Any]  # in the detector
+
+    @property
+    def whole(self) -> Value:
+        """The tensor as the detector has it."""
+        x = self.stored.transpose(0, 3, 1, 2) if self.channels_last else self.stored
+        if self.quantisation:
+            x = x.graph.op("DequantizeLinear", x, *self.quantisation)
+        return x.astype(self.dtype)
+
+    def cells(self, channels: int) -> DenseTable:
+        """A feature map as a table, which converts only what is read from it."""
+        axes: Any = "BHWC" if self.channels_last else "BCHW"
+        return DenseTable(self.stored, axes, channels, self.quantisation)
+
+
+TableReader = Callable[[Sequence[Value], Mapping[str, Received]], list[Table]]
 
 
 def build(
@@ -48,14 +71,13 @@ def build(
     """
     options, head = recipe.options.of_a_tile, recipe.head
     graph = Graph(max(opset_of(decoding or detector.model), OLDEST_OPSET))
-    shapes = {
-        name: _shape(detector, name, tensor) for tensor, name in described(head, recipe.outputs)
-    }
+    named = described(head, recipe.outputs)
+    shapes = {name: _shape(detector, name, tensor) for tensor, name in named}
     cut: dict[str, Any] = {name: (shapes[name], detector.probe.dtype(name)) for name in shapes}
     if not options.standalone:
         given = decoding.graph.input if decoding else ()
         cut = {v.name: cut.get(v.name, (declared_shape(v), dtype_of(v))) for v in given}
-    received = {name: receive(graph, recipe, name, *form) for name, form in cut.items()}
+    received = {name: _receive(graph, recipe, name, *form) for name, form in cut.items()}
     tensors = [
         received[name].whole
         if name in received
@@ -77,7 +99,7 @@ def build(
     params = declare_params(graph, options, placement)
     if placement and recipe.drops_empty:
         params = replace(params, region=placement.region)
-    tables = read(head, tensors, received) if read else dense_tables(head, tensors)
+    tables = read(tensors, received) if read else dense_tables(head, tensors)
     detections = detect(head, tables, params, size, placement)
     if size and head.has("coefficients"):
         canvas = placement or Placement.filling(graph, size)
@@ -97,6 +119,53 @@ def build(
     tagged = read or options.fuse
     stamp(model, detector.model, recipe.replace(tags=graph.tags) if tagged else recipe)
     return model
+
+
+def with_tiles(per_tile: onnx.ModelProto) -> onnx.ModelProto:
+    """The whole model, from what `build` or `fuse` made. Without `--tile` that is it already."""
+    recipe = read_recipe(per_tile)
+    if not (options := recipe.options).tile:
+        return per_tile
+    graph, outputs = Graph(opset_of(per_tile)), per_tile.graph.output
+
+    def one_tile(tile: Value) -> list[Value]:
+        left, top, right, bottom = (windows[tile][at : at + 1] for at in range(4))
+        crop = frames.crop(top, left, bottom, right)
+        crop.edge.name = inner_name(FRAME_INPUT)
+        results = [
+            graph.existing(inner_name(each.name), [1, *declared_shape(each)[1:]], dtype_of(each))
+            for each in outputs
+        ]
+        return [*results, crop]  # a graph keeps only what is returned
+
+    with graph.scope(LOOP_SCOPE):
+        frames = Frames(frame_input(graph, options.camera, 1), options.camera)
+        windows = tile_windows(graph, options.camera.turned(frames.size), options)
+        stacks = graph.loop(one_tile, [], windows.size())
+    found = {each.name: stack.squeeze(1) for each, stack in zip(outputs, stacks, strict=False)}
+    found["scores"] = found.pop(RAW_SCORES)
+    del found["count"]
+    params, classes = declare_params(graph, options), recipe.head.width("classes")
+    publish(graph, merge_tiles(windows, found, params, classes), options, 1)
+    return in_loop(per_tile, graph.to_graph(taken=all_names(per_tile.graph)))
+
+
+def _receive(
+    graph: Graph, recipe: Recipe, name: str, shape: Sequence[int | str | None], dtype: np.dtype[Any]
+) -> Received:
+    """Declare the inputs for one of the detector's tensors."""
+    split = recipe.split or Split()
+    port = split.tensors.get(name, recipe.spliced_name(name))
+    is_last, in_8_bits = split.is_channels_last(len(shape)), split.is_quantised(dtype.kind)
+    shape = [shape[0], *shape[2:], shape[1]] if is_last else shape
+    stored = graph.input(port, shape, split.inputs if in_8_bits else dtype)
+    scalars = zip(quantisation_inputs(port), (np.dtype(np.float32), stored.dtype), strict=True)
+    quantisation = tuple(graph.input(each, (), kind) for each, kind in scalars if in_8_bits)
+    received = Received(stored, quantisation, is_last, dtype)
+    if port != recipe.spliced_name(name):
+        with graph.scope("receive"):
+            graph.output(recipe.spliced_name(name), received.whole)
+    return received
 
 
 def _declare_frame_size(graph: Graph, image: ImageInput, options: Options) -> Placement:
@@ -131,13 +200,10 @@ def _input_size(graph: Graph, detector: BareDetector, recipe: Recipe) -> InputSi
 
 def declare_params(graph: Graph, options: Options, placement: Placement | None = None) -> NmsParams:
     """The thresholds as constants, or as optional inputs of a tunable model."""
-    inputs: dict[str, Value] = {
-        name: graph.input(
-            TUNABLE_INPUTS[name], (), default=None if options.require_thresholds else value
-        )
-        for name, value in options.thresholds.items()
-        if options.tunable
-    }
+    inputs: dict[str, Value] = {}
+    for name, value in options.thresholds.items() if options.tunable else ():
+        default = None if options.require_thresholds else value
+        inputs[name] = graph.input(TUNABLE_INPUTS[name], (), default=default)
     params = NmsParams.of(graph, options, **inputs)
     return replace(params, to_output=placement.boxes_to_frame) if placement else params
 

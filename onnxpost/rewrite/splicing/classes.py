@@ -6,8 +6,8 @@ from typing import Any
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.declarations import without_inner_shapes
 from onnxpost.model.interface import prompt_inputs
+from onnxpost.model.prune import without_inner_shapes
 from onnxpost.model.structure import declared_shape
 from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import Names, labels_of, load_names
@@ -38,9 +38,8 @@ def names_by_label(
         has = f"the model has {counted(len(foreground), 'class')}"
         if not exact:
             has = f"at most {count:,} are taken where a model does not show its number of classes"
-        listed = (
-            counted(given, "name") if 0 in names else f"the numbers {min(names)} to {given - 1}"
-        )
+        listed = f"the numbers {min(names)} to {given - 1}"
+        listed = counted(given, "name") if 0 in names else listed
         raise OnnxpostError(
             f"--names has {listed}, but {has}: give a name for each class, in the "
             f"model's order from 0, and {UNUSED} for a class that has none"
@@ -81,9 +80,8 @@ def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> 
 def check_classes(options: Options, foreground: range) -> None:
     for label in (*(options.classes or ()), *dict(options.class_score)):
         if label not in foreground:
-            problem = f"there is no class {label} to report"
-            if label < foreground.start:
-                problem = f"class {label} is the background"
+            missing = f"there is no class {label} to report"
+            problem = f"class {label} is the background" if label < foreground.start else missing
             raise OnnxpostError(
                 f"{problem}: choose classes from {foreground[0]} to {foreground[-1]}"
             )

@@ -10,9 +10,9 @@ from onnxpost.graphs.core.fence import first_entry
 from onnxpost.graphs.core.value import Size
 from onnxpost.graphs.frames.formats import Frames, frame_input
 from onnxpost.graphs.frames.preprocess import Placement, place, prepare
-from onnxpost.model.declarations import without_inner_shapes
 from onnxpost.model.interface import ExtraInput, ImageInput, image_input, why_no_image
 from onnxpost.model.probe import Probe
+from onnxpost.model.prune import without_inner_shapes
 from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options

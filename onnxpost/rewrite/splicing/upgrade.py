@@ -25,7 +25,14 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
         ) from None
     # Weights listed as inputs would be overridable, which stops onnxruntime from folding them.
     converted = freeze(converted)
-    _tidy(converted, model)
+    least_ir = helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
+    converted.ir_version = max(model.ir_version, least_ir)
+    # The converter leaves its nodes unnamed, which some onnxruntime versions refuse.
+    taken = all_names(converted.graph)
+    nodes = [node for graph in all_graphs(converted.graph) for node in graph.node]
+    for index, node in enumerate(nodes):
+        if not node.name and (name := f"{node.op_type}_{index}") not in taken:
+            node.name = name
     feeds = made_up_feeds(model)
     before, after = Session(freeze(model))(feeds), Session(converted)(feeds)
     for name, values in before.items():
@@ -35,14 +42,3 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
                 f"{name!r}. {advice}"
             )
     return converted
-
-
-def _tidy(converted: onnx.ModelProto, original: onnx.ModelProto) -> None:
-    least_ir = helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
-    converted.ir_version = max(original.ir_version, least_ir)
-    # The converter leaves its nodes unnamed, which some onnxruntime versions refuse.
-    taken = all_names(converted.graph)
-    nodes = [node for graph in all_graphs(converted.graph) for node in graph.node]
-    for index, node in enumerate(nodes):
-        if not node.name and (name := f"{node.op_type}_{index}") not in taken:
-            node.name = name

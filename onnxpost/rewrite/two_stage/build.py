@@ -1,27 +1,30 @@
 """Building a chained model: backbone, proposals, box head, detections, mask head, masks."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 import numpy as np
 import onnx
 
 from onnxpost.errors import OnnxpostError
-from onnxpost.graphs import Value, ops
-from onnxpost.graphs.core.value import Size
+from onnxpost.graphs import Graph, Value, ops
+from onnxpost.graphs.core.emit import Call
+from onnxpost.graphs.core.value import Size, quotient
 from onnxpost.graphs.detections import Detections
 from onnxpost.graphs.frames.preprocess import Placement, to_frames
 from onnxpost.graphs.masks import class_masks, paste_masks
 from onnxpost.graphs.two_stage.box_head import detect_in_regions
 from onnxpost.graphs.two_stage.proposals import has_sides, rpn_proposals
 from onnxpost.graphs.two_stage.roi import roi_align, roi_levels, roi_pool
-from onnxpost.model.structure import STANDARD_DOMAINS
-from onnxpost.rewrite.splicing.append import append, stamp
+from onnxpost.model.structure import STANDARD_DOMAINS, all_graphs, all_names, copy_of, rename
+from onnxpost.model.view import GraphView
+from onnxpost.rewrite.splicing.append import append
 from onnxpost.rewrite.splicing.build import declare_params
 from onnxpost.rewrite.splicing.frames import canvas_input, declare_frames
-from onnxpost.rewrite.splicing.outputs import publish
+from onnxpost.rewrite.splicing.outputs import publish, stamp
 from onnxpost.rewrite.splicing.upgrade import upgrade
 from onnxpost.rewrite.two_stage.fit import Parts
-from onnxpost.rewrite.two_stage.part import ChainGraph, Part
+from onnxpost.rewrite.two_stage.part import Part
 from onnxpost.spec.recipe import Recipe
 from onnxpost.spec.style import PROPOSALS_INPUT
 
@@ -60,9 +63,9 @@ class _Stages:
     def __init__(self, parts: Parts, recipe: Recipe) -> None:
         assert recipe.chain is not None
         self.parts, self.chain, self.options = parts, recipe.chain, recipe.options
-        self.graph = graph = ChainGraph(parts.opset)
+        self.graph = graph = _ChainGraph(parts.opset)
         image = canvas_input(parts.backbone.model, recipe.options)
-        self.batch_axis = image.batch or "batch"
+        self.batch_axis = image.batch
         if recipe.options.preprocess:
             pixels, self.placement = declare_frames(graph, image, recipe.options)
             graph.output(recipe.spliced_name(image.name), pixels)
@@ -70,14 +73,10 @@ class _Stages:
             pixels = graph.existing(recipe.spliced_name(image.name), image.shape, image.dtype)
             height, width = map(pixels.size, image.spatial_axes)
             self.placement = Placement.filling(graph, (height, width))
-        self.maps = {
-            name: graph.existing(
-                recipe.spliced_name(name),
-                (self.batch_axis, parts.backbone.shape(name)[1], None, None),
-                parts.backbone.dtype(name),
-            )
-            for name in recipe.outputs
-        }
+        self.maps, backbone = dict[str, Value](), parts.backbone
+        for name in recipe.outputs:
+            shape = image.batch, backbone.shape(name)[1], None, None
+            self.maps[name] = graph.existing(recipe.spliced_name(name), shape, backbone.dtype(name))
         self.bounds = self.placement.region  # of the image, without its padding
         self.batch: Size = self.maps[recipe.outputs[0]].size(0)
 
@@ -155,6 +154,50 @@ class _Stages:
         return roi_align(
             maps, regions, strides, bins, style.samples, style.aligned, images, levels, style.kernel
         )
+
+
+class _ChainGraph(Graph):
+    """A Graph in which parts can be called. Their nodes and weights are copied in unchanged."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        self._parts: dict[str, Part] = {}
+
+    def call(self, part: Part, regions: Value) -> list[Value]:
+        """The part's outputs as float32, for one region or more."""
+        with self.scope(part.role.replace(" ", "_")):
+            regions, rows = regions.astype(part.dtype), part.rows
+            if rows is None:
+                return self._placeholder(part, regions)
+            count = self.pack([regions.size()])
+
+            def trip(chunk: Value) -> list[Value]:
+                places = (ops.arange(self, rows) + chunk * rows) % count
+                return self._placeholder(part, regions[places])
+
+            stacks = self.loop(trip, [], quotient(count + rows - 1, rows))
+            return [
+                stack.reshape(-1, *sample.shape[1:])[:count]
+                for stack, sample in zip(stacks, part.samples, strict=True)
+            ]
+
+    def _placeholder(self, part: Part, regions: Value) -> list[Value]:
+        """One node, named for the part's role, which `to_graph` replaces by the part."""
+        self._parts[part.role] = part
+        outputs = [self._value("output", s.dtype, (None, *s.shape[1:])) for s in part.samples]
+        self._bodies[-1].nodes.append(Call(part.role, [regions], outputs, {}))
+        return [output.astype(np.float32) for output in outputs]
+
+    def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
+        graph = super().to_graph(taken)
+        for body in all_graphs(graph):
+            for call in [node for node in body.node if node.op_type in self._parts]:
+                inner, prefix = copy_of(self._parts[call.op_type].model).graph, f"{call.output[0]}/"
+                rename(inner, {name: prefix + name for name in all_names(inner) if name})
+                for index, node in enumerate(n for each in all_graphs(inner) for n in each.node):
+                    node.name = f"{prefix}{index}_{node.name or node.op_type}"
+                GraphView(body).inline(call, inner, call.input)
+        return graph
 
 
 def _staged(stage: Stage, value: Value) -> Value:

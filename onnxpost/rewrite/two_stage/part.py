@@ -1,6 +1,5 @@
-"""A network that is run on pooled regions, the box head or the mask head, and calling it."""
+"""A network that is run on pooled regions: the box head or the mask head."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -9,21 +8,10 @@ import onnx
 from numpy.typing import NDArray
 
 from onnxpost.errors import OnnxpostError, shape_text
-from onnxpost.graphs import Graph, Value, ops
-from onnxpost.graphs.core.emit import Call
-from onnxpost.graphs.core.value import quotient
-from onnxpost.model.declarations import without_inner_shapes
 from onnxpost.model.interface import dtype_of
+from onnxpost.model.prune import without_inner_shapes
 from onnxpost.model.runtime import RuntimeRefusal, Session
-from onnxpost.model.structure import (
-    all_graphs,
-    all_names,
-    copy_of,
-    declared_shape,
-    inlined,
-    rename,
-    required_inputs,
-)
+from onnxpost.model.structure import copy_of, declared_shape, inlined, required_inputs
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.splicing.upgrade import upgrade
 
@@ -110,52 +98,3 @@ def _giving_logits(model: onnx.ModelProto, role: str, activation: str) -> onnx.M
                 )
             view.become(node, "Identity", node.input[0])
     return model
-
-
-class ChainGraph(Graph):
-    """A Graph in which parts can be called. Their nodes and weights are copied in unchanged."""
-
-    def __init__(self, opset: int) -> None:
-        super().__init__(opset)
-        self._parts: dict[str, Part] = {}
-
-    def call(self, part: Part, regions: Value) -> list[Value]:
-        """The part's outputs as float32, for one region or more."""
-        with self.scope(part.role.replace(" ", "_")):
-            regions, rows = regions.astype(part.dtype), part.rows
-            if rows is None:
-                return self._placeholder(part, regions)
-            count = self.pack([regions.size()])
-
-            def trip(chunk: Value) -> list[Value]:
-                places = (ops.arange(self, rows) + chunk * rows) % count
-                return self._placeholder(part, regions[places])
-
-            stacks = self.loop(trip, [], quotient(count + rows - 1, rows))
-            return [
-                stack.reshape(-1, *sample.shape[1:])[:count]
-                for stack, sample in zip(stacks, part.samples, strict=True)
-            ]
-
-    def _placeholder(self, part: Part, regions: Value) -> list[Value]:
-        """One node, named for the part's role, which `to_graph` replaces by the part."""
-        self._parts[part.role] = part
-        outputs = [self._value("output", s.dtype, (None, *s.shape[1:])) for s in part.samples]
-        self._bodies[-1].nodes.append(Call(part.role, [regions], outputs, {}))
-        return [output.astype(np.float32) for output in outputs]
-
-    def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
-        graph = super().to_graph(taken)
-        for body in all_graphs(graph):
-            for call in [node for node in body.node if node.op_type in self._parts]:
-                inner = _prefixed(self._parts[call.op_type].model, f"{call.output[0]}/")
-                GraphView(body).inline(call, inner, call.input)
-        return graph
-
-
-def _prefixed(model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
-    graph = copy_of(model).graph
-    rename(graph, {name: prefix + name for name in all_names(graph) if name})
-    for index, node in enumerate(node for each in all_graphs(graph) for node in each.node):
-        node.name = f"{prefix}{index}_{node.name or node.op_type}"
-    return graph

@@ -19,6 +19,7 @@ from tests.support.fusable import (
     distribution_head,
     end_to_end_head,
     however_small,  # noqa: F401
+    tower,
 )
 from tests.support.helpers import assert_same_detections, session
 
@@ -65,6 +66,18 @@ def test_rows_that_are_not_simply_the_best_are_left_to_the_head():
     rows = [chosen, best[..., None] * 0.9, best[..., None] * 0]
     result = fused_like_unfused(net.finish(output0=ops.concat(rows, 2)), head="yolov10")
     assert result.recipe.outputs == ("output0",)
+
+
+@pytest.mark.parametrize(("axes", "classes"), [("CN", 3), ("N", 1)])
+def test_a_head_without_a_batch_axis_and_with_its_anchors_last(axes, classes):
+    net = Net()
+    start, logits = (net.conv(tower(net, net.maps[0]), n).reshape(n, -1) for n in (2, classes))
+    boxes = ops.concat([start * 9 + 30, start * 9 + 50])
+    scores = ops.sigmoid(logits if classes > 1 else logits.reshape(-1))
+    tensors = [{"axes": "CN", "columns": ["box"]}, {"axes": axes, "columns": ["classes"]}]
+    head = onnxpost.Head(name="own", tensors=tensors, box="xyxy")
+    result = fused_like_unfused(net.finish(corners=boxes, chances=scores), head=head)
+    assert result.fusion.convolutions == 3
 
 
 def quantised(model, folder, form, activations, per_channel):

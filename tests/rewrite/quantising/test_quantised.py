@@ -10,7 +10,7 @@ from onnxpost.heads import HEADS
 from onnxpost.model.view import GraphView
 from onnxpost.rewrite.quantising import quantised
 from onnxpost.rewrite.quantising.calibration import calibrations
-from onnxpost.rewrite.quantising.layers import ready_to_quantise, store
+from onnxpost.rewrite.quantising.layers import ready_to_quantise
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from tests.support.helpers import session
@@ -25,7 +25,7 @@ def small_network(side=3, pad=1, gain=12):
     view = GraphView(graph, "net")
 
     def number(value):
-        return store(view, np.array(value, np.float32))
+        return view.store(np.array(value, np.float32))
 
     def conv(x, inputs, side=1, pad=0, stride=1, gain=1):
         weights = rng.normal(0, gain / side / inputs**0.5, (8, inputs, side, side))
@@ -114,7 +114,7 @@ def test_onnxruntime_leaves_a_float_layer_in_float(tmp_path):
     view = GraphView(original.graph)
     x = view.source("y").input[0]
     for _ in range(2):  # with no activation between them
-        middle, x = x, view.add("Conv", x, store(view, np.ones((8, 8, 1, 1), np.float32)))
+        middle, x = x, view.add("Conv", x, view.store(np.ones((8, 8, 1, 1), np.float32)))
     original.graph.output[0].name = x
     original.graph.output.append(helper.make_tensor_value_info("y", 1, None))
     options = onnxruntime.SessionOptions()

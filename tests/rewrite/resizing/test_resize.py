@@ -62,6 +62,12 @@ def focus(net, x):
     return ops.concat([x[:, :, y:height:2, c:width:2] for y in (0, 1) for c in (0, 1)], 1)
 
 
+def cropped_by_int32(net, x):
+    """As tf2onnx writes a Slice."""
+    bounds = (net.graph.constant([n], np.int32) for n in (1, x.shape[2] - 1, 2))
+    return net.graph.op("Slice", x, *bounds)
+
+
 def pooled(net, x):
     return x * net.graph.op("AveragePool", x, kernel_shape=x.shape[2:], strides=x.shape[2:])
 
@@ -95,6 +101,7 @@ BLOCKS = {
     "channel shuffle": shuffled,
     "pixel unshuffle": unshuffled,
     "focus": focus,
+    "bounds in int32": cropped_by_int32,
     "adaptive pooling": pooled,
     "resize to sizes": lambda net, x: x + ops.resize(net.maps[2], *x.shape[2:]),
     "transposed convolution": lambda net, x: shuffled(

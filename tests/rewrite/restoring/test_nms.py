@@ -1,6 +1,5 @@
 """Replacing the NMS that a detector was exported with."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -144,8 +143,8 @@ def test_the_comparison_catches_a_misread_setting(misread):
 
 def test_the_comparison_catches_a_misread_head():
     restored = restore(with_nms(*FILTERED))
-    swap = replace(restored.swap, head=restored.head.replace(box="cxcywh"))
-    check_swap(replace(restored, swap=swap), report := Verification())
+    restored.swap.head = restored.head.replace(box="cxcywh")
+    check_swap(restored, report := Verification())
     assert report.faults
 
 

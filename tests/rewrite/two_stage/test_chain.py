@@ -9,7 +9,7 @@ from onnxruntime.quantization import quantize_dynamic
 import onnxpost
 from onnxpost import OnnxpostError, VerificationError
 from onnxpost.model.structure import all_nodes, opset_of
-from onnxpost.rewrite.splicing.append import stamp
+from onnxpost.rewrite.splicing.outputs import stamp
 from onnxpost.rewrite.two_stage import build
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.spec.style import STYLES, load_style
