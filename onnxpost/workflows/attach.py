@@ -20,11 +20,9 @@ from onnxpost.reference.suppression import select
 from onnxpost.rewrite.fusing import Fusion, fuse
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
-from onnxpost.rewrite.splicing.build import build
+from onnxpost.rewrite.splicing.build import build, with_tiles
 from onnxpost.rewrite.splicing.frames import canvas_input, with_fixed_shapes
-from onnxpost.rewrite.splicing.original import with_interface
-from onnxpost.rewrite.splicing.recipe import checked_choices
-from onnxpost.rewrite.splicing.tiles import with_tiles
+from onnxpost.rewrite.splicing.recipe import checked_choices, with_interface
 from onnxpost.spec.conflicts import MOST_PAIRED_CANDIDATES
 from onnxpost.spec.keywords import OptionKeywords
 from onnxpost.spec.names import Names

@@ -29,8 +29,7 @@ from onnxpost.rewrite.quantising import quantised
 from onnxpost.rewrite.quantising.calibration import Calibration, calibrations
 from onnxpost.rewrite.quantising.layers import layers_of, ready_to_quantise
 from onnxpost.rewrite.splicing.bare_detector import BareDetector
-from onnxpost.rewrite.splicing.build import build
-from onnxpost.rewrite.splicing.tiles import with_tiles
+from onnxpost.rewrite.splicing.build import build, with_tiles
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import Recipe
 from onnxpost.utils.files import PathLike

@@ -15,9 +15,8 @@ from onnxpost.model.load import ModelSource
 from onnxpost.model.save import save_model
 from onnxpost.rewrite.fusing import for_candidates
 from onnxpost.rewrite.fusing.end_to_end import before_top_k
-from onnxpost.rewrite.splicing.cut import decoding_of, with_cut
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
-from onnxpost.rewrite.splicing.pair import to_verify
+from onnxpost.rewrite.splicing.pair import decoding_of, to_verify, with_cut
 from onnxpost.rewrite.splicing.recipe import refuse_unmappable
 from onnxpost.spec.options import Options, as_flags, flag_of
 from onnxpost.spec.recipe import Recipe

@@ -12,7 +12,7 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import Provider
 from onnxpost.model.tiled import per_tile_model
-from onnxpost.rewrite.splicing.original import unrounded
+from onnxpost.rewrite.splicing.outputs import unrounded
 from onnxpost.rewrite.two_stage.fit import Parts
 from onnxpost.spec.recipe import read_recipe
 from onnxpost.utils.images import ImageSource

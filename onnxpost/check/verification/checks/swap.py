@@ -12,8 +12,7 @@ from onnxpost.reference.decode import decode, decode_extras, levels_of
 from onnxpost.reference.geometry import convert_boxes
 from onnxpost.reference.suppression import Pairs, overlaps_with, select, shorter_sides
 from onnxpost.rewrite.restoring import Restored
-from onnxpost.rewrite.restoring.nms import Swap
-from onnxpost.rewrite.restoring.outputs import COMPETING_ANCHORS, PRECISION, Sighting
+from onnxpost.rewrite.restoring.outputs import COMPETING_ANCHORS, PRECISION, Sighting, Swap
 from onnxpost.rewrite.restoring.selection import Unreadable
 from onnxpost.utils.images import ImageSource, readable_images
 

@@ -1,3 +1,0 @@
-from onnxpost.rewrite.splicing.build import with_tiles
-
-__all__ = ["with_tiles"]
