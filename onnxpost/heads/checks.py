@@ -11,7 +11,7 @@ import numpy as np
 from onnxpost.heads.experiment import Columns, DetectorRun, class_scores, priors_of
 from onnxpost.heads.facts import ImageSize, Output
 from onnxpost.heads.readings import DOUBT, FATAL, Objection, Reading
-from onnxpost.heads.tuning import CONFIDENT, EXACT, FAR, MANY_ROWS, MOST, MOST_QUERIES, NEAR, SEVERE
+from onnxpost.heads.tuning import CONFIDENT, EXACT, FAR, MANY_ROWS, MOST, MOST_QUERIES, RARE, SEVERE
 from onnxpost.model import values
 from onnxpost.model.values import are_fractions, are_probabilities, follow
 from onnxpost.reference.arrays import Array, sigmoid
@@ -152,7 +152,7 @@ def _against_decoded(
     if cells and not head.coded and reading.facts.is_network:
         if follow(sides, centres):
             return Objection("its boxes would grow with their place in the image")
-        if all(np.median(abs(centres - each) / extent) > NEAR for each in cells):
+        if all(np.median(abs(centres - each) / extent) > RARE for each in cells):
             return Objection("its boxes would not lie at their anchors", DOUBT)
     return None
 
@@ -187,7 +187,7 @@ def _against_keypoints(reading: Reading, codes: Array, points: Array, boxes: Arr
 
 
 def _behave_like_classes(codes: Array) -> bool:
-    are_low_logits = sigmoid(codes.mean()) < CONFIDENT / 2 and codes.mean(0).max() < 0
+    are_low_logits = sigmoid(codes.mean()) < RARE and codes.mean(0).max() < 0
     return are_probabilities(codes) or bool(are_low_logits)
 
 

@@ -37,7 +37,7 @@ class Output:
         inputs = {value.name for value in structure.required_inputs(view.graph)}
         self.passes_on = moved and not inputs.isdisjoint(sources)
         self.is_telling = bool(values[0].any()) and not self.passes_on
-        self.mean = float(np.nan_to_num(values[0]).mean(dtype=float)) * self.is_telling  # on noise
+        self.mean = float(np.nan_to_num(values[0]).mean(dtype=float)) if self.is_telling else 0
         self.last_operators = {node.op_type for node in nodes}  # after the layers with weights
 
     def __str__(self) -> str:

@@ -32,6 +32,7 @@ EXACT = 0.01  # what rounding alone does to a score or an IoU
 
 # Values and weights.
 MOST = 0.85  # the share of rows or of detections that makes a rule
+RARE = 0.1  # the probability of an object at a typical anchor is below this
 FAR = 4  # in sides of the image or of a box
 MANY_ROWS = 50  # a pattern in so many is no chance
 MOST_QUERIES = 1500  # a head with more rows needs NMS
