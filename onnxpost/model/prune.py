@@ -55,11 +55,11 @@ def without_stale_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     That happens when someone edits the input's size by hand. onnxruntime believes those shapes.
     """
     outline = structure.copy_of(model)
+    del outline.graph.sparse_initializer[:]  # shape inference refuses a Conv that reads one
     for each in outline.graph.initializer:
         if math.prod(each.dims) > structure.LARGEST_SHAPE_CONSTANT:
-            each.CopyFrom(
-                onnx.TensorProto(name=each.name, dims=each.dims, data_type=each.data_type)
-            )
+            empty = onnx.TensorProto(name=each.name, dims=each.dims, data_type=each.data_type)
+            each.CopyFrom(empty)
     try:
         onnx.shape_inference.infer_shapes(outline, strict_mode=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):

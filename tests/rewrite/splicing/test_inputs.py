@@ -11,6 +11,7 @@ from onnxpost import Detector, OnnxpostError, graphs
 from onnxpost.graphs import ops
 from onnxpost.model.interface import image_input, unknown_inputs
 from onnxpost.model.probe import Probe
+from onnxpost.model.prune import without_stale_shapes
 from onnxpost.model.structure import declared_shape, required_inputs
 from tests.support.helpers import SHAPES, floats, session
 
@@ -147,3 +148,16 @@ def test_a_size_that_does_not_run_is_refused_with_one_that_does():
     with pytest.raises(OnnxpostError, match="multiples of 32, as in --size 96,192"):
         Probe(graph.to_model(), ["y"], (100, 200))
     assert Probe(onnx.load(SHAPES), ["output0"]).stride == 32
+
+
+def test_sparse_weights_do_not_make_the_declared_shapes_stale():
+    values = numpy_helper.from_array(np.ones(1, np.float32), "w")
+    weights = helper.make_sparse_tensor(
+        values, numpy_helper.from_array(np.array([0])), [3, 3, 1, 1]
+    )
+    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, 3, 8, 8]) for n in "xy")
+    conv = helper.make_node("Conv", ["x", "w"], ["y"])
+    model = helper.make_model(
+        helper.make_graph([conv], "g", [x], [y], sparse_initializer=[weights])
+    )
+    assert without_stale_shapes(model) is model
