@@ -50,8 +50,8 @@ def unused_field(choices: Mapping[str, Any], options: Options) -> tuple[str, obj
     reasons = dict.fromkeys(idle, f"--nms {options.nms} has none")
     if not options.tile:
         reasons["overlap"] = "it needs --tile"
-    if options.fit != "tight":
-        reasons["stride"] = "it needs --fit tight"
+    if not options.follows_frame:
+        reasons["stride"] = "it needs --fit tight or native"
     if options.classes and (left_out := sorted(dict(options.class_score).keys() - options.classes)):
         reasons["class_score"] = f"--classes leaves out class {spelled_value(left_out)}"
     unused = [name for name in given(choices) if name in reasons]

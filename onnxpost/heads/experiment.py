@@ -91,8 +91,9 @@ class Experiment:
     def _effective(self, picture: Picture, how: Preparation) -> Preparation:
         """Without what changes nothing for this picture, so that it is run only once."""
         frame, size = picture.pixels.shape[:2], how.size if picture.known else self.size
-        if how.fit == "tight" and not how.stride:
-            how = how._replace(stride=self.probe.stride)
+        if how.fit in ("tight", "native") and not how.stride:
+            stride = self.probe.stride if how.fit == "tight" else self.probe.least_stride
+            how = how._replace(stride=stride)
         place = partial(Placement.of, frame, size or self.size, how.fit, how.stride)
         how = how._replace(rounding="nearest") if place(how.rounding) == place() else how
         how = how._replace(interpolation="bilinear") if place(how.rounding).size == frame else how
@@ -111,7 +112,7 @@ class Experiment:
         try:
             return measure(self.top_rows(reading, how, pictures), pictures) if pictures else NOTHING
         except RunFailure:
-            if how.size == self.size and how.fit != "tight":
+            if how.size == self.size and how.fit not in ("tight", "native"):
                 raise
             return NOTHING  # it does not run at that size
 

@@ -26,7 +26,6 @@ PARTS = {
     "fit": ("fit", "fill", "stride", "interpolation", "rounding"),
     "size": ("size",),
 }
-_ODD_SIZE = (225, 161)
 _PILLOW_FILTERS = {1: "pillow-lanczos", 2: "pillow-bilinear", 3: "pillow-bicubic"}
 
 
@@ -129,7 +128,7 @@ def assume(reading: Reading, probe: Probe, given: Part, stated: dict[str, Part])
     bases, traits = dict.fromkeys(PARTS, usual), traits_of(makers or reading.nearest)
     options |= (facts.has_wide_first_filters and traits.borrowed_scaling) or {}
     if traits.unpadded_size and not image.fixed_size:
-        stride = 1 if probe.runs_at(_ODD_SIZE) else None
+        stride = 1 if probe.least_stride == 1 else None
         options |= {"fit": "tight", "fill": "mean", "stride": stride, "size": traits.unpadded_size}
     elif traits.unpadded_size and image.ignores_padding:
         options |= {"fit": "corner", "fill": "mean"}

@@ -25,6 +25,7 @@ from onnxpost.utils.progress import tracked
 _SIZES = [(side, side) for side in (640, 320, 416, 512, 256, 384, 480, 800, 1024, 1280)]
 _SIZES += [(480, 640), (384, 640), (240, 320)]
 _LARGEST_SIDE = 2560  # of a photo that is fed whole
+_FITS = "stretch", "letterbox", "corner"
 _FILTERS: list[Part] = [{"interpolation": each} for each in get_args(Interpolation)]
 _PADDINGS: list[Part] = [{"fill": each} for each in (0, 114, 128, "mean")]
 _PADDINGS += [{"rounding": "down"}, {"rounding": "nearest"}]
@@ -172,13 +173,12 @@ class HeadSearch:
             if not (image.scaling or best.found.is_exact):
                 changes += [each.part(part) for each in own.rescaled(SCALINGS)]
         elif part == "fit":
-            fits = ["stretch", "letterbox", "corner", *["tight"] * (not image.fixed_size)]
-            changes = [{"fit": fit, "stride": None} for fit in fits]
+            small = all(max(each.pixels.shape) <= _LARGEST_SIDE for each in self.photos)
+            free = [] if image.fixed_size else ["tight", *["native"] * small]
+            changes = [{"fit": fit, "stride": None} for fit in (*_FITS, *free)]
             changes += _FILTERS + _PADDINGS * (own.fit != "stretch") if pool.has_expected else []
         elif is_doubtful and not (image.fixed_size or best.found.is_exact):
-            shapes = {each.pixels.shape[:2] for each in self.photos}  # one may be fed as it is
-            whole = [tuple(n + -n % 32 for n in shape) for shape in shapes if len(shapes) == 1]
-            changes = [{"size": size} for size in (*_SIZES, *whole) if max(size) <= _LARGEST_SIDE]
+            changes = [{"size": size} for size in _SIZES if own.fit != "native"]
         others = [usual, *(own._replace(**keys) for keys in changes)]
         return [each for each in dict.fromkeys(others) if each != own]
 

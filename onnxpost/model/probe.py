@@ -22,6 +22,7 @@ from onnxpost.model.structure import agree, declared_shape, opset_of, stored_ten
 from onnxpost.model.tensors import Watcher
 
 _STRIDES = (32, 64, 128, 56)  # the last is for transformers with patches of 14 pixels
+_ODD_SIZE = (225, 161)
 _PLACEHOLDER_SIDE = 64  # nothing is detected in less, so a model that runs at more was meant to
 _OLDEST_KEPT_OPSET = 11
 _USUAL_SIDES = (320, 416, 512, 256, 128, 192, 224, 300, 352, 384, 448, 480, 560, 608, 800, 1024)
@@ -74,7 +75,8 @@ class Probe:
         if image := self.image:
             self._fix_false_axes(image)
         declared = {value.name: declared_shape(value) for value in self.model.graph.output}
-        if not all(agree(declared.get(n, ()), t.shape) for n, t in self.samples[0].tensors.items()):
+        seen = [each for sample in self.samples for each in sample.tensors.items()]
+        if not all(agree(declared.get(name, ()), tensor.shape) for name, tensor in seen):
             self.model = without_inner_shapes(self.model)
 
     def _fix_false_axes(self, image: ImageInput) -> None:
@@ -121,6 +123,11 @@ class Probe:
         image = self.image
         strides = _STRIDES if image and not image.fixed_size else ()
         return next((each for each in strides if self.runs_at((7 * each, 5 * each))), None)
+
+    @cached_property
+    def least_stride(self) -> int | None:
+        """Likewise, but 1 if the model also runs at odd sizes."""
+        return 1 if self.runs_at(_ODD_SIZE) else self.stride
 
     def runs_at(self, size: tuple[int, int]) -> bool:
         try:

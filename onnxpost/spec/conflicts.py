@@ -34,6 +34,8 @@ def conflicts(options: Options) -> Iterator[str]:
         yield f"--fuse works on the anchors that pass, whose number {flag} forbids: drop one"
     if options.fixed_shapes and options.tile:
         yield f"--tile runs a number of tiles that follows the frame, unlike {flag}: drop one"
+    if options.fit == "native" and (options.portable or options.size):
+        yield "--fit native takes each frame's own size: for one size, give --size and --fit corner"
     if options.portable:
         if options.static:
             yield "--portable has fixed shapes already, and no Loop: drop --static"

@@ -34,7 +34,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Grey = Annotated[int, Field(ge=0, le=255)]
 Level = Annotated[float, Field(ge=0, le=255)]
-Fit = Literal["letterbox", "corner", "stretch", "tight"]
+Fit = Literal["letterbox", "corner", "stretch", "tight", "native"]
 Interpolation = Literal[
     "bilinear", "area", "bicubic", "pillow-bilinear", "pillow-bicubic", "pillow-lanczos"
 ]
@@ -130,10 +130,10 @@ class Options(Schema, use_attribute_docstrings=True):
     size: tuple[Side, Side] | None = _option("fit", None)
     """The detector's height and width. A fixed export is rewritten for it."""
     fit: Fit = _option("fit", "letterbox")
-    """Pad a frame on both sides, or right and below; stretch it; or pad it only to a multiple of
-    the stride, for which the detector must take any size."""
+    """Scale a frame and pad it on both sides, or right and below; or stretch it. tight pads only to
+    a multiple of the stride, and native does that without scaling."""
     stride: Annotated[int, Field(ge=1, le=1024)] | None = _option("fit", None)
-    """--fit tight pads to multiples of this. Default: measured."""
+    """--fit tight and native pad to multiples of this. Default: measured."""
     fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option("fit", 114)
     """The padding: a grey, three values like --mean, or mean."""
     rounding: Literal["nearest", "down"] = _option(
@@ -188,6 +188,8 @@ class Options(Schema, use_attribute_docstrings=True):
             preprocess=options.preprocess or bool(options.tile or options.frame),
             class_score=sorted(options.class_score),
         )
+        if options.fit == "native" and "size" not in choices:
+            options = options.replace(size=None)
         if options.pixels == "nv21" and "yuv" not in choices:  # as Android delivers it
             options = options.replace(yuv="jfif")
         # Even a detector that needs no NMS finds an object again in the next tile.
@@ -201,6 +203,11 @@ class Options(Schema, use_attribute_docstrings=True):
     def fixed_shapes(self) -> bool:
         """Whether no shape may depend on the data."""
         return self.static or self.portable
+
+    @property
+    def follows_frame(self) -> bool:
+        """Whether the size of the detector's input changes with that of the frame."""
+        return self.fit in ("tight", "native")
 
     @property
     def feeds_bytes(self) -> bool:

@@ -106,8 +106,8 @@ def split(
 
 
 def _refuse_for_npus(options: Options, form: Split) -> None:
-    if options.fit == "tight" or (options.batch == "any" and form.cut == "layers"):
-        flag = "--fit tight" if options.fit == "tight" else "--batch any"
+    if options.follows_frame or (options.batch == "any" and form.cut == "layers"):
+        flag = f"--fit {options.fit}" if options.follows_frame else "--batch any"
         raise OnnxpostError(f"an NPU takes one shape, unlike {flag}: give --size or --batch N")
     if options.output_layout.for_ultralytics:
         raise OnnxpostError("Ultralytics' predictor runs one file: choose another --layout")

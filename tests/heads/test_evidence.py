@@ -72,6 +72,14 @@ def test_the_owners_filter_rounding_and_fill_are_found(tmp_path):
     assert options.fill_colour[0] == 0 and testing.assert_reproduces(model, path).score_error < 0.02
 
 
+def test_a_script_that_does_not_resize_is_reproduced(tmp_path):
+    photos = [generate_scene(seed, side).image for seed, side in enumerate((96, 224, 288, 320))]
+    path = write_csv(tmp_path / "e.csv", [shapes_script(each, side=len(each)) for each in photos])
+    model = onnxpost.attach(SHAPES, expect=path, preprocess=True)
+    assert read_recipe(model).options.fit == "native"
+    assert testing.assert_reproduces(model, path).score_error < 0.001
+
+
 def test_cell_centres_that_count_pixels_from_0_are_found(zoo, tmp_path):
     path, photos = (
         zoo / "models" / "nanodet_m.onnx",

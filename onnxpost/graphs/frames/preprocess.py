@@ -108,15 +108,15 @@ def place(
     """Fit frames of these `sides` on a canvas, which `--fit tight` trims. Both are (y, x)."""
     spans, rooms = [], list[Size]()
     for axis, most in enumerate(canvas):
-        length: Size = most
+        length: Size = sides[axis] if options.fit == "native" else most
         room: Size = most
-        if options.fit != "stretch":
+        if options.fit not in ("stretch", "native"):
             divide = quotient if options.rounding == "down" else _rounded_quotient
             scaled = divide(sides[axis] * canvas[1 - axis], sides[1 - axis])
             length = ops.least(ops.most(scaled, 1), most)
-        if options.fit == "tight" and (stride := options.stride):
+        if options.follows_frame and (stride := options.stride):
             room = quotient(length + (stride - 1), stride) * stride
-        start = 0 if options.fit in ("corner", "stretch") else quotient(room - length, 2)
+        start = quotient(room - length, 2) if options.fit in ("letterbox", "tight") else 0
         spans.append(Span(sides[axis], length, start))
         rooms.append(room)
     return Placement(graph, (rooms[0], rooms[1]), *spans)

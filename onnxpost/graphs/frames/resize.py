@@ -63,6 +63,8 @@ def resize(
     stay bytes for as long as possible.
     """
     graph, (height, width), (rows, columns) = frames.graph, frames.size, size
+    if options.fit == "native":
+        return finish(frames.whole())
     if options.interpolation != "bilinear":
         return finish(filtered(frames, size, options.interpolation))
     if options.fixed_shapes and frames.camera.size:

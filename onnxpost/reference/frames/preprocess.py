@@ -28,16 +28,19 @@ class Placement(NamedTuple):
         stride: int | None = None,
         rounding: str = "nearest",
     ) -> "Placement":
-        """Fit a frame on a canvas. The fit "tight" trims the canvas to multiples of `stride`."""
+        """Fit a frame on a canvas. "tight" and "native" choose that, in multiples of `stride`."""
         if fit == "stretch":
             return cls(frame, canvas, canvas, (0, 0))
         whole = round if rounding == "nearest" else int
         height = min(max(whole(frame[0] * canvas[1] / frame[1]), 1), canvas[0])
         width = min(max(whole(frame[1] * canvas[0] / frame[0]), 1), canvas[1])
-        if fit == "tight" and stride:
+        height, width = frame if fit == "native" else (height, width)
+        if fit in ("tight", "native") and stride:
             canvas = height + -height % stride, width + -width % stride
         centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
-        return cls(frame, canvas, (height, width), (0, 0) if fit == "corner" else centred)
+        return cls(
+            frame, canvas, (height, width), (0, 0) if fit in ("corner", "native") else centred
+        )
 
     @property
     def region(self) -> tuple[slice, slice]:

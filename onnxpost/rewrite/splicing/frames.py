@@ -17,8 +17,6 @@ from onnxpost.model.structure import declared_shape, required_inputs
 from onnxpost.spec.head import Head
 from onnxpost.spec.options import Options
 
-_ODD_SIZE = (225, 161)
-
 
 def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
     """A detector's image input, with the size that images are fitted to."""
@@ -27,23 +25,23 @@ def canvas_input(model: onnx.ModelProto, options: Options) -> ImageInput:
     if options.size not in (None, image.size):
         height, width = image.size
         raise OnnxpostError(f"this detector takes only {height},{width}: leave out --size")
-    if options.fit == "tight" and image.fixed_size:
-        raise OnnxpostError("--fit tight needs a detector that takes any size: choose another fit")
-    if options.fit == "tight" and not options.stride:
+    if options.follows_frame and image.fixed_size:
+        raise OnnxpostError(f"--fit {options.fit} needs a detector of any size: choose another fit")
+    if options.follows_frame and not options.stride:
         raise OnnxpostError(
-            "--fit tight found no stride at whose multiples this detector runs: give it with "
-            "--stride, or choose another fit"
+            f"--fit {options.fit} found no stride at whose multiples this detector runs: give it "
+            "with --stride, or choose another fit"
         )
     return image
 
 
 def with_settled_fit(options: Options, probe: Probe, head: Head) -> Options:
-    """The options with the stride that `--fit tight` needs, and with no padding that does harm."""
+    """The options with the stride that their fit needs, and with no padding that does harm."""
     if probe.image and probe.image.ignores_padding and options.fit in ("letterbox", "tight"):
         # DETR was trained with padding on the right and below, and misplaces its boxes otherwise.
-        unpadded = options.fit == "tight" and probe.runs_at(_ODD_SIZE)
+        unpadded = options.fit == "tight" and probe.least_stride == 1
         return options.replace(stride=1) if unpadded else options.replace(fit="corner")
-    if options.fit != "tight":
+    if not options.follows_frame:
         return options
     if stride := options.stride:
         needed = probe.stride or 1
@@ -53,6 +51,8 @@ def with_settled_fit(options: Options, probe: Probe, head: Head) -> Options:
                 f"give a multiple of {needed}"
             )
         return options
+    if options.fit == "native":
+        return options.replace(stride=probe.least_stride)
     strides = head.priors.strides if head.priors else None
     return options.replace(stride=max([probe.stride or 0, *(strides or ())]) or None)
 

@@ -44,7 +44,7 @@ def write_recipe(
     choices = classes.with_class_numbers(choices, stored or class_names(detector.model))
     options = Options.choose(choices, head.defaults)
     options = with_settled_fit(options, detector.probe, head)
-    if options.preprocess or options.size or options.fit == "tight":
+    if options.preprocess or options.size or options.follows_frame:
         canvas_input(detector.model, options)
     refuse_unmappable(head, options)
     if options.tile and image and image.least_batch > 1:

@@ -43,7 +43,7 @@ def noise(*shape):
     | st.tuples(st.integers(1, 200), st.integers(1, 200))
     | st.sampled_from([(48 * ratio, width * ratio) for ratio in range(1, 7) for width in (16, 64)]),
     scaling=st.sampled_from([{}, {"mean": (1, 20, 100), "std": (2, 1, 3)}]),
-    fit=st.sampled_from(["letterbox", "corner", "stretch", "tight"]),
+    fit=st.sampled_from(["letterbox", "corner", "stretch", "tight", "native"]),
     fill=st.sampled_from([7, "mean", (1, 2.5, 200)]),
     pixels=st.sampled_from(list(PLANES)),
     channels=st.sampled_from(["rgb", "bgr"]),
@@ -75,6 +75,20 @@ def test_preparation_equals_the_reference(size, scaling, padding, **choices):
 def test_a_scaled_side_is_rounded_as_asked(rounding, height):
     run = session(preprocessing_model(IMAGE, Options(rounding=rounding)))
     assert run(image=noise(1, 20, 30, 3))["placement"][2:].tolist() == [height, 64]
+
+
+def test_native_pads_a_frame_to_the_stride_and_does_not_scale_it():
+    options, frame = Options(fit="native", stride=16, fill=7, std=1), noise(1, 70, 30, 3)
+    (pixels,) = session(preprocessing_model(IMAGE, options))(image=frame)["pixels"]
+    expected = np.pad(frame[0], [(0, 10), (0, 2), (0, 0)], constant_values=7)
+    assert np.array_equal(pixels.transpose(1, 2, 0), expected)
+
+
+def test_an_output_may_be_declared_for_the_usual_size_alone():
+    detector = onnx.load(SHAPES)
+    detector.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 525  # at 160 by 160
+    model = onnxpost.attach(detector, preprocess=True, fit="native", nms="soft-linear")
+    assert session(model)(image=generate_scene(0, 256).image[None])["count"] > 2
 
 
 @pytest.mark.parametrize("interpolation", get_args(Interpolation))
