@@ -253,6 +253,7 @@ def test_choices_that_clash_are_refused(clash, reason):
 NEED_THE_HEAD = (
     "choose that number",
     "must be changed",
+    "needs a detector",
     "only RGB / 255",
     "join the masks",
 )
