@@ -14,7 +14,7 @@ NAMES = {"np": np, "onnxpost": onnxpost, "graphs": graphs, "reference": referenc
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (onnxpost, graphs, reference, testing)
-    for name in module.__all__
+    for name in getattr(module, "__all__", dir(module))
     if callable(getattr(module, name))
 } | {"onnxpost.drawing.draw": drawing.draw, "onnxpost.scenes.generate_scene": scenes.generate_scene}
 
