@@ -5,9 +5,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.harness import photos, print_table, zoo
@@ -15,6 +17,7 @@ from onnxpost.graphs import Graph, ops
 from onnxpost.model.save import save_model
 
 MODELS = Path(__file__).parents[1] / "models"
+_SLOW_LAYERS = 11
 
 
 def detector(path: Path, classes: int = 80, side: int = 640, batch: int = 1, mb: int = 0) -> Path:
@@ -86,6 +89,30 @@ def weights(out: Path) -> Iterator[tuple[str, list[object]]]:
         yield f"`diff` {mb:,} MB of weights", ["diff", source, out]
 
 
+def slow(out: Path) -> Iterator[tuple[str, list[object]]]:
+    """yolov8n behind convolutions that change nothing, and take seconds."""
+    model, graph = onnx.load(zoo() / "models" / "yolov8n.onnx"), Graph()
+    x = image = graph.input("images", [1, 3, 640, 640])
+    for given, made in pairwise([3, *[128] * _SLOW_LAYERS, 3]):
+        x = graph.op("Conv", x, graph.constant(np.zeros((made, given, 3, 3))), pads=[1] * 4)
+    graph.output("delayed", image + x)
+    model.graph.node[0].input[0] = "delayed"
+    for at, node in enumerate(graph.to_graph().node):
+        node.name = f"delay{at}"
+        node.input[:], node.output[:] = (
+            [name.replace("onnxpost", "delay") for name in names]
+            for names in (node.input, node.output)
+        )
+        model.graph.node.insert(at, node)
+    save_model(model, source := out.with_stem("in"))
+    for flags in ("", "--preprocess"):
+        yield (
+            f"`attach` a slow detector {flags}".strip(),
+            ["attach", source, "-o", out, *flags.split()],
+        )
+    yield "`run` it on 1 photo", ["run", out, photos()[0]]
+
+
 def measure(arguments: list[object]) -> tuple[float, int]:
     # A child inherits its parent's peak, so it reports its own as it ends.
     report = "open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]"
@@ -99,7 +126,7 @@ def measure(arguments: list[object]) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (usual, shapes, weights)}
+    parts = {part.__name__: part for part in (usual, shapes, weights, slow)}
     with tempfile.TemporaryDirectory() as folder:
         cases = (
             case for name in sys.argv[1:] or parts for case in parts[name](Path(folder, "out.onnx"))
