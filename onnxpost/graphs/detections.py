@@ -13,11 +13,11 @@ from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.rows import HeadOutputs, InputSize
 from onnxpost.graphs.decode.tables import DenseTable, Table
 from onnxpost.graphs.frames.preprocess import Placement, to_frames
-from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression import hard, soft
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, select
 from onnxpost.graphs.suppression.portable import detect_portable
 from onnxpost.graphs.suppression.static import detect_static
+from onnxpost.model.structure import agree
 from onnxpost.spec.conventions import Decay
 from onnxpost.spec.head import Head, Tensor, check_decodable
 from onnxpost.spec.keywords import NmsKeywords, SelectionKeywords, nms_choices
@@ -45,14 +45,14 @@ def nms(boxes: Value, scores: Value, **options: Unpack[NmsKeywords[float | Value
     >>> graphs.nms(boxes, scores, iou=0.5, max_det=10)["boxes"].shape
     (1, 10, 4)
     """
-    if boxes.rank != 3 or scores.rank != 3 or scores.shape[2] is None:
+    fits = boxes.rank == scores.rank == 3 and agree(boxes.shape[:2], scores.shape[:2])
+    if not fits or boxes.shape[2] not in (4, 5, None) or scores.shape[2] is None:
         raise OnnxpostError(
             f"expected boxes [B, N, 4] and scores [B, N, C] with C fixed, not {boxes} and {scores}"
         )
     choices = nms_choices(options)
-    inputs = {
-        name: choices.pop(name) for name in TUNABLE_INPUTS if isinstance(choices.get(name), Value)
-    }
+    fed = [name for name in TUNABLE_INPUTS if isinstance(choices.get(name), Value)]
+    inputs = {name: choices.pop(name) for name in fed}
     box_columns = ("box", "angle") if boxes.shape[2] == 5 else ("box",)
     tensors = [{"axes": "BNC", "columns": columns} for columns in (box_columns, ("classes",))]
     head = Head.parse({"name": "boxes", "num_classes": scores.shape[2], "tensors": tensors})
@@ -165,7 +165,7 @@ def detect(
             found = _padded(found, options.max_det)
             return found | {"count": (found["scores"] > 0).astype(np.int32)}
 
-    found = for_each_image(graph, outputs.batch, one_image)
+    found = ops.for_each_image(graph, outputs.batch, one_image)
     # A count from a Shape would have a fixed shape, and an accelerator would be called just for it.
     with graph.scope("pad"):
         return found | {"count": ops.reduce_sum(found["count"], 1)}

@@ -8,28 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Value
-from onnxpost.graphs.ops import (
-    clip,
-    concat,
-    exp,
-    log,
-    maximum,
-    minimum,
-    relu,
-    split,
-    sqrt,
-    swap_last_axes,
-    where,
-)
-from onnxpost.spec.conventions import (
-    DELTA_CLAMP,
-    FARTHEST,
-    FARTHEST_ROTATED,
-    BoxFormat,
-    check_box_formats,
-)
+from onnxpost.spec import conventions
+from onnxpost.spec.conventions import DELTA_CLAMP, FARTHEST, FARTHEST_ROTATED, BoxFormat
 
 # In these units the area of a box from 0.5 to 11,000 pixels a side fits float16. A power of two
 # changes no rounding.
@@ -52,17 +35,17 @@ def convert_boxes(
     >>> graphs.convert_boxes(Graph().input("boxes", [8, 4]), "cxcywh", "xyxy").shape
     (8, 4)
     """
-    check_box_formats(source, target)
+    conventions.check_box_formats(source, target)
     if source == target:
         return boxes
-    first, second = split(boxes, [2, 2])
+    first, second = ops.split(boxes, [2, 2])
     extra = int(plus_one)
     size = second - first + extra if source == "xyxy" else second
     half = (size - extra) * 0.5
     start = {"xyxy": first, "xywh": first, "cxcywh": first - half}[source]
     end = first + half if source == "cxcywh" else first + (size - extra)
     pair = {"xyxy": (start, end), "xywh": (start, size), "cxcywh": (start + half, size)}[target]
-    return concat(pair, -1)
+    return ops.concat(pair, -1)
 
 
 @scoped("encode_boxes")
@@ -79,7 +62,7 @@ def encode_boxes(
     """
     centre, size = _centre_and_size(boxes, plus_one)
     anchor_centre, anchor_size = _centre_and_size(anchors, plus_one)
-    deltas = concat([(centre - anchor_centre) / anchor_size, log(size / anchor_size)], -1)
+    deltas = ops.concat([(centre - anchor_centre) / anchor_size, ops.log(size / anchor_size)], -1)
     return deltas * weights
 
 
@@ -100,17 +83,17 @@ def decode_boxes(
     >>> graphs.decode_boxes(graph.input("deltas", [2, 8, 4]), graph.input("anchors", [8, 4])).shape
     (2, 8, 4)
     """
-    shift, growth = split(deltas / weights, [2, 2])
+    shift, growth = ops.split(deltas / weights, [2, 2])
     if clamp is not None:
-        growth = minimum(growth, clamp)
+        growth = ops.minimum(growth, clamp)
     anchor_centre, anchor_size = _centre_and_size(anchors, plus_one)
     centre = anchor_centre + shift * anchor_size
-    half = exp(growth) * anchor_size * 0.5
-    return concat([centre - half, centre + half - int(plus_one)], -1)
+    half = ops.exp(growth) * anchor_size * 0.5
+    return ops.concat([centre - half, centre + half - int(plus_one)], -1)
 
 
 def _centre_and_size(corners: Value, plus_one: bool) -> tuple[Value, Value]:
-    start, end = split(corners, [2, 2])
+    start, end = ops.split(corners, [2, 2])
     size = end - start + int(plus_one)
     return start + size * 0.5, size
 
@@ -135,28 +118,29 @@ def iou(a: Value, b: Value, plus_one: bool = False) -> Value:
     >>> graphs.iou(graph.input("a", [5, 4]), graph.input("b", [3, 4])).shape
     (5, 3)
     """
-    columns = Sides(*map(swap_last_axes, sides(extents(b, plus_one))))
-    return overlap(sides(extents(a, plus_one)), columns)
+    columns = Sides(*map(ops.swap_last_axes, sides(b, plus_one)))
+    return overlap(sides(a, plus_one), columns)
 
 
 def extents(boxes: Value, plus_one: bool) -> Value:
     """The corners between which overlap is measured: the end exclusive, never before the start."""
-    boxes = clip(boxes, -FARTHEST, FARTHEST)
-    return maximum(boxes + np.array([0, 0, 1, 1]) if plus_one else boxes, boxes[..., [0, 1, 0, 1]])
+    boxes = ops.clip(boxes, -FARTHEST, FARTHEST)
+    exclusive = boxes + np.array([0, 0, 1, 1]) if plus_one else boxes
+    return ops.maximum(exclusive, boxes[..., [0, 1, 0, 1]])
 
 
-def sides(extents: Value) -> Sides:
+def sides(boxes: Value, plus_one: bool = False) -> Sides:
     """[..., 4] -> five of [..., 1]."""
-    x1, y1, x2, y2 = split(extents * _SCALE, [1, 1, 1, 1])
+    x1, y1, x2, y2 = ops.split(extents(boxes, plus_one) * _SCALE, [1, 1, 1, 1])
     area = (x2 - x1) * (y2 - y1)
     # An empty box intersects nothing, so any area above 0 gives it an IoU of 0 and not NaN.
-    return Sides(x1, y1, x2, y2, where(area > 0, area, 1).named("area"))
+    return Sides(x1, y1, x2, y2, ops.where(area > 0, area, 1).named("area"))
 
 
 def overlap(a: Sides, b: Sides) -> Value:
     """The IoU of boxes that broadcast against each other."""
-    width = relu(minimum(a.x2, b.x2) - maximum(a.x1, b.x1)).named("width")
-    height = relu(minimum(a.y2, b.y2) - maximum(a.y1, b.y1)).named("height")
+    width = ops.relu(ops.minimum(a.x2, b.x2) - ops.maximum(a.x1, b.x1)).named("width")
+    height = ops.relu(ops.minimum(a.y2, b.y2) - ops.maximum(a.y1, b.y1)).named("height")
     intersection = (width * height).named("intersection")
     return (intersection / (a.area + b.area - intersection).named("union")).named("overlap")
 
@@ -181,19 +165,19 @@ def rotated_iou(a: Value, b: Value, plus_one: bool = False) -> Value:
     >>> graphs.rotated_iou(graph.input("a", [5, 5]), graph.input("b", [3, 5])).shape
     (5, 3)
     """
-    columns = Gaussians(*map(swap_last_axes, gaussians(b, plus_one)))
+    columns = Gaussians(*map(ops.swap_last_axes, gaussians(b, plus_one)))
     return rotated_overlap(gaussians(a, plus_one), columns)
 
 
 def with_angles(boxes: Value, extras: Mapping[str, Value]) -> Value:
     """Boxes [n, 4] as rotated ones [n, 5] if there are angles among the `extras`."""
-    return concat([boxes, extras["angles"][:, None]], 1) if "angles" in extras else boxes
+    return ops.concat([boxes, extras["angles"][:, None]], 1) if "angles" in extras else boxes
 
 
 def gaussians(boxes: Value, plus_one: bool) -> Gaussians:
     """[..., 5] -> six of [..., 1]."""
-    x1, y1, x2, y2, angle = split(clip(boxes, -FARTHEST_ROTATED, FARTHEST_ROTATED), [1] * 5)
-    along, across = (relu(side + int(plus_one)) * 12**-0.5 for side in (x2 - x1, y2 - y1))
+    x1, y1, x2, y2, angle = ops.split(ops.clip(boxes, -FARTHEST_ROTATED, FARTHEST_ROTATED), [1] * 5)
+    along, across = (ops.relu(side + int(plus_one)) * 12**-0.5 for side in (x2 - x1, y2 - y1))
     cos, sin = (boxes.graph.op(op_type, angle) for op_type in ("Cos", "Sin"))
     return Gaussians((x1 + x2) * 0.5, (y1 + y2) * 0.5, along, across, cos, sin)
 
@@ -203,24 +187,22 @@ def rotated_overlap(a: Gaussians, b: Gaussians) -> Value:
     # In units that follow each pair's size, fourth powers of the sides fit float16.
     unit = (a.along + a.across + _LEAST_SIZE + (b.along + b.across)) / _UNITS_IN_A_PAIR
     a, b = (g._replace(along=g.along / unit, across=g.across / unit) for g in (a, b))
-    dx, dy = (clip(offset / unit, -_FAR, _FAR) for offset in (a.x - b.x, a.y - b.y))
+    dx, dy = (ops.clip(offset / unit, -_FAR, _FAR) for offset in (a.x - b.x, a.y - b.y))
     cos, sin = a.cos * b.cos + a.sin * b.sin, a.sin * b.cos - a.cos * b.sin
     area_a, area_b = a.along * a.across, b.along * b.across
     if_equal = area_a * 4 * area_b
-    determinant = maximum(
-        if_equal
-        + _square(area_a - area_b)
-        + _square((a.along * b.along - a.across * b.across) * sin)
-        + _square((a.along * b.across - a.across * b.along) * cos),
-        _LEAST_DETERMINANT,
-    )
+    determinant = if_equal + _square(area_a - area_b)
+    determinant += _square((a.along * b.along - a.across * b.across) * sin)
+    determinant += _square((a.along * b.across - a.across * b.along) * cos)
+    determinant = ops.maximum(determinant, _LEAST_DETERMINANT)
 
     def distance(g: Gaussians) -> Value:
         ahead, aside = dx * g.cos + dy * g.sin, dy * g.cos - dx * g.sin
         return _square(g.along * aside) + _square(g.across * ahead)
 
-    alike = exp((distance(a) + distance(b)) * -0.25 / determinant) * sqrt(if_equal / determinant)
-    return (1 - sqrt(relu(1 - alike))).named("overlap")
+    near = ops.exp((distance(a) + distance(b)) * -0.25 / determinant)
+    alike = near * ops.sqrt(if_equal / determinant)
+    return (1 - ops.sqrt(ops.relu(1 - alike))).named("overlap")
 
 
 def _square(x: Value) -> Value:

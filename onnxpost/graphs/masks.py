@@ -8,7 +8,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.frames.preprocess import Placement
-from onnxpost.spec.style import Paste
+from onnxpost.spec.style import MaskStyle, Paste
 
 
 def hat_weights(positions: Value, length: Size) -> Value:
@@ -47,10 +47,8 @@ def prototype_masks(
         sides = ops.ceil(boxes[..., [1, 0]]), ops.ceil(boxes[..., [3, 2]])
         return _in_windows(logits, 0, *sides, [positions(0), positions(1)], detections["count"])
     down, across = (hat_weights(positions(axis), cells[axis]) for axis in (0, 1))
-    rows, columns = (
-        (pixels[axis] >= boxes[..., [1 - axis]]) & (pixels[axis] < boxes[..., [3 - axis]])
-        for axis in (0, 1)
-    )
+    rows = (pixels[0] >= boxes[..., [1]]) & (pixels[0] < boxes[..., [3]])
+    columns = (pixels[1] >= boxes[..., [0]]) & (pixels[1] < boxes[..., [2]])
     # On WebGPU, an And of all pixels with a row or a column gives wrong ones.
     strips = (logits @ across.transpose()) * columns.astype(np.float32)[:, :, None]
     return down @ strips > ops.where(rows, 0, np.inf)[..., None]
@@ -97,11 +95,10 @@ def paste_masks(
     graph, (masks, boxes) = masks.graph, _in_use(count, masks, boxes)
     cells = graph.pack([masks.size(2), masks.size(3)]).astype(np.float32)
     start, end = boxes[..., [1, 0]], boxes[..., [3, 2]]
-    if paste == "torchvision":
+    if MaskStyle.parse({"paste": paste}).paste == "torchvision":
         centre, half = (end + start) * 0.5, (end - start) * 0.5 * ((cells + 2) / cells)
-        start, end = (
-            (centre + sign * half).astype(np.int64).astype(np.float32) for sign in (-1, 1)
-        )
+        edges = (centre + sign * half for sign in (-1, 1))
+        start, end = (edge.astype(np.int64).astype(np.float32) for edge in edges)
         cell = ops.maximum(end - start + 1, 1) / (cells + 2)
         start = start + cell
     else:

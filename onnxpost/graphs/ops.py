@@ -3,8 +3,6 @@
 Axes are emitted non-negative: some onnxruntime versions misread a negative axis of an empty tensor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -13,7 +11,7 @@ from numpy.typing import DTypeLike
 from onnx import numpy_helper
 
 from onnxpost.graphs.core.builder import Graph
-from onnxpost.graphs.core.value import Operand, Operator, Shape, Size, Value
+from onnxpost.graphs.core.value import Operand, Operator, Shape, Size, Value, of_kind
 
 __all__ = [
     *("exp", "log", "sqrt", "relu", "sigmoid", "softmax", "floor", "ceil"),
@@ -25,12 +23,12 @@ __all__ = [
 
 
 def _unary(op_type: str) -> Callable[[Value], Value]:
-    return lambda x: x.graph.op(op_type, _of_kind(x, "f"))
+    return lambda x: x.graph.op(op_type, of_kind(x, "f"))
 
 
 def _reduction(op_type: str, kinds: str = "if") -> Callable[..., Value]:
     def reduce(x: Value, axis: int, keepdims: bool = False) -> Value:
-        axes = [_of_kind(x, kinds).axis(axis)]
+        axes = [of_kind(x, kinds).axis(axis)]
         return x.graph.op_on_axes(op_type, x, axes, keepdims=int(keepdims))
 
     return reduce
@@ -39,7 +37,7 @@ def _reduction(op_type: str, kinds: str = "if") -> Callable[..., Value]:
 def _extreme(op_type: str, beats: Operator) -> Callable[[Operand, Operand], Value]:
     def choose(a: Operand, b: Operand) -> Value:
         a, b = _alike(a, b)
-        if _of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
+        if of_kind(a, "if").dtype.kind != "f" and a.graph.opset < 12:
             return where(beats(a, b), a, b)
         return a.graph.op(op_type, a, b)
 
@@ -75,7 +73,7 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     """Plain numbers take the other side's type, or float32."""
-    graph = _of_kind(condition, "b").graph
+    graph = of_kind(condition, "b", "a comparison, as in x > 0").graph
     like = next((side for side in (a, b) if isinstance(side, Value)), graph.constant(0)).like
     parts = [condition, like(a), like(b)]
     if parts[1].dtype == np.bool_:  # for which onnxruntime has no Where
@@ -91,7 +89,7 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 def softmax(x: Value) -> Value:
     """Over the last axis, the only one on which all opsets agree."""
-    return x.graph.op("Softmax", _of_kind(x, "f"), axis=x.axis(-1))
+    return x.graph.op("Softmax", of_kind(x, "f"), axis=x.axis(-1))
 
 
 def argmax(x: Value, axis: int, keepdims: bool = False) -> Value:
@@ -123,7 +121,7 @@ def top_k(x: Value, k: Size, largest: bool = True, axis: int = -1) -> tuple[Valu
     axis = x.axis(axis)
     k = least(k, x.size(axis))
     shape = (*x.shape[:axis], k if isinstance(k, int) else None, *x.shape[axis + 1 :])
-    inputs, order = [_of_kind(x, "if"), x.graph.pack([k])], {"axis": axis, "largest": int(largest)}
+    inputs, order = [of_kind(x, "if"), x.graph.pack([k])], {"axis": axis, "largest": int(largest)}
     values, positions = x.graph.op_with_outputs("TopK", inputs, [shape, shape], **order)
     return values, positions
 
@@ -158,9 +156,9 @@ def sort(x: Value) -> Value:
     return top_k(x, x.size(-1), largest=False)[0]
 
 
-def argsort(x: Value, descending: bool = False) -> Value:
-    """Along the last axis. Of equal values, see `top_k`."""
-    return top_k(x, x.size(-1), largest=descending)[1]
+def argsort(x: Value) -> Value:
+    """Ascending along the last axis. Of equal values, see `top_k`."""
+    return top_k(x, x.size(-1), largest=False)[1]
 
 
 def group_order(groups: Value) -> Value:
@@ -306,13 +304,6 @@ def pad_rows(x: Value, rows: int, fill: float = 0, axis: int = 0) -> Value:
     sizes = [rows if at == axis else x.size(at) for at in range(x.rank)]
     longer = concat([x, full(x.graph, sizes, fill, x.dtype)], axis)
     return longer[(*[slice(None)] * axis, slice(rows))].shaped(*_static(sizes))
-
-
-def _of_kind(x: Value, kinds: str) -> Value:
-    if not isinstance(x, Value) or x.dtype.kind not in kinds:
-        wanted = "a comparison, as in x > 0" if kinds == "b" else "x.astype(np.float32)"
-        raise TypeError(f"this function does not take {x!r:.60}: give it {wanted}")
-    return x
 
 
 def _alike(*operands: Operand) -> list[Value]:

@@ -157,12 +157,12 @@ def decode_scores(head: Head, columns: dict[Column, Array]) -> Array:
     """Class scores [..., C] from rows of columns. A background scores 0."""
     if head.has("label"):
         own = abs(columns["label"] - np.arange(head.width("classes"), dtype=np.float32)) < 0.5
-        scores = _squashed(head, columns["score"]) * own
+        scores = _activated(head, "score", columns["score"]) * own
     elif head.activation == "softmax":
         scores = softmax(columns["classes"])
     else:
-        scores = _squashed(head, columns["classes"])
-    factors = [_factor(head, factor, columns[factor]) for factor in FACTORS if factor in columns]
+        scores = _activated(head, "classes", columns["classes"])
+    factors = [_activated(head, name, columns[name]) for name in FACTORS if name in columns]
     if head.powers != (1, 1):
         factors, scores = [each ** head.powers[0] for each in factors], scores ** head.powers[1]
     for factor in factors:
@@ -205,11 +205,7 @@ def _extent(size: tuple[int, int]) -> Array:
     return np.array(size[::-1], np.float32)
 
 
-def _factor(head: Head, column: Column, values: Array) -> Array:
+def _activated(head: Head, column: Column, values: Array) -> Array:
     if column == "iou":
         return np.where(np.isfinite(values), values.clip(0, 1), np.nan)
-    return _squashed(head, values)
-
-
-def _squashed(head: Head, values: Array) -> Array:
     return values if head.activation == "none" else sigmoid(values)

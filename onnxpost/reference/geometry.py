@@ -8,14 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpost.reference.arrays import Array, coordinates
-from onnxpost.spec.conventions import (
-    DELTA_CLAMP,
-    FARTHEST,
-    FARTHEST_ROTATED,
-    TINY,
-    BoxFormat,
-    check_box_formats,
-)
+from onnxpost.spec import conventions
+from onnxpost.spec.conventions import DELTA_CLAMP, FARTHEST, FARTHEST_ROTATED, TINY, BoxFormat
 
 
 def convert_boxes(
@@ -26,7 +20,7 @@ def convert_boxes(
     >>> reference.convert_boxes(np.array([5, 5, 10, 4]), "cxcywh", "xyxy").tolist()
     [0.0, 3.0, 10.0, 7.0]
     """
-    check_box_formats(source, target)
+    conventions.check_box_formats(source, target)
     (first, second), extra = _halves(boxes), int(plus_one)
     if source == target:
         return np.concatenate([first, second], -1)
@@ -95,9 +89,8 @@ def iou(a: Array, b: Array, plus_one: bool = False) -> Array:
     def area(x1: Array, y1: Array, x2: Array, y2: Array) -> Array:
         return np.maximum(x2 + int(plus_one) - x1, 0) * np.maximum(y2 + int(plus_one) - y1, 0)
 
-    shared = area(
-        np.maximum(ax1, bx1), np.maximum(ay1, by1), np.minimum(ax2, bx2), np.minimum(ay2, by2)
-    )
+    left, top = np.maximum(ax1, bx1), np.maximum(ay1, by1)
+    shared = area(left, top, np.minimum(ax2, bx2), np.minimum(ay2, by2))
     return shared / np.maximum(area(ax1, ay1, ax2, ay2) + area(bx1, by1, bx2, by2) - shared, TINY)
 
 

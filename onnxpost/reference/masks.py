@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnxpost.reference.arrays import Array, sigmoid
-from onnxpost.reference.frames.preprocess import Placement, sample
-from onnxpost.spec.style import Paste
+from onnxpost.reference.arrays import Array, sample, sigmoid
+from onnxpost.reference.frames.preprocess import Placement
+from onnxpost.spec.style import MaskStyle, Paste
 
 
 def mask_logits(
@@ -47,10 +47,11 @@ def paste_masks(
     [[[[False, False, True, True, True, False]]]]
     """
     result = np.zeros((len(masks), count.max(), *size), bool)
+    style = MaskStyle.parse({"paste": paste})
+    exceeds = np.greater if style.paste == "torchvision" else np.greater_equal
     for image, own_count in enumerate(count):
         for row in range(own_count):
             pixels = paste_probabilities(masks[image, row], boxes[image, row], size, paste)
-            exceeds = np.greater if paste == "torchvision" else np.greater_equal
             result[image, row] = exceeds(pixels, threshold)
     return result
 
@@ -63,13 +64,10 @@ def paste_probabilities(mask: Array, box: Array, size: tuple[int, int], paste: P
         if paste == "torchvision":  # stretches the border too, over whole pixels
             centre, half = (end + start) / 2, (end - start) / 2 * np.float32((cells + 2) / cells)
             first, last = int(centre - half), int(centre + half)
-            at = (centres - first) / max(last - first + 1, 1) * (cells + 2) - 0.5
+            at = (centres - first) / max(last - first + 1, 1) * (cells + 2)
         elif end > start:
-            at = (centres - start) / (end - start) * cells + 0.5
+            at = (centres - start) / (end - start) * cells + 1
         else:
             at = centres * 0
-        at = at.clip(0, cells + 1)
-        before = np.minimum(at.astype(int), cells)
-        share = np.expand_dims(at - before, 1 - axis).astype(np.float32)
-        result = result.take(before, axis) * (1 - share) + result.take(before + 1, axis) * share
+        result = sample(result, at, axis)
     return result

@@ -67,7 +67,7 @@ def select(
     found = Pairs(anchors, labels, scores[passes])
     if options.top_k is None:
         return found
-    return found.at(ranks(found.scores, cap_groups(found, options, levels)) < options.top_k)
+    return found.at(ranks(cap_groups(found, options, levels), -found.scores) < options.top_k)
 
 
 def cap_groups(found: Pairs, options: Options, levels: Array | None) -> Array:
@@ -77,11 +77,11 @@ def cap_groups(found: Pairs, options: Options, levels: Array | None) -> Array:
     return found.labels * (options.top_k_per == "class")
 
 
-def ranks(scores: Array, groups: Array) -> Array:
-    """Each score's rank in its group, 0 for the best. Of equal ones, the first is the better."""
-    order = np.lexsort((-scores, groups))
-    within = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return within[np.argsort(order)]
+def ranks(groups: Array, *keys: Array) -> Array:
+    """How many items of its group come before each: by ascending key, and then as they stand."""
+    order, result = np.lexsort((*keys, groups)), np.empty(len(groups), np.int64)
+    result[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return result
 
 
 @np.errstate(invalid="ignore")

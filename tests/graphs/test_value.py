@@ -299,3 +299,18 @@ def test_a_misspelt_box_format_is_refused():
         reference.convert_boxes(crowd(0)[0], "xyhw", "xyxy")
     with pytest.raises(OnnxpostError, match="no box format 'xyhw'"):
         evaluate(lambda boxes: graphs.convert_boxes(boxes, "xyxy", "xyhw"), crowd(0)[0])
+
+
+@pytest.mark.parametrize("shape", [[1, 4, 60], [1, 60, 6], [1, 120, 4], [2, 60, 4]])
+def test_boxes_that_do_not_fit_the_scores_are_refused(shape):
+    graph = graphs.Graph()
+    with pytest.raises(OnnxpostError, match=r"expected boxes \[B, N, 4\]"):
+        graphs.nms(graph.input("boxes", shape), graph.input("scores", [1, 60, 3]))
+
+
+def test_a_misspelt_way_of_pasting_is_refused():
+    given = np.ones((1, 1, 4, 4), np.float32), np.float32([[[0, 0, 4, 4]]]), np.int32([1])
+    with pytest.raises(OnnxpostError, match="paste is 'Torchvision'"):
+        reference.paste_masks(*given, (8, 8), "Torchvision")
+    with pytest.raises(OnnxpostError, match="paste is 'Torchvision'"):
+        evaluate(lambda *values: graphs.paste_masks(*values, (8, 8), "Torchvision"), *given)

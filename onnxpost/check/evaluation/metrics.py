@@ -110,11 +110,9 @@ class Baseline:
         new, old = (by_name(*each) for each in model_and_baseline)
         gains = {name: new.get(name, 0) - old[name] for name in old}  # a lost class has AP 0
         ranked = sorted(gains, key=lambda name: -abs(gains[name][0]))
-        return cls(
-            float(np.mean([each[0] for each in old.values()])),
-            Estimate.of(class_mean([*gains.values()]), least=-1),
-            {name: Estimate.of(gains[name], least=-1) for name in ranked},
-        )
+        classes = {name: Estimate.of(gains[name], least=-1) for name in ranked}
+        difference = Estimate.of(class_mean([*gains.values()]), least=-1)
+        return cls(float(np.mean([each[0] for each in old.values()])), difference, classes)
 
     def moved(self, most: int = 5) -> list[str]:
         """The classes that moved most, a line each."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxpost.check.evaluation.truth import IOU_THRESHOLDS, Figures, Indices, Overlaps, Truth
+from onnxpost.reference import suppression
 from onnxpost.spec.options import Options
 
 Weights = Figures  # [draws, images]: how often each image counts in each draw
@@ -27,14 +28,14 @@ class Outcomes:
         self.truth, self._scores, self._labels = truth, found.scores, found.labels
         self._images, self._classes = found.images.astype(int), truth.indices[found.labels]
         rivals = self._images * len(truth.names) + self._classes
-        self._ranks = _ranks(rivals)
+        self._ranks = suppression.ranks(rivals)
         self._wanted = ~truth.ignored & _has_size(truth.areas, size)
         rows = found.rows + np.searchsorted(self._images, truth.images[found.objects])
 
         # The best detection chooses first. It takes the free object that it overlaps most, and an
         # ignored one only if it has no other. Each turn tries one pair of every image and class.
         order = np.lexsort((-found.objects, -found.ious, ~self._wanted[found.objects], rows))
-        turns = _ranks(rivals[rows[order]])
+        turns = suppression.ranks(rivals[rows[order]])
         self._hits, paired = np.zeros((2, len(rivals), len(IOU_THRESHOLDS)), bool)
         taken = np.zeros((len(truth.objects), len(IOU_THRESHOLDS)), bool)
         for pairs in np.split(order[np.argsort(turns)], np.bincount(turns).cumsum()):
@@ -106,9 +107,7 @@ class Outcomes:
 
     def rates(self, weights: Weights, options: Options) -> dict[str, Figures]:
         """F1, precision and recall in each draw, at the score thresholds of `options`."""
-        thresholds = np.full(len(self.truth.indices), options.score, np.float32)
-        for label, score in options.class_score:
-            thresholds[label] = score
+        thresholds = suppression.thresholds(options, np.arange(len(self.truth.indices)))
         passed, images = self._scores > thresholds[self._labels], weights.shape[1]
         right, found = self._count(self._images, images, passed) @ weights.T
         return rates(right, found, weights @ np.bincount(self.truth.images, self._wanted, images))
@@ -132,11 +131,3 @@ def class_mean(figures: Sequence[Figures]) -> Figures:
 
 def _has_size(areas: NDArray[Any], size: str) -> NDArray[np.bool_]:
     return (_AREAS[size][0] <= areas) & (areas <= _AREAS[size][1])
-
-
-def _ranks(groups: Indices) -> Indices:
-    """How many earlier items are in the same group."""
-    order = np.argsort(groups, kind="stable")
-    result = np.empty(len(groups), np.int64)
-    result[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return result

@@ -181,10 +181,9 @@ def choose(
         chosen, drawn = (chosen, drawn) if class_doubt else (len(trials) - 1, own)
     held_out = {name: Estimate.of(each) for name, each in drawn.items()}
     clear, everything = bool(gain and not doubt), np.ones_like(draws[:1])
-    overall = {
-        role: float(figures(index, trials[at].options, everything)[goal.figure][0])
-        for role, index, at in (("default", 0, 0), ("chosen", setting, chosen))
-    }
+    before = figures(0, trials[0].options, everything)[goal.figure]
+    after = figures(setting, trials[chosen].options, everything)[goal.figure]
+    overall = {"default": float(before[0]), "chosen": float(after[0])}
     return Choice(
         trials, best, chosen, held_out, gain, clear, class_gain, doubt, class_doubt, overall
     )

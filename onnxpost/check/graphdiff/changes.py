@@ -122,11 +122,9 @@ def _pair_changes(edit: Edit, edits: Edits) -> Iterator[tuple[Hashable, Change]]
 
 
 def _are_swapped(operands: Operands, edits: Edits) -> bool:
-    before = Counter(
-        Wire(edits.pairs[each.source], each.slot) if isinstance(each, Wire) else each
-        for each, _ in operands.values()
-    )
-    return before == Counter(after for _, after in operands.values())
+    before = (each for each, _ in operands.values())
+    paired = (Wire(edits.pairs[x.source], x.slot) if isinstance(x, Wire) else x for x in before)
+    return Counter(paired) == Counter(after for _, after in operands.values())
 
 
 def _value_change(subject: str, before: Literal | None, after: Literal | None) -> Change:

@@ -80,6 +80,10 @@ def check_tolerances(**tolerances: float) -> None:
             raise OnnxpostError(f"{name} is {value}: give a finite tolerance of 0 or more")
 
 
+def damaged(cause: str) -> OnnxpostError:
+    return OnnxpostError(f"{cause}. Export the model again")
+
+
 def digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:_HASH_DIGITS]
 
@@ -98,9 +102,7 @@ def values_of(tensor: TensorProto) -> NDArray[Any]:
     try:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
-        raise OnnxpostError(
-            f"the tensor {tensor.name!r} is damaged ({error}). Export the model again"
-        ) from None
+        raise damaged(f"the tensor {tensor.name!r} is damaged ({error})") from None
 
 
 def _tensor_literal(tensor: TensorProto) -> Literal:
@@ -128,7 +130,7 @@ def literal_of(value: Any, as_tensor: bool = False) -> Literal:
         case AttributeProto() if value.ref_attr_name:
             return Literal(f"@{word(value.ref_attr_name)}")
         case AttributeProto(type=AttributeProto.UNDEFINED):
-            raise OnnxpostError(f"the attribute {value.name!r} has no type. Export the model again")
+            raise damaged(f"the attribute {value.name!r} has no type")
         case AttributeProto():
             held = helper.get_attribute_value(value)
             if element := as_tensor and _CONSTANT_TYPES.get(value.name.removesuffix("s")):

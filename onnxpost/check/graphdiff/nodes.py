@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import onnx
 
-from onnxpost.check.graphdiff.literals import Literal, listed, literal_of, type_text, word
-from onnxpost.errors import OnnxpostError
+from onnxpost.check.graphdiff.literals import Literal, damaged, listed, literal_of, type_text, word
 from onnxpost.model.structure import STANDARD_DOMAINS
 from onnxpost.model.support import is_ours
 
@@ -116,7 +115,7 @@ class Reader:
 
         def define(name: str, value: Wire | Literal) -> None:
             if name in scope.maps[0]:
-                raise OnnxpostError(f"the tensor {name!r} is defined twice. Export the model again")
+                raise damaged(f"the tensor {name!r} is defined twice")
             scope[name] = value
             if isinstance(value, Literal):
                 self.constants.setdefault(value, name)
@@ -172,9 +171,7 @@ def _connect(node: Node, names: list[str], scope: Scope) -> None:
     try:
         node.operands = [scope[name] if name else ABSENT for name in names]
     except KeyError as error:
-        raise OnnxpostError(
-            f"{node.name!r} reads the tensor {error}, which nothing makes. Export the model again"
-        ) from None
+        raise damaged(f"{node.name!r} reads the tensor {error}, which nothing makes") from None
 
 
 def _drop_defaults(node: Node, opset: int) -> None:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnxpost.check.graphdiff.literals import digest
+from onnxpost.check.graphdiff.literals import damaged, digest
 from onnxpost.check.graphdiff.nodes import FUNCTION, INPUT, OPERATOR, OUTPUT, Node, Wire
-from onnxpost.errors import OnnxpostError
 
 _ROOTS = (INPUT, OUTPUT, FUNCTION)
 _MOST_REFINEMENTS = 4
@@ -60,9 +59,7 @@ def _walk_back(roots: Iterable[Node], known: Iterable[Node]) -> list[Node]:
                     stack.append((needed, iter(_needs(needed))))
                     break
                 if not finished[needed]:
-                    raise OnnxpostError(
-                        f"{needed.name!r} depends on its own output. Export the model again"
-                    )
+                    raise damaged(f"{needed.name!r} depends on its own output")
             else:
                 finished[node] = True
                 ordered.append(stack.pop()[0])

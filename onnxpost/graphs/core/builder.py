@@ -52,7 +52,7 @@ class Graph:
         self.inputs: dict[str, Value] = {}  # by name; in `splice`, the model's own too
         self._bodies = [Body()]
         self._is_appended = False
-        self._scopes = [PREFIX]
+        self._scope = PREFIX
         self._defaults: list[onnx.TensorProto] = []
         self._declared_shapes: dict[str, Declared] = {}
 
@@ -205,11 +205,11 @@ class Graph:
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Name the nodes made within `onnxpost/.../name/...`."""
-        self._scopes.append(name)
+        outer, self._scope = self._scope, f"{self._scope}/{name}"
         try:
             yield
         finally:
-            self._scopes.pop()
+            self._scope = outer
 
     def to_graph(self, taken: Iterable[str] = ()) -> onnx.GraphProto:
         """The nodes that the outputs need, under names that avoid those `taken`."""
@@ -221,19 +221,13 @@ class Graph:
 
     def to_model(self) -> onnx.ModelProto:
         """A model of its own, at the oldest IR version that holds its opset."""
-        opsets = [helper.make_opsetid("", self.opset)]
-        model = helper.make_model_gen_version(
-            self.to_graph(), opset_imports=opsets, producer_name=PREFIX
-        )
+        graph, opsets = self.to_graph(), [helper.make_opsetid("", self.opset)]
+        model = helper.make_model_gen_version(graph, opset_imports=opsets, producer_name=PREFIX)
         try:
             onnx.checker.check_model(model, full_check=True)
         except _REFUSALS as error:
             raise OnnxpostError(f"ONNX's checker refuses this graph: {error}") from None
         return model
-
-    @property
-    def _scope(self) -> str:
-        return "/".join(self._scopes)
 
     def _declare(self, name: str, shape: Declared) -> None:
         if not name or name in self._declared_shapes or name in self.inputs:
@@ -290,11 +284,9 @@ class Graph:
     def _infer(self, node: onnx.NodeProto, values: Sequence[Value | None]) -> dict[str, Any]:
         inputs = {name: x for name, x in zip(node.input, values, strict=True) if x is not None}
         types = {name: tensor_type(value.dtype, value.shape) for name, value in inputs.items()}
-        contents = {
-            name: numpy_helper.from_array(value.known, name)
-            for name, value in inputs.items()
-            if value.known is not None and value.known.size <= LARGEST_SHAPE_CONSTANT
-        }
+        known = {name: x.known for name, x in inputs.items() if x.known is not None}
+        small = [name for name, array in known.items() if array.size <= LARGEST_SHAPE_CONSTANT]
+        contents = {name: numpy_helper.from_array(known[name], name) for name in small}
         opsets = [helper.make_opsetid("", self.opset)]
         try:
             # GreaterOrEqual and LessOrEqual lack an inference of their own in many versions.

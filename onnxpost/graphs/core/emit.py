@@ -1,7 +1,5 @@
 """Turns recorded nodes into ONNX protos: drops what is unused and gives unique, stable names."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,9 +78,8 @@ class Emitter:
                 for key, value in node.attributes.items()
             }
             outputs = [self._name(value.edge) for value in node.outputs]
-            graph.node.append(
-                helper.make_node(node.op_type, inputs, outputs, node_name, **attributes)
-            )
+            proto = helper.make_node(node.op_type, inputs, outputs, node_name, **attributes)
+            graph.node.append(proto)
         graph.output.extend(map(self._describe, body.outputs))
         return graph
 

@@ -35,7 +35,7 @@ def _operator(
     """An operator for these `kinds` of types. With its `neutral` number, it emits no node."""
 
     def apply(x: Value, other: Operand) -> Value:
-        operand = x._of_kind(kinds, advice).like(other)
+        operand = of_kind(x, kinds, advice).like(other)
         is_neutral = isinstance(other, int | float) and other == neutral
         return x if is_neutral else x.graph.op(op_type, x, operand)
 
@@ -232,31 +232,25 @@ class Value:
             )
         return self.graph.constant(other, self.dtype)
 
-    def _of_kind(self, kinds: str, advice: str) -> Value:
-        """This tensor, whose type must be of one of these NumPy kinds."""
-        if self.dtype.kind not in kinds:
-            raise TypeError(f"this operation does not take {self}: write {advice}")
-        return self
-
     def equals(self, other: Operand) -> Value:
         return self.graph.op("Equal", self, self.like(other))
 
     def __floordiv__(self, other: Operand) -> Value:
-        return quotient(self - self._of_kind("iu", "ops.floor(x / y)") % other, other)
+        return quotient(self - of_kind(self, "iu", "ops.floor(x / y)") % other, other)
 
     def __mod__(self, other: Operand) -> Value:
         # The first sum stops onnxruntime from fusing (1 / b) * b, and the second gives b's sign.
-        shifted = self._of_kind("iu", "x - y * ops.floor(x / y)") + other
+        shifted = of_kind(self, "iu", "x - y * ops.floor(x / y)") + other
         return remainder(remainder(shifted, other) + other, other)
 
     def __neg__(self) -> Value:
-        return self.graph.op("Neg", self._of_kind("if", "~x for bool, or x.astype(np.int64) first"))
+        return self.graph.op("Neg", of_kind(self, "if", "~x for bool, or x.astype(np.int64) first"))
 
     def __abs__(self) -> Value:
         return self.graph.op("Abs", self) if self.dtype.kind in "if" else self
 
     def __invert__(self) -> Value:
-        return self.graph.op("Not", self._of_kind("b", "a comparison first, as in ~(x > 0)"))
+        return self.graph.op("Not", of_kind(self, "b", "a comparison first, as in ~(x > 0)"))
 
     __add__ = __radd__ = _operator("Add", 0)
     __sub__ = _operator("Sub", 0)
@@ -276,6 +270,13 @@ class Value:
     __le__ = _or_equal("Less")
     __and__ = __rand__ = _operator("And", True, "b", "a comparison first, as in (x > 0) & y")
     __or__ = __ror__ = _operator("Or", None, "b", "a comparison first, as in (x > 0) | y")
+
+
+def of_kind(x: Value, kinds: str, advice: str = "x.astype(np.float32) first") -> Value:
+    """`x`, which must be a Value whose type is of one of these NumPy kinds."""
+    if not isinstance(x, Value) or x.dtype.kind not in kinds:
+        raise TypeError(f"this operation does not take {x!r:.60}: write {advice}")
+    return x
 
 
 def quotient(a: S, b: Operand) -> S:

@@ -30,12 +30,11 @@ class PriorBoxes(NamedTuple):
 
 def level_sizes(priors: Priors, size: tuple[Size, Size]) -> list[Size]:
     """The number of anchors on each level, for an input of (height, width)."""
-    return [
-        priors.side(size[0], stride, quotient)
-        * priors.side(size[1], stride, quotient)
-        * len(shapes)
-        for stride, shapes in priors.levels
-    ]
+    counts = list[Size]()
+    for stride, shapes in priors.levels:
+        rows, columns = (priors.side(length, stride, quotient) for length in size)
+        counts.append(rows * columns * len(shapes))
+    return counts
 
 
 @scoped("prior_boxes")
@@ -142,10 +141,10 @@ class Rows:
 
     def _codes(self) -> Value:
         """The four numbers of each box, x before y."""
-        if "box" in self.columns:
-            codes = _expected(self.columns["box"], self.head.width("box") // 4)
-        else:
-            codes = ops.concat([self.columns["position"], self.columns["size"]], 1)
+        halves: tuple[Column, ...] = ("box",) if "box" in self.columns else ("position", "size")
+        codes = ops.concat([self.columns[name] for name in halves], 1)
+        if (bins := self.head.width("box") // 4) > 1:  # logits of the distances 0, 1, ... bins - 1
+            codes = (ops.softmax(codes.reshape(-1, bins)) @ np.arange(bins)[:, None]).reshape(-1, 4)
         return codes[:, [1, 0, 3, 2]] if self.head.y_first else codes
 
     def _corners(self, priors: PriorBoxes) -> tuple[Value, Value]:
@@ -179,9 +178,8 @@ class Rows:
             return points
         places, *confidence = ops.split(points, [2, 1][: width - 1])
         if head.normalised:
-            return ops.concat(
-                [places * self._extent(head.export_size or self.size), *confidence], 2
-            )
+            places = places * self._extent(head.export_size or self.size)
+            return ops.concat([places, *confidence], 2)
         assert head.priors is not None
         priors = prior_boxes(head, self.anchors, self.size)
         start, end = self._corners(priors) if head.box != "keypoints" else priors[:2]
@@ -196,25 +194,14 @@ class Rows:
         return self.anchors.graph.pack(size[::-1] * repeats).astype(np.float32)
 
 
-def _expected(codes: Value, bins: int) -> Value:
-    """Each side's distance, where it is given as logits of 0, 1, ... bins - 1."""
-    if bins == 1:
-        return codes
-    return (ops.softmax(codes.reshape(-1, bins)) @ np.arange(bins)[:, None]).reshape(-1, 4)
-
-
-def _squashed(head: Head, values: Value) -> Value:
+def _activated(head: Head, column: Column, values: Value) -> Value:
+    if column == "iou":
+        return ops.clip(values, 0, 1) + values * 0  # Clip may make NaN finite, as it does infinity
     if head.activation == "none":
         return values
     # onnxruntime's Sigmoid is off by 1e-7, which a root would make visible.
     rooted = head.square_root or head.powers != (1, 1)
     return 1 / (1 + ops.exp(-values)) if rooted else ops.sigmoid(values)
-
-
-def _factor(head: Head, column: Column, values: Value) -> Value:
-    if column == "iou":
-        return ops.clip(values, 0, 1) + values * 0  # Clip may make NaN finite, as it does infinity
-    return _squashed(head, values)
 
 
 def class_scores(head: Head, columns: Mapping[Column, Value]) -> Value:
@@ -223,12 +210,12 @@ def class_scores(head: Head, columns: Mapping[Column, Value]) -> Value:
     if head.has("label"):
         # Equal has no float kernel in old runtimes.
         own = abs(columns["label"] - classes) < 0.5
-        result = _squashed(head, columns["score"]) * own.astype(np.float32)
+        result = _activated(head, "score", columns["score"]) * own.astype(np.float32)
     elif head.activation == "softmax":
         result = ops.softmax(columns["classes"])
     else:
-        result = _squashed(head, columns["classes"])
-    factors = [_factor(head, factor, columns[factor]) for factor in FACTORS if factor in columns]
+        result = _activated(head, "classes", columns["classes"])
+    factors = [_activated(head, name, columns[name]) for name in FACTORS if name in columns]
     if head.powers != (1, 1):
         factors, result = [f ** head.powers[0] for f in factors], result ** head.powers[1]
     for factor in factors:

@@ -38,9 +38,8 @@ class HeadOutputs:
     def prefilter(self, threshold: Value) -> list[Value]:
         """For each level [B, N]: true for each anchor above the threshold, and for a few more."""
         head, reported = self.head, self.head.foreground.stop - self.head.foreground.start
-        single = head.activation != "softmax" and (
-            head.deciding_column != "classes" or reported == 1
-        )
+        one_column = head.deciding_column != "classes" or reported == 1
+        single = one_column and head.activation != "softmax"
         floor = threshold * threshold if head.square_root else threshold
         if head.powers != (1, 1):
             floor = floor ** (1 / head.powers[0])

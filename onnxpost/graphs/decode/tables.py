@@ -15,11 +15,8 @@ from onnxpost.spec.head import Axes, Head, Tensor
 class Table(Protocol):
     """A row for each of N anchors in each of B images."""
 
-    @property
-    def batch(self) -> Size: ...
-
-    @property
-    def anchors(self) -> Size: ...
+    batch: Size
+    anchors: Size
 
     def upper_bound(self, columns: slice, signed: bool) -> Value:
         """[B, N]: at least the largest of these columns, or NaN. Unless `signed`, none is < 0.
@@ -50,7 +47,7 @@ class DenseTable:
         # Maps may stack several anchors of a cell along the channels.
         self._stacked = (tensor.shape[axes.index("C")] or width) // width if "C" in axes else 1
         self._cells: Size = math.prod(lengths)
-        self.anchors = self._cells * self._stacked
+        self.anchors: Size = self._cells * self._stacked
 
     @classmethod
     def of(cls, head: Head, tensor: Tensor, value: Value) -> "DenseTable":

@@ -51,10 +51,8 @@ _FILTERS = {
 
 def filtered(frames: Frames, size: tuple[Size, Size], interpolation: str) -> Value:
     """The frames' planes as float32 [B, C, *size]."""
-    (ys, down), (xs, across) = (
-        _band(frames.graph, _FILTERS[interpolation], *axis)
-        for axis in zip(frames.size, size, strict=True)
-    )
+    band = partial(_band, frames.graph, _FILTERS[interpolation])
+    (ys, down), (xs, across) = map(band, frames.size, size)
     planes = across @ frames.columns(None, xs).astype(np.float32)
     planes = planes.reshape(0, 0, -1, planes.size(-1))[:, :, : size[1]].transpose(0, 1, 3, 2)
     planes = (down @ planes[:, :, ys]).reshape(0, 0, -1, size[1])

@@ -6,7 +6,7 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient
 from onnxpost.graphs.detections import Detections, pad, suppress
-from onnxpost.graphs.geometry import Sides, extents, overlap, sides, with_angles
+from onnxpost.graphs.geometry import overlap, sides, with_angles
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams
 from onnxpost.spec import tiles as tiling
 from onnxpost.spec.conventions import FARTHEST
@@ -80,13 +80,12 @@ def _join_fragments(
 
     def one_tile(tile: Value, own: Value, groups: Value, remaining: Value) -> list[Value]:
         # Only the boxes that reach into this tile are compared, so the cost is linear in tiles.
-        near = ops.nonzero(
-            ~ops.any(hulls + limits[tile][[2, 3, 0, 1]] < 0, -1) | tiles.equals(tile)
-        )
+        is_outside = ops.any(hulls + limits[tile][[2, 3, 0, 1]] < 0, -1)
+        near = ops.nonzero(~is_outside | tiles.equals(tile))
         mine, theirs, cut = hulls[own][:, None], hulls[near], is_cut[near]
         # A whole box must explain all of a fragment. Two fragments agree where both tiles see.
         seen = ops.minimum(mine, ops.where(cut[:, None], limits[tiles[near]], FARTHEST))
-        pair = _sides(seen), _sides(ops.minimum(theirs, limits[tile]))
+        pair = sides(seen * _OUTWARDS), sides(ops.minimum(theirs, limits[tile]) * _OUTWARDS)
         same = (overlap(*pair).squeeze(2) > tiling.SAME_OBJECT_IOU) & ~tiles[near].equals(tile)
         same = same & labels[own][:, None].equals(labels[near]) & is_cut[own][:, None]
         covered = _area(ops.minimum(mine, theirs)) > _area(mine) * tiling.PART_COVER
@@ -114,10 +113,6 @@ def _join_fragments(
     if boxes.shape[1] == 4:  # rotated boxes have no union
         boxes = ops.where(is_cut[:, None], groups[:, :4] * _OUTWARDS, boxes)
     return [boxes, ops.where(groups[:, 4] > ranks, 0, remaining)]
-
-
-def _sides(hulls: Value) -> Sides:
-    return sides(extents(hulls * _OUTWARDS, False))
 
 
 def _area(hulls: Value) -> Value:

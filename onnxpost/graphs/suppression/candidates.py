@@ -11,15 +11,7 @@ import numpy as np
 from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Value, quotient, remainder
-from onnxpost.graphs.geometry import (
-    Gaussians,
-    Sides,
-    extents,
-    gaussians,
-    overlap,
-    rotated_overlap,
-    sides,
-)
+from onnxpost.graphs.geometry import Gaussians, Sides, gaussians, overlap, rotated_overlap, sides
 from onnxpost.spec.conventions import THRESHOLD_RANGES
 from onnxpost.spec.options import Options
 
@@ -215,10 +207,9 @@ class PairwiseIou:
     """Candidates as a table [..., m, F] of what their overlaps are computed from."""
 
     def __init__(self, boxes: Value, labels: Value, params: NmsParams, num_classes: int) -> None:
-        plus_one = params.options.plus_one
         self.rotated = boxes.shape[-1] == 5
         self.per_class = not params.options.agnostic and num_classes > 1
-        columns = gaussians(boxes, plus_one) if self.rotated else sides(extents(boxes, plus_one))
+        columns = (gaussians if self.rotated else sides)(boxes, params.options.plus_one)
         self._columns = [*columns, labels.astype(np.float32)[..., None]]
         self._width, self.table = len(self._columns), ops.concat(self._columns, -1)
 
@@ -229,9 +220,8 @@ class PairwiseIou:
     def between(self, rows: Value, columns: Value | list[Value]) -> Value:
         """[..., p, m], from some of the table [..., p, F] and some of it for `as_columns`."""
         own = ops.split(rows, [1] * self._width)
-        return self._overlaps(
-            own, self.as_columns(columns) if isinstance(columns, Value) else columns
-        )
+        others = self.as_columns(columns) if isinstance(columns, Value) else columns
+        return self._overlaps(own, others)
 
     def as_columns(self, transposed: Value) -> list[Value]:
         """Some of the table, transposed to [..., F, m], as F tensors [..., 1, m]."""

@@ -14,13 +14,8 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.coders import Rows
-from onnxpost.graphs.suppression.candidates import (
-    Candidates,
-    NmsParams,
-    PairwiseIou,
-    passing,
-    usable_scores,
-)
+from onnxpost.graphs.suppression import candidates
+from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, PairwiseIou
 
 _LAST_RANK = 60_000  # for empty slots; it fits float16
 
@@ -85,8 +80,8 @@ def slots_of(rows: Rows, shape: tuple[Size, Size], params: NmsParams) -> Slots:
     """A slot for each pair that competes, row by row. `shape` counts the images and their rows."""
     graph, classes, (boxes, scores) = params.score.graph, rows.head.width("classes"), rows.decode()
     with graph.scope("select"):
-        scores = usable_scores(boxes, scores, params).reshape(*shape, classes)
-        scores, labels, passes = passing(scores, params)
+        scores = candidates.usable_scores(boxes, scores, params).reshape(*shape, classes)
+        scores, labels, passes = candidates.passing(scores, params)
         firsts = ops.arange(graph, shape[1])[:, None] * classes
         ids = firsts + (labels if labels.rank > 1 else np.arange(classes)[None])
         ids = ops.broadcast_to(ids, *shape, scores.size(2)).reshape(0, -1)

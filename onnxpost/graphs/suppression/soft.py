@@ -69,7 +69,10 @@ def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
     """Each candidate's final score, or 0 if that is not above its threshold."""
     graph, boxes = found.graph, found.boxes[found.rows]
     pairwise = PairwiseIou(boxes, found.labels, params, found.num_classes)
-    upright = _offset_by_class(boxes[:, :4], found.labels) if pairwise.per_class else boxes[:, :4]
+    upright = boxes[:, :4]
+    if pairwise.per_class:  # move classes apart; rounding can cost a trip, but decides no overlap
+        farthest = ops.reduce_max(ops.concat([abs(upright).reshape(-1), [0]]), 0)
+        upright = upright + found.labels.astype(np.float32)[:, None] * (farthest * 2)
     columns = pairwise.table.transpose()
     live = ops.arange(graph, found.scores.size()).named("live")
 
@@ -95,12 +98,6 @@ def _settle(found: Candidates, params: NmsParams, thresholds: Value) -> Value:
     # Every trip settles the best live box, so `max_det` trips settle the best `max_det`.
     carried = [live, found.scores, found.scores * 0]
     return graph.loop(trip, carried, params.options.max_det, ops.not_empty(live))[2]
-
-
-def _offset_by_class(boxes: Value, labels: Value) -> Value:
-    """Boxes moved apart by class. Rounding here can cost a trip, but never decides an overlap."""
-    farthest = ops.reduce_max(ops.concat([abs(boxes).reshape(-1), [0]]), 0)
-    return boxes + labels.astype(np.float32)[:, None] * (farthest * 2)
 
 
 def _weights(squared: Value, compensation: Value, params: NmsParams) -> Value:

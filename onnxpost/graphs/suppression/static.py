@@ -12,7 +12,6 @@ from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value
 from onnxpost.graphs.decode.coders import Rows
 from onnxpost.graphs.decode.rows import HeadOutputs
-from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression.candidates import NmsParams
 from onnxpost.graphs.suppression.greedy import exceeds_iou, log_weights, weights
 from onnxpost.graphs.suppression.slots import Slots, above, padded, slots_of
@@ -61,7 +60,7 @@ def detect_static(outputs: HeadOutputs, params: NmsParams) -> Detections:
             found, _ = _again_if_short(*attempt(True), attempt, False)
             return {name: x.squeeze(0) for name, x in found.items()}
 
-        return for_each_image(graph, outputs.batch, one_image)
+        return ops.for_each_image(graph, outputs.batch, one_image)
     if blanks or (isinstance(anchors, int) and anchors <= _FEW_ANCHORS):
         return _again_if_short(*among_all(True), among_all, False)[0]
     lowest = params.lowest(outputs.head.width("classes"))

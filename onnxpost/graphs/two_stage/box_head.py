@@ -10,7 +10,6 @@ from onnxpost.graphs.core.builder import scoped
 from onnxpost.graphs.core.value import Size, Value, remainder
 from onnxpost.graphs.detections import Detections, pad, suppress
 from onnxpost.graphs.geometry import extents
-from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression.candidates import Candidates, NmsParams, large_enough, narrow
 from onnxpost.graphs.suppression.hard import BLANK, native_nms
 from onnxpost.graphs.two_stage.proposals import refine, whole_input
@@ -79,7 +78,7 @@ def detect_in_regions(
         return pad(kept, params.options.max_det, owners)
 
     with regions.graph.scope("detections"):
-        return for_each_image(regions.graph, batch, one_image)
+        return ops.for_each_image(regions.graph, batch, one_image)
 
 
 @scoped("passing")

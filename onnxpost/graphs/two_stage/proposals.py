@@ -11,7 +11,6 @@ from onnxpost.graphs import ops
 from onnxpost.graphs.core.builder import Graph, scoped
 from onnxpost.graphs.core.value import Size, Value, quotient, remainder
 from onnxpost.graphs.geometry import decode_boxes, iou
-from onnxpost.graphs.ops import for_each_image
 from onnxpost.graphs.suppression.hard import native_nms
 from onnxpost.spec.style import STYLES, AnchorStyle, ProposalStyle, Style
 
@@ -152,7 +151,7 @@ def rpn_proposals(
             _best_anchors(objectness[level], deltas[level], level, stride, size, style, bounds)
             for level, stride in enumerate(strides)
         ]
-        return for_each_image(graph, objectness[0].size(0), one_image)
+        return ops.for_each_image(graph, objectness[0].size(0), one_image)
 
 
 @scoped("best_anchors")

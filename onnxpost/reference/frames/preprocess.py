@@ -5,7 +5,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 from PIL import Image
 
-from onnxpost.reference.arrays import Array
+from onnxpost.reference.arrays import Array, sample
 from onnxpost.spec.keywords import ImageKeywords, letterbox_options
 from onnxpost.spec.options import Options
 from onnxpost.spec.pixels import YUV_MATRICES
@@ -38,9 +38,8 @@ class Placement(NamedTuple):
         if fit in ("tight", "native") and stride:
             canvas = height + -height % stride, width + -width % stride
         centred = (canvas[0] - height) // 2, (canvas[1] - width) // 2
-        return cls(
-            frame, canvas, (height, width), (0, 0) if fit in ("corner", "native") else centred
-        )
+        corner = (0, 0) if fit in ("corner", "native") else centred
+        return cls(frame, canvas, (height, width), corner)
 
     @property
     def region(self) -> tuple[slice, slice]:
@@ -66,16 +65,6 @@ class Placement(NamedTuple):
         mapped = np.concatenate([start, end], -1)
         limits = np.array(self.frame[::-1] * 2, np.float32)
         return mapped if boxes.shape[-1] == 5 else mapped.clip(0, limits)
-
-
-def sample(values: Array, positions: Array, axis: int) -> Array:
-    """Linear interpolation along an axis on which entry i has its centre at i + 0.5."""
-    source = (positions - 0.5).clip(0, values.shape[axis] - 1)
-    before = source.astype(int)
-    after = np.minimum(before + 1, values.shape[axis] - 1)
-    share = (source - before).astype(np.result_type(values, np.float32))
-    share = share.reshape(-1, *[1] * (values.ndim - axis - 1))
-    return values.take(before, axis) * (1 - share) + values.take(after, axis) * share
 
 
 def resize(pixels: Array, size: tuple[int, int], interpolation: str = "bilinear") -> Array:

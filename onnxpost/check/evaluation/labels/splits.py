@@ -52,12 +52,10 @@ def take_split(
     if not (kept_images or kept_labels):
         fix = f"choose one of {', '.join(sorted(present))} with" if present else "leave out"
         raise OnnxpostError(f"{source} has no split {wanted!r}: {fix} --split")
-    note = f"Only the split {wanted!r} is used. --split chooses another."
-    return (
-        kept_images or _without_namesakes(images, labels, kept_labels),
-        kept_labels or _without_namesakes(labels, images, kept_images),
-        [] if split else [note],
-    )
+    notes = [] if split else [f"Only the split {wanted!r} is used. --split chooses another."]
+    own_images = kept_images or _without_namesakes(images, labels, kept_labels)
+    own_labels = kept_labels or _without_namesakes(labels, images, kept_images)
+    return own_images, own_labels, notes
 
 
 def _names(words: Iterable[str]) -> set[str]:

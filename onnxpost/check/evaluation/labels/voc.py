@@ -54,9 +54,8 @@ def _objects(file: Path, root: Element) -> Iterator[tuple[str, LabelledObject]]:
         where = f"{file}: object {index}"
         if not (name := _text(element, "name")):
             raise OnnxpostError(f"{where} has no <name>: give it its class")
-        left, top, right, bottom = (
-            _number(where, element, f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")
-        )
+        sides = "xmin", "ymin", "xmax", "ymax"
+        left, top, right, bottom = (_number(where, element, f"bndbox/{side}") for side in sides)
         if right < left or bottom < top:
             raise OnnxpostError(f"{where} has a maximum below its minimum: swap them")
         box = left - start, top - start, right - left + start - end, bottom - top + start - end

@@ -79,9 +79,8 @@ def _check_synthetic(driver: Driver, chain: Chain, like: Tensors) -> None:
     cuts = maps | {stage: array for stage, array in like.items() if stage in _ANSWERS}
     outputs = [*(value.name for value in driver.model.graph.output), *sorted(like.keys() - cuts)]
     session = PostProcessor(driver.model, {name: x.dtype for name, x in cuts.items()}, outputs)
-    trials = [
-        ("synthetic objects", run, *each) for each in driver.settings() for run in driver.noise
-    ]
+    settings = driver.settings()
+    trials = [("synthetic objects", run, *each) for each in settings for run in driver.noise]
     for title, run, recipe, fed in [*trials, ("no proposals", driver.noise[-1], driver.recipe, {})]:
         maps = {name: rng.standard_normal(x.shape, np.float32) for name, x in run.tensors.items()}
         for name in chain.deltas:

@@ -19,7 +19,5 @@ def check_expected(model: ModelSource, expected: Expected) -> Reproduction:
         own = KnownBoxes(photo.image, found.boxes, found.scores, found.labels.tolist())
         theirs.append(photo.clipped(pixels))
         ours.append(own.clipped(pixels))
-    recipe = detector.recipe
-    return compare(
-        expected._replace(photos=theirs), ours, recipe.head, detector.names, recipe.options.score
-    )
+    recipe, clipped = detector.recipe, expected._replace(photos=theirs)
+    return compare(clipped, ours, recipe.head, detector.names, recipe.options.score)

@@ -19,19 +19,10 @@ from onnxpost.check.verification.compare.outputs import compare_outputs
 from onnxpost.check.verification.driver import Driver, Run
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.tolerances import network_slack
+from onnxpost.model import structure
 from onnxpost.model.interface import threshold_feeds
 from onnxpost.model.prune import prune
 from onnxpost.model.runtime import Session, Tensors
-from onnxpost.model.structure import (
-    all_nodes,
-    copy_of,
-    downstream,
-    extract,
-    part_after,
-    reads,
-    set_outputs,
-    upstream,
-)
 from onnxpost.reference.arrays import Array
 from onnxpost.reference.decode import as_table, decode
 from onnxpost.reference.suppression import shorter_sides
@@ -92,18 +83,19 @@ def _after_backbone(driver: Driver) -> tuple[onnx.ModelProto, list[Run]]:
     """
     graph, runs = driver.model.graph, list[Run]()
     tagged = [name for names in (driver.recipe.tags or {}).values() for name in names]
-    fixed = downstream(graph, fed := driver.renamed(driver.original.samples[0].feeds))
+    fixed = structure.downstream(graph, fed := driver.renamed(driver.original.samples[0].feeds))
     # A borrowed run has another frame, so what also follows from that is not fixed either.
-    framing = downstream(graph, [FRAME_INPUT]) - fixed
-    mixed = {name for node in graph.node if framing & {*reads(node)} for name in node.output}
-    fixed -= downstream(graph, [*tagged, *TUNABLE_INPUTS.values(), *(mixed & fixed) - fed.keys()])
+    framing = structure.downstream(graph, [FRAME_INPUT]) - fixed
+    framed = (node for node in graph.node if framing & {*structure.reads(node)})
+    mixed = {name for node in framed for name in node.output} & fixed
+    fixed -= structure.downstream(graph, [*tagged, *TUNABLE_INPUTS.values(), *mixed - fed.keys()])
     fixed -= {value.name for value in graph.input}
-    cuts = sorted(fixed & upstream(graph, [value.name for value in graph.output], fixed))
-    backbone, seen = Session(extract(driver.model, cuts)), Tensors()
+    cuts = fixed & structure.upstream(graph, [value.name for value in graph.output], fixed)
+    backbone, seen = Session(structure.extract(driver.model, sorted(cuts))), Tensors()
     for run in driver.generated:
         seen = seen if run.is_borrowed else backbone(run.feeds)
         runs.append(replace(run, feeds=run.feeds | seen))
-    return part_after(driver.model, {name: array.dtype for name, array in seen.items()}), runs
+    return structure.part_after(driver.model, {name: x.dtype for name, x in seen.items()}), runs
 
 
 def _check_rows(driver: Driver, tail: onnx.ModelProto, runs: Sequence[Run]) -> None:
@@ -181,14 +173,14 @@ def _lowered(recipe: Recipe, run: Run) -> Iterator[Recipe]:
 def tagged_nodes(model: onnx.ModelProto, recipe: Recipe, tag: str) -> list[onnx.NodeProto]:
     """The nodes, in any subgraph, whose output has this tag."""
     names = (recipe.tags or {}).get(tag, ())
-    return [node for node in all_nodes(model) if node.output and node.output[0] in names]
+    return [node for node in structure.all_nodes(model) if node.output and node.output[0] in names]
 
 
 def with_overrides(
     model: onnx.ModelProto, recipe: Recipe, types: Mapping[str, DTypeLike]
 ) -> onnx.ModelProto:
     """A copy in which the tensors with these tags are fed, under the names of `override_input`."""
-    model = copy_of(model)
+    model = structure.copy_of(model)
     for tag, dtype in types.items():
         name, element = override_input(tag), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         model.graph.input.append(helper.make_tensor_value_info(name, element, None))
@@ -212,5 +204,5 @@ def _expose(model: onnx.ModelProto, names: list[str]) -> None:
             body.output.extend(map(helper.make_empty_tensor_value_info, names))
             prune(body)
             node.output[:] = outputs = [f"{name}/stacked" for name in names]
-    set_outputs(model.graph, outputs)
+    structure.set_outputs(model.graph, outputs)
     prune(model.graph)

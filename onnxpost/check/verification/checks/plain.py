@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -46,11 +47,9 @@ def check_interface(driver: Driver) -> None:
 
 def check_whole_model(driver: Driver) -> None:
     """The model as it will be shipped agrees with the original followed by the reference."""
-    session, recipe = Session(driver.model), driver.recipe
-    exact = recipe.options.standalone
-    driver.for_each_input(
-        lambda run: compare_outputs(session(run.feeds), run, recipe, driver.report, exact)
-    )
+    session, exact = Session(driver.model), driver.recipe.options.standalone
+    compare = partial(compare_outputs, recipe=driver.recipe, report=driver.report, exact=exact)
+    driver.for_each_input(lambda run: compare(session(run.feeds), run))
 
 
 def with_objects(driver: Driver, run: Run, images: Sequence[Objects]) -> Run:

@@ -121,17 +121,15 @@ def compare_results(
             report.add(gaps[own, [theirs]], cpu.scores[[own]] - other.scores[theirs])
             if gaps[own, theirs] == gaps[own].min():  # else it may come from another anchor
                 _compare_extras(cpu, own, other, theirs, room[own], slack)
-    _explain((cpu, other), np.concatenate(unpaired), options, slack)
+    _explain(cpu, other, np.concatenate(unpaired), options, slack)
 
 
-def _explain(sides: tuple[Result, Result], alone: Array, options: Options, slack: Slack) -> None:
+def _explain(cpu: Result, other: Result, alone: Array, options: Options, slack: Slack) -> None:
     """`alone` says which detections have no partner, first on the CPU and then on the provider."""
-    boxes, scores, labels = (
-        np.concatenate([getattr(side, name) for side in sides])
-        for name in ("boxes", "scores", "labels")
-    )
-    is_cpu = np.arange(len(scores)) < len(sides[0])
-    floor = max([side.scores.min() for side in sides if len(side) == options.max_det], default=0)
+    boxes = np.vstack([cpu.boxes, other.boxes])
+    scores, labels = np.r_[cpu.scores, other.scores], np.r_[cpu.labels, other.labels]
+    is_cpu = np.arange(len(scores)) < len(cpu)
+    floor = max([x.scores.min() for x in (cpu, other) if len(x) == options.max_det], default=0)
     overlaps = iou(boxes, boxes, options.plus_one) * (is_cpu[:, None] != is_cpu)
     compete = (overlaps > 0) & (options.agnostic | (labels[:, None] == labels))
     tipped = scores <= np.maximum(thresholds(options, labels), floor) + slack.score
@@ -145,7 +143,7 @@ def _explain(sides: tuple[Result, Result], alone: Array, options: Options, slack
     weaker = compete & (scores[:, None] <= scores + slack.score)
     for row in np.flatnonzero(alone & ~tipped & ~(weaker & alone & tipped).any(1)):
         what = f"{describe(boxes[row], scores[row], labels[row])} is"
-        counts = f"it has {len(sides[1])} detections, the CPU {len(sides[0])}"
+        counts = f"it has {len(other)} detections, the CPU {len(cpu)}"
         raise Fault(f"{what} {'missing' if is_cpu[row] else 'extra'} ({counts})")
 
 

@@ -46,10 +46,8 @@ def _count_equal(swap: Swap, seen: Sighting) -> int:
     theirs = seen.picks(swap.results)
     # Outputs with neither labels nor scores do not tell an anchor's classes apart.
     classed = any(name in ("label", "score") for each in swap.results for name, _ in each.columns)
-    old, new = (
-        Counter(zip(each.anchors, each.labels * classed, strict=True))
-        for each in (theirs, _reference_picks(swap, seen, theirs))
-    )
+    ours = _reference_picks(swap, seen, theirs)
+    old, new = (Counter(zip(x.anchors, x.labels * classed, strict=True)) for x in (theirs, ours))
     if old != new:
         raise Unreadable(f"it alone keeps {len(old - new)} boxes, and ours {len(new - old)}")
     return old.total()

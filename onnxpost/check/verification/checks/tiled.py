@@ -25,7 +25,7 @@ from onnxpost.spec.tiles import RAW_SCORES, tile_step
 _OBJECTS = 60
 # These keep the frames small where tiles are huge.
 _SHORT_SIDE, _LARGEST_GRID_SIDE = 320, 1280
-# Each output of the Loop, with the output of the per-tile model that it stacks.
+# For each output of the per-tile model, its type under the name of the Loop's stack of it.
 Stacks = dict[str, onnx.ValueInfoProto]
 
 
@@ -57,7 +57,7 @@ def _check_crops(driver: Driver) -> None:
 def _check_merge(driver: Driver) -> None:
     """The nodes after the Loop merge objects that we cut along the tiles ourselves."""
     stacks, rng = _stacks(driver.model), np.random.default_rng(0)
-    session = PostProcessor(driver.model, {name: dtype_of(each) for name, each in stacks.items()})
+    session = PostProcessor(driver.model, {each.name: dtype_of(each) for each in stacks.values()})
     for recipe, thresholds in driver.settings():
         for size in _frame_sizes(recipe.options):
             found = _cut_objects(stacks, recipe, tile_windows(size, recipe.options), rng)
@@ -69,7 +69,7 @@ def _check_merge(driver: Driver) -> None:
 def _check_whole_model(driver: Driver) -> None:
     """On a scene of two tiles and on the user's images, the model merges what its Loop finds."""
     model, options = copy_of(driver.model), driver.recipe.options
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, _stacks(model)))
+    model.graph.output.extend(onnx.ValueInfoProto(name=v.name) for v in _stacks(model).values())
     session, scene = Session(model), generate_scene(0).image
 
     def check_image(rgb: Array) -> None:
@@ -85,7 +85,7 @@ def _check_whole_model(driver: Driver) -> None:
 def _compare(driver: Driver, recipe: Recipe, seen: Tensors, size: tuple[int, int]) -> None:
     """`seen` has the model's outputs, and the detections [T, 1, K, ...] of the tiles."""
     options, windows = recipe.options, tile_windows(size, recipe.options)
-    found = {_own_name(value): seen[name] for name, value in _stacks(driver.model).items()}
+    found = {name: seen[value.name] for name, value in _stacks(driver.model).items()}
     places = np.nonzero(found[RAW_SCORES] > 0)
     rows = {name: values[places] for name, values in found.items() if name != "count"}
     origins = windows[places[0], :2].astype(np.float32)
@@ -116,9 +116,9 @@ def _cut_objects(
     angles = rng.uniform(-0.3, 0.3, _OBJECTS)
     lowest = max([options.score, *dict(options.class_score).values()])
     found = {}
-    for value in stacks.values():
+    for name, value in stacks.items():
         lengths = [dim.dim_value for dim in value.type.tensor_type.shape.dim[1:]]
-        found[_own_name(value)] = np.zeros((len(windows), 1, *lengths), dtype_of(value))
+        found[name] = np.zeros((len(windows), 1, *lengths), dtype_of(value))
     for tile, window in enumerate(windows):
         boxes = np.c_[centres - halves, centres + halves] + rng.normal(0, side / 400, (_OBJECTS, 4))
         boxes = (boxes - np.tile(window[:2], 2)).clip(0, np.tile(window[2:] - window[:2], 2))
@@ -135,16 +135,13 @@ def _cut_objects(
         }
         for name in columns.keys() & found.keys():
             found[name][tile, 0, : len(seen)] = columns[name]
-    return {name: found[_own_name(value)] for name, value in stacks.items()}
+    return {value.name: found[name] for name, value in stacks.items()}
 
 
 def _stacks(model: onnx.ModelProto) -> Stacks:
-    loop = tile_loop(model)
-    return dict(zip(loop.output, loop.attribute[0].g.output[1:], strict=True))
-
-
-def _own_name(value: onnx.ValueInfoProto) -> str:
-    return value.name.removeprefix(inner_name(""))
+    loop, prefix = tile_loop(model), inner_name("")
+    pairs = zip(loop.output, loop.attribute[0].g.output[1:], strict=True)
+    return {v.name.removeprefix(prefix): helper.make_value_info(name, v.type) for name, v in pairs}
 
 
 def _frame_sizes(options: Options) -> list[tuple[int, int]]:

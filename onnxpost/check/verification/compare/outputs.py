@@ -8,7 +8,6 @@ from onnxpost.check.verification import tolerances
 from onnxpost.check.verification.compare.rounding import Decoded, replay
 from onnxpost.check.verification.driver import Run
 from onnxpost.check.verification.report import Fault, Verification
-from onnxpost.check.verification.tolerances import boxes_agree, coordinates_agree, scores_agree
 from onnxpost.inference.layouts import to_padded
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.runtime import Tensors
@@ -32,10 +31,8 @@ def compare_outputs(
     """
     head, options, placement = recipe.head, recipe.options, run.placement
     tensors = [run.tensors[name] for name in recipe.outputs]
-    (boxes, scores), extras = (
-        decode(head, tensors, run.size),
-        decode_extras(head, tensors, run.size),
-    )
+    boxes, scores = decode(head, tensors, run.size)
+    extras = decode_extras(head, tensors, run.size)
     boxes = np.dstack([boxes, extras["angles"]]) if "angles" in extras else boxes
     shown = placement.boxes_to_frame(boxes) if options.preprocess else boxes
     if options.preprocess and "keypoints" in extras:
@@ -65,9 +62,8 @@ def compare_outputs(
             own = own._replace(scores=own.scores * placement.shows(own.boxes)[:, None])
         kept = compare(answer, own, rules, report, exact and head.exact_scores)
         if options.preprocess and "keypoints" in extras:
-            kept = _told_apart_by_keypoints(
-                kept, answer["keypoints"], own, extras["keypoints"][image]
-            )
+            points = extras["keypoints"][image]
+            kept = _told_apart_by_keypoints(kept, answer["keypoints"], own, points)
         expected = {name: values[image, kept.anchors] for name, values in extras.items()}
         expected[RAW_SCORES] = own.scores[kept.anchors, kept.labels]
         for name in sorted(expected.keys() & shapes.keys()):
@@ -102,9 +98,8 @@ def unpadded(
     if counts.min() < 0 or counts.max() > options.max_det:
         raise Fault(f"count is {counts}, outside 0 to {options.max_det}")
     for name, shape in shapes.items():
-        rows = (
-            int(counts.max()) if name == "masks" and not options.fixed_shapes else options.max_det
-        )
+        is_trimmed = name == "masks" and not options.fixed_shapes
+        rows = int(counts.max()) if is_trimmed else options.max_det
         fill = -1 if name == "labels" else 0
         for values, count in zip(_output(found, name, (batch, rows, *shape)), counts, strict=True):
             if (values[count:] - fill if fill else values[count:]).any():
@@ -122,8 +117,8 @@ def compare(
     kept = suppress(boxes, select(boxes, scores, options, levels, shown), options)
     if not (
         np.array_equal(answer["labels"], kept.labels)
-        and scores_agree(answer["scores"], kept.scores).all()
-        and boxes_agree(answer["boxes"], shown[kept.anchors]).all()
+        and tolerances.scores_agree(answer["scores"], kept.scores).all()
+        and tolerances.boxes_agree(answer["boxes"], shown[kept.anchors]).all()
     ):
         try:
             kept = replay(answer, decoded, options, exact)
@@ -136,7 +131,7 @@ def compare(
 
 
 def check_close(name: str, actual: Array, expected: Array) -> None:
-    if not coordinates_agree(actual, expected):
+    if not tolerances.coordinates_agree(actual, expected):
         raise Fault(f"{name} differ by up to {np.nanmax(abs(actual - expected)):.3g}")
 
 
@@ -189,12 +184,11 @@ def _check_old_outputs(outputs: Tensors, recipe: Recipe, found: Tensors, boxes: 
                 agree.append(np.allclose(rows[~is_listed], each.padding or 0))
                 rows = rows[is_listed]
             columns = {name: rows[:, at] for at, (name, _) in enumerate(each.columns)}
-            agree.append(
-                len(rows) == len(images) and (columns.get("image", images) == images).all()
-            )
+            agree.append(len(rows) == len(images))
+            agree.append(np.array_equal(columns.get("image", images), images))
             if all(agree) and "anchor" in columns:
                 named = boxes[images, columns["anchor"].astype(int).clip(0, boxes.shape[1] - 1)]
-                agree.append(coordinates_agree(named, found["boxes"][is_real]))
+                agree.append(tolerances.coordinates_agree(named, found["boxes"][is_real]))
         if not all(agree):
             raise Fault(f"the output {each.name} is not as the old model gave it")
 
@@ -203,8 +197,8 @@ def _told_apart_by_keypoints(kept: Pairs, found: Array, decoded: Decoded, points
     """Clipping to a frame can make boxes equal. With equal scores, either anchor may be meant."""
     anchors, (_, scores, boxes, _) = kept.anchors.copy(), decoded
     for row, (anchor, label) in enumerate(zip(kept.anchors, kept.labels, strict=True)):
-        if not coordinates_agree(found[row], points[anchor]):
-            ties = scores_agree(scores[:, label], scores[anchor, label])
-            twins = np.flatnonzero(ties & boxes_agree(boxes, boxes[anchor]))
+        if not tolerances.coordinates_agree(found[row], points[anchor]):
+            ties = tolerances.scores_agree(scores[:, label], scores[anchor, label])
+            twins = np.flatnonzero(ties & tolerances.boxes_agree(boxes, boxes[anchor]))
             anchors[row] = twins[abs(points[twins] - found[row]).sum((1, 2)).argmin()]
     return kept._replace(anchors=anchors)

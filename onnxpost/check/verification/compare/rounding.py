@@ -13,17 +13,9 @@ import numpy as np
 from onnxpost.check.verification.report import Fault
 from onnxpost.check.verification.tolerances import box_slack, boxes_agree, iou_slack, score_slack
 from onnxpost.model.runtime import Tensors
+from onnxpost.reference import suppression
 from onnxpost.reference.arrays import Array
-from onnxpost.reference.suppression import (
-    Pairs,
-    cap_groups,
-    finite_scores,
-    overlaps_with,
-    ranks,
-    shorter_sides,
-    thresholds,
-    weights,
-)
+from onnxpost.reference.suppression import Pairs
 from onnxpost.spec.options import Options
 
 
@@ -49,7 +41,7 @@ def replay(answer: Tensors, decoded: Decoded, options: Options, exact: bool) -> 
         contend = found.scores + score_slack(found.scores) >= worst
         found, sure = found.at(contend), sure[contend]
         low, high = _matrix_intervals(decoded.boxes, found, sure, options, exact)
-    threshold = thresholds(options, found.labels)
+    threshold = suppression.thresholds(options, found.labels)
     picks, allowed = [], []
 
     def slack() -> Array:
@@ -78,8 +70,8 @@ def replay(answer: Tensors, decoded: Decoded, options: Options, exact: bool) -> 
         allowed.append(nearest[pick])
         if options.nms_kind.algorithm != "matrix":
             least, most = _overlap_interval(pick, decoded.boxes, found, options)
-            low *= weights(most, options)
-            high *= weights(least, options)
+            low *= suppression.weights(most, options)
+            high *= suppression.weights(least, options)
         low[pick] = high[pick] = 0
 
     missed = sure & (low - slack() > threshold)
@@ -91,7 +83,7 @@ def replay(answer: Tensors, decoded: Decoded, options: Options, exact: bool) -> 
 def _overlap_interval(
     pick: int, boxes: Array, found: Pairs, options: Options
 ) -> tuple[Array, Array]:
-    overlaps = overlaps_with(pick, boxes, found, options)
+    overlaps = suppression.overlaps_with(pick, boxes, found, options)
     slack = iou_slack(boxes) * (overlaps > 0)
     return (overlaps - slack).clip(0, 1), (overlaps + slack).clip(0, 1)
 
@@ -120,10 +112,10 @@ def _matrix_intervals(
 
 def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs, Array]:
     """The pairs that may be candidates, and which of them surely are."""
-    scores = finite_scores(decoded.boxes, decoded.scores)
+    scores = suppression.finite_scores(decoded.boxes, decoded.scores)
     slack = np.zeros_like(scores) if exact else score_slack(scores)
     classes = np.arange(scores.shape[1])
-    threshold = thresholds(options, classes)
+    threshold = suppression.thresholds(options, classes)
     possible, sure = (scores > 0) & (scores + slack > threshold), scores - slack > threshold
     if not options.multi_label:
         near_best = scores + 2 * slack >= scores.max(1, keepdims=True)
@@ -131,7 +123,7 @@ def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs,
         possible &= best
         sure &= best & (best.sum(1, keepdims=True) == 1)
     if options.min_size:
-        spare = shorter_sides(decoded.shown, options)[:, None] - options.min_size
+        spare = suppression.shorter_sides(decoded.shown, options)[:, None] - options.min_size
         possible &= spare >= -2 * box_slack(decoded.shown)
         sure &= spare > 2 * box_slack(decoded.shown)
     if options.classes is not None:
@@ -140,8 +132,8 @@ def _candidates(decoded: Decoded, options: Options, exact: bool) -> tuple[Pairs,
     found, sure, slack = Pairs(anchors, labels, scores[possible]), sure[possible], slack[possible]
     if options.top_k is None or len(sure) <= options.top_k:
         return found, sure
-    groups = cap_groups(found, options, decoded.levels)
-    inside = ranks(found.scores, groups) < options.top_k
+    groups = suppression.cap_groups(found, options, decoded.levels)
+    inside = suppression.ranks(groups, -found.scores) < options.top_k
     for group in () if exact else np.unique(groups[~inside]):
         own = groups == group
         last_in, first_out = found.scores[own & inside].min(), found.scores[own & ~inside].max()

@@ -38,15 +38,13 @@ def compare_stages(seen: Tensors, run: Run, recipe: Recipe, report: Verification
     style, (rows, columns), proposed = chain.style, placement.region, seen[Stage.PROPOSALS]
     bounds = np.array([columns.start, rows.start, columns.stop, rows.stop], np.float32)
     bounds = bounds if chain.clips_to_image else whole_input(run.size)
-    features, objectness, deltas = (
-        [seen[recipe.spliced_name(name)] for name in names]
-        for names in (chain.features, chain.objectness, chain.deltas)
-    )
+    features = [seen[recipe.spliced_name(name)] for name in chain.features]
+    objectness = [seen[recipe.spliced_name(name)] for name in chain.objectness]
+    deltas = [seen[recipe.spliced_name(name)] for name in chain.deltas]
     if deltas and proposed.shape[1] != style.proposals.count:
         raise Fault(f"there should be room for {style.proposals.count} proposals")
-    if not (
-        deltas or coordinates_agree(_to_frame(proposed, placement), run.feeds[PROPOSALS_INPUT])
-    ):
+    given = None if deltas else run.feeds[PROPOSALS_INPUT]
+    if given is not None and not coordinates_agree(_to_frame(proposed, placement), given):
         raise Fault("the proposals are not those given")
     is_region = has_sides(proposed)
     for image, boxes in enumerate(proposed if deltas else ()):

@@ -123,9 +123,8 @@ class _Cases:
                 yield name, self.objects(boxes, scores, np.tile(labels, len(near)))
 
     def around_edges(self) -> Iterator[tuple[str, Objects]]:
-        boxes = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]]) * np.tile(
-            self.canvas, 2
-        )
+        shares = np.array([[-0.03, -0.02, 0.1, 0.1], [0.9, 0.9, 1.02, 1.03]])
+        boxes = shares * np.tile(self.canvas, 2)
         yield "objects across the edges", self.passing(boxes, [0.7, 0.6], self.reported[0])
         # A box that is too small scores higher, so it shows if it is dropped too late.
         for axis, side in enumerate(("width", "height")) if self.options.min_size else ():
