@@ -104,9 +104,8 @@ def assert_detections_close(
     if difference.changes or difference.unlike:
         raise AssertionError(f"The detections differ (expected → actual). {difference}")
     if not (difference.kept or allow_empty):
-        raise AssertionError(
-            "Neither side has a detection. If that is right, pass allow_empty=True"
-        )
+        fix = "If that is right, pass allow_empty=True"
+        raise AssertionError(f"Neither side has a detection. {fix}")
 
 
 def assert_reproduces(

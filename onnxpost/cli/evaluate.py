@@ -121,17 +121,16 @@ def tune(
     say("")
     parts = f"{result.choosing_images} images choose and {result.held_out_images} are held out"
     overall = " and ".join(f"{each:.3f} {role}" for role, each in result.on_all_images.items())
-    say_fields(
-        [
-            ("Goal", f"{result.goal}; {len(result.trials)} settings tried; {parts}"),
-            ("Held out", [f"{name} {each}" for name, each in result.held_out.items()]),
-            ("Gain", [*_verdicts(result)]),
-            ("All images", f"{result.goal.figure} {overall}, as eval measures it"),
-            ("Attach", command),
-            ("Note", result.notes),
-            ("Wrote", [keywords[k] for k in ("output", "save_options", "plot") if k in keywords]),
-        ]
-    )
+    fields = [
+        ("Goal", f"{result.goal}; {len(result.trials)} settings tried; {parts}"),
+        ("Held out", [f"{name} {each}" for name, each in result.held_out.items()]),
+        ("Gain", [*_verdicts(result)]),
+        ("All images", f"{result.goal.figure} {overall}, as eval measures it"),
+        ("Attach", command),
+        ("Note", result.notes),
+        ("Wrote", [keywords[k] for k in ("output", "save_options", "plot") if k in keywords]),
+    ]
+    say_fields(fields)
 
 
 def _rows(result: "onnxpost.Tuning", most: int) -> list[Sequence[object]]:

@@ -17,12 +17,13 @@ from onnxpost.spec.schema import given, split_list
 
 _Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+_NAMES = "The model's class names in its own order: "
+_NAMES += "a list, a text, YAML or JSON file, or coco80, coco91 or voc20."
 _REPEATABLE = ("classes", "class_score")
 _METAVARS = dict.fromkeys(["mean", "std"], "A,B,C") | {
     "classes": "A,B,...",
     "class_score": "A=SCORE,...",
-    "size": "H,W",
-    "frame": "H,W",
+    **dict.fromkeys(["size", "frame"], "H,W"),
     "rotate": "90|180|270",
     "fill": "GREY|A,B,C|mean",
     "batch": "N|any",
@@ -113,9 +114,8 @@ def _parsed(name: str, value: Any) -> Any:
     pairs = [item.rpartition("=") for item in items or [""]]
     scores = {label.strip(): score.strip() for label, _, score in pairs}
     if "" in scores or len(scores) < len(pairs):
-        raise OnnxpostError(
-            f"--class-score is {','.join(value)!r}: name each class once, as in person=0.5,car=0.3"
-        )
+        fix = "name each class once, as in person=0.5,car=0.3"
+        raise OnnxpostError(f"--class-score is {','.join(value)!r}: {fix}")
     return scores
 
 
@@ -147,12 +147,7 @@ OPTIONS = {name: option_flag(name) for name in Options.model_fields}
 READING = {
     "head": flag(str, "auto|NAME|FILE.toml", "What the outputs mean."),
     "outputs": flag(str, "A,B,...", "The tensors to read, in the head's order; inner too."),
-    "names": flag(
-        str,
-        "A,B,...|FILE|coco80",
-        "The model's class names in its own order: a list, a text, YAML or JSON file, or coco80, "
-        "coco91 or voc20.",
-    ),
+    "names": flag(str, "A,B,...|FILE|coco80", _NAMES),
 }
 EVIDENCE = {
     "images": flag(list[Path], "PATH...", "Photos or folders, on which to test the head."),

@@ -37,9 +37,8 @@ def inspect(
         say_fields([("Evidence", found.evidence), *known, ("Attach", advice)])
     else:
         stages = found.recipe.chain.summary() if found.recipe.chain else []
-        say_fields(
-            [("Reads", ", ".join(found.reads)), *stages, *option_fields(found.recipe.options)]
-        )
+        say_fields([("Reads", ", ".join(found.reads)), *stages])
+        say_fields(option_fields(found.recipe.options))
         say_fields([("Added", textwrap.wrap(", ".join(found.operators), 86))])
     if "save_head" in flags:
         say(f"Wrote {flags['save_head']}")

@@ -12,7 +12,7 @@ from onnxpost.heads.pictures import Picture, Pictures
 from onnxpost.heads.preparation import Preparation
 from onnxpost.heads.readings import Reading
 from onnxpost.heads.reproduction import Candidates
-from onnxpost.heads.tuning import CONFIDENT, FINALISTS, MOST_PHOTOS, MOST_QUERIES, NEIGHBOURS
+from onnxpost.heads.tuning import CONFIDENT, FEW, FINALISTS, MOST_PHOTOS, MOST_QUERIES, NEIGHBOURS
 from onnxpost.model.interface import USUAL_SIZE
 from onnxpost.model.probe import Probe
 from onnxpost.model.runtime import RunFailure, Tensors
@@ -144,7 +144,7 @@ class Experiment:
         places = np.repeat(np.arange(len(pictures)), [*map(len, anchors)])
         columns = {name: np.concatenate([each[name] for each in tables]) for name in tables[0]}
         scores = np.nan_to_num(class_scores(reading.head, columns)).clip(0, 1)
-        best_few = -np.sort(-scores, 1)[:, :3]  # an owner may report several classes of one anchor
+        best_few = -np.sort(-scores, 1)[:, :FEW]  # owners may report several classes of an anchor
         least = 0 if pictures[0].known else CONFIDENT * scores.max(initial=0)
         kept = _largest(best_few[:, 0], (best_few[:, 0] > least).sum())
         rows = TopRows(places[kept], best_few[kept, 0], best_few[kept], np.zeros((0, 4)))

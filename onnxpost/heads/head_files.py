@@ -1,6 +1,5 @@
 """Heads as users give them: a name, a TOML file, or the same keys in Python."""
 
-import json
 import os
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.families import HEADS, RELATIVES, family
 from onnxpost.spec.head import Head
-from onnxpost.spec.schema import check_version, given, read_toml
+from onnxpost.spec.schema import as_toml, check_version, given, read_toml
 from onnxpost.utils.files import PathLike, files_among
 
 HeadSource: TypeAlias = PathLike | Head | Mapping[str, Any]
@@ -98,12 +97,13 @@ def head_file(head: Head, notes: Iterable[str] = (), active: bool = True) -> str
     name = "yolov10"
     """
     keys = head.model_dump(mode="json", exclude_defaults=True, exclude={"extends"})
-    keys = {"version": FILE_VERSION} | keys | {"box": head.box, "activation": head.activation}
+    always = {"name": _printable(head.name), "box": head.box, "activation": head.activation}
+    keys = {"version": FILE_VERSION} | keys | always
     tables = {name: keys.pop(name) for name in ("priors", "defaults") if name in keys}
-    lines = [_line(f"{key} = {_toml(value)}", key) for key, value in keys.items()]
+    lines = [_line(f"{key} = {as_toml(value)}", key) for key, value in keys.items()]
     for name, table in tables.items():
         lines += ["", _line(f"[{name}]", name)]
-        lines += [_line(f"{key} = {_toml(value)}", key) for key, value in given(table).items()]
+        lines += [_line(f"{key} = {as_toml(value)}", key) for key, value in given(table).items()]
     comments = [f"# {line}\n" for note in notes for line in textwrap.wrap(_printable(note), 96)]
     return "".join(comments) + textwrap.indent("\n".join(lines) + "\n", "" if active else "# ")
 
@@ -115,14 +115,3 @@ def _printable(text: str) -> str:
 def _line(text: str, key: str) -> str:
     first, *rest = text.split("\n")
     return "\n".join([f"{first}  # {_COMMENTS[key]}" if key in _COMMENTS else first, *rest])
-
-
-def _toml(value: Any, nested: bool = False) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{key} = {_toml(each, True)}' for key, each in value.items())} }}"
-    if isinstance(value, list):
-        items = [_toml(each, nested=True) for each in value]
-        if not nested and any(isinstance(each, list | dict) for each in value):
-            return "[\n" + "".join(f"  {item},\n" for item in items) + "]"
-        return f"[{', '.join(items)}]"
-    return json.dumps(_printable(value) if isinstance(value, str) else value, ensure_ascii=False)

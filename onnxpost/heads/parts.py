@@ -9,7 +9,6 @@ from onnxpost.spec.head import Head
 
 Part = dict[str, Any]
 Sizes = list[list[tuple[float, float]]]
-_EITHER = (False, True)
 
 
 def tensors(axes: str, *columns: str) -> Part:
@@ -152,19 +151,18 @@ MEDIAPIPE = [
 
 
 def _on_any_grid(box: Part, *per_cell: int) -> list[Part]:
-    return [
-        with_priors(box, offset=offset, per_cell=count, order=order)
-        for count in per_cell
-        for order in ("cell", "prior")[: min(count, 2)]
-        for offset in ((0.5,) if box["box"].startswith("yolo") or "weights" in box else (0, 0.5))
-    ]
+    offsets = (0.5,) if box["box"].startswith("yolo") or "weights" in box else (0, 0.5)
+    cells = [{"per_cell": n, "order": order} for n in per_cell for order in ("cell", "prior")[:n]]
+    return [with_priors(box, offset=offset, **cell) for cell in cells for offset in offsets]
 
 
+def _either(switch: str, *boxes: Part) -> list[Part]:
+    return [box | {switch: value} for box in boxes for value in (False, True)]
+
+
+_PLAIN = [{"box": box} for box in ("xyxy", "cxcywh", "xywh")]
 BOXES: list[Part] = [
-    *(
-        {"box": box, "normalised": normalised, "y_first": y_first}
-        for box, normalised, y_first in product(("xyxy", "cxcywh", "xywh"), _EITHER, _EITHER)
-    ),
+    *_either("y_first", *_either("normalised", *_PLAIN)),
     *_on_any_grid(BINS, 1),
     *_on_any_grid(DISTANCES, 1, 2),
     *_on_any_grid(YOLOX, 1),
@@ -172,12 +170,7 @@ BOXES: list[Part] = [
     *_on_any_grid(RTMDET, 1),
     {"box": "custom", "coding": {"size": "linear"}, "priors": {}},  # CenterNet's, in cells
     *MEDIAPIPE,
-    *(
-        box | {"y_first": y_first}
-        for box, y_first in product(
-            (EFFICIENTDET, _efficientdet(3), SSDLITE, TENSORFLOW_SSD), _EITHER
-        )
-    ),
+    *_either("y_first", EFFICIENTDET, _efficientdet(3), SSDLITE, TENSORFLOW_SSD),
     with_priors(SLIM_FACE, sides="pooled"),
     *(FASTESTDET, ULTRAFACE, SLIM_FACE, FACEBOXES, SSD, FCOS, RETINANET, RETINAFACE),
     # These need sizes, which no raw export holds: those of a stock set, or fitted ones.

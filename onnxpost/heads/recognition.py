@@ -51,20 +51,15 @@ class Evidence(NamedTuple):
 
 
 def recognise(
-    probe: Probe,
-    wanted: Wanted | None = None,
-    *,
-    ordered: bool = False,
-    choices: Mapping[str, Any] | None = None,
-    evidence: Evidence | None = None,
+    probe: Probe, wanted: Wanted | None, choices: dict[str, Any], evidence: Evidence, ordered: bool
 ) -> Recognition:
     """The head of the tensors that `probe` watches, with what it rests on.
 
     A `wanted` head is refused if the evidence contradicts it. `ordered` says that the user listed
     the tensors, and the image options among `choices` rule.
     """
-    facts, evidence = Facts(probe, ordered), evidence or Evidence()
-    given = {**in_pixel_units(wanted.defaults if wanted else {}), **(choices or {})}
+    facts = Facts(probe, ordered)
+    given = in_pixel_units(wanted.defaults if wanted else {}) | choices
     known = evidence.expected.photos if evidence.expected else evidence.labelled
     photos = known_pictures(known)
     if probe.image and facts.is_network and not photos and evidence.images is not None:
@@ -102,7 +97,7 @@ def recognise(
 
     # A fit or a size that a flag chose is an option of the model, and no trait of the head.
     plain = Preparation.of({"size": search.experiment.size, **head.defaults})
-    chosen = {*PARTS["fit"], "size"}.intersection(choices or ())
+    chosen = {*PARTS["fit"], "size"}.intersection(choices)
     own = final._replace(**{key: getattr(plain, key) for key in chosen})
     for part, basis in bases.items():
         if own.part(part) != plain.part(part):

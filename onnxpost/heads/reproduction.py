@@ -23,6 +23,7 @@ _TWENTIETHS = [step / 20 for step in range(1, 20)]  # the thresholds that people
 _SUPPRESSION = {"nms", "iou", "agnostic", "multi_label", "score", "top_k", "top_k_per", "max_det"}
 _FOUND = ("boxes", "scores", "labels")
 _Names = Mapping[int, str]
+_Options = Mapping[str, Any]
 # The boxes and the class scores that suppression chooses from, and where the photo lies.
 Candidates = tuple[Array, Array, Placement]
 
@@ -70,24 +71,20 @@ class _Pair(NamedTuple):
 
 
 def reproduce(
-    expected: Expected,
-    candidates: Sequence[Candidates],
-    head: Head,
-    names: _Names,
-    usual: Mapping[str, Any],
+    expected: Expected, candidates: list[Candidates], head: Head, names: _Names, usual: _Options
 ) -> tuple[Reproduction, dict[str, Any]]:
     """How well each photo's boxes and class scores give the expected detections, and the options
     that they need for that. An option keeps its `usual` value unless the detections show another.
     """
     start = Options.parse({key: usual[key] for key in _SUPPRESSION & usual.keys()})
 
-    def found(changes: Mapping[str, Any]) -> Iterator[KnownBoxes]:
+    def found(changes: _Options) -> Iterator[KnownBoxes]:
         for photo, (*tables, placement) in zip(expected.photos, candidates, strict=True):
             kept = detect(tables[0][None], tables[1][None], start.replace(**changes))
             boxes, scores, labels = (kept[name][0, : kept["count"][0]] for name in _FOUND)
             yield KnownBoxes(photo.image, placement.boxes_to_frame(boxes), scores, [*labels])
 
-    def unmatched(changes: Mapping[str, Any]) -> int:
+    def unmatched(changes: _Options) -> int:
         """On either side, among the best of each photo."""
         ours = [*found({**changes, "max_det": MANY_ROWS})]
         theirs = expected._replace(photos=[each.first(MANY_ROWS) for each in expected.photos])

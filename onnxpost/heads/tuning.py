@@ -2,7 +2,7 @@
 
 # How much is tried.
 FEW_PICTURES = 2  # show most detectors to be what they seem
-FEW = 3  # photos that rank hypotheses before all judge the best, and readings that go on from there
+FEW = 3  # photos that rank hypotheses at first, readings that go on, and classes kept of an anchor
 MOST_PHOTOS = 16
 FINALISTS = 64  # of the readings that are put together from parts, measured in full
 NEIGHBOURS = 12  # anchors that see one object; so many of the best are decoded for each

@@ -81,10 +81,8 @@ def reasons(reading: Reading) -> tuple[str, ...]:
     units = " from 0 to 1" if head.normalised else "" if head.coded else " in pixels"
     order = ", y first" if head.y_first else ""
     scores = "probabilities" if head.activation == "none" else f"logits for a {head.activation}"
-    lines = [
-        f"{some(reading.outputs, MOST_LISTED)}: {roles(head)}",
-        f"boxes are {head.box}{units}{order}, and scores are {scores}",
-    ]
+    lines = [f"{some(reading.outputs, MOST_LISTED)}: {roles(head)}"]
+    lines.append(f"boxes are {head.box}{units}{order}, and scores are {scores}")
     if head.priors:
         strides = ", ".join(str(stride) for stride, _ in head.priors.levels)
         lines.append(f"the anchors fill grids at strides {strides}")

@@ -132,11 +132,9 @@ def _runnable_recipe(model: onnx.ModelProto) -> Recipe:
             "without --standalone, or use `split`"
         )
     if recipe.head.has("angle") and recipe.options.fit == "stretch":
-        raise OnnxpostError(
-            "stretching turns rotated boxes into parallelograms: attach with another --fit"
-        )
-    needed = set(recipe.layout_outputs)
-    if missing := needed - {value.name for value in model.graph.output}:
+        fix = "attach with another --fit"
+        raise OnnxpostError(f"stretching turns rotated boxes into parallelograms: {fix}")
+    if missing := set(recipe.layout_outputs) - {value.name for value in model.graph.output}:
         raise OnnxpostError(
             f"this model has lost its output {', '.join(sorted(missing))} since onnxpost wrote it: "
             "give the model as it was written"

@@ -37,12 +37,9 @@ def to_padded(
 def _from_ultralytics(outputs: Tensors, head: Head) -> Tensors:
     rows = outputs["output0"]
     scores, rest = rows[..., 4], rows[..., 6:]
-    found = {
-        "boxes": rows[..., :4],
-        "scores": scores,
-        "labels": np.where(scores > 0, rows[..., 5], -1).astype(np.int32),
-        "count": (scores > 0).sum(1, np.int32),
-    }
+    found = {"boxes": rows[..., :4], "scores": scores}
+    found["labels"] = np.where(scores > 0, rows[..., 5], -1).astype(np.int32)
+    found["count"] = (scores > 0).sum(1, np.int32)
     if head.has("angle"):
         centres, halves = rows[..., :2], rows[..., 2:4] / 2
         found["boxes"] = np.concatenate([centres - halves, centres + halves], -1)

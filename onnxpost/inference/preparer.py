@@ -1,7 +1,7 @@
 """Making a model's feeds from an image, and mapping its detections back to that image."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -24,8 +24,7 @@ from onnxpost.utils.images import ImageSource, Pixels, read_image
 Masks = NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
-class Framing:
+class Framing(NamedTuple):
     """Where an image lies in the coordinates of a model's outputs. Every pair is (y, x)."""
 
     image: tuple[int, int]  # its own size
@@ -87,9 +86,8 @@ class Framing:
         if (stop > start).all():
             on_canvas = window * np.divide(self.size, self.image) + self.corner
             on_plane = np.minimum(on_canvas * np.divide(plane.shape, self.canvas), plane.shape)
-            part = Image.fromarray(plane).resize(
-                tuple(stop - start)[::-1], Image.Resampling.BILINEAR, tuple(on_plane[:, ::-1].flat)
-            )
+            size, box = tuple(stop - start)[::-1], tuple(on_plane[:, ::-1].flat)
+            part = Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR, box)
             mask[start[0] : stop[0], start[1] : stop[1]] = np.asarray(part) > 0
 
 
@@ -97,8 +95,7 @@ class Preparer:
     """Makes the input of a detector, bare or spliced, from an image, as `options` say."""
 
     def __init__(self, model: onnx.ModelProto, options: Options, threads: int = 0) -> None:
-        self._options = options
-        self.camera = Camera()
+        self._options, self.camera = options, Camera()
         self._session, known = None, {*TUNABLE_INPUTS.values()}
         if options.preprocess and find_recipe(model) is not None:
             (frames,) = (value for value in model.graph.input if value.name == FRAME_INPUT)

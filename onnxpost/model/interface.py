@@ -3,8 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
@@ -30,8 +29,7 @@ _ROLES: dict[Role, str] = {
 }
 
 
-@dataclass(frozen=True)
-class ExtraInput:
+class ExtraInput(NamedTuple):
     """An input that describes the image, such as `scale_factor` or `pixel_mask`.
 
     Sizes are those of the detector's input, and scales are 1. The detector then answers in the
@@ -63,8 +61,7 @@ class ExtraInput:
         return np.broadcast_to(values, (*leading, *values.shape)).astype(self.dtype, order="C")
 
 
-@dataclass(frozen=True)
-class ImageInput:
+class ImageInput(NamedTuple):
     """The input that takes the image, and the other inputs that describe that image."""
 
     name: str
@@ -121,12 +118,12 @@ class ImageInput:
         return height, width
 
     def feed(
-        self, pixels: NDArray[Any], region: tuple[slice, slice] | None = None, batch: int = 1
+        self, pixels: NDArray[Any], region: tuple[slice, slice] | None = None
     ) -> dict[str, NDArray[Any]]:
         """The image input and all extra inputs, from prepared pixels [H, W, 3].
 
         `region` holds the rows and columns that are not padding. The image is repeated to fill a
-        fixed batch, or else `batch` times.
+        fixed batch.
         """
         on_image = np.zeros(pixels.shape[:2], bool)
         on_image[region or ...] = True
@@ -135,9 +132,8 @@ class ImageInput:
         if self.dtype.kind != "f":
             pixels = pixels.round().clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         image = pixels if self.channels_last else pixels.transpose(2, 0, 1)
-        batch = self.batch if isinstance(self.batch, int) else batch
-        images = np.repeat(image[None], batch, 0) if self.batched else image
-        extras = {extra.name: extra.feed(on_image, batch) for extra in self.extras}
+        images = np.repeat(image[None], self.least_batch, 0) if self.batched else image
+        extras = {extra.name: extra.feed(on_image, self.least_batch) for extra in self.extras}
         return {self.name: images.astype(self.dtype, order="C")} | extras
 
 

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from onnx import numpy_helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.feeds import made_up_feeds
-from onnxpost.model.interface import USUAL_SIZE, ImageInput, image_input
+from onnxpost.model.interface import USUAL_SIZE, ImageInput, image_input, prompt_inputs
 from onnxpost.model.prune import freeze, without_inner_shapes, without_stale_shapes
 from onnxpost.model.runtime import RunFailure, RuntimeRefusal, Tensors
 from onnxpost.model.structure import agree, declared_shape, opset_of, stored_tensors
@@ -31,8 +30,7 @@ _LONGEST_LIKELY_SIDE = 2048
 _MOST_GUESSES = 12
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     feeds: Tensors
     tensors: Tensors
 
@@ -83,11 +81,8 @@ class Probe:
         """Give a length to each axis that is declared dynamic and takes no other."""
         last = self.samples[-1].feeds
         batch_is_false = isinstance(image.batch, str) and len(last[image.name]) == 1
-        size_is_false = (
-            not image.fixed_size
-            and image.size_in(last) == image.size
-            and not self.runs_at((image.size[0] + 128, image.size[1] + 128))
-        )
+        stayed = not image.fixed_size and image.size_in(last) == image.size
+        size_is_false = stayed and not self.runs_at((image.size[0] + 128, image.size[1] + 128))
         if batch_is_false or size_is_false:
             size = image.size if size_is_false else None
             self.model = with_image_shape(self.model, 1 if batch_is_false else None, size)
@@ -174,6 +169,22 @@ def with_image_shape(
     return model
 
 
+def with_prompts(model: onnx.ModelProto, count: int | None) -> onnx.ModelProto:
+    """The model, or a copy that takes `count` prompts where it leaves their number open."""
+    if all(isinstance(declared_shape(value)[-2], int) for value in prompt_inputs(model)):
+        return model
+    if count is None:
+        raise OnnxpostError(
+            f"this detector has a class for each prompt in its input {prompt_inputs(model)[0].name}"
+            ", and the number of classes must be known: give --names, with a name for each prompt"
+        )
+    model = without_inner_shapes(model)
+    for value in prompt_inputs(model):
+        if not isinstance(declared_shape(value)[-2], int):
+            value.type.tensor_type.shape.dim[-2].dim_value = count
+    return model
+
+
 def _likely_sizes(model: onnx.ModelProto) -> list[tuple[int, int]]:
     """The sizes that a model may have been exported for, the likeliest first.
 
@@ -186,12 +197,8 @@ def _likely_sizes(model: onnx.ModelProto) -> list[tuple[int, int]]:
             shapes.append(tuple(numpy_helper.to_array(tensor).tolist()))
         elif 1 in tensor.dims[:1]:
             shapes.append(tuple(tensor.dims))
-    maps = {
-        (height, width)
-        for shape in shapes
-        for height, width in pairwise(shape)
-        if isinstance(height, int) and isinstance(width, int) and min(height, width) > 3
-    }
+    pairs = (pair for shape in shapes for pair in pairwise(shape))
+    maps = {(h, w) for h, w in pairs if isinstance(h, int) and isinstance(w, int) and min(h, w) > 3}
     votes = Counter((h * stride, w * stride) for h, w in sorted(maps) for stride in _LEVEL_STRIDES)
     guesses = [size for size, _ in votes.most_common() if max(size) <= _LONGEST_LIKELY_SIDE]
     squares = [(side, side) for side in _USUAL_SIDES]

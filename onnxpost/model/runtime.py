@@ -124,9 +124,8 @@ def _provider(provider: Provider) -> tuple[str, dict[str, Any]]:
     name, colon, settings = text.partition(":")
     pairs = [setting.partition("=") for setting in settings.split(",") if colon]
     if not all(key and value for key, _, value in pairs):
-        raise OnnxpostError(
-            f"give a provider's options as in qnn:soc_model=57, not as {text!r:.60}"
-        )
+        example = "qnn:soc_model=57"
+        raise OnnxpostError(f"give a provider's options as in {example}, not as {text!r:.60}")
     options = {key: value for key, _, value in pairs} | dict(options)
     short = name.lower().removesuffix("executionprovider")
     known = onnxruntime.get_available_providers()

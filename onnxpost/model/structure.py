@@ -166,10 +166,9 @@ def tensor_names(graph: onnx.GraphProto) -> set[str]:
 
 def all_names(graph: onnx.GraphProto) -> set[str]:
     """Every name of a tensor or a node, at any depth."""
-    names = set()
-    for each in all_graphs(graph):
-        names |= tensor_names(each) | {item.name for item in (*each.node, *each.value_info)}
-    return names
+    graphs = all_graphs(graph)
+    listed = {item.name for each in graphs for item in (*each.node, *each.value_info)}
+    return listed.union(*map(tensor_names, graphs))
 
 
 def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
@@ -195,11 +194,9 @@ def extract(
     """The part of a model that computes `outputs`; `inputs` replace what computed them."""
     source, cuts = model.graph, {value.name for value in inputs}
     needed = upstream(source, outputs, cuts) - cuts
-    part = onnx.ModelProto(
-        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
-    )
+    part = onnx.ModelProto(opset_import=model.opset_import, functions=model.functions)
     graph = part.graph
-    graph.name = source.name
+    part.ir_version, graph.name = model.ir_version, source.name
     graph.node.extend(node for node in source.node if needed.intersection(node.output))
     graph.input.extend([*inputs, *(value for value in source.input if value.name in needed)])
     graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in needed)
@@ -212,8 +209,6 @@ def part_after(
     model: onnx.ModelProto, cuts: Mapping[str, np.dtype[Any]], also: Sequence[str] = ()
 ) -> onnx.ModelProto:
     """The model with the tensors `cuts` as inputs of any shape, and `also` as further outputs."""
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
-        for name, dtype in cuts.items()
-    ]
+    kinds = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in cuts.items()}
+    inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()]
     return extract(model, [*(value.name for value in model.graph.output), *also], inputs)

@@ -1,7 +1,5 @@
 """Options that cannot go together, each with the message that says why."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -22,7 +20,7 @@ _OF_LAYOUTS = {
 }
 
 
-def conflicts(options: Options) -> Iterator[str]:
+def conflicts(options: "Options") -> Iterator[str]:
     for (layout, switch), reason in _OF_LAYOUTS.items():
         if options.layout == layout and getattr(options, switch):
             yield reason

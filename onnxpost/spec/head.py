@@ -128,11 +128,8 @@ class Head(Schema):
             yield "tensors: only 'unused' may stand twice in columns"
         boxes = {"box", "position", "size"}.intersection(columns)
         if self.box == "keypoints":
-            if (
-                boxes
-                or "keypoints" not in columns
-                or "box" in (self.keypoint_origin, self.keypoint_unit)
-            ):
+            refers_to_box = "box" in (self.keypoint_origin, self.keypoint_unit)
+            if boxes or refers_to_box or "keypoints" not in columns:
                 yield "box = 'keypoints' needs the column 'keypoints', and no other box"
         elif boxes not in ({"box"}, {"position", "size"}):
             yield "tensors: one must have the column 'box', or else give 'position' and 'size'"
@@ -265,15 +262,10 @@ class Head(Schema):
 def check_decodable(head: Head, outputs: int, size: object) -> None:
     """Refuse what a user hands to `decode_head` by mistake."""
     if not isinstance(head, Head) or head.num_classes is None:
-        raise OnnxpostError(
-            "give a Head that suits the detector, as onnxpost.inspect(model).fitted_head"
-        )
-    tables = outputs - head.has("coefficients")
+        example = "onnxpost.inspect(model).fitted_head"
+        raise OnnxpostError(f"give a Head that suits the detector, as {example}")
+    tables, subject = outputs - head.has("coefficients"), f"a {head.name} head"
     if tables < 1 or tables % len(head.tensors):
-        raise OnnxpostError(
-            f"a {head.name} head does not have {outputs} outputs: give all, in order"
-        )
+        raise OnnxpostError(f"{subject} does not have {outputs} outputs: give all, in order")
     if size is None and head.input_size is None and (head.coded or head.normalised or head.clip):
-        raise OnnxpostError(
-            f"a {head.name} head is decoded by the input's size: give (height, width)"
-        )
+        raise OnnxpostError(f"{subject} is decoded by the input's size: give (height, width)")

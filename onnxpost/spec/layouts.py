@@ -1,7 +1,6 @@
 """One record for each output layout: the names and shapes in which a model returns detections."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from onnxpost.spec.schema import Schema
 
@@ -28,8 +27,7 @@ class OldOutput(Schema):
         return self.shape.index(-1) if -1 in self.shape else None
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """`graphs/layouts.py` writes each layout, and `inference/layouts.py` reads it back."""
 
     outputs: tuple[str, ...]  # those that every model has, in their order

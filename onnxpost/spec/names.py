@@ -119,7 +119,6 @@ def labels_of(name: object, names: Mapping[int, str]) -> list[Any]:
         return found
     spelled = {name_key(own): own for own in names.values()}
     nearest = get_close_matches(name_key(name), spelled, 1, 0.5)
-    advice = f"Did you mean {spelled[nearest[0]]!r}?" if nearest else ""
-    raise OnnxpostError(
-        f"there is no class {name!r}. {advice or f'The classes are {some(names.values(), 20)}'}"
-    )
+    listed = f"The classes are {some(names.values(), 20)}"
+    advice = f"Did you mean {spelled[nearest[0]]!r}?" if nearest else listed
+    raise OnnxpostError(f"there is no class {name!r}. {advice}")

@@ -1,13 +1,11 @@
 """One record for each kind of NMS."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 NmsName = Literal["hard", "soft-linear", "soft-gaussian", "matrix", "none"]
 
 
-@dataclass(frozen=True)
-class NmsKind:
+class NmsKind(NamedTuple):
     """What the graphs, the reference, verification and `tune` need to know about a kind of NMS."""
 
     # "greedy" takes the best box, lowers the scores of those that overlap it, and repeats.

@@ -32,6 +32,7 @@ _LISTS = ("size", "frame", "fill", "mean", "std")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+Batch = Annotated[int, Field(ge=1, le=LARGEST_BATCH)]
 Grey = Annotated[int, Field(ge=0, le=255)]
 Level = Annotated[float, Field(ge=0, le=255)]
 Fit = Literal["letterbox", "corner", "stretch", "tight", "native"]
@@ -44,8 +45,9 @@ Role = Literal[
 ]
 
 
-def _option(role: Role, default: Any, **limits: Any) -> Any:
-    return Field(default, json_schema_extra={"role": role}, **limits)
+def _option(role: Role, default: Any, is_new: bool = False, **limits: Any) -> Any:
+    exclude_if = (lambda value: value == default) if is_new else None
+    return Field(default, json_schema_extra={"role": role}, exclude_if=exclude_if, **limits)
 
 
 class Options(Schema, use_attribute_docstrings=True):
@@ -57,7 +59,7 @@ class Options(Schema, use_attribute_docstrings=True):
     {'score': 0.25, 'sigma': 0.5}
     """
 
-    # A new field needs a default that changes nothing, and `exclude_if` that keeps this default
+    # A new field needs a default that changes nothing, and `is_new`, which keeps this default
     # out of recipes, which users' snapshots show.
     score: Fraction = _option("threshold", 0.25)
     """A detection scores above this fraction, as 0.25."""
@@ -101,9 +103,7 @@ class Options(Schema, use_attribute_docstrings=True):
     """Fixed shapes and no control flow, for NPUs and converters. Needs --top-k."""
     static: bool = _option("device", False)
     """No shape depends on the data, for OpenCV."""
-    batch: Annotated[int, Field(ge=1, le=LARGEST_BATCH)] | Literal["any"] | None = _option(
-        "device", None
-    )
+    batch: Batch | Literal["any"] | None = _option("device", None)
     """Rewrite the detector for this batch size, or for any."""
     fuse: bool = _option("speed", False)
     """Compute the detector's last layers only where a score passes."""
@@ -136,22 +136,16 @@ class Options(Schema, use_attribute_docstrings=True):
     """--fit tight and native pad to multiples of this. Default: measured."""
     fill: Grey | tuple[Level, Level, Level] | Literal["mean"] = _option("fit", 114)
     """The padding: a grey, three values like --mean, or mean."""
-    rounding: Literal["nearest", "down"] = _option(
-        "fit", "nearest", exclude_if=lambda name: name == "nearest"
-    )
+    rounding: Literal["nearest", "down"] = _option("fit", "nearest", is_new=True)
     """How the sides of a scaled frame become whole pixels: as by round() or by int()."""
-    interpolation: Interpolation = _option(
-        "fit", "bilinear", exclude_if=lambda name: name == "bilinear"
-    )
+    interpolation: Interpolation = _option("fit", "bilinear", is_new=True)
     """How a frame is resized: as by OpenCV's filter of that name, or by Pillow's."""
 
     channels: Literal["rgb", "bgr"] = _option("scaling", "rgb")
     """The channel order that the detector takes."""
     mean: tuple[float, float, float] = _option("scaling", (0.0, 0.0, 0.0))
     """Subtracted from pixels, in the detector's order: as 123.675 or as 0.485."""
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = _option(
-        "scaling", (255.0, 255.0, 255.0)
-    )
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = _option("scaling", (255.0,) * 3)
     """What those values are then divided by."""
 
     @classmethod
@@ -277,20 +271,16 @@ def in_pixel_units(choices: Mapping[str, Any]) -> dict[str, Any]:
         )
     if largest_std < 1 < largest_mean:
         divisors = ",".join(f"{255 * value:.5g}" for value in typed.std)
-        raise OnnxpostError(
-            f"--mean is for pixels from 0 to 255, and --std for 0 to 1: give --std {divisors}"
-        )
+        cause = "--mean is for pixels from 0 to 255, and --std for 0 to 1"
+        raise OnnxpostError(f"{cause}: give --std {divisors}")
     small_mean = 0 < largest_mean < 1
     fractions = {
         "mean": small_mean,
         "std": largest_std < 1 or (small_mean and largest_std == 1),
         "fill": isinstance(typed.fill, tuple) and 0 < max(typed.fill) < 1,
     }
-    return dict(choices) | {
-        name: [round(255 * value, 6) for value in getattr(typed, name)]
-        for name, is_fraction in fractions.items()
-        if is_fraction
-    }
+    small = {name: getattr(typed, name) for name, is_fraction in fractions.items() if is_fraction}
+    return dict(choices) | {name: [round(255 * x, 6) for x in small[name]] for name in small}
 
 
 def flag_of(name: str) -> str:

@@ -10,6 +10,7 @@ from onnxpost.spec.schema import Schema
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 MOST_LEVELS = 16
+_Sizes = tuple[tuple[PositiveFloat, PositiveFloat], ...]
 
 
 class Coding(Schema):
@@ -36,9 +37,7 @@ class Priors(Schema):
     # Read from the model where None.
     strides: tuple[Count, ...] | None = Field(default=None, min_length=1, max_length=MOST_LEVELS)
     # For each level, a (width, height) for each prior of a cell. None: squares of one stride.
-    sizes: tuple[tuple[tuple[PositiveFloat, PositiveFloat], ...], ...] | None = Field(
-        default=None, min_length=1, max_length=MOST_LEVELS
-    )
+    sizes: tuple[_Sizes, ...] | None = Field(default=None, min_length=1, max_length=MOST_LEVELS)
     per_cell: int = Field(default=1, ge=1, le=64)  # where there are no sizes
     offset: float = 0.0  # a centre lies at (cell + offset) · step
     # In place of `offset`, an (x, y) for each prior of `sizes`.
@@ -57,9 +56,8 @@ class Priors(Schema):
     def _refuse_flat_lists(cls, sizes: Any) -> Any:
         match sizes:
             case [int() | float(), *_] | [[int() | float(), *_], *_]:
-                raise ValueError(
-                    "give each level a list of [width, height], as [[10, 13], [16, 30]]"
-                )
+                example = [[10, 13], [16, 30]]
+                raise ValueError(f"give each level a list of [width, height], as {example}")
         return sizes
 
     @model_validator(mode="after")

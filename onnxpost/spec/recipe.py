@@ -90,9 +90,8 @@ def find_recipe(model: onnx.ModelProto) -> Recipe | None:
 def read_recipe(model: onnx.ModelProto) -> Recipe:
     """The recipe of a model that must have one."""
     if (recipe := find_recipe(model)) is None:
-        raise OnnxpostError(
-            "this model has no onnxpost recipe: give one that `onnxpost attach` or `chain` wrote"
-        )
+        fix = "give one that `onnxpost attach` or `chain` wrote"
+        raise OnnxpostError(f"this model has no onnxpost recipe: {fix}")
     return recipe
 
 

@@ -1,5 +1,6 @@
 """The base of everything that users type or store: frozen, strict about keys, clear in errors."""
 
+import json
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -82,6 +83,19 @@ def read_toml(path: Path, fix: str = "Check the path") -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise OnnxpostError(f"{path} is not TOML: {error}") from None
+
+
+def as_toml(value: Any, nested: bool = False) -> str:
+    """A value as TOML. Unless it is `nested`, a list of lists or tables has a line for each."""
+    if isinstance(value, dict):
+        keys = {key: key if key.isascii() and key.isidentifier() else as_toml(key) for key in value}
+        return f"{{ {', '.join(f'{keys[k]} = {as_toml(value[k], True)}' for k in given(value))} }}"
+    if isinstance(value, list):
+        items = [as_toml(each, nested=True) for each in value]
+        if not nested and any(isinstance(each, list | dict) for each in value):
+            return "[\n" + "".join(f"  {item},\n" for item in items) + "]"
+        return f"[{', '.join(items)}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def check_version(version: object, newest: int, source: object) -> None:

@@ -8,14 +8,13 @@ from onnxpost.spec.schema import Schema
 
 # The input, (height, width), of a post-processing that takes frames of any size.
 FRAME_SIZE_INPUT = "frame_size"
+_PREPARING = ("preprocess", "pixels", "yuv", "pitch", "rotate")
 # The options of `attach` that `split` has no use for, and why.
 NOT_FOR_SPLIT = {
     "fuse": "the NPU computes every layer",
     **dict.fromkeys(["tile", "overlap"], "the network runs once a frame"),
     "standalone": "the post-processing stands alone anyway",
-    **dict.fromkeys(
-        ["preprocess", "pixels", "yuv", "pitch", "rotate"], "the app or the NPU prepares the frames"
-    ),
+    **dict.fromkeys(_PREPARING, "the app or the NPU prepares the frames"),
 }
 
 Cut = Literal["layers", "decoded"]

@@ -28,14 +28,13 @@ Positives = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=
 Weights = tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveFloat]
 Kernel = Literal["auto", "native", "matmul"]
 Paste = Literal["torchvision", "detectron2"]
+_FPN_SIZES = (32,), (64,), (128,), (256,), (512,)  # the root of the area, for each level
 # The input of a Fast R-CNN.
 PROPOSALS_INPUT = "proposals"
 
 
 class AnchorStyle(Schema):
-    sizes: tuple[Positives, ...] = Field(  # the root of the area, for each level
-        default=((32,), (64,), (128,), (256,), (512,)), min_length=1, max_length=64
-    )
+    sizes: tuple[Positives, ...] = Field(default=_FPN_SIZES, min_length=1, max_length=64)
     ratios: Positives = (0.5, 1, 2)  # height / width
     outermost: Literal["ratios", "sizes"] = "ratios"  # which changes last within a cell
     rounded: bool = True
@@ -148,18 +147,11 @@ class Chain(Schema):
         return stages
 
 
-_SHARED = {
-    "score": 0.05,
-    "iou": 0.5,
-    "max_det": 100,
-    "multi_label": True,
-    "fit": "corner",
-    "fill": "mean",
-}
+_SUPPRESSION = {"score": 0.05, "iou": 0.5, "max_det": 100, "multi_label": True}
+_SHARED = _SUPPRESSION | {"fit": "corner", "fill": "mean"}
+_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 STYLES = {
-    "torchvision": Style(
-        defaults=_SHARED | {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
-    ),
+    "torchvision": Style(defaults=_SHARED | _IMAGENET),
     "detectron2": Style(
         name="detectron2",
         anchors=AnchorStyle(outermost="sizes", rounded=False, step="stride"),

@@ -19,7 +19,6 @@ from onnxpost.utils.text import plain
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = PathLike | Pixels | Image.Image
 
-
 # Those that Pillow may not read are here too, so that they are reported and not passed over.
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"),
@@ -46,10 +45,8 @@ def named_images(
     images: ImageSource | Iterable[ImageSource], skip: Path | None = None
 ) -> Iterator[NamedImage]:
     """One image or many, with folders opened. `skip` is left out where it lies inside one."""
-    if isinstance(images, str | os.PathLike | Image.Image) or (
-        isinstance(images, np.ndarray) and images.ndim != 4
-    ):
-        images = [images]
+    if isinstance(images, str | os.PathLike | Image.Image | np.ndarray):
+        images = images if isinstance(images, np.ndarray) and images.ndim == 4 else [images]
     for index, source in enumerate(images):
         if not isinstance(source, str | os.PathLike):
             yield NamedImage(f"image-{index}", source, Path(f"image-{index}"))

@@ -1,8 +1,7 @@
 """Join the exported networks of a two-stage detector into one model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import onnx
 
@@ -25,8 +24,7 @@ from onnxpost.workflows.attach import ChainKeywords, save_if_verified
 from onnxpost.workflows.option_files import with_stored_options
 
 
-@dataclass(frozen=True)
-class Chained:
+class Chained(NamedTuple):
     model: onnx.ModelProto
     recipe: Recipe
     verification: Verification | None

@@ -16,12 +16,7 @@ from onnxpost.model.structure import all_graphs
 
 
 def diff(
-    a: ModelSource,
-    b: ModelSource,
-    *,
-    atol: float = 0.0,
-    rtol: float = 0.0,
-    ignore: Sequence[str] = (),
+    a: ModelSource, b: ModelSource, *, atol: float = 0, rtol: float = 0, ignore: Sequence[str] = ()
 ) -> Difference:
     """The changes that lead from `a` to `b`, whatever their inner names and node order.
 

@@ -7,7 +7,6 @@ import onnx
 from PIL import Image
 
 from onnxpost.check.graphdiff.detections import PIXELS, SCORE, DetectionDifference
-from onnxpost.check.graphdiff.report import Change
 from onnxpost.check.graphdiff.synthetic import synthetic_results
 from onnxpost.errors import OnnxpostError
 from onnxpost.inference.detector import Detector
@@ -90,7 +89,9 @@ def _add_generated(found: DetectionDifference, old: onnx.ModelProto, new: onnx.M
     if graphs.detector_unchanged is not False:
         for name, before, after in synthetic_results(old, new):
             found.add(f'the test case "{name}"', before, after)
-    if found.equal and not tried_detectors and any(map(_is_before_head, graphs.changes)):
+    before_head = [each.in_detector or each.stage == "preprocess" for each in graphs.changes]
+    before_head += [each.subject in _IMAGE_OPTIONS for each in graphs.changes]
+    if found.equal and not tried_detectors and any(before_head):
         raise OnnxpostError(
             "these models differ before their post-processing, which only photos with objects in "
             "them can show: give some"
@@ -117,7 +118,3 @@ def _other_options(old: onnx.ModelProto, new: onnx.ModelProto) -> list[str]:
 def _takes_images(model: onnx.ModelProto) -> bool:
     options = read_recipe(model).options
     return options.preprocess or (not options.standalone and image_input(model) is not None)
-
-
-def _is_before_head(change: Change) -> bool:
-    return change.in_detector or change.stage == "preprocess" or change.subject in _IMAGE_OPTIONS

@@ -1,7 +1,6 @@
 """Measure a detector's accuracy on labelled images."""
 
 import json
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -135,10 +134,8 @@ def evaluate(
             f"the model has {points} keypoints: give --keypoint-sigmas one fraction, as 0.05, for "
             "each or for all"
         )
-    truths = {
-        "masks": task.masks() if _MASK_OUTPUTS & gives.keys() else None,
-        "keypoints": task.keypoints(points, sigmas) if points else None,
-    }
+    masks = task.masks() if _MASK_OUTPUTS & gives.keys() else None
+    truths = {"masks": masks, "keypoints": task.keypoints(points, sigmas) if points else None}
 
     found = subject.detect(progress, with_masks=bool(truths["masks"] or save))
     fields = measure(task.truth, found, subject.app)
@@ -197,7 +194,7 @@ class _Subject:
             model, recipe, prepared = attached.model, attached.recipe, attached.prepared
             usual = dict(Options()) | recipe.head.defaults | prepared.restored.options(keywords)
             app = recipe.options.replace(score=usual["score"])
-            notes = prepared.notes(shlex.quote(str(files.root)))
+            notes = prepared.notes(files.root)
             notes.append("The bare detector was measured with the NMS shown.")
         self.app, self.measured, self.notes = app, recipe.options.replace(**fed), notes
         self.detector = Detector(model, providers=providers, **fed)

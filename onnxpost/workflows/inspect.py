@@ -1,6 +1,6 @@
 """Say what a model is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ from onnxpost.heads.head_files import head_file
 from onnxpost.heads.verdict import Confirmation, Recognition
 from onnxpost.model.interface import class_names, dtype_of
 from onnxpost.model.load import ModelSource, files_of, load_model
+from onnxpost.model.probe import with_prompts
 from onnxpost.model.structure import declared_shape, opset_of, required_inputs
 from onnxpost.model.support import added_operators, oldest_onnxruntime
 from onnxpost.rewrite.restoring import restore
 from onnxpost.rewrite.splicing.bare_detector import examine
-from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.spec.names import Names, load_names
 from onnxpost.spec.options import TUNABLE_INPUTS
 from onnxpost.spec.recipe import Recipe, find_recipe
@@ -72,7 +72,7 @@ def inspect(
     graph, recipe = loaded.graph, find_recipe(loaded)
     tunable = [value for value in graph.input if recipe and value.name in TUNABLE_INPUTS.values()]
     inputs = [each for each in required_inputs(graph) if each not in tunable] + tunable
-    interface = opset_of(loaded), _signatures(inputs), _signatures(graph.output)
+    interface = opset_of(loaded), [*map(_signature, inputs)], [*map(_signature, graph.output)]
     report = partial(Inspection, *interface, oldest_onnxruntime(loaded), class_names(loaded))
     if recipe is not None:
         if expect is not None or labels is not None:
@@ -123,10 +123,7 @@ def _save(path: PathLike | None, head: Head, notes: Sequence[str], active: bool 
         stream.write(contents)
 
 
-def _signatures(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
+def _signature(value: onnx.ValueInfoProto) -> str:
     """The outputs of a TensorRT plugin often have no declared type."""
-    return [
-        f"{v.name} {dtype_of(v) if v.type.tensor_type.elem_type else '?'} "
-        f"{shape_text(declared_shape(v))}"
-        for v in values
-    ]
+    dtype = dtype_of(value) if value.type.tensor_type.elem_type else "?"
+    return f"{value.name} {dtype} {shape_text(declared_shape(value))}"

@@ -1,6 +1,5 @@
 """`--options`: the choices of a build, kept in a TOML file or taken from an earlier model."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_
 from onnxpost.spec.names import is_file_name, labels_of, load_names
 from onnxpost.spec.options import Options
 from onnxpost.spec.recipe import find_recipe
-from onnxpost.spec.schema import Schema, check_version, given, read_toml
+from onnxpost.spec.schema import Schema, as_toml, check_version, given, read_toml
 from onnxpost.spec.vocabularies import UNUSED
 from onnxpost.utils.files import PathLike, files_among, replacing
 
@@ -78,7 +77,7 @@ def write_options(path: PathLike, keywords: Mapping[str, Any], names: Mapping[in
         keys["names"] = [listed.get(number, UNUSED) for number in range(max(listed) + 1)]
     if (head := keys.pop("head", "auto")) != "auto":
         keys["head"] = os.path.relpath(head, Path(path).parent) if files_among(head) else head
-    lines = [f"{key} = {_toml(value)}\n" for key, value in to_jsonable_python(keys).items()]
+    lines = [f"{key} = {as_toml(value)}\n" for key, value in to_jsonable_python(keys).items()]
     with replacing(path) as stream:
         stream.write("".join(lines).encode())
 
@@ -94,12 +93,3 @@ def _by_name(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, 
     scores = {name(int(label)): float(score) for label, score in choices.get("class_score") or ()}
     named = {"classes": classes or None, "class_score": scores or None}
     return without_class_options(choices) | named
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        pairs = (f"{_toml(key)} = {_toml(each)}" for key, each in given(value).items())
-        return f"{{ {', '.join(pairs)} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False)

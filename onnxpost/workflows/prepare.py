@@ -21,17 +21,14 @@ from onnxpost.heads.recognition import Evidence
 from onnxpost.heads.verdict import Recognition, UndecidedHead
 from onnxpost.model.interface import ImageInput, class_names
 from onnxpost.model.load import ModelSource, load_model
+from onnxpost.model.probe import with_prompts
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.reference.geometry import convert_boxes
 from onnxpost.rewrite.resizing import resize
 from onnxpost.rewrite.restoring import Restored, restore
 from onnxpost.rewrite.restoring.spliced import dropped_flags
 from onnxpost.rewrite.splicing.bare_detector import BareDetector, examine
-from onnxpost.rewrite.splicing.classes import (
-    with_class_numbers,
-    with_prompts,
-    without_class_options,
-)
+from onnxpost.rewrite.splicing.classes import with_class_numbers, without_class_options
 from onnxpost.rewrite.splicing.frames import canvas_input
 from onnxpost.rewrite.splicing.recipe import write_recipe
 from onnxpost.rewrite.splicing.upgrade import upgrade
@@ -58,12 +55,12 @@ class Prepared:
 
     def notes(self, photos: PathLike) -> list[str]:
         """What was removed and what is in doubt, for a command that has these labelled `photos`."""
-        known = self.exported.recognition.confirmation
+        known, path = self.exported.recognition.confirmation, shlex.quote(str(photos))
         notes = [*self.restored.notes, *(f"A doubt about the head: {x}." for x in known.doubts)]
         if guesses := known.guesses:
             notes.append(
                 f"The detector's {' and its '.join(guesses)} could only be guessed. If the "
-                f"figures are low, test that with `onnxpost inspect MODEL --labels {photos}`."
+                f"figures are low, test that with `onnxpost inspect MODEL --labels {path}`."
             )
         return notes
 

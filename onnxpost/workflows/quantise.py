@@ -43,9 +43,8 @@ _FEWEST_PHOTOS, _MOST_PHOTOS, _FEWEST_DETECTIONS = 10, 200, 20
 # docs/speed.md says how these limits relate to AP.
 _LEAST_AGREEMENT, _MOST_LOST, _MOST_TIME = 0.84, 0.05, 0.85
 _LEAST_AGREEMENT_WITH_AP, _MOST_AP_LOST, _LEAST_AP = 0.7, 0.01, 0.1
-# Of the photos, whose values a range holds. The first is finer, but may clip rare objects.
-_SHARES = 0.8, 1.0
 _MOST_BLOCKS, _PHOTOS_FOR_A_BLOCK = 48, 6
+_Finish = Callable[[BareDetector], onnx.ModelProto] | None
 
 
 @dataclass(frozen=True)
@@ -94,11 +93,7 @@ def refuse_unquantisable(model: onnx.ModelProto, images: Images, labels: PathLik
 
 
 def quantise(
-    detector: BareDetector,
-    recipe: Recipe,
-    images: Images,
-    labels: PathLike | None = None,
-    finish: Callable[[BareDetector], onnx.ModelProto] | None = None,
+    detector: BareDetector, recipe: Recipe, images: Images, labels: PathLike | None, finish: _Finish
 ) -> tuple[BareDetector, Quantisation]:
     """The detector in int8, and a report. Raises OnnxpostError if it would not be accurate.
 
@@ -178,7 +173,7 @@ class _Trials:
         """First with every layer in int8, and then with more and more of the worst in float."""
         photos = map(self._photo, tracked(self.calibrating, "Calibrating"))
         feeds = (self.float.prepare(photo)[0] for photo in photos)
-        each = calibrations(self.ready, self._spliced(self.ready), self.recipe, feeds, _SHARES)
+        each = calibrations(self.ready, self._spliced(self.ready), self.recipe, feeds)
         yield from each
 
         def alone(block: list[str]) -> float:

@@ -42,18 +42,14 @@ def splice(
     shapes = {value.name: _true_shape(value, probe) for value in base.graph.output}
     given = {name: graph.existing(name, shape, probe.dtype(name)) for name, shape in shapes.items()}
     weights = {tensor.name for tensor in base.graph.initializer} - {*TUNABLE_INPUTS.values()}
-    graph.inputs |= {
-        value.name: graph.existing(value.name, declared_shape(value), dtype_of(value))
-        for value in base.graph.input
-        if value.name not in weights
-    }
+    for each in (each for each in base.graph.input if each.name not in weights):
+        graph.inputs[each.name] = graph.existing(each.name, declared_shape(each), dtype_of(each))
     results = build(dict(given))
     pairs = results.items() if isinstance(results, Mapping) else ()
     ours = (isinstance(value, Value) and value.graph is graph for _, value in pairs)
     if not (pairs and all(ours) and all(isinstance(name, str) and name for name in results)):
-        raise OnnxpostError(
-            "build must return a dict of names and Values, which it has computed from its argument"
-        )
+        wanted = "a dict of names and Values, which it has computed from its argument"
+        raise OnnxpostError(f"build must return {wanted}")
     for name, value in results.items():
         graph.output(name, value, shapes[name] if given.get(name) is value else None)
 

@@ -91,7 +91,7 @@ def split(
     quantisation = None
     if recipe.options.int8:
         images, labels = keywords.get("images"), keywords.get("labels")
-        detector, quantisation = quantise(detector, recipe, images, labels)
+        detector, quantisation = quantise(detector, recipe, images, labels, finish=None)
     recipe, front = with_cut(detector.model, recipe, form)
     _refuse_shared_scale(recipe, recipe.split or form)
     post = for_candidates(detector, recipe, decoding_of(detector.probe, front, recipe))

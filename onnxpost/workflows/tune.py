@@ -1,6 +1,5 @@
 """Choose the suppression and its thresholds from labelled images."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -132,7 +131,7 @@ def tune(
     by_class = dict(best.class_score) or None
     keywords |= given({"class_score": by_class, "names": names, "images": photos})
     keywords |= {name: value for name, value in (fair | fixed).items() if name not in _SEARCHED}
-    notes = prepared.notes(shlex.quote(str(files.root))) + task.notes
+    notes = prepared.notes(files.root) + task.notes
     result = Tuning(
         **vars(replace(choice, trials=trials)),
         options=keywords,

@@ -9,13 +9,12 @@ from onnxpost.check.verification.report import Verification
 from onnxpost.errors import OnnxpostError
 from onnxpost.heads.expected import read_expected
 from onnxpost.model.load import ModelSource, load_model
-from onnxpost.model.probe import Probe
+from onnxpost.model.probe import Probe, with_prompts
 from onnxpost.model.runtime import Provider
 from onnxpost.model.structure import all_nodes, tensor_names
 from onnxpost.model.support import is_ours
 from onnxpost.rewrite.quantising import quantised_like
 from onnxpost.rewrite.restoring import restore_for
-from onnxpost.rewrite.splicing.classes import with_prompts
 from onnxpost.rewrite.splicing.frames import with_fixed_shapes
 from onnxpost.rewrite.splicing.pair import to_verify
 from onnxpost.spec.recipe import find_recipe, read_recipe

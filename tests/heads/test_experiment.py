@@ -123,7 +123,7 @@ def test_good_boxes_do_not_confirm_columns_that_nothing_explains():
 
 def test_a_search_keeps_no_model_alive():
     probe = Probe(onnx.load(SHAPES), ["output0"])
-    assert recognise(probe).head.name == "yolov8"
+    assert recognise(probe, None, {}, Evidence(), ordered=False).head.name == "yolov8"
     watched = weakref.ref(probe)
     del probe
     gc.collect()

@@ -50,12 +50,8 @@ class Fusion:
     left: list[str]  # where it stopped, and why
 
     def __str__(self) -> str:
-        if not self.nodes:
-            return "nothing"
-        return (
-            f"{self.nodes} nodes of the detector, {self.convolutions} of them convolutions, now "
-            "run only for the candidates"
-        )
+        moved = f"{self.nodes} nodes of the detector, {self.convolutions} of them convolutions"
+        return f"{moved}, now run only for the candidates" if self.nodes else "nothing"
 
 
 def fuse(detector: BareDetector, recipe: Recipe) -> tuple[onnx.ModelProto, Fusion]:

@@ -34,11 +34,11 @@ def before_top_k(detector: BareDetector, recipe: Recipe) -> tuple[BareDetector, 
     if not names or (options.top_k and options.top_k_per != "image"):
         return detector, recipe
     tensors = Probe(detector.model, [*names, *rows], options.size).samples[0].tensors
-    columns = {
-        column: _first_image(tensors[name], tensor)[:, span]
-        for tensor, name in zip(head.tensors, rows, strict=True)
-        for column, span in head.spans(tensor).items()
-    }
+    columns = dict[Column, NDArray[Any]]()  # of the first image
+    for tensor, name in zip(head.tensors, rows, strict=True):
+        first = tensors[name][0] if "B" in tensor.axes else tensors[name]
+        table = first.T if tensor.axes.endswith("CN") else first.reshape(len(first), -1)
+        columns |= {column: table[:, span] for column, span in head.spans(tensor).items()}
     tables = {name: tensors[name][0] for name in names if tensors[name].ndim == 3}
     k = len(columns["score"])
     # A run may not tell the two apart, if no anchor has two of the best scores.
@@ -52,12 +52,6 @@ def before_top_k(detector: BareDetector, recipe: Recipe) -> tuple[BareDetector, 
             opened = replace(detector, probe=Probe(detector.model, outputs, options.size))
             return opened, recipe.replace(head=head, outputs=outputs, options=options)
     return detector, recipe
-
-
-def _first_image(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
-    """Its rows [k, width]."""
-    rows = values[0] if "B" in tensor.axes else values
-    return rows.T if tensor.axes.endswith("CN") else rows.reshape(len(rows), -1)
 
 
 def _inputs_of_selection(graph: onnx.GraphProto, rows: tuple[str, ...]) -> list[str]:

@@ -221,9 +221,6 @@ def split_increasing(columns: Columns) -> tuple[Columns, list[Pointwise]]:
 
 def partly_read(columns: Columns) -> dict[Convolution, list[int]]:
     """The convolutions of which `columns` hold only some channels, and those channels."""
-    channels = {
-        expr: [column.index for column in columns[expr.among(columns)]]
-        for expr in of(columns)
-        if isinstance(expr, Convolution) and expr.groups == 1
-    }
+    plain = (expr for expr in of(columns) if isinstance(expr, Convolution) and expr.groups == 1)
+    channels = {expr: [column.index for column in columns[expr.among(columns)]] for expr in plain}
     return {expr: own for expr, own in channels.items() if len(own) < expr.width}

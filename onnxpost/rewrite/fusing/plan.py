@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -24,8 +24,7 @@ Tables = dict[str, list[Segment]]  # for each of the head's tensors that could b
 _MOST_NODES_IN_A_ROW = 80  # expressions are evaluated by recursion
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     model: onnx.ModelProto  # the detector, ready for the post-processing
     info: TensorInfo
     tables: Tables
@@ -176,11 +175,8 @@ def _segments(rows: IndexMap) -> Iterator[Segment]:
     if [column for part, _ in levels for column in part.flat] != [*rows.columns.flat]:
         raise CannotRewrite("its parts are not levels")
     for part, factors in levels:
-        columns, grid, own = (
-            part.reshape(-1, part.shape[-1]),
-            expressions.grid_of(part),
-            merged(factors[:-1]),
-        )
+        columns = part.reshape(-1, part.shape[-1])
+        grid, own = expressions.grid_of(part), merged(factors[:-1])
         adjacent = multiple(own[-1:]) if grid.plane else 1
         usual = merged([len(columns) // adjacent, *grid.plane, adjacent])
         if batch != grid.batch or own != usual or varies(row):
@@ -200,9 +196,8 @@ def _prefilter_inputs(
         if name not in tables:
             yield name
         for segment in tables.get(name, ()):
-            logits, _ = expressions.split_increasing(
-                segment.columns[:, head.spans(tensors[name])[column]]
-            )
+            scores = segment.columns[:, head.spans(tensors[name])[column]]
+            logits, _ = expressions.split_increasing(scores)
             partial, exprs = expressions.partly_read(logits), expressions.of(logits)
             for expr in expressions.under(exprs, lambda each: isinstance(each, Convolution)):
                 if expr in partial:  # it computes these channels itself

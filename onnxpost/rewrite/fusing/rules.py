@@ -5,8 +5,7 @@ raises CannotRewrite, and the node stays as it is.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,8 +21,7 @@ from onnxpost.rewrite.fusing.index_map import IndexMap
 from onnxpost.rewrite.fusing.tensor_info import EIGHT_BITS, Lengths, TensorInfo
 
 
-@dataclass(frozen=True)
-class NodeView:
+class NodeView(NamedTuple):
     """A node with all that a rule needs to know about its inputs and outputs."""
 
     node: onnx.NodeProto
@@ -85,12 +83,9 @@ class NodeView:
             axis = fullest.cells.get(at, (int(lengths[0]),))
             if (lengths != length(axis, self.info.dims)).any():
                 raise CannotRewrite("it repeats cells")
-        return fullest, [
-            own.columns
-            if (own := self.index_maps.get(name)) and own.cells == fullest.cells
-            else fullest.of_dense(name, self.info.shapes[name])
-            for name in self.node.input
-        ]
+        names, shapes, maps = self.node.input, self.info.shapes, self.index_maps
+        own = {n: maps[n].columns for n in names if n in maps and maps[n].cells == fullest.cells}
+        return fullest, [own[n] if n in own else fullest.of_dense(n, shapes[n]) for n in names]
 
     def _count_cells(self, index_map: IndexMap) -> float:
         size = length(sum(index_map.axes, ()), self.info.dims)
@@ -175,11 +170,10 @@ def _take(source: IndexMap, axis: int, indices: Sequence[int]) -> IndexMap:
 
 def pointwise(view: NodeView) -> IndexMap:
     fullest, operands = view.aligned()
+    cells = fullest.cells
     for index, values in enumerate(map(view.info.constant, view.node.input)):
         # A constant that is the same for every cell needs no looking up.
-        if values is not None and all(
-            at < -values.ndim or values.shape[at] == 1 for at in fullest.cells
-        ):
+        if values is not None and all(at < -values.ndim or values.shape[at] == 1 for at in cells):
             operands[index] = values
     return fullest.with_columns(_elementwise(view, view.node.op_type, operands, **view.attributes))
 
@@ -193,10 +187,8 @@ def batch_normalisation(view: NodeView) -> IndexMap:
     view.source.within_cells(1)
     if len(view.node.output) > 1 or view.attributes.get("training_mode"):
         raise CannotRewrite("it is in training mode")
-    scale, shift, mean, variance = (
-        view.weights(index).astype(float).reshape(-1, *[1] * (view.source.rank - 2))
-        for index in range(1, 5)
-    )
+    stored = (view.weights(index).astype(float) for index in range(1, 5))
+    scale, shift, mean, variance = (x.reshape(-1, *[1] * (view.source.rank - 2)) for x in stored)
     gain = scale / np.sqrt(variance + view.attributes.get("epsilon", 1e-5))
     scaled = _elementwise(view, "Mul", [view.source.columns, gain.astype(np.float32)])
     bias = (shift - mean * gain).astype(np.float32)
@@ -215,9 +207,8 @@ def _elementwise(
         places = [at for at, column in enumerate(first) if column.expr is source]
         places.sort(key=lambda at: first[at].index)
         own = [None if each is None else _part(each, shape, places) for each in operands]
-        results[places] = expressions.Pointwise(
-            view.name, len(places), own, op_type, attributes
-        ).columns
+        expr = expressions.Pointwise(view.name, len(places), own, op_type, attributes)
+        results[places] = expr.columns
     return results.reshape(shape)
 
 
@@ -293,11 +284,10 @@ def q_linear(view: NodeView) -> IndexMap:
     op_type = view.node.op_type.removeprefix("QLinear")
     node = onnx.helper.make_node(op_type, names[operands], view.node.output, **view.attributes)
     rule = concat if op_type == "Concat" else pointwise
-    computed = rule(replace(view, node=node, index_maps=sources))
+    computed = rule(view._replace(node=node, index_maps=sources))
     exprs = expressions.under(expressions.of(computed.columns))
-    if any(
-        isinstance(e, expressions.DenseTensor) and not e.is_map and e.name in sources for e in exprs
-    ):
+    dense = (expr for expr in exprs if isinstance(expr, expressions.DenseTensor))
+    if any(not expr.is_map and expr.name in sources for expr in dense):
         raise CannotRewrite("its inputs are not laid out alike")
     return quantise(view, RESULT_SCALE_AT[view.node.op_type], computed)
 
@@ -307,7 +297,7 @@ def convolution(view: NodeView) -> IndexMap:
     around = [*map(view.graph.source, view.node.input[:2]), *view.graph.readers(view.name)]
     found = None
     if [node.op_type for node in around] == ["DequantizeLinear"] * 2 + ["QuantizeLinear"]:
-        source, weights, result = (replace(view, node=node) for node in around)
+        source, weights, result = (view._replace(node=node) for node in around)
         found = _quantisation(weights, 0, source.quantiser(1), result.quantiser(1))
     bias = view.weights(2) if view.has(2) else None
     return _convolve(view, view.source, view.weights(1), bias, found)

@@ -41,10 +41,8 @@ class OutputGroup:
     def _compute(self, image: Size, anchors: Value) -> dict[int, Value]:
         graph = anchors.graph
         anchors = graph.op("Identity", anchors).tagged(ANCHORS.format(self._level))
-        level_starts = [
-            ops.reduce_sum((anchors < start).astype(np.int64), 0, keepdims=True)
-            for start in self._starts[1:-1]
-        ]
+        earlier = ((anchors < start).astype(np.int64) for start in self._starts[1:-1])
+        level_starts = [ops.reduce_sum(each, 0, keepdims=True) for each in earlier]
         parts = []
         for level, (first, last) in enumerate(pairwise([None, *level_starts, None])):
             segments = [each[level] for each in self.outputs.values()]
@@ -72,10 +70,8 @@ class FusedTable:
         return self._group.rows(image, anchors)[self._output]
 
     def _largest(self, segment: Segment, columns: slice) -> Value:
-        maps, (logits, steps) = (
-            self._group.maps,
-            expressions.split_increasing(segment.columns[:, columns]),
-        )
+        maps = self._group.maps
+        logits, steps = expressions.split_increasing(segment.columns[:, columns])
         expr, count, starts = logits[0, 0].expr, logits.shape[1], [row[0].index for row in logits]
         in_order = ([*expr.columns[start : start + count]] for start in starts)
         if expr in maps.inputs and logits.tolist() == [*in_order]:

@@ -53,11 +53,8 @@ class TensorInfo:
         self.from_pixels = input_dependent(model.graph, through_shapes=False).intersection(names)
         self._from_inputs = input_dependent(model.graph, through_shapes=True)
         self.dtypes = {name: tensor.dtype for name, tensor in runs[0].items()}
-        self.shapes: dict[str, Lengths] = {
-            name: np.array([run[name].shape for run in runs], np.int64).T
-            for name in names
-            if len({run[name].ndim for run in runs}) == 1
-        }
+        of_one_rank = (name for name in names if len({run[name].ndim for run in runs}) == 1)
+        self.shapes = {n: np.array([run[n].shape for run in runs], np.int64).T for n in of_one_rank}
         self.grids: dict[str, CellGrid] = {}  # of the tensors that can be read as [B, C, H, W]
         self.dims: dict[str, Any] = {}  # the lengths of their sides
         for name in self.from_pixels & self.shapes.keys():

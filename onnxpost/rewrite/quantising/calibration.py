@@ -17,25 +17,24 @@ from onnxpost.spec.schema import Schema
 
 _SILU_FLOOR = -6.3  # below it, an 8-bit sigmoid is 0
 _LOGITS = -10.0, 4.0  # scores from 0.00005 to 0.98
+# Of the photos, whose values a range holds. The first is finer, but may clip rare objects.
+_SHARES = 0.8, 1.0
+_Ranges = dict[str, tuple[float, float]]  # by tensor
 
 
 class Calibration(Schema):
     """All that quantising needs of the photos. The model stores it, so that `verify` needs none."""
 
     version: Literal[1] = 1
-    ranges: dict[str, tuple[float, float]]  # by tensor
+    ranges: _Ranges
     means: dict[str, tuple[float, ...]]  # of each channel that a convolution reads
     float_layers: tuple[str, ...] = ()  # by the outputs of their convolutions
 
 
 def calibrations(
-    ready: onnx.ModelProto,
-    spliced: onnx.ModelProto,
-    recipe: Recipe,
-    photos: Iterable[Tensors],
-    shares: Iterable[float],
+    ready: onnx.ModelProto, spliced: onnx.ModelProto, recipe: Recipe, photos: Iterable[Tensors]
 ) -> list[Calibration]:
-    """For each of `shares`, the ranges that hold all values of that share of the photos.
+    """For each of `_SHARES`, the ranges that hold all values of that share of the photos.
 
     `photos` are the feeds of `spliced`, which is the `ready` detector with the recipe built on it.
     """
@@ -58,7 +57,7 @@ def calibrations(
     rounded = {k: [float(f"{x:.2g}") for x in np.mean(each, 0)] for k, each in means.items()}
     inner = upstream(ready.graph, read)  # the last layers' extremes are the detections themselves
     found = []
-    for share in shares:
+    for share in _SHARES:
         ranges = {}
         for name, seen in extremes.items():
             low, high = np.quantile(np.multiply(seen, (-1, 1)), share if name in inner else 1, 0)
@@ -88,9 +87,7 @@ def _only_sigmoid(view: GraphView, name: str) -> bool:
     )
 
 
-def _shared(
-    ranges: dict[str, tuple[float, float]], nodes: list[onnx.NodeProto]
-) -> dict[str, tuple[float, float]]:
+def _shared(ranges: _Ranges, nodes: list[onnx.NodeProto]) -> _Ranges:
     """With one range on both sides of each node that moves values, which then only copies bytes."""
     groups = {name: {name} for name in ranges}
     for node in (node for node in nodes if node.op_type in SAME_SCALE):

@@ -77,9 +77,8 @@ def _one_level(tracer: Tracer, values: NDArray[Any], factors: Axis, slack: float
         beyond = (new - stored).astype(np.float32) + _drift(tracer, new, side, slope)
         grid = grid + (graph.constant(steps).take(stored, at) + beyond.reshape(*shape) * slope)
     if not np.abs(fitted - values).max() <= slack:
-        raise CannotRewrite(
-            "its constant is no regular grid; it may be a position embedding, made for one size"
-        )
+        likely = "it may be a position embedding, made for one size"
+        raise CannotRewrite(f"its constant is no regular grid; {likely}")
     return ops.broadcast_to(grid, *(length((factor,), dims) for factor in factors))
 
 

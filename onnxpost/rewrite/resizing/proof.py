@@ -67,19 +67,16 @@ def refuse_clipping(tracer: Tracer) -> None:
         coordinates.update(node.output)
         bounds = {"Clip": node.input[2:], "Min": node.input}.get(node.op_type, ())
         if any(np.isin(tracer.tensors[name], edges).all() for name in constants & {*bounds}):
-            raise CannotRewrite(
-                f"{node.op_type} {node.name}: it cuts boxes off at the exported size"
-            )
+            cause = "it cuts boxes off at the exported size"
+            raise CannotRewrite(f"{node.op_type} {node.name}: {cause}")
 
 
 def refuse_indivisible(tracer: Tracer, before: dict[str, int], after: dict[str, int]) -> None:
     """Each stride that divides the export's side must divide the new one."""
     sides = {f for axes in tracer.traced.values() for a in axes for f in a if isinstance(f, Side)}
-    steps = {
-        dim: math.lcm(*(s.stride for s in sides if s.dim == dim and before[dim] % s.stride == 0))
-        for dim in "HW"
-        if dim in before and dim in after
-    }
+    fixed = [dim for dim in "HW" if dim in before and dim in after]
+    dividing = [side for side in sides if side.dim in fixed and before[side.dim] % side.stride == 0]
+    steps = {dim: math.lcm(*(side.stride for side in dividing if side.dim == dim)) for dim in fixed}
     if any(after[dim] % step for dim, step in steps.items()):
         nearest = {
             ",".join(str(max(rounded(after[d] / s), 1) * s) for d, s in steps.items()): None

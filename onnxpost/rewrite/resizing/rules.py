@@ -18,18 +18,8 @@ from onnxpost.graphs.core.emit import tensor_type
 from onnxpost.graphs.core.value import Size
 from onnxpost.model.operators import QUANTISED_OPERANDS
 from onnxpost.model.structure import LARGEST_SHAPE_CONSTANT, attributes_of
-from onnxpost.rewrite.axes import (
-    BATCH,
-    AtMost,
-    Axis,
-    CannotRewrite,
-    Concatenated,
-    length,
-    rescaled,
-    reshaped,
-    spans,
-    varies,
-)
+from onnxpost.rewrite import axes as formulas
+from onnxpost.rewrite.axes import BATCH, AtMost, Axis, CannotRewrite, Concatenated, length, varies
 from onnxpost.rewrite.resizing.grids import continue_grid
 from onnxpost.rewrite.resizing.tracer import Tracer
 
@@ -108,10 +98,8 @@ def sliding(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
 
 def resize(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
     before, after = tracer.shape(node.input[0]), tracer.shape(node.output[0])
-    scales = [
-        Fraction(max(round(new / old), 1), max(round(old / new), 1))
-        for old, new in zip(before, after, strict=True)
-    ]
+    ratios = [(round(new / old), round(old / new)) for old, new in zip(before, after, strict=True)]
+    scales = [Fraction(max(up, 1), max(down, 1)) for up, down in ratios]
     axes = _scaled(tracer, tracer.axes(node.input[0]), scales, after)
     if any(node.input[3:]):
         named = attributes_of(node).get("axes", range(len(axes)))
@@ -123,13 +111,14 @@ def _scaled(
     tracer: Tracer, axes: Sequence[Axis], scales: Sequence[Fraction], shape: Sequence[int]
 ) -> list[Axis]:
     return [
-        rescaled(axis, scale, side, tracer.exported) if varies(axis) else (side,)
+        formulas.rescaled(axis, scale, side, tracer.exported) if varies(axis) else (side,)
         for axis, scale, side in zip(axes, scales, shape, strict=False)
     ]
 
 
 def reshape(tracer: Tracer, node: onnx.NodeProto) -> Outputs:
-    axes = reshaped(tracer.axes(node.input[0]), tracer.shape(node.output[0]), tracer.exported)
+    shape = tracer.shape(node.output[0])
+    axes = formulas.reshaped(tracer.axes(node.input[0]), shape, tracer.exported)
     tracer.become(node, "Reshape", node.input[0], tracer.lengths(axes))
     return [axes]
 
@@ -172,7 +161,7 @@ def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
     whole = length(axis, tracer.exported)
     match axis:
         case (Concatenated(levels),) if taken.step == 1:
-            old, new = spans(levels, tracer.exported), spans(levels, tracer.dims)
+            old, new = formulas.spans(levels, tracer.exported), formulas.spans(levels, tracer.dims)
             kept = [at for at, span in enumerate(old) if span.start in taken]
             if kept and (old[kept[0]].start, old[kept[-1]].stop) == (taken.start, taken.stop):
                 part = levels[kept[0] : kept[-1] + 1]
@@ -181,7 +170,8 @@ def _cut(tracer: Tracer, axis: Axis, taken: range) -> tuple[Size, Size, Axis]:
     if taken.step < 0 or 2 * len(taken) * taken.step <= whole:
         raise CannotRewrite("it takes a fixed range of cells")
     end = length(axis, tracer.dims) - (whole - taken.stop)
-    return taken.start, end, rescaled(axis, Fraction(1, taken.step), len(taken), tracer.exported)
+    inner = formulas.rescaled(axis, Fraction(1, taken.step), len(taken), tracer.exported)
+    return taken.start, end, inner
 
 
 def top_k(tracer: Tracer, node: onnx.NodeProto) -> Outputs:

@@ -27,9 +27,7 @@ class Tracer(GraphView):
         prune(self.model.graph)
         super().__init__(self.model.graph, "resized")
         self.from_pixels = input_dependent(self.graph, through_shapes=False)
-        self.nodes = [
-            node for node in self.graph.node if self.from_pixels.intersection(node.output)
-        ]
+        self.nodes = [n for n in self.graph.node if self.from_pixels.intersection(n.output)]
         names = {name for node in self.nodes for name in (*node.input, *node.output) if name}
         self.tensors = tensor_reader(self.model, names | {*feeds})(feeds)
         self.builder = Graph(opset_of(original))

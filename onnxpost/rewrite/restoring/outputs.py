@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -33,8 +32,7 @@ _LIMITS = {"Min": "onnxpost/ceiling", "Max": "onnxpost/floor"}  # inputs, for sc
 _SAMPLED_ROWS, _SAMPLED_PAIRS = 48, 4000
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     """What the old model and the bare detector make of one picture."""
 
     outputs: Tensors  # the old model's

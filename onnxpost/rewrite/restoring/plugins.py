@@ -38,10 +38,8 @@ def expand_plugin(model: onnx.ModelProto, plugin: onnx.NodeProto) -> dict[str, A
     if kind not in _OUTPUTS:
         raise Unreadable(f"{kind} is none of the plugins that are known, {', '.join(_OUTPUTS)}")
     # The makers spell the same attributes in several ways.
-    stated = {
-        name.lower().replace("_", "").removesuffix("id"): np.ravel(value)[0].item()
-        for name, value in attributes_of(plugin).items()
-    }
+    numbers = {name.lower(): np.ravel(x)[0].item() for name, x in attributes_of(plugin).items()}
+    stated = {name.replace("_", "").removesuffix("id"): numbers[name] for name in numbers}
     if stated.get("nmseta", 1) < 1:
         raise Unreadable("its IoU threshold falls with each box that it keeps")
     watcher = Watcher(model, plugin.input[:2])
@@ -82,10 +80,8 @@ def _inputs(
         scores = add("Mul", add("Reshape", scores, _ints(0, 0, -1, 1)), np.eye(classes, dtype="f"))
     anchors = [add("Reshape", each, _ints(0, 0, 1, 4)) for each in anchors]
     if stated.get("boxcoding"):
-        halves = [
-            [add("Gather", table, _ints(at, at + 1), axis=3) for at in (0, 2)]
-            for table in (boxes, *anchors)
-        ]
+        tables = boxes, *anchors
+        halves = [[add("Gather", x, _ints(at, at + 1), axis=3) for at in (0, 2)] for x in tables]
         centres, sizes = halves[0]
         for anchor_centres, anchor_sizes in halves[1:]:
             centres = add("Add", anchor_centres, add("Mul", centres, anchor_sizes))

@@ -62,10 +62,9 @@ def _in_float(edit: GraphView, node: onnx.NodeProto, floats: dict[str, str]) -> 
     if node.op_type == "QuantizeLinear" or is_undone:
         return [edit.add("Identity", floats.get(node.input[0], node.input[0]))]
     if node.op_type in QUANTISED_OPERANDS:
-        operands = [
-            floats.get(node.input[at]) or _dequantised(edit, *node.input[at : at + 3])
-            for at in range(len(node.input))[QUANTISED_OPERANDS[node.op_type]]
-        ]
+        places = range(len(node.input))[QUANTISED_OPERANDS[node.op_type]]
+        with_scales = (node.input[at : at + 3] for at in places)
+        operands = [floats.get(each[0]) or _dequantised(edit, *each) for each in with_scales]
         attributes = {key: value for key, value in attributes_of(node).items() if key != "opset"}
         return [edit.add(node.op_type.removeprefix("QLinear"), *operands, **attributes)]
     if floats.keys().isdisjoint(node.input):

@@ -54,11 +54,8 @@ class Selection(GraphView):
                     break
         after = (node for node in graph.node if network.isdisjoint(node.output))
         self.nodes = nodes = [node for node in after if node.op_type != "Constant"]
-        self._filters = {
-            node.output[0]
-            for node in self.nodes
-            if node.op_type == "TopK" or (self.threshold(node) and node.input[0] in computed)
-        }
+        self._filters = {n.output[0] for n in nodes if self.threshold(n) and n.input[0] in computed}
+        self._filters |= {node.output[0] for node in nodes if node.op_type == "TopK"}
         starts = [n for n in nodes if n.op_type in _INDEXING or self._unpadded(n) != n.input[:]]
         self.selected = downstream(graph, {*self._filters, *(o for n in starts for o in n.output)})
         self.picks = downstream(graph, [*nms, *(n.output[0] for n in self.nodes if is_nms(n))])

@@ -8,7 +8,7 @@ from onnx import helper
 
 from onnxpost.errors import OnnxpostError
 from onnxpost.model.prune import keep
-from onnxpost.model.structure import copy_of, metadata_of, reads, rename, tensor_names
+from onnxpost.model.structure import copy_of, metadata_of, reads, rename, set_outputs, tensor_names
 from onnxpost.model.tiled import per_tile_model
 from onnxpost.spec.options import FRAME_INPUT, OPPOSITES, TUNABLE_INPUTS, Options, flag_of
 from onnxpost.spec.recipe import RECIPE_KEY, Recipe
@@ -48,8 +48,7 @@ def without_our_nodes(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto
     described = {value.name: value for value in graph.value_info}
     ends = [name for name in described if name not in read or name in ours]
     made = tensor_names(graph)
-    del graph.output[:]
-    graph.output.extend(described[name] for name in ends if name in made)
+    set_outputs(graph, (described[name] for name in ends if name in made))
     rename(graph, {new: old for old, new in recipe.renamed.items()})
     metadata = metadata_of(model) | recipe.replaced_metadata | {RECIPE_KEY: None}
     helper.set_model_props(detector, given(metadata))

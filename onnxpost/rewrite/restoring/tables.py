@@ -1,7 +1,6 @@
 """Describing as a head the tensors that old post-processing read, by the values that they hold."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,14 +21,18 @@ from onnxpost.spec.schema import given
 _SAMPLE = 64  # rows that are compared, and blocks of rows whose places are
 
 
-@dataclass(frozen=True)
-class PerAnchor:
+class PerAnchor(NamedTuple):
     """A tensor with a row for each anchor."""
 
     name: str
     axes: str  # "BNC" or "BCN"
     rows: Array  # [N, columns], as they are for noise
     dtype: np.dtype[Any]
+
+    def declared(self, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
+        lengths = {"B": batch, "N": len(self.rows) if fixed else None, "C": self.rows.shape[1]}
+        kind = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(self.name, kind, [lengths[axis] for axis in self.axes])
 
 
 class Tables:
@@ -71,7 +74,7 @@ class Tables:
         needed = upstream(self._old.graph, [table.name for table in used])
         varies = any(self._old.source(name).op_type in ("NonZero", "If") for name in needed)
         batch, fixed = (self._image.batch, self._image.fixed_size) if self._image else (1, False)
-        outputs = [_declared(table, batch, fixed and not varies) for table in used]
+        outputs = [table.declared(batch, fixed and not varies) for table in used]
         if "coefficients" in columns:
             outputs += [v for v in self._old.original.graph.output if v.name == self._prototypes[0]]
         head, (at, order) = Head.parse(self._fields | {"tensors": tensors}), columns["box"]
@@ -145,7 +148,7 @@ class Tables:
                 axis = attributes_of(source).get("axis", 0)
                 fields["num_classes"] = self._values[source.input[0]].shape[axis]
             floats = old.add("Cast", labels.name, to=onnx.TensorProto.FLOAT)
-            return {"score": scores, "label": replace(labels, name=floats, dtype=np.dtype("f4"))}
+            return {"score": scores, "label": labels._replace(name=floats, dtype=np.dtype("f4"))}
         background = settings.background
         # The NMS may have read only the foreground of a wider table.
         wider = [
@@ -167,7 +170,7 @@ class Tables:
         if 0 < background < classes - 1:  # a head's background is first or last, so silence this
             shown = (np.arange(classes) != background).astype(scores.dtype)
             name = old.add("Mul", scores.name, shown[:, None] if scores.axes == "BCN" else shown)
-            scores = replace(scores, name=name)
+            scores = scores._replace(name=name)
         return {"classes": scores}
 
     def _table(self, name: str, anchors: int) -> PerAnchor:
@@ -199,7 +202,7 @@ class Tables:
         if order == list(range(table.rows.shape[1])):
             return table
         name = self._old.add("Gather", table.name, np.array(order), axis=table.axes.index("C"))
-        return replace(table, name=name, rows=table.rows[:, order])
+        return table._replace(name=name, rows=table.rows[:, order])
 
     def _rearranged(self, name: str) -> list[str]:
         """A tensor, and those whose values it only rearranges, from the last to the first."""
@@ -215,12 +218,6 @@ class Tables:
         index = self._old.scalar(node.input, 1) if node.op_type == "Gather" else None
         one_image = index is not None and not attributes_of(node).get("axis")
         return self._unreduced(node.input[0]) if one_image or node.op_type == "ReduceMax" else name
-
-
-def _declared(table: PerAnchor, batch: int | str, fixed: bool) -> onnx.ValueInfoProto:
-    lengths = {"B": batch, "N": len(table.rows) if fixed else None, "C": table.rows.shape[1]}
-    dtype = helper.np_dtype_to_tensor_dtype(table.dtype)
-    return helper.make_tensor_value_info(table.name, dtype, [lengths[axis] for axis in table.axes])
 
 
 def _is_geometry(table: PerAnchor, scores: PerAnchor) -> Array:

@@ -12,9 +12,7 @@ from onnxpost.model import structure
 def make_room(detector: onnx.GraphProto, wanted: Iterable[str]) -> dict[str, str]:
     """New names for the detector's tensors that have the name of one of our inputs or outputs."""
     taken, renamed = structure.all_names(detector), {}
-    tensors = {
-        name for graph in structure.all_graphs(detector) for name in structure.tensor_names(graph)
-    }
+    tensors = set[str]().union(*map(structure.tensor_names, structure.all_graphs(detector)))
     for name in sorted(tensors.intersection(wanted)):
         renamed[name] = f"raw_{name}"
         while renamed[name] in taken:
@@ -59,9 +57,7 @@ def _shield(detector: onnx.GraphProto, added: onnx.GraphProto) -> None:
     Others crash on moving a DequantizeLinear through that Reshape, so int8 models get an Expand.
     """
     op_type = "Expand" if any(n.op_type == "DequantizeLinear" for n in detector.node) else "Reshape"
-    inner = {
-        name for node in added.node for name in structure.reads(node) if name not in node.input
-    }
+    inner = {name for node in added.node for name in {*structure.reads(node)} - {*node.input}}
     taken = structure.all_names(detector) | structure.all_names(added)
     for name in sorted(inner.intersection(structure.producers(detector))):
         same = f"onnxpost/read/{name}"

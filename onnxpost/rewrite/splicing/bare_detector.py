@@ -57,7 +57,7 @@ def examine(
     has_photos = evidence.images is not None or evidence.expected or evidence.labelled
     if has_photos and probe.image is None:
         raise OnnxpostError(f"{why_no_image(model)}, so it cannot be tested on photos: drop them")
-    found = recognise(probe, wanted, ordered=bool(outputs), choices=choices, evidence=evidence)
+    found = recognise(probe, wanted, choices, evidence, ordered=bool(outputs))
     if complete and found.question:
         raise UndecidedHead(found.question)
     usual = Options.parse(found.head.defaults).size

@@ -1,8 +1,8 @@
 """Building what a recipe describes, on a detector or standing alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -34,8 +34,7 @@ from onnxpost.spec.split import FRAME_SIZE_INPUT, Split, quantisation_inputs
 from onnxpost.spec.tiles import RAW_SCORES
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     stored: Value
     quantisation: tuple[Value, ...]  # the scale and the zero point, if it holds integers
     channels_last: bool
@@ -132,10 +131,8 @@ def with_tiles(per_tile: onnx.ModelProto) -> onnx.ModelProto:
         left, top, right, bottom = (windows[tile][at : at + 1] for at in range(4))
         crop = frames.crop(top, left, bottom, right)
         crop.edge.name = inner_name(FRAME_INPUT)
-        results = [
-            graph.existing(inner_name(each.name), [1, *declared_shape(each)[1:]], dtype_of(each))
-            for each in outputs
-        ]
+        forms = ((inner_name(v.name), [1, *declared_shape(v)[1:]], dtype_of(v)) for v in outputs)
+        results = [graph.existing(*form) for form in forms]
         return [*results, crop]  # a graph keeps only what is returned
 
     with graph.scope(LOOP_SCOPE):

@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import onnx
-
 from onnxpost.errors import OnnxpostError
-from onnxpost.model.interface import prompt_inputs
-from onnxpost.model.prune import without_inner_shapes
-from onnxpost.model.structure import declared_shape
 from onnxpost.spec.head import ROOM_FOR_LABELS
 from onnxpost.spec.names import Names, labels_of, load_names
 from onnxpost.spec.options import Options
@@ -47,22 +42,6 @@ def names_by_label(
     return {label: name for label, name in names.items() if name != UNUSED}
 
 
-def with_prompts(model: onnx.ModelProto, count: int | None) -> onnx.ModelProto:
-    """The model, or a copy that takes `count` prompts where it leaves their number open."""
-    if all(isinstance(declared_shape(value)[-2], int) for value in prompt_inputs(model)):
-        return model
-    if count is None:
-        raise OnnxpostError(
-            f"this detector has a class for each prompt in its input {prompt_inputs(model)[0].name}"
-            ", and the number of classes must be known: give --names, with a name for each prompt"
-        )
-    model = without_inner_shapes(model)
-    for value in prompt_inputs(model):
-        if not isinstance(declared_shape(value)[-2], int):
-            value.type.tensor_type.shape.dim[-2].dim_value = count
-    return model
-
-
 def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
     """The choices, with each class name in `classes` and `class_score` replaced by its number."""
     result, classes, scores = dict(choices), choices.get("classes"), choices.get("class_score")
@@ -71,9 +50,8 @@ def with_class_numbers(choices: Mapping[str, Any], names: Mapping[int, str]) -> 
     if isinstance(classes, list | tuple):
         result["classes"] = [label for name in classes for label in labels_of(name, names)]
     if isinstance(scores, Mapping):
-        result["class_score"] = [
-            (label, score) for name, score in scores.items() for label in labels_of(name, names)
-        ]
+        named = [(labels_of(name, names), score) for name, score in scores.items()]
+        result["class_score"] = [(label, score) for labels, score in named for label in labels]
     return result
 
 
@@ -82,6 +60,5 @@ def check_classes(options: Options, foreground: range) -> None:
         if label not in foreground:
             missing = f"there is no class {label} to report"
             problem = f"class {label} is the background" if label < foreground.start else missing
-            raise OnnxpostError(
-                f"{problem}: choose classes from {foreground[0]} to {foreground[-1]}"
-            )
+            fix = f"choose classes from {foreground[0]} to {foreground[-1]}"
+            raise OnnxpostError(f"{problem}: {fix}")

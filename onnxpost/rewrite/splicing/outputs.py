@@ -100,10 +100,7 @@ def _for_ultralytics(detector: onnx.ModelProto, recipe: Recipe, names: list[str]
     if image := image_input(detector, recipe.options.size):
         channels = 1 if image.grey else 3
         usual |= {"imgsz": list(image.size), "batch": image.least_batch, "channels": channels}
-    needed = {
-        "end2end": True,
-        "task": next((task for task, present in tasks.items() if present), "detect"),
-        "names": dict(enumerate(names)),
-        **({"kpt_shape": list(head.keypoints)} if head.keypoints else {}),
-    }
+    task = next((task for task, present in tasks.items() if present), "detect")
+    needed = {"end2end": True, "task": task, "names": dict(enumerate(names))}
+    needed |= {"kpt_shape": list(head.keypoints)} if head.keypoints else {}
     return {key: str(value) for key, value in (usual | metadata_of(detector) | needed).items()}

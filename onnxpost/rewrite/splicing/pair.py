@@ -37,9 +37,8 @@ def with_cut(
     model: onnx.ModelProto, recipe: Recipe, split: Split
 ) -> tuple[Recipe, onnx.ModelProto]:
     """The recipe with the tensors at which the network ends, and that network."""
-    names = (
-        _read(recipe) if split.cut == "decoded" else _after_layers(structure.inlined(model), recipe)
-    )
+    is_decoded = split.cut == "decoded"
+    names = _read(recipe) if is_decoded else _after_layers(structure.inlined(model), recipe)
     ours = [*recipe.options.reserved_names, FRAME_SIZE_INPUT]
     renamed = recipe.renamed | make_room(model.graph, ours)
     tensors = {name: renamed.get(name, name) for name in names}
@@ -153,9 +152,8 @@ def joined(network: onnx.ModelProto, post: onnx.ModelProto) -> onnx.ModelProto:
     options, graph, ports = recipe.options, model.graph, split.tensors.values()
     image = canvas_input(model, options) if options.preprocess else None
     floats = {port: f"{_SCOPE}/{port}" for port in ports}
-    structure.rename(
-        graph, make_room(graph, structure.all_names(post.graph)) | recipe.renamed | floats
-    )
+    clashing = make_room(graph, structure.all_names(post.graph))
+    structure.rename(graph, clashing | recipe.renamed | floats)
     view = GraphView(graph, _SCOPE)
     for value in (value for value in network.graph.output if value.name in ports):
         names, given = [value.name, *quantisation_inputs(value.name)], [floats[value.name]]
@@ -190,10 +188,8 @@ def to_verify(
     assert recipe.split is not None
     network = copy_of(network or network_of(original.model, recipe.split))
     # Verification looks at all of the original's inputs, also those that only its decoding read.
-    kept, wanted = (
-        {v.name for v in network.graph.input},
-        structure.required_inputs(original.model.graph),
-    )
+    kept = {value.name for value in network.graph.input}
+    wanted = structure.required_inputs(original.model.graph)
     network.graph.input.extend(value for value in wanted if value.name not in kept)
     ends = zip(recipe.split.tensors, network.graph.output, strict=True)
     rounded = {name: end for name, end in ends if recipe.split.is_quantised(dtype_of(end).kind)}

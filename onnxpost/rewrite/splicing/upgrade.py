@@ -13,16 +13,15 @@ from onnxpost.model.structure import all_graphs, all_names, inlined, opset_of
 
 def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto:
     """The model itself from `opset` up; else a converted copy that gives the same outputs."""
-    if opset_of(model) >= opset:
+    if (old := opset_of(model)) >= opset:
         return model
     advice = f"Export it again at opset {opset} or later"
     try:
         # The converter drops local functions.
         converted = version_converter.convert_version(inlined(model), opset)
     except (RuntimeError, version_converter.ConvertError, onnx.checker.ValidationError) as error:
-        raise OnnxpostError(
-            f"cannot convert the model from opset {opset_of(model)}: {error}\n{advice}"
-        ) from None
+        cause = f"cannot convert the model from opset {old}: {error}"
+        raise OnnxpostError(f"{cause}\n{advice}") from None
     # Weights listed as inputs would be overridable, which stops onnxruntime from folding them.
     converted = freeze(converted)
     least_ir = helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
@@ -37,8 +36,6 @@ def upgrade(model: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProt
     before, after = Session(freeze(model))(feeds), Session(converted)(feeds)
     for name, values in before.items():
         if not same_but_for_rounding(after[name], values):
-            raise OnnxpostError(
-                f"converting the model from opset {opset_of(model)} changes its output "
-                f"{name!r}. {advice}"
-            )
+            cause = f"converting the model from opset {old} changes its output {name!r}"
+            raise OnnxpostError(f"{cause}. {advice}")
     return converted

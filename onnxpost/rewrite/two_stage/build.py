@@ -102,21 +102,13 @@ class _Stages:
             regions, images = _at(proposed, places), places[:, 0]
             pooled = self._pool(regions, images, self.chain.box_size)
         outputs = self.graph.call(self.parts.box_head, _staged(Stage.BOX_FEATURES, pooled))
-        flat = [
-            output if output.rank == 2 else output.reshape(-1, sample[0].size)
-            for output, sample in zip(outputs, self.parts.box_head.samples, strict=True)
-        ]
+        pairs = zip(outputs, self.parts.box_head.samples, strict=True)
+        flat = [x if x.rank == 2 else x.reshape(-1, sample[0].size) for x, sample in pairs]
         logits, deltas = flat if self.parts.logits_first else flat[::-1]
-        return detect_in_regions(
-            regions,
-            images,
-            self.batch,
-            _staged(Stage.LOGITS, logits),
-            _staged(Stage.DELTAS, deltas),
-            self.bounds,
-            self.chain.style.boxes,
-            declare_params(self.graph, self.options, self.placement),
-        )
+        staged = _staged(Stage.LOGITS, logits), _staged(Stage.DELTAS, deltas)
+        style = self.chain.style.boxes
+        params = declare_params(self.graph, self.options, self.placement)
+        return detect_in_regions(regions, images, self.batch, *staged, self.bounds, style, params)
 
     def segment(self, detections: Detections, head: Part) -> Value:
         graph, placement, style = self.graph, self.placement, self.chain.style.masks
@@ -134,14 +126,9 @@ class _Stages:
             slots = ops.maximum(slots - 1, 0).reshape(-1, self.options.max_det)
             if self.options.preprocess:
                 boxes = ops.concat([*map(placement.to_frame, ops.split(boxes, [2, 2]))], -1)
-            return paste_masks(
-                masks[slots],
-                _staged(Stage.MASK_BOXES, boxes),
-                detections["count"],
-                (placement.y.frame, placement.x.frame),
-                style.paste,
-                style.threshold,
-            )
+            masks, boxes = masks[slots], _staged(Stage.MASK_BOXES, boxes)
+            count, frame = detections["count"], (placement.y.frame, placement.x.frame)
+            return paste_masks(masks, boxes, count, frame, style.paste, style.threshold)
 
     def _pool(self, regions: Value, images: Value, bins: tuple[int, int]) -> Value:
         """One region at least: many networks cannot run on none."""
@@ -151,9 +138,8 @@ class _Stages:
         levels = roi_levels(regions, strides, style.canonical_size, style.canonical_stride)
         if style.pool == "max":
             return roi_pool(maps, regions, strides, bins, images, levels)
-        return roi_align(
-            maps, regions, strides, bins, style.samples, style.aligned, images, levels, style.kernel
-        )
+        sampling = style.samples, style.aligned
+        return roi_align(maps, regions, strides, bins, *sampling, images, levels, style.kernel)
 
 
 class _ChainGraph(Graph):
@@ -176,10 +162,8 @@ class _ChainGraph(Graph):
                 return self._placeholder(part, regions[places])
 
             stacks = self.loop(trip, [], quotient(count + rows - 1, rows))
-            return [
-                stack.reshape(-1, *sample.shape[1:])[:count]
-                for stack, sample in zip(stacks, part.samples, strict=True)
-            ]
+            pairs = zip(stacks, part.samples, strict=True)
+            return [stack.reshape(-1, *sample.shape[1:])[:count] for stack, sample in pairs]
 
     def _placeholder(self, part: Part, regions: Value) -> list[Value]:
         """One node, named for the part's role, which `to_graph` replaces by the part."""

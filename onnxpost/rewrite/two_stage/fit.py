@@ -3,9 +3,8 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -28,8 +27,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 _NAME_THEM = "Name them with --outputs, level by level: feature map, objectness, deltas"
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     backbone: Probe
     box_head: Part
     mask_head: Part | None
@@ -173,9 +171,8 @@ def _sort_out(
     rest = [name for name in names if name not in features]
     if len(rest) == 1 and features:  # its partner has as many channels as a feature map
         if len(features) > 1 and not ordered:
-            raise OnnxpostError(
-                f"any of {_listed(features, shapes)} could be the feature map. {_NAME_THEM}"
-            )
+            cause = f"any of {_listed(features, shapes)} could be the feature map"
+            raise OnnxpostError(f"{cause}. {_NAME_THEM}")
         rest.append(features.pop())
     rest.sort(key=lambda name: shapes[name][1])
     pairs = list(zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=False))

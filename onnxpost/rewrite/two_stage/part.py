@@ -38,7 +38,8 @@ class Part:
                     "backbone, box head, mask head"
                 )
         self.role, self.input, self.dtype = role, inputs[0].name, dtype_of(inputs[0])
-        self._use(upgrade(_giving_logits(model, role, activation), opset))
+        self.model = upgrade(_giving_logits(model, role, activation), opset)
+        self._session = Session(self.model)
         trial = np.random.default_rng(0).random((_TRIAL_REGIONS, channels, height, width))
         self.samples = self(trial)
         if self.rows is not None:
@@ -65,16 +66,12 @@ class Part:
                 )
         return [np.concatenate(parts)[: len(regions)] for parts in zip(*runs, strict=True)]
 
-    def _use(self, model: onnx.ModelProto) -> None:
-        self.model, self._session = model, Session(model)
-
     def _try_any_rows(self, trial: NDArray[Any]) -> None:
         """Most exports of a fixed number of regions only say so, and then need no Loop."""
         fixed, free = (self.model, self._session, self.rows), without_inner_shapes(self.model)
         required_inputs(free.graph)[0].type.tensor_type.shape.dim[0].dim_param = "regions"
         with suppress(RuntimeRefusal):
-            self.rows = None
-            self._use(free)
+            self.model, self._session, self.rows = free, Session(free), None
             if all(
                 a.shape == b[:count].shape and np.allclose(a, b[:count], 1e-2, 1e-4)
                 for count in (1, _TRIAL_REGIONS)

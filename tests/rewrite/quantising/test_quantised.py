@@ -48,7 +48,7 @@ def small_network(side=3, pad=1, gain=12):
 def in_int8(model, float_layers=(), **options):
     recipe = Recipe(head=HEADS["yolov8"], outputs=("y",), options=Options(**options))
     ready = ready_to_quantise(model, recipe)
-    (found,) = calibrations(ready, ready, recipe, [{"x": x} for x in PIXELS], [1])
+    found = calibrations(ready, ready, recipe, [{"x": x} for x in PIXELS])[-1]  # of all photos
     return quantised(model, ready, recipe, found.replace(float_layers=float_layers)), found
 
 
