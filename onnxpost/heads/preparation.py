@@ -208,8 +208,10 @@ def _hugging_face_options(config: dict[str, Any]) -> dict[str, Any]:
         options["interpolation"] = interpolation
     if isinstance(size, int):
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
-    if "height" in size:  # OWLv2 pads to a square first, with half of white
-        fit = {"fit": "corner", "fill": 128} if config.get("do_pad") else {"fit": "stretch"}
+    if "height" in size:
+        # OWLv2 pads to a square first, with half of white. Others pad only to a batch's size.
+        pads = config.get("do_pad") and config.get("image_processor_type", "").startswith("Owlv2")
+        fit = {"fit": "corner", "fill": 128} if pads else {"fit": "stretch"}
         return options | fit | {"size": (size["height"], size["width"])}
     if "max_height" in size:
         return options | {"size": (size["max_height"], size["max_width"])}

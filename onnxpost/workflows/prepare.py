@@ -86,7 +86,8 @@ def prepare(
     requested = Options.choose(without_class_options(choices), {"top_k": 1, **head_defaults})
     evidence, model = gather_evidence(source, images, expect, labels), load_model(source)
     refuse_nan_weights(model)
-    command = attach_command(source, output, choices, head=head, outputs=outputs, names=names)
+    sources = {"head": head, "outputs": outputs, "names": names, "images": images}
+    command = attach_command(source, output, choices, **sources, expect=expect, labels=labels)
     restored = restore(model, outputs)
     if requested.standalone and restored.model is not model:
         raise OnnxpostError(_NOT_STANDALONE)

@@ -173,6 +173,13 @@ def test_a_guess_is_not_baked_in_and_the_printed_command_works(cli, tmp_path):
     assert cli("attach", out, "-o", bare, "--preprocess", "--no-verify").status == 0
 
 
+def test_the_printed_command_keeps_the_evidence(tmp_path):
+    Image.fromarray(generate_scene(0).image).save(photo := tmp_path / "my photo.png")
+    with pytest.raises(OnnxpostError, match="nothing shows") as refusal:
+        onnxpost.attach(of_no_family(), images=[photo], preprocess=True)
+    assert shlex.join(["--images", str(photo)]) in str(refusal.value).splitlines()[-1]
+
+
 def test_labels_choose_what_detects_best_and_only_beyond_noise(tmp_path):
     for seed in range(8):
         scene = generate_scene(seed)
@@ -193,6 +200,9 @@ def test_labels_choose_what_detects_best_and_only_beyond_noise(tmp_path):
     assert (usual.pixels.kind, usual.fit.kind) == ("convention", "convention")
 
 
+_PADDED = {"size": {"height": 64, "width": 64}, "do_pad": True}
+
+
 @pytest.mark.parametrize(
     ("config", "options"),
     [
@@ -200,6 +210,8 @@ def test_labels_choose_what_detects_best_and_only_beyond_noise(tmp_path):
             {"size": {"height": 64, "width": 96}, "resample": 3},
             {"fit": "stretch", "size": (64, 96), "interpolation": "pillow-bicubic"},
         ),
+        (_PADDED | {"image_processor_type": "DetrImageProcessor"}, {"fit": "stretch"}),
+        (_PADDED | {"image_processor_type": "Owlv2ImageProcessor"}, {"fit": "corner", "fill": 128}),
         (
             {"size": 800, "max_size": 1000, "do_rescale": False},
             {"size": (800, 1000), "std": (1,) * 3},
