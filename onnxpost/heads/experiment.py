@@ -72,7 +72,7 @@ class Experiment:
         whole = Placement.of(self.size, self.size, "stretch")
         self.noise = DetectorRun(probe.samples[0].tensors, whole)
         self._first_with: dict[Hashable, Reading] = {}
-        self._runs = lru_cache(MOST_PHOTOS)(self._run)
+        self._runs = lru_cache(2 * MOST_PHOTOS)(self._run)  # each photo is shown twice
         self._rows = lru_cache(512)(self._best_rows)
         self._scored = lru_cache(MOST_PHOTOS)(self._score)
         self.measure = cache(self._measure)

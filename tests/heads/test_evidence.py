@@ -13,7 +13,9 @@ from onnxpost import OnnxpostError, reference, testing
 from onnxpost.check.verification.checks.expected import check_expected
 from onnxpost.graphs import Graph, ops
 from onnxpost.heads.expected import Expected, KnownBoxes
+from onnxpost.heads.experiment import Experiment
 from onnxpost.heads.preparation import options_beside
+from onnxpost.heads.tuning import MOST_PHOTOS
 from onnxpost.scenes import generate_scene
 from onnxpost.spec.recipe import read_recipe
 from tests.heads.test_experiment import shapes_after, shapes_with
@@ -178,6 +180,13 @@ def test_the_printed_command_keeps_the_evidence(tmp_path):
     with pytest.raises(OnnxpostError, match="nothing shows") as refusal:
         onnxpost.attach(of_no_family(), images=[photo], preprocess=True)
     assert shlex.join(["--images", str(photo)]) in str(refusal.value).splitlines()[-1]
+
+
+def test_the_detector_runs_once_on_each_picture(monkeypatch):
+    runs, run = [], Experiment._run
+    monkeypatch.setattr(Experiment, "_run", lambda *given: runs.append(given) or run(*given))
+    onnxpost.inspect(SHAPES, images=[generate_scene(seed).image for seed in range(MOST_PHOTOS)])
+    assert len(runs) == len({*runs}) >= 2 * MOST_PHOTOS
 
 
 def test_labels_choose_what_detects_best_and_only_beyond_noise(tmp_path):
