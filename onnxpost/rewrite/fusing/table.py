@@ -48,10 +48,8 @@ class OutputGroup:
             segments = [each[level] for each in self.outputs.values()]
             own = anchors[first:last] - self._starts[level]
             parts.append(_level_rows(self.maps, segments, image, own))
-        return {
-            output: graph.op("Identity", ops.concat(rows)).tagged(ROWS.format(output))
-            for output, *rows in zip(self.outputs, *parts, strict=True)
-        }
+        joined = ((at, ops.concat(rows)) for at, *rows in zip(self.outputs, *parts, strict=True))
+        return {at: graph.op("Identity", rows).tagged(ROWS.format(at)) for at, rows in joined}
 
 
 class FusedTable:

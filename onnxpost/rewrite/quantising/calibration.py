@@ -94,7 +94,5 @@ def _shared(ranges: _Ranges, nodes: list[onnx.NodeProto]) -> _Ranges:
         data = node.input if node.op_type == "Concat" else node.input[:1]
         joined = set[str]().union(*(groups.get(name, ()) for name in (*data, *node.output)))
         groups |= dict.fromkeys(joined, joined)
-    return {
-        name: (min(ranges[each][0] for each in group), max(ranges[each][1] for each in group))
-        for name, group in groups.items()
-    }
+    bounds = {name: [ranges[each] for each in group] for name, group in groups.items()}
+    return {name: (min(x[0] for x in own), max(x[1] for x in own)) for name, own in bounds.items()}

@@ -78,10 +78,9 @@ def refuse_indivisible(tracer: Tracer, before: dict[str, int], after: dict[str, 
     dividing = [side for side in sides if side.dim in fixed and before[side.dim] % side.stride == 0]
     steps = {dim: math.lcm(*(side.stride for side in dividing if side.dim == dim)) for dim in fixed}
     if any(after[dim] % step for dim, step in steps.items()):
-        nearest = {
-            ",".join(str(max(rounded(after[d] / s), 1) * s) for d, s in steps.items()): None
-            for rounded in (math.floor, math.ceil)
-        }
+        ways = math.floor, math.ceil
+        sizes = ([max(rounded(after[d] / s), 1) * s for d, s in steps.items()] for rounded in ways)
+        nearest = dict.fromkeys(",".join(map(str, size)) for size in sizes)
         raise OnnxpostError(
             f"this detector's strides need sides that are multiples of {max(steps.values())}: "
             f"use --size {' or --size '.join(nearest)}"
