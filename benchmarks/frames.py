@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from typing import get_args
 
 import cv2
 import numpy as np
 import onnx
 from onnxruntime_extensions.tools import pre_post_processing as steps
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -18,7 +20,7 @@ from onnxpost.model.interface import image_input
 from onnxpost.reference import convert_boxes
 from onnxpost.reference.frames.preprocess import Placement
 from onnxpost.rewrite.splicing.frames import declare_frames
-from onnxpost.spec.options import Options
+from onnxpost.spec.options import Interpolation, Options
 from onnxpost.spec.pixels import YUV_FORMATS, Camera
 from onnxpost.utils.images import read_image
 
@@ -148,6 +150,27 @@ def resizing(bare: onnx.ModelProto) -> None:
     print_table([*header, "NV12: ours, ms", "OpenCV"], rows)
 
 
+def filters(bare: onnx.ModelProto) -> None:
+    """Each `--interpolation` on 1080p frames, against the library that it follows."""
+    app, frames, rows = OpenCvApp(bare), frames_of_size(1080, 1920), []
+    for name in get_args(Interpolation):
+        kind = name.removeprefix("pillow-").upper()
+
+        def theirs(frame: np.ndarray, name: str = name, kind: str = kind) -> None:
+            if name.startswith("pillow-"):
+                small = Image.fromarray(frame).resize((640, 360), Image.Resampling[kind])
+            else:
+                flag = getattr(cv2, f"INTER_{kind.removeprefix('BI')}")
+                small = cv2.resize(frame, (640, 360), interpolation=flag)
+            app.prepare(np.asarray(small))
+
+        times = in_turns(
+            {"ours": preprocessing(bare, interpolation=name), "theirs": theirs}, frames
+        )
+        rows.append([f"`{name}`", *map(np.median, times.values())])
+    print_table(["`--interpolation`", "Ours, ms", "OpenCV or Pillow, ms"], rows)
+
+
 def cameras(bare: onnx.ModelProto) -> None:
     """Each format, against OpenCV's conversion, resizing and, for a phone, turning."""
     app, rows = OpenCvApp(bare), []
@@ -178,6 +201,6 @@ def cameras(bare: onnx.ModelProto) -> None:
 
 if __name__ == "__main__":
     cv2.setNumThreads(1)
-    parts = {"speed": speed, "resizing": resizing, "cameras": cameras, "accuracy": accuracy}
+    parts = {each.__name__: each for each in (speed, resizing, filters, cameras, accuracy)}
     for part in sys.argv[1:] or parts:
         parts[part](onnx.load(zoo() / "models" / "yolov8n.onnx"))
