@@ -1,6 +1,5 @@
 """--preprocess: pixels in, and detections in those pixels out."""
 
-from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -171,7 +170,7 @@ def test_onnxruntime_loads_it_without_warnings(capfd):
 
 
 def test_static_preparation_survives_float16():
-    model = preprocessing_model(replace(IMAGE, size=(640, 640)), Options(static=True))
+    model = preprocessing_model(IMAGE._replace(size=(640, 640)), Options(static=True))
     frame = generate_scene(0).image.repeat(7, 0).repeat(12, 1)[None]
     halved = float16.convert_float_to_float16(model)
     # onnx's own runtime, since onnxruntime would compute in float32 all the same.
