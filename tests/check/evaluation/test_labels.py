@@ -200,7 +200,7 @@ def test_yolo_keypoints_without_visibility_are_not_taken_for_a_polygon(images, y
     assert first.keypoints == pytest.approx([40, 20, 2, 60, 30, 2, 0, 0, 0])
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
 def test_yolo_fractions_are_of_the_upright_image(images, yolo, kind):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -292,14 +292,6 @@ def test_files_of_names_as_tools_call_them(images, yolo, name, text):
     (yolo / "classes.txt").unlink()
     (yolo / name).write_text(text)
     assert contents(images, yolo) == contents(images, yolo.parent) == EXPECTED
-
-
-@pytest.mark.parametrize("kind", ["TIFF", "WEBP"])
-def test_other_formats_are_turned_once(images, yolo, kind):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (100, 200)).save(images / "a.jpg", kind, exif=exif)
-    assert contents(images, yolo) == EXPECTED
 
 
 def test_a_photo_that_is_cut_short_can_be_skipped(images, yolo):
